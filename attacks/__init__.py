@@ -1,0 +1,1 @@
+"""Attacks turn outputs into scores, higher meaning "member". They know no claim or verdict."""

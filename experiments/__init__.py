@@ -1,0 +1,1 @@
+"""Studies and benchmarks, run from a checkout."""

@@ -1,0 +1,1 @@
+"""Speed, memory and power, measured beside a peer where there is one."""

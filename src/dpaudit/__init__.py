@@ -1,0 +1,1 @@
+"""Test differential-privacy claims by attacking the code that makes them."""

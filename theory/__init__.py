@@ -1,0 +1,1 @@
+"""Curves, conversions, composition, calibration and interval bounds. Pure numerics."""
