@@ -1,1 +1,50 @@
-"""Test differential-privacy claims by attacking the code that makes them."""
+"""Test differential-privacy claims by attacking the code that makes them.
+
+The names here are the public API. Each is imported on first use, so that `import dpaudit` is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dpaudit import theory as theory
+    from dpaudit.audit.claim import Claim as Claim
+    from dpaudit.audit.errors import AuditError as AuditError
+    from dpaudit.audit.errors import InputError as InputError
+    from dpaudit.audit.errors import TargetError as TargetError
+    from dpaudit.audit.report import Cause as Cause
+    from dpaudit.audit.report import Finding as Finding
+    from dpaudit.audit.report import Measurement as Measurement
+    from dpaudit.audit.report import Report as Report
+    from dpaudit.audit.report import Verdict as Verdict
+    from dpaudit.audit.scores import audit_scores as audit_scores
+
+_HOMES = {
+    "AuditError": "audit.errors",
+    "Cause": "audit.report",
+    "Claim": "audit.claim",
+    "Finding": "audit.report",
+    "InputError": "audit.errors",
+    "Measurement": "audit.report",
+    "Report": "audit.report",
+    "TargetError": "audit.errors",
+    "Verdict": "audit.report",
+    "audit_scores": "audit.scores",
+}
+
+__all__ = ["theory"]
+__all__ += list(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+if not TYPE_CHECKING:  # A type checker should still reject a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name == "theory":
+            return import_module("dpaudit.theory")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
+        return getattr(import_module(f"dpaudit.{_HOMES[name]}"), name)

@@ -1,0 +1,100 @@
+"""The entry point: the list of commands, and the mapping of failures to exit codes."""
+
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+from types import FrameType
+from typing import Annotated
+
+import typer
+
+from dpaudit.audit.cli import options, scores
+from dpaudit.audit.errors import AuditError
+from dpaudit.audit.render.wording import printable
+
+_FAILED, _INTERRUPTED = 2, 130
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(scores.scores)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dpaudit {version('dpaudit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _dpaudit(
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+    show_traceback: options.Traceback = False,
+) -> None:
+    """Test differential-privacy claims by attacking the code that makes them.
+
+    Exit codes: 0 not refuted, 1 violated, 2 bad input or a failure, 3 inconclusive.
+    """
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit code. Only a violation gives 1."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    own = [argument for argument in arguments[:end] if argument != "--traceback"]
+    try:
+        # Left to itself, Typer exits 1 on an abort or a closed pipe.
+        command = typer.main.get_command(app)
+        with command.make_context("dpaudit", [*own, *arguments[end:]]) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return _INTERRUPTED
+    except BaseException as error:
+        _explain(error, with_traceback=len(own) < end)
+        return _FAILED
+    return 0
+
+
+def _explain(error: BaseException, *, with_traceback: bool) -> None:
+    from dpaudit.theory.errors import ParameterError
+
+    if with_traceback:
+        traceback.print_exception(error)
+    if hasattr(error, "format_message") and hasattr(error, "show"):
+        error.show()  # A usage error, which Typer words well.
+    elif isinstance(error, AuditError | ParameterError):
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+    else:
+        print(
+            f"error: The audit failed with {type(error).__name__}: {printable(str(error))}\n"
+            "Run it again with --traceback to see where.",
+            file=sys.stderr,
+        )
+
+
+def _interrupt(signal_number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    """The `dpaudit` command."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # A job runner stops a command with SIGTERM, and its children must stop too.
+    signal.signal(signal.SIGTERM, _interrupt)
+    code = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        pass
+    finally:
+        # The target's exit handlers may still print.
+        os.dup2(2, 1)
+    sys.exit(code)

@@ -1,0 +1,126 @@
+"""What a command writes: its result on standard output, and all else on standard error."""
+
+import ctypes
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import typer
+
+from dpaudit.audit.progress import Progress
+from dpaudit.audit.report import Report
+from dpaudit.audit.strict_json import to_plain
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_PIPED_WIDTH = 100
+_SECONDS_BETWEEN_DRAWS = 0.1
+_SECONDS_BETWEEN_LOG_LINES = 5.0
+_BAR_WIDTH = 24
+
+
+def run_audit(
+    audit: Callable[[Progress], Report], *, as_json: bool, page: Path | None
+) -> NoReturn:
+    """Run an audit, deliver its report, and exit with the code of its verdict."""
+    if page is not None:
+        from dpaudit.audit.render import html
+
+        html.check_writable(page)
+    with target_output_diverted(), progress_bar() as progress:
+        report = audit(progress)
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        from dpaudit.audit.render.terminal import renderable
+
+        show(renderable(report))
+    if page is not None:
+        html.write(report, page)
+    raise typer.Exit(report.exit_code)
+
+
+def print_json(data: Any) -> None:
+    """Print one strict JSON value."""
+    _print(json.dumps(to_plain(data), indent=2, allow_nan=False) + "\n")
+
+
+def show(content: "RenderableType") -> None:
+    """Print for people. Strings are never read as markup."""
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else _PIPED_WIDTH
+    console = Console(width=width, markup=False, highlight=False, emoji=False)
+    with console.capture() as captured:
+        console.print(content)
+    _print("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def _print(text: str) -> None:
+    # A reader that stops early, such as `head`, must not change the exit code.
+    with suppress(BrokenPipeError):
+        sys.stdout.write(text)
+        sys.stdout.flush()
+
+
+@contextmanager
+def target_output_diverted() -> Iterator[None]:
+    """Send to standard error all that Python, C code and child processes print meanwhile."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on standard error: redrawn in a terminal, and a line now and then in a log.
+
+    It is drawn by its caller and not by a thread, so that audits stay free to fork.
+    """
+    stream = sys.stderr
+    live = stream.isatty()
+    pause = _SECONDS_BETWEEN_DRAWS if live else _SECONDS_BETWEEN_LOG_LINES
+    started = drawn = time.monotonic()
+
+    def draw(stage: str, done: float, total: float | None, /) -> None:
+        nonlocal drawn
+        now = time.monotonic()
+        if now - drawn < pause:
+            return
+        drawn = now
+        line = f"{_bar(done, total)} {now - started:.0f} s  {stage}"
+        if live:
+            columns = os.get_terminal_size(stream.fileno()).columns or _PIPED_WIDTH
+            stream.write(f"\x1b[K{line[: columns - 1]}\r")
+        else:
+            stream.write(f"{line}\n")
+        stream.flush()
+
+    try:
+        yield draw
+    finally:
+        if live:
+            stream.write("\x1b[K")
+            stream.flush()
+
+
+def _bar(done: float, total: float | None) -> str:
+    if not total:
+        return f"[{f'{done:,.0f}':^{_BAR_WIDTH}}]"
+    part = min(max(done / total, 0.0), 1.0)
+    return f"[{'#' * round(part * _BAR_WIDTH):.<{_BAR_WIDTH}}] {part:4.0%}"

@@ -1,0 +1,207 @@
+"""Weighs evidence under one significance budget and writes the report."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from dpaudit.audit.claim import Claim, checked_delta
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.evidence import Counts, Design, Evidence, PValue
+from dpaudit.audit.judge.independent import rule_on_counts, rule_on_scores
+from dpaudit.audit.judge.one_run import rule_on_one_run
+from dpaudit.audit.judge.ruling import Premise, Ruling, Standard
+from dpaudit.audit.report import Basis, Cause, Finding, Measurement, Report, Verdict
+from dpaudit.audit.strict_json import to_plain
+
+
+class Judge:
+    """One audit's judge. On a correct target it says "violated" at most 1 - `confidence` times.
+
+    Each piece of evidence spends a share of that chance, and the shares cannot pass 1. A share
+    must be chosen before the evidence that it pays for is drawn. Searching costs nothing, as long
+    as the evidence comes from fresh runs.
+
+    Without a claim there is no verdict, and ε is bounded at `delta`.
+    """
+
+    def __init__(
+        self,
+        claim: Claim | None,
+        *,
+        confidence: float = 0.95,
+        seed: int | None = None,
+        delta: float = 0.0,
+    ) -> None:
+        if claim is not None and not isinstance(claim, Claim):
+            raise InputError(f"The claim is {claim!r}. Give a Claim, such as Claim(epsilon=1).")
+        if not isinstance(confidence, Real) or not 0.5 <= confidence < 1:
+            raise InputError(
+                f"confidence must be at least 0.5 and below 1, but is {confidence!r}. "
+                "For 95%, give 0.95."
+            )
+        self.claim = claim
+        self.confidence = float(confidence)
+        self.seed = checked_seed(seed)
+        self.delta = checked_delta(delta) if claim is None else claim.delta
+        self._spent = 0.0
+        self._rulings: list[Ruling] = []
+        self._strongest: dict[str, Ruling] = {}
+        self._findings: list[Finding] = []
+
+    @property
+    def unspent(self) -> float:
+        """The share of the budget that is left."""
+        return max(0.0, 1 - self._spent)
+
+    def level(self, share: float) -> float:
+        """The chance of a false accusation that `share` buys. Asking spends nothing."""
+        return share * (1 - self.confidence)
+
+    def weigh(
+        self,
+        evidence: Evidence,
+        *,
+        share: float,
+        attack: str,
+        premise: Premise | None = None,
+    ) -> Ruling:
+        """Spend `share` to hold `evidence` against the claim, or against a `premise` of it.
+
+        `attack` says in words what makes the attack answer "member". Further looks at the same
+        attack use the same words and cumulative counts; the report shows the strongest.
+        """
+        if not 0 <= share <= self.unspent + 1e-9:
+            raise ValueError(f"A share of {share:g} was asked, and {self.unspent:g} is left.")
+        self._spent += share
+        ruling = self._rule(evidence, self._standard(premise), self.level(share), attack)
+        self._rulings.append(ruling)
+        earlier = self._strongest.get(attack, ruling)
+        self._strongest[attack] = max(ruling, earlier, key=_strength)
+        return ruling
+
+    def accuse(
+        self,
+        ruling: Ruling,
+        cause: Cause,
+        message: str,
+        remedy: str,
+        witness: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Explain a refutation. This is the only way to a finding; give the gravest first."""
+        if not ruling.refuted or not any(ruling is made for made in self._rulings):
+            raise ValueError("A finding needs a ruling in which this judge refuted something.")
+        self._findings.append(
+            Finding(
+                Cause(cause),
+                message,
+                remedy,
+                ruling.basis,
+                ruling.measurement,
+                to_plain(witness or {}),
+            )
+        )
+
+    def report(
+        self,
+        audit: str,
+        *,
+        runs: int,
+        untested: Iterable[str],
+        notes: Iterable[str] = (),
+        warnings: Iterable[str] = (),
+        auc: float | None = None,
+        details: Mapping[str, Any] | None = None,
+        observed: Iterable[Measurement] | None = None,
+        complete: bool = True,
+    ) -> Report:
+        """The verdict on all that was weighed.
+
+        `observed` holds the figures of an observational design, which gets no verdict.
+        `complete=False` says that a test which the claim needs could not be run, so that the
+        audit can refute but not clear.
+        """
+        rulings = sorted(self._strongest.values(), key=_strength, reverse=True)
+        if rulings and rulings[0].refuted and not self._findings:
+            self.accuse(
+                rulings[0],
+                Cause.UNEXPLAINED,
+                "An attack did better than the claim allows.",
+                "Check the sensitivity, the noise and the accounting.",
+            )
+        judged = self.claim is not None and (observed is None or bool(rulings))
+        return Report(
+            audit=audit,
+            verdict=self._verdict(complete) if judged else None,
+            claim=self.claim,
+            confidence=self.confidence,
+            seed=self.seed,
+            delta=self.delta,
+            epsilon_lower=_largest(ruling.epsilon_lower for ruling in self._rulings),
+            epsilon_ceiling=_largest(ruling.epsilon_ceiling for ruling in self._rulings),
+            runs=int(runs),
+            auc=auc,
+            findings=tuple(self._findings),
+            measurements=(*(r.measurement for r in rulings if r.measurement), *(observed or ())),
+            notes=tuple(notes),
+            warnings=tuple(warnings),
+            untested=tuple(untested),
+            details=to_plain(details or {}),
+        )
+
+    def _verdict(self, complete: bool) -> Verdict:
+        if any(ruling.refuted for ruling in self._rulings):
+            return Verdict.VIOLATED
+        if complete and any(ruling.could_refute for ruling in self._rulings):
+            return Verdict.NOT_REFUTED
+        return Verdict.INCONCLUSIVE
+
+    def _standard(self, premise: Premise | None) -> Standard:
+        if premise is not None:
+            return Standard(premise.curve, premise.description, Basis.PREMISE, self.delta)
+        if self.claim is None:
+            return Standard(None, None, Basis.CLAIM, self.delta)
+        return Standard(self.claim.curve, "the claim", Basis.CLAIM, self.delta, self.claim.epsilon)
+
+    def _rule(self, evidence: Evidence, standard: Standard, level: float, attack: str) -> Ruling:
+        if isinstance(evidence, PValue):
+            return Ruling(bool(evidence.value <= level), evidence.could_refute, Basis.PREMISE)
+        if level == 0:
+            raise ValueError("Counts and scores need a share above 0.")
+        if isinstance(evidence, Counts):
+            return rule_on_counts(evidence, standard, level, attack)
+        if evidence.design == Design.INDEPENDENT:
+            return rule_on_scores(evidence, standard, level, attack)
+        if evidence.design == Design.ONE_RUN:
+            rng = np.random.default_rng([self.seed, len(self._rulings)])
+            return rule_on_one_run(evidence, standard, level, attack, rng)
+        raise ValueError("Observational scores support no ruling. Report them as `observed`.")
+
+
+def look_share(look: int) -> float:
+    """The part of a share for look 1, 2, 3… at growing counts. All of them sum to 1."""
+    return 6 / (math.pi * look) ** 2
+
+
+def checked_seed(seed: int | None) -> int:
+    """The user's seed, or a fresh one for the report to record."""
+    if seed is None:
+        return secrets.randbits(31)
+    if not isinstance(seed, Integral) or isinstance(seed, bool) or seed < 0:
+        raise InputError(f"The seed must be a whole number of at least 0, but is {seed!r}.")
+    return int(seed)
+
+
+def _strength(ruling: Ruling) -> tuple[bool, float, float]:
+    """Orders rulings: refutations, then the bound on ε, then nearness to the curve."""
+    seen = ruling.measurement
+    if seen is None or seen.allowed_tpr is None:
+        return ruling.refuted, ruling.epsilon_lower or 0.0, -math.inf
+    return ruling.refuted, ruling.epsilon_lower or 0.0, seen.tpr_interval[0] - seen.allowed_tpr
+
+
+def _largest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)

@@ -1,0 +1,56 @@
+"""A report in the terminal."""
+
+import io
+from collections.abc import Iterable
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from dpaudit.audit.render import wording
+from dpaudit.audit.report import Report, Verdict
+
+_COLOURS = {Verdict.VIOLATED: "red", Verdict.NOT_REFUTED: "green", Verdict.INCONCLUSIVE: "yellow"}
+_LABEL_WIDTH = 10
+
+
+def renderable(report: Report) -> RenderableType:
+    """The verdict, the claim, the evidence, the cause and the fix, then what was not tested."""
+    verdict, meaning = wording.headline(report)
+    colour = _COLOURS[report.verdict] if report.verdict else "blue"
+    blocks = [
+        wording.summary(report),
+        *map(wording.rates, wording.shown_measurements(report)),
+        *map(wording.explanation, report.findings),
+        _bullets("Warning", report.warnings),
+        _bullets("Notes", report.notes),
+        _bullets("Not tested", report.untested),
+    ]
+    parts: list[RenderableType] = [Text.assemble((verdict, f"bold {colour}"), "  ", meaning)]
+    for rows in filter(None, blocks):
+        parts += [Text(), labelled(rows)]
+    parts += [Text(), Text(f"{report.runs:,} runs, seed {report.seed}", style="dim")]
+    return Group(*parts)
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> Table:
+    """Labels beside wrapped text. `Text` keeps users' words from being read as markup."""
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True, min_width=_LABEL_WIDTH)
+    table.add_column(overflow="fold")
+    for label, text in rows:
+        table.add_row(Text(label), Text(wording.printable(text)))
+    return table
+
+
+def plain_text(report: Report, width: int = 100) -> str:
+    """The same, without colour."""
+    buffer = io.StringIO()
+    console = Console(file=buffer, width=width, color_system=None, force_jupyter=False)
+    console.print(renderable(report))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def _bullets(label: str, items: tuple[str, ...]) -> list[tuple[str, str]]:
+    mark = "- " if len(items) > 1 else ""
+    return [("" if number else label, mark + item) for number, item in enumerate(items)]

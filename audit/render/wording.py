@@ -1,0 +1,101 @@
+"""A report's sentences, the same in the terminal and on the page."""
+
+import math
+import re
+
+from dpaudit.audit.report import Basis, Finding, Measurement, Report, Verdict
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def headline(report: Report) -> tuple[str, str]:
+    """The verdict, and one sentence on what it means."""
+    confidence = f"{report.confidence * 100:.10g}% confidence"
+    if report.verdict is Verdict.VIOLATED:
+        if any(finding.basis is Basis.CLAIM for finding in report.findings):
+            return "VIOLATED", f"An attack did better than the claim allows ({confidence})."
+        return "VIOLATED", f"The code does not do what its ε was computed for ({confidence})."
+    if report.verdict is Verdict.NOT_REFUTED:
+        return "NOT REFUTED", f"No violation was found ({confidence}). This is no proof of privacy."
+    if report.verdict is Verdict.INCONCLUSIVE:
+        return "INCONCLUSIVE", "This audit could not have detected a violation."
+    if report.claim is None:
+        return "NO VERDICT", "There is no claim to judge. These figures describe the risk."
+    return "NO VERDICT", "This design cannot test a claim. These figures describe the risk."
+
+
+def summary(report: Report) -> list[tuple[str, str]]:
+    """Labelled lines on the claim and on what the audit shows as a whole."""
+    rows = []
+    if report.claim is not None:
+        rows.append(("Claim", str(report.claim)))
+    if report.epsilon_lower is not None and report.epsilon_ceiling is not None:
+        at_delta = f" at δ = {report.delta:g}" if report.delta else ""
+        rows.append(
+            (
+                "Measured",
+                f"ε is at least {_floor(report.epsilon_lower)}{at_delta}. With these trials, "
+                f"a perfect attack would have shown {_floor(report.epsilon_ceiling)}.",
+            )
+        )
+    if report.auc is not None:
+        rows.append(("AUC", f"{report.auc:.3f} (guessing gives 0.5, a perfect attack 1)"))
+    return rows
+
+
+def rates(measurement: Measurement) -> list[tuple[str, str]]:
+    """Labelled lines on one attack, beside the most that is allowed."""
+    m = measurement
+    rows = [
+        ("Attack", m.attack),
+        ("TPR", f"{_rate(m.tpr, m.tpr_interval)} of {m.members:,} members were caught"),
+        ("FPR", f"{_rate(m.fpr, m.fpr_interval)} of {m.non_members:,} non-members were flagged"),
+    ]
+    if m.allowed_tpr is not None:
+        allowed, fpr = percent(m.allowed_tpr), percent(m.fpr_interval[1])
+        rows.append(("Allowed", f"{m.allowed_by} allows a TPR of {allowed} at an FPR of {fpr}"))
+    return rows
+
+
+def explanation(finding: Finding) -> list[tuple[str, str]]:
+    """Labelled lines on one fault: its evidence, its cause and what to change."""
+    rows = rates(finding.measurement) if finding.measurement else []
+    if witness := finding.witness.get("summary"):
+        rows.append(("Witness", str(witness)))
+    rows.append(("Cause", f"{finding.cause}: {finding.message}"))
+    if finding.basis is Basis.PREMISE:
+        rows.append(("Refutes", "a premise from which ε was computed, and not ε directly"))
+    return [*rows, ("Fix", finding.remedy)]
+
+
+def shown_measurements(report: Report) -> tuple[Measurement, ...]:
+    """Findings bring their own; a cleared target shows the nearest miss; no verdict shows all."""
+    if report.findings:
+        return ()
+    return report.measurements if report.verdict is None else report.measurements[:1]
+
+
+def percent(rate: float) -> str:
+    """Three digits of a rate or of its distance from 1, so that 99.99% never reads as 100%."""
+    nearest = min(rate, 1 - rate)
+    if nearest <= 0:
+        return f"{rate:.0%}"
+    digits = (2 if rate < 0.5 else 1) - math.floor(math.log10(100 * nearest))
+    if digits > 9:
+        return f"{100 * rate:.2g}%" if rate < 0.5 else "almost 100%"
+    return f"{100 * rate:.{max(digits, 1)}f}%"
+
+
+def _rate(rate: float, interval: tuple[float, float]) -> str:
+    return f"{percent(rate)} ({percent(interval[0])} to {percent(interval[1])})"
+
+
+def _floor(bound: float) -> str:
+    """A lower bound, rounded down so that it stays one."""
+    digits = 3 if bound < 1.1 else 2
+    return f"{math.floor(bound * 10**digits) / 10**digits:g}"

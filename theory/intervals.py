@@ -1,0 +1,79 @@
+"""Clopper-Pearson bounds on a rate, and the lower bound on ε that two of them give.
+
+`level` is always the chance that a one-sided bound is wrong. The bounds hold for independent
+trials of an attack that was fixed beforehand.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+Floats = NDArray[np.float64]
+
+_QUANTILE_TOLERANCE = 1e-6
+
+
+def rate_upper(successes: ArrayLike, trials: ArrayLike, level: ArrayLike) -> Floats:
+    """The largest rate that leaves probability `level` to so few successes."""
+    k, n, level = _as_floats(successes, trials, level)
+    bound = _beta_quantile(k + 1, np.maximum(n - k, 1), level, upper=True)
+    return np.where(k < n, bound, 1.0)
+
+
+def rate_lower(successes: ArrayLike, trials: ArrayLike, level: ArrayLike) -> Floats:
+    """The smallest rate that leaves probability `level` to so many successes."""
+    k, n, level = _as_floats(successes, trials, level)
+    bound = _beta_quantile(np.maximum(k, 1), n - k + 1, level, upper=False)
+    return np.where(k > 0, bound, 0.0)
+
+
+def epsilon_from_rates(tpr: ArrayLike, fpr: ArrayLike, delta: float) -> Floats:
+    """The least ε at which (ε, δ)-DP allows this TPR at this FPR.
+
+    Both TPR ≤ δ + e^ε·FPR and TNR ≤ δ + e^ε·FNR must hold (Kairouz, Oh and Viswanath, 2015).
+    """
+    tpr, fpr = _as_floats(tpr, fpr)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = np.fmax((tpr - delta) / fpr, (1 - fpr - delta) / (1 - tpr))
+    return np.asarray(np.log(np.fmax(ratio, 1.0)))
+
+
+def epsilon_from_counts(
+    true_positives: ArrayLike,
+    members: ArrayLike,
+    false_positives: ArrayLike,
+    non_members: ArrayLike,
+    *,
+    delta: float,
+    level: float,
+) -> Floats:
+    """A lower bound on ε that is wrong with probability at most `level`, half for each rate."""
+    tpr = rate_lower(true_positives, members, level / 2)
+    fpr = rate_upper(false_positives, non_members, level / 2)
+    return epsilon_from_rates(tpr, fpr, delta)
+
+
+def _as_floats(*values: ArrayLike) -> tuple[Floats, ...]:
+    return np.broadcast_arrays(*(np.asarray(value, dtype=np.float64) for value in values))
+
+
+def _beta_quantile(a: Floats, b: Floats, level: Floats, *, upper: bool) -> Floats:
+    """The point with mass `level` above it (or below it), checked against the distribution.
+
+    SciPy's inverse can be off by a factor of two when one shape is huge.
+    """
+    invert = special.betainccinv if upper else special.betaincinv
+    tail = special.betaincc if upper else special.betainc
+    quantile = np.array(invert(a, b, level), dtype=np.float64)
+    wrong = ~(np.abs(tail(a, b, quantile) - level) <= _QUANTILE_TOLERANCE * level)
+    if wrong.any():
+        a, b, level = a[wrong], b[wrong], level[wrong]
+        # Positive doubles sort as their bit patterns do, so 62 halvings reach the last bit.
+        low = np.zeros(a.shape, dtype=np.int64)
+        high = np.ones(a.shape).view(np.int64)
+        for _ in range(62):
+            middle = low + (high - low) // 2
+            beyond = (tail(a, b, middle.view(np.float64)) <= level) == upper
+            low, high = np.where(beyond, low, middle), np.where(beyond, middle, high)
+        quantile[wrong] = (high if upper else low).view(np.float64)
+    return quantile
