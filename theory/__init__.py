@@ -1,1 +1,25 @@
 """Curves, conversions, composition, calibration and interval bounds. Pure numerics."""
+
+from dpaudit.theory.calibration import Calibration, NoiseCalibration, calibrate, calibrate_dpsgd
+from dpaudit.theory.closed_forms import gdp, laplace
+from dpaudit.theory.curve import Curve
+from dpaudit.theory.errors import ParameterError
+from dpaudit.theory.polygon import approximate_dp
+from dpaudit.theory.renyi import rdp, zcdp
+from dpaudit.theory.sgd import dpsgd, dpsgd_schedule
+
+__all__ = [
+    "Calibration",
+    "Curve",
+    "NoiseCalibration",
+    "ParameterError",
+    "approximate_dp",
+    "calibrate",
+    "calibrate_dpsgd",
+    "dpsgd",
+    "dpsgd_schedule",
+    "gdp",
+    "laplace",
+    "rdp",
+    "zcdp",
+]
