@@ -2,21 +2,27 @@
 
 from dpaudit.theory.calibration import Calibration, NoiseCalibration, calibrate, calibrate_dpsgd
 from dpaudit.theory.closed_forms import gdp, laplace
+from dpaudit.theory.composition import CompositionBounds, compare_composition, compose
 from dpaudit.theory.curve import Curve
 from dpaudit.theory.errors import ParameterError
+from dpaudit.theory.lower_bound import dpsgd_epsilon_lower
 from dpaudit.theory.polygon import approximate_dp
 from dpaudit.theory.renyi import rdp, zcdp
 from dpaudit.theory.sgd import dpsgd, dpsgd_schedule
 
 __all__ = [
     "Calibration",
+    "CompositionBounds",
     "Curve",
     "NoiseCalibration",
     "ParameterError",
     "approximate_dp",
     "calibrate",
     "calibrate_dpsgd",
+    "compare_composition",
+    "compose",
     "dpsgd",
+    "dpsgd_epsilon_lower",
     "dpsgd_schedule",
     "gdp",
     "laplace",

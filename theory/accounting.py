@@ -6,7 +6,6 @@ resolve it and also reach the tail, finer lattices cover shorter ranges. Each gi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from dpaudit.theory.checks import Floats
 from dpaudit.theory.errors import ParameterError
 from dpaudit.theory.lattice import ROUNDING, LatticeSum, any_of, connect_dots, ladder
 from dpaudit.theory.losses import Loss
-from dpaudit.theory.polygon import PolygonCurve, symmetric_hull
+from dpaudit.theory.polygon import symmetric_hull
 from dpaudit.theory.profile import Profile
 
 # The probability that is written off as total loss of privacy.
@@ -36,15 +35,8 @@ class Part(NamedTuple):
     copies: int
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ComposedCurve(PolygonCurve):
-    """A curve that remembers its parts, so that composing it again loses nothing."""
-
-    parts: tuple[Part, ...]
-
-
-def compose_parts(parts: Sequence[Part], tail: float = TAIL) -> ComposedCurve:
-    """The curve of running all the parts, for the worse order of the neighbours."""
+def compose_parts(parts: Sequence[Part], tail: float = TAIL) -> Profile:
+    """The symmetric hull of running all the parts, for the worse order of the neighbours."""
     if (steps := sum(part.copies for part in parts)) > MOST_STEPS:
         raise ParameterError(
             f"Cannot compose {steps:,} steps: beyond {MOST_STEPS:,}, rounding errors grow too "
@@ -53,7 +45,7 @@ def compose_parts(parts: Sequence[Part], tail: float = TAIL) -> ComposedCurve:
     profile = _profile([(part.remove, part.copies) for part in parts], tail)
     if any(part.add is not part.remove for part in parts):
         profile = profile.worst(_profile([(part.add, part.copies) for part in parts], tail))
-    return ComposedCurve(symmetric_hull(profile), tuple(parts))
+    return symmetric_hull(profile)
 
 
 def _profile(losses: Losses, tail: float) -> Profile:
@@ -124,6 +116,10 @@ class Plan:
         width = rough.top(_depth(rough, self._tail)).point - rough.bottom(_LOW_TAIL)
         points = min(max(1500 * math.sqrt(self._steps), 2**16), 2**21)
         return max(self.ideal_spacing, width * self._rough_spacing / points)
+
+    def decisive_loss(self, threshold: float) -> float:
+        """A single loss so large that the other steps all but never pull the sum below this."""
+        return 1.01 * threshold - min(self._rough.bottom(1e-6), 0) * self._rough_spacing
 
     def blurred_range(self, spacing: float) -> float:
         """The ε below which a lattice of this spacing is too coarse."""

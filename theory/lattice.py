@@ -138,6 +138,13 @@ class LatticeSum:
         largest = sum(term.copies * int(term.indices[-1]) for term in self.terms)
         return Edge(min(math.ceil(bounds.min()), largest), float(tilts[bounds.argmin()]))
 
+    def log_tail(self, point: int) -> float:
+        """The log of a bound on the mass above a point."""
+        if point >= sum(term.copies * int(term.indices[-1]) for term in self.terms):
+            return -math.inf
+        tilts, rising, _ = self._chernoff
+        return float((rising - tilts * point).min(initial=0.0))
+
     def bottom(self, tail: float) -> int:
         """A point below which lies at most ``tail``."""
         tilts, _, falling = self._chernoff

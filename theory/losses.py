@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from dpaudit.theory.checks import Floats
+from dpaudit.theory.polygon import PolygonCurve
 
 
 class Cells(NamedTuple):
@@ -43,6 +44,16 @@ class AtomicLoss:
     masses: Floats
     infinite: float
 
+    @classmethod
+    def of(cls, curve: PolygonCurve) -> "AtomicLoss":
+        """The loss whose curve this is. A side of slope e^ε is a loss of ε, and its rise the mass."""
+        steep, infinite = curve.profile.epsilons[1:], float(curve.profile.deltas[-1])
+        rises = np.maximum(-np.diff(np.append(curve.corners.tprs, infinite)), 0.0)
+        mirrored = rises * np.exp(-steep)
+        level = max(1 - infinite - rises.sum() - mirrored.sum(), 0.0)
+        losses = np.concatenate([-steep[::-1], [0.0], steep])
+        return cls(losses, np.concatenate([mirrored[::-1], [level], rises]), infinite)
+
     @property
     def ceiling(self) -> tuple[float, float]:
         return float(self.losses[self.masses > 0].max(initial=0.0)), self.infinite
@@ -60,6 +71,29 @@ class AtomicLoss:
         masses[-1] += self.infinite
         excesses[-1] += self.infinite
         return Cells(masses, excesses[1:].astype(np.float64))
+
+
+@dataclass(frozen=True)
+class LaplaceLoss:
+    """The Laplace mechanism: mass ½ at ε, e^−ε/2 at −ε, and density e^((L − ε)/2)/4 between."""
+
+    epsilon: float
+
+    @property
+    def ceiling(self) -> tuple[float, float]:
+        return self.epsilon, 0.0
+
+    def support(self, tail: float) -> tuple[float, float]:
+        return max(-self.epsilon, self.epsilon + 2 * math.log(tail)), self.epsilon
+
+    def cells(self, knots: Floats) -> Cells:
+        # Under both neighbours, a stretch of that density weighs what an atom at its middle does.
+        top = self.epsilon
+        edges = np.concatenate([[-top], knots[np.abs(knots) < top], [top]])
+        stretches = np.exp((edges[1:] - top) / 2) * -np.expm1(-np.diff(edges) / 2)
+        losses = np.concatenate([[-top], (edges[:-1] + edges[1:]) / 2, [top]])
+        masses = np.concatenate([[math.exp(-top)], stretches, [1.0]]) / 2
+        return AtomicLoss(losses, masses, 0.0).cells(knots)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ _MOST_GROUP_BOUNDS = 20_000
 
 def approximate_dp(epsilon: float, delta: float = 0.0) -> Curve:
     """The worst case over all (ε, δ)-DP mechanisms."""
-    bound = Profile.of(checks.number("epsilon", epsilon), checks.below_one("delta", delta))
-    return PolygonCurve(symmetric_hull(bound))
+    bound = checks.number("epsilon", epsilon), checks.below_one("delta", delta)
+    return ApproximateCurve(symmetric_hull(Profile.of(*bound)), bound)
 
 
 def symmetric_hull(bounds: Profile) -> Profile:
@@ -126,6 +126,13 @@ class PolygonCurve(Curve):
             if bit == "1":
                 result = _chain(result, self)
         return result
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ApproximateCurve(PolygonCurve):
+    """The curve of one (ε, δ) ``bound``."""
+
+    bound: tuple[float, float]
 
 
 def _mirrored(bounds: Profile) -> Profile:

@@ -6,6 +6,7 @@ each tangent to that region is an (ε, δ) guarantee. The bound must hold in bot
 """
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,10 +20,25 @@ from dpaudit.theory.profile import Profile
 
 # Smaller divergences drown in rounding, so they are raised to this.
 _LEAST_DIVERGENCE = 1e-18
-_LARGEST_DIVERGENCE = 1e12
+LARGEST_DIVERGENCE = 1e12
 # A larger order is lowered to this, which is safe: the divergence grows with the order.
 _LARGEST_ORDER = 1e10
 _GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RenyiCurve(PolygonCurve):
+    """A curve that remembers its Rényi bounds, which compose more tightly than it does."""
+
+    orders: Floats
+    divergences: Floats
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ConcentratedCurve(PolygonCurve):
+    """A curve that remembers its ρ, for the same reason."""
+
+    rho: float
 
 
 def rdp(orders: ArrayLike, epsilons: ArrayLike) -> Curve:
@@ -37,28 +53,29 @@ def rdp(orders: ArrayLike, epsilons: ArrayLike) -> Curve:
         raise ParameterError("order must be above 1, not 1.0.")
     if (bound == 0).any():
         return approximate_dp(0.0)
-    useful = bound <= _LARGEST_DIVERGENCE
+    useful = bound <= LARGEST_DIVERGENCE
     if not useful.any():
-        raise ParameterError(f"epsilon must be at most {_LARGEST_DIVERGENCE:g} at some order.")
+        raise ParameterError(f"epsilon must be at most {LARGEST_DIVERGENCE:g} at some order.")
     order, bound = order[useful], np.maximum(bound[useful], _LEAST_DIVERGENCE)
     pure = bound[np.isinf(order)]
     excess = np.minimum(order, _LARGEST_ORDER) - 1
     logits = _tpr_logits(bound.min())
     best = np.argmin([_log_ratio(logits, *pair) for pair in zip(excess, bound, strict=True)], 0)
     tangents = _tangents(logits, excess[best], bound[best])
-    return PolygonCurve(symmetric_hull(Profile.join([tangents, Profile.of(pure, 0 * pure)])))
+    hull = symmetric_hull(Profile.join([tangents, Profile.of(pure, 0 * pure)]))
+    return RenyiCurve(hull, order, bound)
 
 
 def zcdp(rho: float) -> Curve:
     """ρ-zCDP: Rényi DP of ρ·order at every order. It allows more than ``gdp(sqrt(2ρ))``."""
-    rho = checks.number("rho", rho, high=_LARGEST_DIVERGENCE)
+    rho = checks.number("rho", rho, high=LARGEST_DIVERGENCE)
     if rho == 0:
         return approximate_dp(0.0)
     rho = max(rho, _LEAST_DIVERGENCE)
     logits = _tpr_logits(rho)
     # Any order gives a valid tangent, so a few searches and interpolation are enough.
     excess = np.exp(np.interp(logits, logits[::8], _best_log_excess(logits[::8], rho)))
-    return PolygonCurve(symmetric_hull(_tangents(logits, excess, rho * (1 + excess))))
+    return ConcentratedCurve(symmetric_hull(_tangents(logits, excess, rho * (1 + excess))), rho)
 
 
 def _tpr_logits(divergence: float) -> Floats:

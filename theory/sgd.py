@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +19,13 @@ from dpaudit.theory.schedule import Phase, checked_phases, merge_phases
 LEAST_NOISE = 1e-5
 MOST_NOISE = 1e7
 LEAST_RATE = 1e-20
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SgdCurve(PolygonCurve):
+    """A curve that remembers its phases, so that composing it again loses nothing."""
+
+    phases: tuple[Phase, ...]
 
 
 def dpsgd(noise_multiplier: float, sample_rate: float, steps: int) -> Curve:
@@ -39,10 +47,10 @@ def dpsgd_schedule(phases: Iterable[tuple[float, float, int]]) -> Curve:
 def schedule_curve(phases: list[Phase], tail: float) -> Curve:
     """The curve of checked phases, accurate where δ is well above ``tail``."""
     if all(phase.noise_multiplier < LEAST_NOISE for phase in phases):
-        return PolygonCurve(Profile.of(0.0, _exposure(phases)))
+        return PolygonCurve(Profile.of(0.0, exposure(phases)))
     if all(phase.sample_rate == 1 and phase.noise_multiplier >= LEAST_NOISE for phase in phases):
         return gdp(math.hypot(*(math.sqrt(steps) / sigma for sigma, _, steps in phases)))
-    return compose_parts(schedule_parts(phases), tail)
+    return SgdCurve(compose_parts(schedule_parts(phases), tail), tuple(phases))
 
 
 def schedule_parts(phases: list[Phase]) -> list[Part]:
@@ -53,8 +61,8 @@ def schedule_parts(phases: list[Phase]) -> list[Part]:
         if sigma >= LEAST_NOISE
     ]
     parts = [gaussian_part(*phase) for phase in merge_phases(noisy, riskier=True)]
-    if exposure := _exposure(phases):
-        exposed = AtomicLoss(np.zeros(1), np.array([1 - exposure]), exposure)
+    if chance := exposure(phases):
+        exposed = AtomicLoss(np.zeros(1), np.array([1 - chance]), chance)
         parts.append(Part(exposed, exposed, 1))
     return parts
 
@@ -68,6 +76,6 @@ def gaussian_part(sigma: float, rate: float, copies: int) -> Part:
     return Part(step, SwappedGaussianLoss(step), copies)
 
 
-def _exposure(phases: list[Phase]) -> float:
+def exposure(phases: list[Phase]) -> float:
     """The chance that a record is sampled in a step without noise."""
     return any_of([(rate, steps) for sigma, rate, steps in phases if sigma < LEAST_NOISE])

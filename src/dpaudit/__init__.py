@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from dpaudit.audit.errors import AuditError as AuditError
     from dpaudit.audit.errors import InputError as InputError
     from dpaudit.audit.errors import TargetError as TargetError
+    from dpaudit.audit.ledger import BudgetExceededError as BudgetExceededError
+    from dpaudit.audit.ledger import Ledger as Ledger
     from dpaudit.audit.report import Cause as Cause
     from dpaudit.audit.report import Finding as Finding
     from dpaudit.audit.report import Measurement as Measurement
@@ -21,10 +23,12 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "AuditError": "audit.errors",
+    "BudgetExceededError": "audit.ledger",
     "Cause": "audit.report",
     "Claim": "audit.claim",
     "Finding": "audit.report",
     "InputError": "audit.errors",
+    "Ledger": "audit.ledger",
     "Measurement": "audit.report",
     "Report": "audit.report",
     "TargetError": "audit.errors",

@@ -1,0 +1,23 @@
+"""Curves that remember what they were made of, so that composing them again loses nothing."""
+
+from dataclasses import dataclass
+
+from dpaudit.theory.accounting import Part
+from dpaudit.theory.curve import Curve
+from dpaudit.theory.polygon import PolygonCurve
+
+Members = tuple[tuple[Curve, int], ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Composition(PolygonCurve):
+    """Several curves, each run so many times."""
+
+    members: Members
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DirectedCurve(PolygonCurve):
+    """A mechanism whose loss differs between adding a record and removing one."""
+
+    part: Part
