@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
+from dpaudit.audit.figures import Grid, Plot
 from dpaudit.audit.strict_json import to_plain
 
 FORMAT = 1
@@ -134,6 +135,10 @@ class Report:
     untested: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     """Figures proper to this kind of audit, as JSON data."""
+    grids: tuple[Grid, ...] = ()
+    plots: tuple[Plot, ...] = field(default=(), repr=False)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    """Parameters, library versions, hashes of target and data, and the command, if any."""
 
     @property
     def exit_code(self) -> int:
@@ -166,6 +171,8 @@ class Report:
             values["claim"] = values["claim"] and Claim.from_dict(values["claim"])
             values["findings"] = map(Finding.from_dict, values["findings"])
             values["measurements"] = map(Measurement.from_dict, values["measurements"])
+            values["grids"] = tuple(Grid(**grid) for grid in values["grids"])
+            values["plots"] = tuple(map(Plot.from_dict, values["plots"]))
             for name in ("findings", "measurements", "notes", "warnings", "untested"):
                 values[name] = tuple(values[name])
         except (KeyError, TypeError, ValueError) as error:

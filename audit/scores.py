@@ -10,10 +10,13 @@ from dpaudit.attacks import roc
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.evidence import Counts, Design, Scores
+from dpaudit.audit.figures import histogram_plot
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.judge.independent import measure
 from dpaudit.audit.judge.ruling import Standard
+from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Basis, Cause, Measurement, Report, Verdict
+from dpaudit.audit.roc_plot import measured_roc, roc_plot
 
 _LOW_FPRS = (0.01, 0.001)
 _FALSE_POSITIVES_NEEDED = 10
@@ -54,7 +57,7 @@ def audit_scores(
             report.
     """
     judge = Judge(claim, confidence=confidence, seed=0 if seed is None else seed, delta=delta)
-    evidence = _evidence(scores, member, design, lower_is_member)
+    evidence = _evidence(scores, member, checked_design(design), lower_is_member)
     attack = "negated score" if lower_is_member else "score"
     observed = None
     if evidence.design is Design.OBSERVATIONAL:
@@ -72,26 +75,34 @@ def audit_scores(
 
     sides = evidence.members, evidence.non_members
     auc, advantage = roc.auc(*sides), roc.advantage(*sides)
-    fpr, tpr = roc.outline(*sides)
+    named = {"members": evidence.members, "non-members": evidence.non_members}
+    plots = [histogram_plot("Scores on both sides", attack, named)]
+    if observed is not None:
+        plots.insert(0, roc_plot(claim and claim.curve, measured_roc(evidence, judge.level(1))))
     report = judge.report(
         "scores",
         runs=sum(map(len, sides)),
         auc=auc,
         observed=observed,
         untested=["Attacks stronger than the one behind these scores.", _ASSUMED[evidence.design]],
-        details={
-            "design": evidence.design,
-            "advantage": advantage,
-            "roc": {"fpr": fpr, "tpr": tpr},
-        },
+        details={"design": evidence.design, "advantage": advantage},
+        plots=plots,
+        provenance=record(data=sides, design=design, lower_is_member=lower_is_member),
     )
     warnings = (*_orientation(evidence, report, lower_is_member), *_cautions(evidence))
     return replace(report, warnings=warnings, notes=tuple(_notes(evidence, report, advantage)))
 
 
-def _evidence(scores: ArrayLike, member: ArrayLike, design: str, lower_is_member: bool) -> Scores:
+def checked_design(design: str) -> Design:
+    """The design with this name."""
     if design not in list(Design):
         raise InputError(f"Unknown design {design!r}. Choose from: {', '.join(Design)}.")
+    return Design(design)
+
+
+def _evidence(
+    scores: ArrayLike, member: ArrayLike, design: Design, lower_is_member: bool
+) -> Scores:
     try:
         values, labels = np.asarray(scores, dtype=np.float64), np.asarray(member, dtype=np.float64)
     except (TypeError, ValueError) as error:
@@ -111,7 +122,7 @@ def _evidence(scores: ArrayLike, member: ArrayLike, design: str, lower_is_member
     if (other := np.flatnonzero((labels != 0) & (labels != 1))).size:
         raise InputError(f"member must be 0 or 1, but is {labels[other[0]]:g} at index {other[0]}.")
     values = -values if lower_is_member else values
-    return Scores(values[labels == 1], values[labels == 0], Design(design))
+    return Scores(values[labels == 1], values[labels == 0], design)
 
 
 def _rates_at_low_fpr(evidence: Scores, judge: Judge, attack: str) -> Iterator[Measurement]:

@@ -12,14 +12,17 @@ from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import options, scores
+from dpaudit.audit.cli import options
+from dpaudit.audit.cli.audits import command_for
 from dpaudit.audit.errors import AuditError
+from dpaudit.audit.jobs import JOBS
 from dpaudit.audit.render.wording import printable
 
 _FAILED, _INTERRUPTED = 2, 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(scores.scores)
+for _name, _job in JOBS.items():
+    app.command(_name)(command_for(_name, _job))
 
 
 def _print_version(asked: bool) -> None:

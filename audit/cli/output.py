@@ -5,15 +5,11 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
-
-import typer
+from typing import TYPE_CHECKING, Any
 
 from dpaudit.audit.progress import Progress
-from dpaudit.audit.report import Report
 from dpaudit.audit.strict_json import to_plain
 
 if TYPE_CHECKING:
@@ -23,27 +19,6 @@ _PIPED_WIDTH = 100
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 _BAR_WIDTH = 24
-
-
-def run_audit(
-    audit: Callable[[Progress], Report], *, as_json: bool, page: Path | None
-) -> NoReturn:
-    """Run an audit, deliver its report, and exit with the code of its verdict."""
-    if page is not None:
-        from dpaudit.audit.render import html
-
-        html.check_writable(page)
-    with target_output_diverted(), progress_bar() as progress:
-        report = audit(progress)
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        from dpaudit.audit.render.terminal import renderable
-
-        show(renderable(report))
-    if page is not None:
-        html.write(report, page)
-    raise typer.Exit(report.exit_code)
 
 
 def print_json(data: Any) -> None:

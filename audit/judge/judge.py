@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -11,11 +11,15 @@ import numpy as np
 from dpaudit.audit.claim import Claim, checked_delta
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.evidence import Counts, Design, Evidence, PValue
+from dpaudit.audit.figures import Grid, Plot, Series
 from dpaudit.audit.judge.independent import rule_on_counts, rule_on_scores
 from dpaudit.audit.judge.one_run import rule_on_one_run
 from dpaudit.audit.judge.ruling import Premise, Ruling, Standard
+from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Basis, Cause, Finding, Measurement, Report, Verdict
+from dpaudit.audit.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.strict_json import to_plain
+from dpaudit.theory import Curve
 
 
 class Judge:
@@ -50,6 +54,7 @@ class Judge:
         self._spent = 0.0
         self._rulings: list[Ruling] = []
         self._strongest: dict[str, Ruling] = {}
+        self._judged: dict[int, tuple[Curve | None, Series | None]] = {}
         self._findings: list[Finding] = []
 
     @property
@@ -77,7 +82,9 @@ class Judge:
         if not 0 <= share <= self.unspent + 1e-9:
             raise ValueError(f"A share of {share:g} was asked, and {self.unspent:g} is left.")
         self._spent += share
-        ruling = self._rule(evidence, self._standard(premise), self.level(share), attack)
+        standard = self._standard(premise)
+        ruling = self._rule(evidence, standard, self.level(share), attack)
+        self._judged[id(ruling)] = standard.curve, measured_roc(evidence, self.level(1))
         self._rulings.append(ruling)
         earlier = self._strongest.get(attack, ruling)
         self._strongest[attack] = max(ruling, earlier, key=_strength)
@@ -115,6 +122,9 @@ class Judge:
         warnings: Iterable[str] = (),
         auc: float | None = None,
         details: Mapping[str, Any] | None = None,
+        grids: Iterable[Grid] = (),
+        plots: Iterable[Plot] = (),
+        provenance: Mapping[str, Any] | None = None,
         observed: Iterable[Measurement] | None = None,
         complete: bool = True,
     ) -> Report:
@@ -150,7 +160,16 @@ class Judge:
             warnings=tuple(warnings),
             untested=tuple(untested),
             details=to_plain(details or {}),
+            grids=tuple(grids),
+            plots=(*self._roc_plot(rulings), *plots),
+            provenance=to_plain(provenance or record()),
         )
+
+    def _roc_plot(self, rulings: list[Ruling]) -> Iterator[Plot]:
+        """The strongest attack that has error rates, against the curve that judged it."""
+        if shown := next((ruling for ruling in rulings if ruling.measurement), None):
+            assert shown.measurement is not None
+            yield roc_plot(*self._judged[id(shown)], shown.measurement)
 
     def _verdict(self, complete: bool) -> Verdict:
         if any(ruling.refuted for ruling in self._rulings):

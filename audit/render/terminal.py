@@ -3,10 +3,12 @@
 import io
 from collections.abc import Iterable
 
+from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from dpaudit.audit.figures import Grid
 from dpaudit.audit.render import wording
 from dpaudit.audit.report import Report, Verdict
 
@@ -29,6 +31,8 @@ def renderable(report: Report) -> RenderableType:
     parts: list[RenderableType] = [Text.assemble((verdict, f"bold {colour}"), "  ", meaning)]
     for rows in filter(None, blocks):
         parts += [Text(), labelled(rows)]
+    for grid in report.grids:
+        parts += [Text(), tabulated(grid)]
     parts += [Text(), Text(f"{report.runs:,} runs, seed {report.seed}", style="dim")]
     return Group(*parts)
 
@@ -41,6 +45,17 @@ def labelled(rows: Iterable[tuple[str, str]]) -> Table:
     for label, text in rows:
         table.add_row(Text(label), Text(wording.printable(text)))
     return table
+
+
+def tabulated(grid: Grid) -> RenderableType:
+    """A titled table."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in grid.columns:
+        table.add_column(Text(wording.printable(column)), overflow="fold")
+    for row in grid.rows:
+        table.add_row(*(Text(wording.printable(cell)) for cell in row))
+    caption = [Text(wording.printable(grid.caption), style="dim")] if grid.caption else []
+    return Group(Text(wording.printable(grid.title), style="bold"), table, *caption)
 
 
 def plain_text(report: Report, width: int = 100) -> str:

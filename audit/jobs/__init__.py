@@ -1,0 +1,8 @@
+"""Each audit as a description in files and flags, for the command line and for suites."""
+
+from dpaudit.audit.jobs.job import Job
+from dpaudit.audit.jobs.scores import ScoresJob
+
+JOBS: dict[str, type[Job]] = {
+    "scores": ScoresJob,
+}

@@ -1,0 +1,88 @@
+"""Finds the user's own source files, as opposed to those of installed libraries."""
+
+import ast
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+
+def is_users(module: ModuleType | None) -> bool:
+    """Whether the module is the user's: a file outside the libraries, or a notebook."""
+    namespace = getattr(module, "__dict__", {})
+    name, file = namespace.get("__name__"), namespace.get("__file__")
+    if not isinstance(name, str) or name.partition(".")[0] == "dpaudit":
+        return False
+    if not isinstance(file, str):
+        return name == "__main__"
+    return file.endswith(".py") and not file.startswith(_library_folders())
+
+
+def imported_files(file: Path) -> dict[Path, str]:
+    """The user's files that `file` imports, at any depth, each with its module name.
+
+    It reads the source, so it also finds imports inside functions.
+    """
+    file = file.absolute()
+    roots = [file.parent, import_root(file), *map(Path, sys.path)]
+    roots = [root.absolute() for root in dict.fromkeys(roots)]
+    roots = [root for root in roots if not f"{root}/".startswith(_library_folders())]
+    found: dict[Path, str] = {}
+    waiting = [file]
+    while waiting:
+        for name in _imported_names(waiting.pop()):
+            path = _locate(name, roots)
+            if path is not None and path != file and path not in found:
+                found[path] = name
+                waiting.append(path)
+    return found
+
+
+def import_root(file: Path) -> Path:
+    """The folder from which `file` is imported: the nearest one above it that is no package."""
+    return next(
+        (folder for folder in file.parents if not (folder / "__init__.py").exists()), file.parent
+    )
+
+
+def syntax_nodes(file: Path) -> Iterator[ast.AST]:
+    """Every node of a Python file. One that cannot be read has none."""
+    try:
+        return ast.walk(ast.parse(file.read_bytes()))
+    except (OSError, SyntaxError, ValueError):
+        return iter(())
+
+
+def _imported_names(file: Path) -> Iterator[str]:
+    package = file.parent.relative_to(import_root(file)).parts
+    for node in syntax_nodes(file):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from _with_parents(alias.name.split("."))
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            module = [*base, *(node.module.split(".") if node.module else ())]
+            for alias in node.names:
+                yield from _with_parents([*module, alias.name])
+
+
+def _with_parents(parts: list[str]) -> Iterator[str]:
+    if parts[0] != "dpaudit" and parts[0] not in sys.stdlib_module_names:
+        yield from (".".join(parts[: length + 1]) for length in range(len(parts)))
+
+
+def _locate(name: str, roots: Iterable[Path]) -> Path | None:
+    relative = name.replace(".", "/")
+    candidates = (root / (relative + end) for root in roots for end in ("/__init__.py", ".py"))
+    return next(filter(Path.is_file, candidates), None)
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [paths[kind] for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    return tuple(str(Path(folder, "x"))[:-1] for folder in folders)

@@ -1,0 +1,188 @@
+"""CSV and its relatives, in any common encoding and with any common separator."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.tables import limits
+from dpaudit.audit.tables.sheet import (
+    ROWS_SAMPLED,
+    Header,
+    Row,
+    Sheet,
+    find_header,
+    is_blank,
+    sheet_of_rows,
+)
+
+# In a tie the earlier one wins, since commas also stand inside numbers.
+_DELIMITERS = "\t;|,"
+_NO_DELIMITER = "\x1f"
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BYTES_SAMPLED = 2**18
+_LARGE = 2**20
+_COMMA_NUMBER = re.compile(r"\s*[-+−]?\d[\d.]*(,\d+)*([eE][-+]?\d+)?\s*")
+
+
+def as_utf8(content: bytes) -> bytes:
+    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, as UTF-8 with no byte-order mark."""
+    start = content[:200]
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
+    if encoding is None and start.count(0) > len(start) / 4:
+        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    try:
+        if encoding is not None:
+            content = content.decode(encoding).encode()
+        elif not content.isascii():
+            try:
+                content.decode()
+            except UnicodeDecodeError:
+                content = content.removeprefix(codecs.BOM_UTF8).decode("cp1252").encode()
+    except UnicodeError:
+        content = b"\0"
+    if b"\0" in content:
+        raise InputError(
+            "it is neither text in a known encoding nor Parquet, xlsx, npy or npz. "
+            "Save it as CSV in UTF-8."
+        )
+    # Old Windows programs end a file with Ctrl-Z.
+    return content.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+
+
+def read_delimited(content: bytes, wanted: Sequence[str]) -> Sheet:
+    """The table in UTF-8 text."""
+    csv.field_size_limit(max(csv.field_size_limit(), limits.CELL_CHARACTERS))
+    if hint := re.match(rb'"?sep=([\t;|,])"?(?=[\r\n])', content):
+        content, delimiter = content[hint.end() :], hint[1].decode()
+    else:
+        delimiter = _delimiter(content)
+    header = find_header(_sample(content, delimiter), wanted)
+    if len(content) > _LARGE and delimiter != " ":
+        with suppress(pa.ArrowInvalid):  # The careful reader names the row.
+            return _read_quickly(content, delimiter, header)
+    return sheet_of_rows(header, _rows(content, delimiter, strict=True), delimiter)
+
+
+def _rows(content: bytes, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    """Rows, numbered as a spreadsheet would number them."""
+    lines = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+    ended = False
+
+    def each_line() -> Iterator[str]:
+        nonlocal ended
+        yield from (line.removeprefix("# ") for line in lines) if delimiter == " " else lines
+        ended = True
+
+    number = 0
+    try:
+        for cells in csv.reader(each_line(), delimiter=delimiter, skipinitialspace=True):
+            number += 1
+            if ended and strict:
+                raise InputError(f"a quote that opens in row {number} is never closed. Close it.")
+            yield number, cells
+    except csv.Error as error:
+        raise InputError(f"row {number + 1} cannot be read ({error}). Check its quotes.") from None
+
+
+def _sample(content: bytes, delimiter: str) -> list[Row]:
+    rows, size = [], 0
+    for row in islice(_rows(content, delimiter), ROWS_SAMPLED):
+        rows.append(row)
+        size += sum(map(len, row[1])) + len(row[1])
+        if size > _BYTES_SAMPLED and len(rows) > 20:
+            break
+    return rows
+
+
+def _delimiter(content: bytes) -> str:
+    """The separator that splits the most rows into the same number of cells."""
+    lines = [cells[0] for _, cells in _sample(content, _NO_DELIMITER) if not is_blank(cells)]
+    fits = {delimiter: _fit(content, delimiter) for delimiter in _DELIMITERS}
+    best = max(fits, key=fits.__getitem__)
+    if fits[best] <= len(lines) / 3:
+        return " " if _is_spaced_numbers(lines) else _NO_DELIMITER
+    headings = [line for line in lines if not _COMMA_NUMBER.fullmatch(line)]
+    if best == "," and 0 < len(headings) < len(lines) and "," not in headings[-1]:
+        return _NO_DELIMITER  # One named column of numbers with commas in them.
+    return best
+
+
+def _fit(content: bytes, delimiter: str) -> int:
+    if delimiter.encode() not in content[: 4 * _BYTES_SAMPLED]:
+        return 0
+    with suppress(InputError):
+        rows = [cells for _, cells in _sample(content, delimiter) if not is_blank(cells)]
+        width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+        return count if width > 1 else 0
+    return 0
+
+
+def _is_spaced_numbers(lines: Sequence[str]) -> bool:
+    rows = [line.removeprefix("# ").split() for line in lines]
+    return (
+        len(rows) > 1
+        and len(set(map(len, rows))) == 1
+        and len(rows[0]) > 1
+        and all(_COMMA_NUMBER.fullmatch(cell) for cells in rows[1:] for cell in cells)
+    )
+
+
+def _read_quickly(content: bytes, delimiter: str, header: Header) -> Sheet:
+    """Arrow's reader, for a large file whose quotes and rows are regular."""
+    if content.count(b'"') % 2 or f'{delimiter} "'.encode() in content:
+        raise pa.ArrowInvalid
+    names = [str(column) for column in range(len(header.names))]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(content)[_start_of_records(content, delimiter, header) :]),
+        pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    )
+    if len(names) > 1:
+        table = _without_empty_rows(table)
+
+    def row_number(index: int) -> int:
+        rows = islice(_rows(content, delimiter), header.rows_before, None)
+        kept = (n for n, cells in rows if not is_blank(cells) or (cells and len(names) == 1))
+        return next(islice(kept, index, None))
+
+    return Sheet(header.names, table.columns, row_number, delimiter, header.is_given)
+
+
+def _start_of_records(content: bytes, delimiter: str, header: Header) -> int:
+    start = 0
+
+    def counted() -> Iterator[str]:
+        nonlocal start
+        for line in io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""):
+            start += len(line.encode())
+            yield line
+
+    for _ in islice(csv.reader(counted(), delimiter=delimiter), header.rows_before):
+        pass
+    return start
+
+
+def _without_empty_rows(table: pa.Table) -> pa.Table:
+    empty = None
+    for column in table.columns:
+        blank = pc.or_(pc.equal(column, ""), pc.utf8_is_space(column))
+        empty = blank if empty is None else pc.and_(empty, blank)
+        if not pc.any(empty).as_py():
+            return table
+    return table.filter(pc.invert(empty))

@@ -1,0 +1,221 @@
+"""Readers for workbooks, Parquet, NumPy files and JSON."""
+
+import datetime
+import io
+import json
+import math
+import warnings
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.tables import limits
+from dpaudit.audit.tables.sheet import (
+    ROWS_SAMPLED,
+    Row,
+    Sheet,
+    find_header,
+    is_blank,
+    loose,
+    sheet_of_rows,
+    tidy,
+)
+
+
+def read_archive(content: bytes, wanted: Sequence[str]) -> Sheet:
+    """An xlsx workbook or an npz file, both of which are zip archives."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        size, names = sum(part.file_size for part in archive.infolist()), archive.namelist()
+        if any(name.startswith("xl/") for name in names):
+            limits.check(size, limits.WORKBOOK_BYTES, "bytes once unpacked")
+            return _read_workbook(content, wanted)
+        if not names or not all(name.endswith(".npy") for name in names):
+            raise InputError("it is an archive, but neither xlsx nor npz. Give the table itself.")
+        limits.check(size, limits.BYTES, "bytes once unpacked")
+        arrays = {name.removesuffix(".npy"): _array(archive.read(name)) for name in names}
+    if list(arrays) == ["arr_0"]:
+        return _sheet_of_array(arrays["arr_0"])
+    sought = set(map(loose, wanted))
+    if sought and sought <= set(map(loose, arrays)):
+        arrays = {name: array for name, array in arrays.items() if loose(name) in sought}
+    return _sheet_of_arrays(arrays)
+
+
+def read_array(content: bytes) -> Sheet:
+    """An npy file: a vector, a matrix, or an array with named fields."""
+    return _sheet_of_array(_array(content))
+
+
+def read_parquet(content: bytes) -> Sheet:
+    """A Parquet file. A named index counts as a column."""
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(pa.BufferReader(content))
+    facts = file.metadata
+    limits.check(facts.num_columns, limits.COLUMNS, "columns")
+    limits.check(facts.num_rows * facts.num_columns, limits.CELLS, "cells")
+    table = file.read()
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    return Sheet(list(map(tidy, names)), [_series(table[name]) for name in names])
+
+
+def read_json(content: bytes) -> Sheet:
+    """JSON Lines, a JSON list of records, or a JSON object of columns."""
+    numbered = list(_json_records(content))
+    if not numbered:
+        raise InputError("it is empty. Give at least one record.")
+    records = [dict(_flattened(record, "", number, 0)) for number, record in numbered]
+    names = list(dict.fromkeys(name for record in records for name in record))
+    limits.check(len(names), limits.COLUMNS, "columns")
+    limits.check(len(names) * len(records), limits.CELLS, "cells")
+    columns = [_json_column([record.get(name) for record in records]) for name in names]
+    numbers = [number for number, _ in numbered]
+    return Sheet(names, columns, numbers.__getitem__, has_header=isinstance(numbered[0][1], dict))
+
+
+def _read_workbook(content: bytes, wanted: Sequence[str]) -> Sheet:
+    import openpyxl
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They concern styles.
+        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+        pages = {
+            page.title: _cells(page) for page in book.worksheets if page.sheet_state == "visible"
+        }
+    pages = {title: rows for title, rows in pages.items() if rows}
+    if not pages:
+        raise InputError("it is empty. Give a table with a header and at least one row.")
+    headers = {title: find_header(rows[:ROWS_SAMPLED], wanted) for title, rows in pages.items()}
+    sought = set(map(loose, wanted))
+    fitting = [title for title in pages if sought <= set(map(loose, headers[title].names))]
+    # A page of notes has a single column, or no rows to speak of.
+    tables = [title for title in fitting if len(headers[title].names) > 1 and len(pages[title]) > 2]
+    chosen, *others = tables or fitting or list(pages)
+    sheet = sheet_of_rows(headers[chosen], pages[chosen], None)
+    if others and fitting:
+        sheet.warnings.append(f"The sheet {chosen!r} was read, and not {others[0]!r}.")
+    return sheet
+
+
+def _cells(page: Any) -> list[Row]:
+    page.reset_dimensions()  # Some programs record them wrongly.
+    numbered = enumerate(page.iter_rows(values_only=True), start=1)
+    rows = [(n, cells) for n, row in numbered if not is_blank(cells := list(map(_text, row)))]
+    width = max((len(cells) for _, cells in rows), default=0)
+    limits.check(width * len(rows), limits.CELLS, "cells")
+    return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return "" if value is None else str(value)
+
+
+def _array(content: bytes) -> np.ndarray:
+    stream = io.BytesIO(content)
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    shape, _, dtype = (
+        np.lib.format.read_array_header_1_0(stream)
+        if is_first_version
+        else np.lib.format.read_array_header_2_0(stream)
+    )
+    if dtype.hasobject:
+        raise InputError(
+            "it holds Python objects, and loading those can run code. Save arrays of numbers or "
+            "of text, or use Parquet."
+        )
+    limits.check(math.prod(shape) * dtype.itemsize, limits.BYTES, "bytes")
+    array = np.asarray(np.load(io.BytesIO(content), allow_pickle=False))
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def _sheet_of_array(array: np.ndarray) -> Sheet:
+    if array.dtype.names:
+        return _sheet_of_arrays({name: array[name] for name in array.dtype.names})
+    sheet = _sheet_of_arrays({"": array})
+    return Sheet([str(n) for n in range(len(sheet.names))], sheet.columns, has_header=False)
+
+
+def _sheet_of_arrays(arrays: Mapping[str, np.ndarray]) -> Sheet:
+    """A vector is a column. The columns of a matrix `x` are `x_0`, `x_1` and so on."""
+    lengths = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        listing = ", ".join(f"{name or 'it'} has {length:,}" for name, length in lengths.items())
+        raise InputError(f"each array needs one entry for each record, but {listing}.")
+    limits.check(sum(array[0].size for array in arrays.values()), limits.COLUMNS, "columns")
+    columns = {}
+    for name, array in arrays.items():
+        matrix = array.reshape(len(array), -1)
+        if matrix.dtype.kind == "S":
+            matrix = np.char.decode(matrix, "utf-8", "replace")
+        for number, column in enumerate(matrix.T):
+            columns[f"{name}_{number}" if matrix.shape[1] > 1 else name] = pd.Series(column)
+    return Sheet(list(map(tidy, columns)), list(columns.values()))
+
+
+def _series(column: pa.ChunkedArray) -> pd.Series:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_decimal(column.type):
+        column = column.cast(pa.float64())
+    return column.to_pandas(date_as_object=False)
+
+
+def _json_records(content: bytes) -> Iterator[tuple[int, Any]]:
+    lines = [(n, line) for n, line in enumerate(content.splitlines(), start=1) if line.strip()]
+    first = lines[0][1].strip() if lines else b""
+    is_document = len(lines) == 1 or first[-1:] in (b"[", b"{", b",", b":")
+    if not is_document:
+        yield from ((number, _parsed(line, number)) for number, line in lines)
+        return
+    document = _parsed(content, 1)
+    if isinstance(document, dict) and all(isinstance(part, list) for part in document.values()):
+        if len(set(map(len, document.values()))) > 1:
+            raise InputError("its lists differ in length. Give each one an entry for each record.")
+        document = [
+            dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)
+        ]
+    yield from enumerate(document if isinstance(document, list) else [document], start=1)
+
+
+def _parsed(text: bytes, first_line: int) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(record := dict(pairs)) < len(pairs):
+            raise InputError(f"a record from row {first_line} has the same key twice. Keep one.")
+        return record
+
+    try:
+        return json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"row {first_line + error.lineno - 1}, column {error.colno} is not valid JSON "
+            f"({error.msg}). Give one JSON object on each line."
+        ) from None
+    except RecursionError:
+        limits.check(limits.NESTING + 1, limits.NESTING, f"levels of nesting in row {first_line}")
+        raise
+
+
+def _flattened(value: Any, name: str, row: int, depth: int) -> Iterator[tuple[str, Any]]:
+    """Nested objects become columns such as `a.b`, and lists columns such as `p_0`."""
+    limits.check(depth, limits.NESTING, f"levels of nesting in row {row}")
+    if not isinstance(value, dict | list):
+        yield name or "0", value
+        return
+    joint, parts = (".", value.items()) if isinstance(value, dict) else ("_", enumerate(value))
+    for key, part in parts:
+        yield from _flattened(
+            part, f"{name}{joint}{tidy(key)}" if name else tidy(key), row, depth + 1
+        )
+
+
+def _json_column(values: list[Any]) -> Any:
+    if {type(value) for value in values} <= {str, type(None)}:
+        return pd.Series(values)
+    return pa.array(list(map(_text, values)), pa.large_string())

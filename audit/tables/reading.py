@@ -1,0 +1,165 @@
+"""Opens a file, tells its format from its content, and types the columns that are wanted."""
+
+import gzip
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.tables import cells, formats, limits
+from dpaudit.audit.tables.delimited import as_utf8, read_delimited
+from dpaudit.audit.tables.sheet import Sheet, tidy
+from dpaudit.audit.tables.table import Table, complaint, find_column
+
+_REFUSED = {
+    b"\xd0\xcf\x11\xe0": "it is an old or password-protected Excel file. Save it as xlsx or CSV.",
+    b"\x80\x04\x95": "it is a pickle, and loading one can run code. Save it as Parquet or CSV.",
+    b"\x80\x05\x95": "it is a pickle, and loading one can run code. Save it as Parquet or CSV.",
+}
+_COLUMNS_SAMPLED = 100
+_BLOCK = 2**26
+
+
+def read_table(path: str | Path, columns: Sequence[str] | None = None) -> Table:
+    """Read CSV, TSV, Parquet, xlsx, JSON Lines, npy or npz.
+
+    With `columns`, the table has just those, in that order and spelled as they were asked for.
+    """
+    path, wanted = Path(path).expanduser(), list(dict.fromkeys(columns or ()))
+    sheet = _without_repeated_headers(_read_sheet(path, wanted))
+    if not sheet.columns or len(sheet.columns[0]) == 0:
+        raise InputError(f"{path} has no rows below its header. Give at least one record.")
+    texts = [column for column in sheet.columns if not isinstance(column, pd.Series)]
+    mark = cells.decimal_mark(texts[:_COLUMNS_SAMPLED], sheet.delimiter)
+    table = Table(pd.DataFrame(), path, sheet.row_number)
+    typed, warnings = {}, [f"{path}: {warning}" for warning in sheet.warnings]
+    for name, column in _chosen(path, sheet, wanted):
+        try:
+            typed[name] = column if isinstance(column, pd.Series) else cells.typed(column, mark)
+        except cells.CellError as error:
+            message = complaint(table.place(name, error.index), column, error)
+            if wanted or "separator" in error.problem:
+                raise InputError(message) from None
+            typed[name] = cells.as_text(column)
+            warnings.append(f"{message} The whole column is read as text.")
+    frame = pd.DataFrame(typed, copy=True)
+    return replace(table, frame=frame, warnings=(*warnings, *_missing_values(path, frame)))
+
+
+def _read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
+    if not path.exists():
+        raise InputError(f"There is no file {path}. Check the path.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give a file in it.")
+    try:
+        return _parse(_content(path), path, wanted)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+    except Exception as error:  # Each library has its own errors for a damaged file.
+        raise InputError(
+            f"{path} seems to be damaged ({type(error).__name__}: {error}). Save it again."
+        ) from error
+
+
+def _content(path: Path) -> bytes:
+    limits.check(path.stat().st_size, limits.BYTES, "bytes")
+    with path.open("rb") as stream:
+        content = stream.read() if path.is_file() else _within_limit(stream)
+    if content.startswith(b"\x1f\x8b"):
+        return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)))
+    return content
+
+
+def _within_limit(stream: io.BufferedIOBase) -> bytes:
+    content = io.BytesIO()
+    while block := stream.read(_BLOCK):
+        content.write(block)
+        limits.check(content.tell(), limits.BYTES, "bytes")
+    return content.getvalue()
+
+
+def _parse(content: bytes, path: Path, wanted: Sequence[str]) -> Sheet:
+    for signature, reason in _REFUSED.items():
+        if content.startswith(signature):
+            raise InputError(reason)
+    if content.startswith(b"PAR1") and (content.endswith(b"PAR1") or b"\0" in content):
+        return formats.read_parquet(content)
+    if content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return formats.read_archive(content, wanted)
+    if content.startswith(b"\x93NUMPY"):
+        return formats.read_array(content)
+    content = as_utf8(content)
+    named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
+    if named_json or re.match(rb'\s*(\[\s*)?\{\s*"', content):
+        return formats.read_json(content)
+    return read_delimited(content, wanted)
+
+
+def _without_repeated_headers(sheet: Sheet) -> Sheet:
+    """Files that were joined with `cat` have the header again in their midst."""
+    if len(sheet.columns) < 2 or not sheet.has_header or sheet.delimiter is None:
+        return sheet
+    repeats = np.ones(len(sheet.columns[0]), dtype=bool)
+    for name, column in zip(sheet.names, sheet.columns, strict=True):
+        repeats &= np.asarray(pc.equal(column, name))
+        if not repeats.any():
+            return sheet
+    if any(name.isdigit() for name in sheet.names):
+        return sheet
+    kept = np.flatnonzero(~repeats)
+    return replace(
+        sheet,
+        columns=[column.take(pa.array(kept)) for column in sheet.columns],
+        row_number=lambda index: sheet.row_number(int(kept[index])),
+    )
+
+
+def _chosen(path: Path, sheet: Sheet, wanted: Sequence[str]) -> Iterator[tuple[str, cells.Texts]]:
+    if not sheet.has_header and len(sheet.names) == len(wanted) == 1:
+        yield tidy(wanted[0]), sheet.columns[0]
+    elif wanted:
+        if not sheet.has_header and not set(wanted) <= set(sheet.names):
+            raise InputError(
+                f"{path} does not name its columns, so {wanted[0]!r} cannot be found. "
+                "Add a header, or use an npz file with named arrays."
+            )
+        yield from (
+            (tidy(name), sheet.columns[find_column(path, sheet.names, name)]) for name in wanted
+        )
+    else:
+        yield from _all_columns(path, sheet)
+
+
+def _all_columns(path: Path, sheet: Sheet) -> Iterator[tuple[str, cells.Texts]]:
+    seen = set()
+    for number, (name, column) in enumerate(zip(sheet.names, sheet.columns, strict=True), start=1):
+        if name in seen:
+            raise InputError(f"{path}: column {number} repeats the name {name!r}. Rename one.")
+        if name and name != "Unnamed: 0":
+            seen.add(name)
+            yield name, column
+        elif not _is_filler(column):
+            yield f"column {number}", column
+
+
+def _is_filler(column: cells.Texts) -> bool:
+    """Whether a column with no name is empty, or only numbers the rows."""
+    values = column if isinstance(column, pd.Series) else cells.as_text(column)
+    counted = pd.to_numeric(values, errors="coerce").to_numpy() - np.arange(len(values))
+    return bool(values.isna().all() or (counted == 0).all() or (counted == 1).all())
+
+
+def _missing_values(path: Path, frame: pd.DataFrame) -> Iterator[str]:
+    counts = frame.isna().sum()
+    if (counts := counts[counts > 0]).size:
+        listing = ", ".join(f"{count:,} in {name!r}" for name, count in counts[:10].items())
+        yield f"{path} has missing values: {listing}{' and more' if counts.size > 10 else ''}."
