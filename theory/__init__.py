@@ -5,7 +5,9 @@ from dpaudit.theory.closed_forms import gdp, laplace
 from dpaudit.theory.composition import CompositionBounds, compare_composition, compose
 from dpaudit.theory.curve import Curve
 from dpaudit.theory.errors import ParameterError
+from dpaudit.theory.events import from_event, from_pld
 from dpaudit.theory.lower_bound import dpsgd_epsilon_lower
+from dpaudit.theory.mechanisms import discrete_gaussian, randomized_response, subsample
 from dpaudit.theory.polygon import approximate_dp
 from dpaudit.theory.renyi import rdp, zcdp
 from dpaudit.theory.sgd import dpsgd, dpsgd_schedule
@@ -21,11 +23,16 @@ __all__ = [
     "calibrate_dpsgd",
     "compare_composition",
     "compose",
+    "discrete_gaussian",
     "dpsgd",
     "dpsgd_epsilon_lower",
     "dpsgd_schedule",
+    "from_event",
+    "from_pld",
     "gdp",
     "laplace",
+    "randomized_response",
     "rdp",
+    "subsample",
     "zcdp",
 ]

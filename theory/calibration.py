@@ -28,6 +28,7 @@ class Calibration:
     parameter: float
     achieved: float
     curve: Curve
+    goal: Goal
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def calibrate(
     if goal.met_by(curve_at(risky)):
         safe = risky
     found = _narrow(lambda value: goal.excess(curve_at(value)), safe, risky, integer=integer)
-    return Calibration(found, goal.measure(curve_at(found)), curve_at(found))
+    return Calibration(found, goal.measure(curve_at(found)), curve_at(found), goal)
 
 
 def calibrate_dpsgd(
@@ -108,7 +109,7 @@ def calibrate_dpsgd(
         sigma *= 1 + _TOLERANCE / 4
         if not goal.met_by(full(sigma)):
             sigma = _least_noise(full, goal, sigma, _TOLERANCE)
-    return NoiseCalibration(sigma, goal.measure(full(sigma)), full(sigma))
+    return NoiseCalibration(sigma, goal.measure(full(sigma)), full(sigma), goal)
 
 
 def _first_guess(goal: Goal, rate: float, steps: int) -> float:

@@ -62,7 +62,7 @@ def compare_composition(curves: Curves, delta: float) -> CompositionBounds:
     """The total ε by summing, by the advanced composition theorem, and from ``compose``.
 
     The theorem gives √(2·ln(1/δ′)·Σε²) + Σε·(e^ε − 1), where δ′ is the δ that the mechanisms leave
-    unused. Curves with no (ε, δ) of their own share the spare δ evenly; for the theorem, half of it.
+    unused. Curves with no (ε, δ) of their own share the spare δ, or for the theorem half of it.
     """
     members, delta = _members(curves), checks.below_one("delta", delta)
     exact = compose(members).epsilon(delta)

@@ -18,6 +18,6 @@ class Composition(PolygonCurve):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DirectedCurve(PolygonCurve):
-    """A mechanism whose loss differs between adding a record and removing one."""
+    """A mechanism with its loss for each order of the neighbours, which the curve merges."""
 
     part: Part

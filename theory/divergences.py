@@ -10,10 +10,10 @@ from scipy import special
 
 from dpaudit.theory import checks
 from dpaudit.theory.closed_forms import GaussianCurve, LaplaceCurve
+from dpaudit.theory.compound import Composition
 from dpaudit.theory.curve import Curve
 from dpaudit.theory.lattice import ROUNDING
 from dpaudit.theory.losses import AtomicLoss
-from dpaudit.theory.compound import Composition
 from dpaudit.theory.polygon import PolygonCurve
 from dpaudit.theory.renyi import ConcentratedCurve, RenyiCurve
 from dpaudit.theory.schedule import Phase

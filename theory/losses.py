@@ -46,7 +46,7 @@ class AtomicLoss:
 
     @classmethod
     def of(cls, curve: PolygonCurve) -> "AtomicLoss":
-        """The loss whose curve this is. A side of slope e^ε is a loss of ε, and its rise the mass."""
+        """The loss of a curve: a side of slope e^ε is a loss of ε, and its rise the mass."""
         steep, infinite = curve.profile.epsilons[1:], float(curve.profile.deltas[-1])
         rises = np.maximum(-np.diff(np.append(curve.corners.tprs, infinite)), 0.0)
         mirrored = rises * np.exp(-steep)

@@ -21,6 +21,11 @@ def approximate_dp(epsilon: float, delta: float = 0.0) -> Curve:
     return ApproximateCurve(symmetric_hull(Profile.of(*bound)), bound)
 
 
+def no_privacy() -> Curve:
+    """The curve of a release that may expose every record."""
+    return PolygonCurve(Profile.of(0.0, 1.0))
+
+
 def symmetric_hull(bounds: Profile) -> Profile:
     """The hull of bounds that hold for both orders of the neighbours.
 

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import options
+from dpaudit.audit.cli import calibrate, ledger, options, risk
 from dpaudit.audit.cli.audits import command_for
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.jobs import JOBS
@@ -23,6 +23,9 @@ _FAILED, _INTERRUPTED = 2, 130
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _name, _job in JOBS.items():
     app.command(_name)(command_for(_name, _job))
+app.command()(risk.risk)
+app.command()(calibrate.calibrate)
+app.add_typer(ledger.app, name="ledger")
 
 
 def _print_version(asked: bool) -> None:

@@ -85,7 +85,7 @@ def _finite(amount: float, total: Claim, spend: Claim | Curve) -> Fraction:
         name = spend.guarantee if isinstance(spend, Claim) else "this curve"
         raise InputError(
             f"This ledger keeps {total.guarantee}, and no finite amount of that is known to cover "
-            f"{name}. State the mechanism's own guarantee, such as gdp for Gaussian noise. A ledger "
-            "whose total is an epsilon and a delta takes every guarantee."
+            f"{name}. State the mechanism's own guarantee, such as gdp for Gaussian noise. A "
+            "ledger whose total is an epsilon and a delta takes every guarantee."
         )
     return exact(amount)

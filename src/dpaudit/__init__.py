@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dpaudit import theory as theory
+    from dpaudit.audit.accountant import CurveAccountant as CurveAccountant
     from dpaudit.audit.claim import Claim as Claim
     from dpaudit.audit.errors import AuditError as AuditError
     from dpaudit.audit.errors import InputError as InputError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.report import Measurement as Measurement
     from dpaudit.audit.report import Report as Report
     from dpaudit.audit.report import Verdict as Verdict
+    from dpaudit.audit.risk import assess_risk as assess_risk
     from dpaudit.audit.scores import audit_scores as audit_scores
 
 _HOMES = {
@@ -26,6 +28,7 @@ _HOMES = {
     "BudgetExceededError": "audit.ledger",
     "Cause": "audit.report",
     "Claim": "audit.claim",
+    "CurveAccountant": "audit.accountant",
     "Finding": "audit.report",
     "InputError": "audit.errors",
     "Ledger": "audit.ledger",
@@ -33,6 +36,7 @@ _HOMES = {
     "Report": "audit.report",
     "TargetError": "audit.errors",
     "Verdict": "audit.report",
+    "assess_risk": "audit.risk",
     "audit_scores": "audit.scores",
 }
 

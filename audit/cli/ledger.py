@@ -1,0 +1,174 @@
+"""`dpaudit ledger`: keep a data set's lifetime budget."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.cli import options, output
+from dpaudit.audit.cli.risk import table
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.jobs import flags
+from dpaudit.audit.render.wording import printable
+
+if TYPE_CHECKING:
+    from dpaudit.audit.ledger import Entry, Ledger
+
+app = typer.Typer(no_args_is_help=True, help="Keep a data set's lifetime privacy budget.")
+
+File = Annotated[Path, Argument(help="The ledger's SQLite file.")]
+
+
+@app.command()
+def create(
+    file: File,
+    epsilon: flags.Epsilon = None,
+    delta: flags.Delta = None,
+    gdp: flags.Gdp = None,
+    zcdp: flags.Zcdp = None,
+    rdp: flags.Rdp = None,
+    budget: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=SHARE", help="A sub-budget and its share, from 0 to 1. May repeat."),
+    ] = None,
+    reserve: Annotated[float, Option(metavar="SHARE", help="The share to hold back.")] = 0.0,
+    neighbours: Annotated[str, Option(help="The neighbours of every spend.")] = "add-remove",
+    unit: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column that identifies a person.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Make a ledger. The kind of its total fixes how spends add up."""
+    from dpaudit.audit.ledger import Ledger
+
+    total = flags.claim_from_flags(
+        epsilon=epsilon, delta=delta, gdp=gdp, zcdp=zcdp, rdp=rdp, neighbours=neighbours, unit=unit
+    )
+    if total is None:
+        raise InputError(
+            "Give the lifetime total: --epsilon (with --delta), --zcdp, --gdp or --rdp."
+        )
+    _print_status(
+        Ledger.create(file, total, budgets=_shares(budget or []), reserve=reserve), as_json
+    )
+
+
+@app.command()
+def spend(
+    file: File,
+    epsilon: flags.Epsilon = None,
+    delta: flags.Delta = None,
+    gdp: flags.Gdp = None,
+    laplace: flags.Laplace = None,
+    zcdp: flags.Zcdp = None,
+    rdp: flags.Rdp = None,
+    noise_multiplier: flags.NoiseMultiplier = None,
+    sample_rate: flags.SampleRate = None,
+    steps: flags.Steps = None,
+    budget: Annotated[str, Option(metavar="NAME", help="A sub-budget, or reserve.")] = "general",
+    note: Annotated[str, Option(help="What is released, for the history.")] = "",
+    as_json: options.Json = False,
+) -> None:
+    """Charge a guarantee, before you release. A refusal charges nothing and exits 2."""
+    from dpaudit.audit.ledger import BudgetExceededError, Ledger
+    from dpaudit.audit.ledger.records import describe
+
+    ledger = Ledger(file)
+    claim = flags.claim_from_flags(
+        epsilon=epsilon,
+        delta=delta,
+        gdp=gdp,
+        zcdp=zcdp,
+        rdp=rdp,
+        laplace=laplace,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        neighbours=ledger.total.neighbours,
+        unit=ledger.total.unit,
+    )
+    if claim is None:
+        raise InputError("Give the guarantee to charge, such as --epsilon 0.1.")
+    try:
+        entry = ledger.spend(claim, budget, note=note)
+    except BudgetExceededError as refusal:
+        if as_json:
+            output.print_json({**vars(refusal.entry), "remaining": refusal.remaining})
+        raise
+    remaining = ledger.balance(budget).remaining
+    if as_json:
+        output.print_json({**vars(entry), "remaining": remaining})
+    else:
+        output.show(
+            f"Entry {entry.number}: spent {describe(entry.cost)}. "
+            f"The budget {budget!r} has {describe(remaining)} left."
+        )
+
+
+@app.command()
+def status(file: File, as_json: options.Json = False) -> None:
+    """Show what each budget has spent and has left."""
+    from dpaudit.audit.ledger import Ledger
+
+    _print_status(Ledger(file), as_json)
+
+
+@app.command()
+def history(file: File, as_json: options.Json = False) -> None:
+    """List every request, the refused ones included."""
+    from dpaudit.audit.ledger import Ledger
+
+    entries = Ledger(file).history()
+    if as_json:
+        output.print_json({"entries": entries})
+    else:
+        headers = ["#", "Time (UTC)", "Budget", "Guarantee", "Charged", "Note"]
+        output.show(table(headers, map(_history_row, entries)))
+
+
+def _shares(budgets: list[str]) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for text in budgets:
+        name, _, share = text.rpartition("=")
+        if name in shares:
+            raise InputError(f"--budget names {name!r} twice. Give each budget once.")
+        try:
+            shares[name] = float(share)
+        except ValueError:
+            raise InputError(
+                f"Write --budget NAME=SHARE, as in counts=0.25, not {text!r}."
+            ) from None
+    return shares
+
+
+def _print_status(ledger: "Ledger", as_json: bool) -> None:
+    from rich.console import Group
+
+    from dpaudit.audit.ledger.records import describe
+    from dpaudit.audit.render.terminal import labelled
+
+    whole, balances = ledger.balance(), ledger.balances()
+    if as_json:
+        output.print_json({"total": ledger.total.to_dict(), **vars(whole), "budgets": balances})
+        return
+    rows = [
+        [printable(name), *map(describe, (balance.limit, balance.spent, balance.remaining))]
+        for name, balance in [*balances.items(), ("(all)", whole)]
+    ]
+    heading = labelled([("Total", str(ledger.total))])
+    output.show(Group(heading, table(["Budget", "Limit", "Spent", "Left"], rows)))
+
+
+def _history_row(entry: "Entry") -> list[str]:
+    from dpaudit.audit.ledger.records import describe
+
+    return [
+        str(entry.number),
+        entry.time[:19].replace("T", " "),
+        printable(entry.budget),
+        "a curve" if entry.claim is None else Claim.from_dict(entry.claim).guarantee,
+        describe(entry.cost) if entry.accepted else "refused",
+        printable(entry.note),
+    ]

@@ -1,0 +1,202 @@
+"""`dpaudit risk`: a guarantee in plain words and tables."""
+
+import math
+from collections.abc import Iterable
+from decimal import ROUND_CEILING, Context
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from dpaudit.audit.cli import options, output
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.jobs import flags
+from dpaudit.audit.render.wording import percent
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from dpaudit.audit.risk import Risk
+
+_ASK, _DATA = "Questions", "Your data"
+
+
+def risk(
+    epsilon: flags.Epsilon = None,
+    delta: flags.Delta = None,
+    gdp: flags.Gdp = None,
+    laplace: flags.Laplace = None,
+    zcdp: flags.Zcdp = None,
+    rdp: flags.Rdp = None,
+    noise_multiplier: flags.NoiseMultiplier = None,
+    sample_rate: flags.SampleRate = None,
+    steps: flags.Steps = None,
+    fpr: Annotated[
+        float | None, Option(help="The largest TPR at this FPR.", rich_help_panel=_ASK)
+    ] = None,
+    at_delta: Annotated[float | None, Option(help="ε at this δ.", rich_help_panel=_ASK)] = None,
+    prior: Annotated[
+        float | None,
+        Option(help="The least error, and the posterior, from this prior.", rich_help_panel=_ASK),
+    ] = None,
+    baseline: Annotated[
+        float | None,
+        Option(
+            help="The success of reconstruction, given this chance without the release.",
+            rich_help_panel=_ASK,
+        ),
+    ] = None,
+    group: Annotated[
+        int, Option(metavar="K", help="For K records or relatives at once.", rich_help_panel=_ASK)
+    ] = 1,
+    releases: Annotated[
+        int, Option(metavar="N", help="For N such releases together.", rich_help_panel=_ASK)
+    ] = 1,
+    records: Annotated[
+        int | None, Option(help="The number of records, to check δ.", rich_help_panel=_DATA)
+    ] = None,
+    unit: Annotated[
+        str, Option(metavar="record|person", help="What is protected.", rich_help_panel=_DATA)
+    ] = "record",
+    records_per_person: Annotated[
+        int | None, Option(help="The most records that one person has.", rich_help_panel=_DATA)
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Explain what a guarantee allows an attacker."""
+    from dpaudit.audit.risk import assess_risk
+
+    claim = flags.claim_from_flags(
+        epsilon=epsilon,
+        delta=delta,
+        gdp=gdp,
+        zcdp=zcdp,
+        rdp=rdp,
+        laplace=laplace,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+    )
+    if claim is None:
+        raise InputError(
+            "Give a guarantee: --epsilon (with --delta), --gdp, --laplace, --zcdp, --rdp, or "
+            "--noise-multiplier with --sample-rate and --steps."
+        )
+    result = assess_risk(
+        claim,
+        fpr=fpr,
+        at_delta=at_delta,
+        prior=prior,
+        baseline=baseline,
+        records=records,
+        unit=unit,
+        records_per_person=records_per_person,
+        group=group,
+        releases=releases,
+    )
+    if as_json:
+        output.print_json(result.to_dict())
+    else:
+        output.show(_explanation(result))
+
+
+def rounded_up(value: float, digits: int = 4) -> str:
+    """An upper bound in a few digits, which stays one."""
+    if math.isinf(value):
+        return "unbounded"
+    ceiling = Context(digits, ROUND_CEILING).create_decimal(f"{value:.14g}")
+    return f"{float(ceiling):.{max(digits, 6)}g}"
+
+
+def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> "RenderableType":
+    """Columns of plain text, in line with the text beside the labels."""
+    from rich import box
+    from rich.padding import Padding
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        grid.add_column(header, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    return Padding(grid, (1, 0, 0, 0), expand=False)
+
+
+def _explanation(risk: "Risk") -> "RenderableType":
+    from rich.console import Group
+
+    from dpaudit.audit.render.terminal import labelled
+
+    parts = [
+        labelled([("Guarantee", _subject(risk))]),
+        "",
+        labelled(_sentences(risk)),
+        table(
+            ["Non-members wrongly flagged (FPR)", "Members caught, at most (TPR)"],
+            [map(percent, row) for row in risk.tpr_table],
+        ),
+        table(
+            ["Success without the release", "Reconstruction, inference or singling out, at most"],
+            [map(percent, row) for row in risk.success_table],
+        ),
+    ]
+    if risk.epsilon_table:
+        parts.append(table(["δ", "ε"], [(f"{d:g}", rounded_up(e)) for d, e in risk.epsilon_table]))
+    if bounds := risk.composition:
+        total = f"ε of {risk.releases:,} releases for one {risk.unit}, at δ = {bounds.delta:g}"
+        methods = {"basic": bounds.basic, "advanced": bounds.advanced, "exact": bounds.exact}
+        parts.append(
+            table(["Composition", total], [(m, rounded_up(e)) for m, e in methods.items()])
+        )
+    if risk.warnings:
+        parts += ["", labelled(("Warning", warning.message) for warning in risk.warnings)]
+    return Group(*parts)
+
+
+def _subject(risk: "Risk") -> str:
+    subject = f"{risk.claim.guarantee}, for one {risk.unit}."
+    scope = [f"{risk.releases:,} such releases together"] if risk.releases > 1 else []
+    scope += [f"a group of {risk.group:,} at once"] if risk.group > 1 else []
+    cover = f"cover {' and '.join(scope)}, and " if scope else ""
+    return f"{subject} The figures {cover}bound an attacker who knows all the other records."
+
+
+def _sentences(risk: "Risk") -> list[tuple[str, str]]:
+    rows = [
+        (
+            "Advantage",
+            f"TPR exceeds FPR by at most {percent(risk.advantage)}. From even odds, a guess at "
+            f"membership is right at most {percent((1 + risk.advantage) / 2)} of the time.",
+        )
+    ]
+    if risk.prior is not None and risk.bayes_risk is not None:
+        blind = percent(min(risk.prior, 1 - risk.prior))
+        rows.append(
+            (
+                "Bayes risk",
+                f"From a prior of {percent(risk.prior)}, the best guess is wrong at least "
+                f"{percent(risk.bayes_risk)} of the time, against {blind} without the release.",
+            )
+        )
+    return [*rows, ("Posterior", _belief(risk))]
+
+
+def _belief(risk: "Risk") -> str:
+    posterior = risk.posterior
+    start = f"A belief of {percent(posterior.prior)} that someone is in the data"
+    if any(delta == 0 and math.isfinite(epsilon) for delta, epsilon in risk.epsilon_table):
+        return (
+            f"{start} can rise to at most {percent(posterior.any_output)}, whatever is released. "
+            "Such a bound holds only where δ = 0."
+        )
+    text = (
+        f"{start} has no bound for every output: one holds only where δ = 0, and here a rare "
+        "output may be conclusive. "
+    )
+    if risk.claim.epsilon is not None and risk.group == risk.releases == 1:
+        odds = (1 - posterior.prior) * math.exp(-min(risk.claim.epsilon, 700))
+        text += f"With δ = 0 it would be {percent(posterior.prior / (posterior.prior + odds))}. "
+    return (
+        f"{text}An attack that flags at least {percent(posterior.fpr)} of non-members is right "
+        f"about at most {percent(posterior.precision)} of those it flags."
+    )

@@ -1,0 +1,222 @@
+"""What a guarantee allows an attacker, and where it protects less than it seems to."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.render.wording import percent
+from dpaudit.theory import Curve, checks, compare_composition, compose
+from dpaudit.theory.composition import CompositionBounds
+
+_FPRS = (1e-4, 1e-3, 0.01, 0.1)
+_BASELINES = (1e-6, 1e-4, 0.01, 0.5)
+_DELTAS = (1e-5, 1e-6, 1e-9)
+_PRIOR, _FPR_FLOOR = 0.01, 1e-3
+# δ·n above this is not "far below 1/n".
+_MOST_EXPOSED = 0.01
+_CERTAIN_GUESS, _CERTAIN_BELIEF = 0.99, 0.95
+_UNITS = ("record", "person")
+
+
+class Caution(NamedTuple):
+    """A warning. `kind` is "delta", "unit" or "certainty"."""
+
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The most that a belief in membership can become, from `prior`.
+
+    `any_output` is 1 unless δ is 0. `precision` bounds every attack whose FPR is at least `fpr`.
+    """
+
+    prior: float
+    any_output: float
+    fpr: float
+    precision: float
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A guarantee's risks, for `group` records over `releases` releases.
+
+    `tpr`, `epsilon`, `bayes_risk` and `attack_success` answer the questions that were asked, and
+    are None otherwise. The tables pair an FPR, a baseline or a δ with its bound.
+    """
+
+    claim: Claim
+    unit: str
+    group: int
+    releases: int
+    advantage: float
+    fpr: float | None
+    tpr: float | None
+    at_delta: float | None
+    epsilon: float | None
+    prior: float | None
+    bayes_risk: float | None
+    baseline: float | None
+    attack_success: float | None
+    posterior: Posterior
+    tpr_table: tuple[tuple[float, float], ...]
+    success_table: tuple[tuple[float, float], ...]
+    epsilon_table: tuple[tuple[float, float], ...]
+    composition: CompositionBounds | None
+    exposed_records: float | None
+    warnings: tuple[Caution, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The risks as data, without the questions that were not asked."""
+        data = {"format": 1, **asdict(self), "claim": self.claim.to_dict()}
+        data["warnings"] = [warning._asdict() for warning in self.warnings]
+        return {key: value for key, value in data.items() if value is not None}
+
+
+def assess_risk(
+    claim: Claim,
+    *,
+    fpr: float | None = None,
+    at_delta: float | None = None,
+    prior: float | None = None,
+    baseline: float | None = None,
+    records: int | None = None,
+    unit: str | None = None,
+    records_per_person: int | None = None,
+    group: int = 1,
+    releases: int = 1,
+) -> Risk:
+    """Every risk that a claim allows, with warnings.
+
+    Args:
+        records: The size of the data set, against which δ is checked.
+        unit: What the guarantee protects: "record", or "person" with all their records.
+        records_per_person: The most records that one person has.
+        group: Give the risks for so many units at once, such as relatives.
+        releases: Give the risks of so many releases, each with this guarantee.
+    """
+    unit = _checked_unit(claim, unit)
+    releases, group = checks.count("releases", releases, 1), checks.count("group", group, 1)
+    if at_delta is None and claim.epsilon is None and claim.delta:
+        at_delta = claim.delta
+    curve = compose([(claim.curve, releases)]).group(group)
+    delta = _quoted_delta(claim, curve, at_delta)
+    belief, floor = _PRIOR if prior is None else prior, fpr or _FPR_FLOOR
+    bayes_risk = None if prior is None else curve.bayes_risk(prior)
+    posterior = Posterior(belief, curve.posterior(belief), floor, curve.posterior(belief, floor))
+    exposed = None if records is None else checks.count("records", records, 1) * delta
+    warnings = [
+        _delta_warning(claim, delta, records),
+        _unit_warning(curve, unit, records_per_person, group),
+        _certainty_warning(claim, curve),
+    ]
+    return Risk(
+        claim=claim,
+        unit=unit,
+        group=group,
+        releases=releases,
+        advantage=curve.advantage(),
+        fpr=fpr,
+        tpr=None if fpr is None else curve.tpr(fpr),
+        at_delta=at_delta,
+        epsilon=None if at_delta is None else curve.epsilon(at_delta),
+        prior=prior,
+        bayes_risk=bayes_risk,
+        baseline=baseline,
+        attack_success=None if baseline is None else curve.attack_success(baseline),
+        posterior=posterior,
+        tpr_table=tuple((x, curve.tpr(x)) for x in _with(_FPRS, fpr)),
+        success_table=tuple((x, curve.attack_success(x)) for x in _with(_BASELINES, baseline)),
+        epsilon_table=_epsilon_table(curve, at_delta),
+        composition=_composition(claim, releases, at_delta),
+        exposed_records=exposed,
+        warnings=tuple(warning for warning in warnings if warning),
+    )
+
+
+def _checked_unit(claim: Claim, unit: str | None) -> str:
+    if unit is None:
+        return "record" if claim.unit is None else "person"
+    if unit not in _UNITS:
+        raise InputError(
+            f"The unit must be record or person, not {unit!r}. Say person if the guarantee covers "
+            "all of one person's records together."
+        )
+    return unit
+
+
+def _with(values: tuple[float, ...], asked: float | None) -> list[float]:
+    return sorted({*values} if asked is None else {*values, asked})
+
+
+def _quoted_delta(claim: Claim, curve: Curve, at_delta: float | None) -> float:
+    """The δ that stands beside this guarantee's ε, or 0 if none does."""
+    if claim.epsilon is not None:
+        return curve.tpr(0.0)
+    return 0.0 if at_delta is None or claim.laplace is not None else at_delta
+
+
+def _epsilon_table(curve: Curve, at_delta: float | None) -> tuple[tuple[float, float], ...]:
+    pairs = [(delta, curve.epsilon(delta)) for delta in _with((0.0, *_DELTAS), at_delta)[::-1]]
+    return tuple((d, e) for d, e in pairs if math.isfinite(e) or d == at_delta)
+
+
+def _composition(claim: Claim, releases: int, at_delta: float | None) -> CompositionBounds | None:
+    if releases == 1:
+        return None
+    if at_delta is None:
+        own = claim.delta * releases if claim.epsilon is not None else 0.0
+        at_delta = min(own + _DELTAS[0], 0.5)
+    return compare_composition([(claim.curve, releases)], at_delta)
+
+
+def _delta_warning(claim: Claim, delta: float, records: int | None) -> Caution | None:
+    if records is None or delta * records <= _MOST_EXPOSED * (1 + 1e-9):
+        return None
+    exposed = delta * records
+    count = f"{exposed:,.0f}" if exposed >= 100 else f"{exposed:.3g}"
+    who = "A mechanism with this δ" if claim.epsilon is not None else "The (ε, δ) summary alone"
+    return Caution(
+        "delta",
+        f"δ = {delta:.3g} is not far below 1/n = {1 / records:.3g}. {who} may expose {count} of "
+        f"the {records:,} records outright, on average. Use a δ of at most "
+        f"{_MOST_EXPOSED / records:.2g}.",
+    )
+
+
+def _unit_warning(curve: Curve, unit: str, per_person: int | None, group: int) -> Caution | None:
+    if per_person is None:
+        return None
+    per_person = checks.count("records_per_person", per_person, least=1)
+    if unit == "person" or per_person <= group:
+        return None
+    person = curve.group(-(-per_person // group))
+    pure = f"ε is {epsilon:.4g} and " if math.isfinite(epsilon := person.epsilon(0.0)) else ""
+    return Caution(
+        "unit",
+        f"The guarantee protects one record, but a person has up to {per_person:,}. For that "
+        f"person {pure}the advantage is {percent(person.advantage())}, not "
+        f"{percent(curve.advantage())}. Limit each person's records and make the person the unit.",
+    )
+
+
+def _certainty_warning(claim: Claim, curve: Curve) -> Caution | None:
+    """Warns where the best guess on even odds, or a 1% suspicion, can become near certain."""
+    if (accuracy := (1 + curve.advantage()) / 2) >= _CERTAIN_GUESS:
+        reach = f"From even odds, an attacker's guess can be right {percent(accuracy)} of the time"
+    elif (belief := curve.posterior(_PRIOR, _FPR_FLOOR / 100)) >= _CERTAIN_BELIEF:
+        reach = (
+            f"An attack that seldom fires can turn a {percent(_PRIOR)} suspicion into "
+            f"{percent(belief)}"
+        )
+    else:
+        return None
+    remedy = "Lower ε" if claim.epsilon is not None or claim.laplace else "Add more noise"
+    return Caution(
+        "certainty",
+        f"This guarantee allows near certainty about membership. {reach}. {remedy}, or do not "
+        "rely on the guarantee alone.",
+    )
