@@ -1,7 +1,8 @@
 """The result of an audit, as immutable data."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from enum import StrEnum
 from typing import Any, Self
@@ -12,6 +13,7 @@ from dpaudit.audit.figures import Grid, Plot
 from dpaudit.audit.strict_json import to_plain
 
 FORMAT = 1
+_HEADLINE_DETAILS = ("accuracy", "baseline")
 
 
 class Verdict(StrEnum):
@@ -141,15 +143,26 @@ class Report:
     """Parameters, library versions, hashes of target and data, and the command, if any."""
 
     @property
+    def accuracy(self) -> float | None:
+        """For a reconstruction: the share of secrets that the attack recovered."""
+        return self.details.get("accuracy")
+
+    @property
+    def baseline(self) -> float | None:
+        """For a reconstruction: the same attacker's accuracy without the release."""
+        return self.details.get("baseline")
+
+    @property
     def exit_code(self) -> int:
         """What the command exits with: 1 for violated, 3 for inconclusive, else 0."""
-        return {Verdict.VIOLATED: 1, Verdict.INCONCLUSIVE: 3, None: 0}.get(self.verdict, 0)
+        return exit_code(self.verdict)
 
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON data."""
         data = {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}}
         data["claim"] = self.claim and self.claim.to_dict()
         data["findings"] = [finding.to_dict() for finding in self.findings]
+        data |= {name: self.details[name] for name in _HEADLINE_DETAILS if name in self.details}
         return dict(to_plain(data))
 
     def to_json(self) -> str:
@@ -159,13 +172,7 @@ class Report:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`."""
-        version = data.get("format") if isinstance(data, Mapping) else None
-        if type(version) is int and version > FORMAT:
-            raise InputError(
-                f"This report has format {version}, and this dpaudit reads up to {FORMAT}. "
-                "Upgrade dpaudit."
-            )
-        try:
+        with reading_saved(data):
             values = {f.name: data[f.name] for f in fields(cls)}
             values["verdict"] = values["verdict"] and Verdict(values["verdict"])
             values["claim"] = values["claim"] and Claim.from_dict(values["claim"])
@@ -175,14 +182,43 @@ class Report:
             values["plots"] = tuple(map(Plot.from_dict, values["plots"]))
             for name in ("findings", "measurements", "notes", "warnings", "untested"):
                 values[name] = tuple(values[name])
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"This is not a dpaudit report ({type(error).__name__}: {error}). "
-                "Save one by running an audit with --json."
-            ) from error
         return cls(**values)
 
     def __str__(self) -> str:
         from dpaudit.audit.render.terminal import plain_text
 
         return plain_text(self)
+
+    def to_html(self) -> str:
+        """One self-contained page: what `--report` writes."""
+        from dpaudit.audit.render import html
+
+        return html.page(self)
+
+    def _repr_html_(self) -> str:
+        from dpaudit.audit.render import html
+
+        return html.fragment(self)
+
+
+def exit_code(verdict: Verdict | None) -> int:
+    """1 for violated, 3 for inconclusive, else 0."""
+    return {Verdict.VIOLATED: 1, Verdict.INCONCLUSIVE: 3, None: 0}.get(verdict, 0)
+
+
+@contextmanager
+def reading_saved(data: Any) -> Iterator[None]:
+    """Turns whatever is wrong with a saved report into one clear error."""
+    version = data.get("format") if isinstance(data, Mapping) else None
+    if type(version) is int and version > FORMAT:
+        raise InputError(
+            f"This report has format {version}, and this dpaudit reads up to {FORMAT}. "
+            "Upgrade dpaudit."
+        )
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"This is not a dpaudit report ({type(error).__name__}: {error}). "
+            "Save one by running an audit with --json."
+        ) from error

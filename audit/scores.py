@@ -191,4 +191,4 @@ def _notes(evidence: Scores, report: Report, advantage: float) -> Iterator[str]:
     if evidence.design is Design.ONE_RUN:
         yield "The bound rests on the count of right guesses. The intervals only describe."
     if report.verdict is Verdict.INCONCLUSIVE:
-        yield "Testing this claim takes more scores: ten times as many add about 2.3 to the ceiling."
+        yield "This claim needs more scores: ten times as many add about 2.3 to the ceiling."

@@ -24,6 +24,7 @@ Target = Callable[..., Any]
 _FORMS = "Give FILE.py:NAME or package.module:NAME."
 _SHOWN_FRAMES = 4
 _loaded_with_last_file: set[str] = set()
+_added_folders: set[str] = set()
 
 
 def load_target(reference: str) -> Target:
@@ -113,6 +114,8 @@ def _load_file(file: Path) -> ModuleType:
     for name in _loaded_with_last_file:
         sys.modules.pop(name, None)
     _loaded_with_last_file.clear()
+    sys.path[:] = [folder for folder in sys.path if folder not in _added_folders]
+    _added_folders.clear()
     before = set(sys.modules)
     try:
         with _importing(str(file), [file.parent, root]):
@@ -174,6 +177,7 @@ def _importing(what: str, folders: list[Path]) -> Iterator[None]:
                 sys.path.remove(folder)
             if folder not in sys.path:
                 sys.path.append(folder)
+                _added_folders.add(folder)
 
 
 def _offer(module: ModuleType, name: str) -> str:

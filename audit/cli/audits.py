@@ -1,50 +1,98 @@
-"""Makes a command of each job."""
+"""The commands that give a report: one for each job, `run` for a suite, and `show`."""
 
 import inspect
 from collections.abc import Callable
-from dataclasses import MISSING, fields
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Annotated, Any
 
 import typer
 
 from dpaudit.audit.cli import options
-from dpaudit.audit.cli.output import print_json, progress_bar, show, target_output_diverted
-from dpaudit.audit.jobs.job import CurveJob, Job
+from dpaudit.audit.cli.output import check_page, deliver, working
+from dpaudit.audit.jobs import flags
+from dpaudit.audit.jobs.job import Job
+from dpaudit.audit.jobs.keys import keys_of
 
 
 def command_for(name: str, job_type: type[Job]) -> Callable[..., None]:
     """A function whose signature, from which Typer makes the flags, is the job's fields."""
 
-    def command(*, as_json: bool, page: Path | None, **values: Any) -> None:
-        from dpaudit.audit.render.terminal import renderable
+    def command(*, as_json: bool, page: Path | None, restart: bool, **values: Any) -> None:
+        from dpaudit.audit.jobs.fingerprint import identity
+        from dpaudit.audit.jobs.resuming import saved_run
 
-        with target_output_diverted(), progress_bar() as progress:
-            report = job_type(**values).prepare()(progress)
-        if as_json:
-            print_json(report.to_dict())
-        else:
-            show(renderable(report))
+        job, page = job_type(**values), check_page(page)
+        with saved_run(identity(job), restart=restart) as saved:
+            with working() as progress:
+                report = saved.report(name, job, progress)
+            deliver(report, as_json=as_json, page=page)
         raise typer.Exit(report.exit_code)
 
-    hints = get_type_hints(job_type, include_extras=True)
-    shared = {field.name for field in fields(CurveJob)}
-    parameters = [
-        _parameter(field.name, hints[field.name], field.default)
-        for field in sorted(fields(job_type), key=lambda field: field.name in shared)
+    empty = inspect.Parameter.empty
+    fields = [
+        (k.field, k.annotation, empty if k.required else k.default) for k in keys_of(job_type)
     ]
-    parameters.append(_parameter("as_json", options.Json, False))
-    parameters.append(_parameter("page", options.ReportFile, None))
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    fields += [
+        ("restart", options.Restart, False),
+        ("as_json", options.Json, False),
+        ("page", options.ReportFile, None),
+    ]
+    command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(field, inspect.Parameter.KEYWORD_ONLY, annotation=hint, default=value)
+            for field, hint, value in fields
+        ]
+    )
+    command.__annotations__ = {field: hint for field, hint, _ in fields}
     command.__doc__ = job_type.__doc__
     return command
 
 
-def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
-    return inspect.Parameter(
-        name,
-        inspect.Parameter.KEYWORD_ONLY,
-        annotation=annotation,
-        default=inspect.Parameter.empty if default is MISSING else default,
-    )
+def run(
+    suite: Annotated[Path, typer.Argument(metavar="SUITE.toml", help="The audits to run.")],
+    confidence: Annotated[
+        float | None, typer.Option(help="For the suite as a whole. The default is 0.95.")
+    ] = None,
+    seed: flags.Seed = None,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
+    restart: options.Restart = False,
+    as_json: options.Json = False,
+    page: options.ReportFile = None,
+) -> None:
+    """Run a suite of audits under one significance budget."""
+    from dpaudit.audit.suite.report import SuiteReport
+    from dpaudit.audit.suite.running import run_suite
+
+    page = check_page(page)
+    with ExitStack() as stack:
+
+        def finish(report: SuiteReport) -> None:
+            stack.close()
+            deliver(report, as_json=as_json, page=page)
+
+        report = run_suite(
+            suite,
+            confidence=confidence,
+            seed=seed,
+            workers=workers,
+            scheduler=scheduler,
+            restart=restart,
+            progress=stack.enter_context(working()),
+            deliver=finish,
+        )
+    raise typer.Exit(report.exit_code)
+
+
+def show(
+    file: Annotated[Path, typer.Argument(metavar="REPORT.json", help="What --json printed.")],
+    as_json: options.Json = False,
+    page: options.ReportFile = None,
+) -> None:
+    """Show a saved report again, or make a page of it. It exits as the audit did."""
+    from dpaudit.audit.suite.report import load_report
+
+    page, report = check_page(page), load_report(file)
+    deliver(report, as_json=as_json, page=page)
+    raise typer.Exit(report.exit_code)

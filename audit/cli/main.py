@@ -12,8 +12,7 @@ from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import calibrate, ledger, options, risk
-from dpaudit.audit.cli.audits import command_for
+from dpaudit.audit.cli import audits, calibrate, ledger, options, risk
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.jobs import JOBS
 from dpaudit.audit.render.wording import printable
@@ -22,7 +21,9 @@ _FAILED, _INTERRUPTED = 2, 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _name, _job in JOBS.items():
-    app.command(_name)(command_for(_name, _job))
+    app.command(_name)(audits.command_for(_name, _job))
+app.command()(audits.run)
+app.command()(audits.show)
 app.command()(risk.risk)
 app.command()(calibrate.calibrate)
 app.add_typer(ledger.app, name="ledger")
@@ -62,6 +63,8 @@ def run(arguments: Sequence[str]) -> int:
         print("Interrupted.", file=sys.stderr)
         return _INTERRUPTED
     except BaseException as error:
+        if isinstance(error.__context__, BrokenPipeError) and isinstance(error, SystemExit):
+            return 0  # Rich's way to stop printing help to a reader that has left.
         _explain(error, with_traceback=len(own) < end)
         return _FAILED
     return 0

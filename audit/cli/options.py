@@ -18,3 +18,7 @@ Traceback = Annotated[
     bool,
     Option("--traceback", help="Show the Python traceback of an error.", rich_help_panel=_OUTPUT),
 ]
+Restart = Annotated[
+    bool,
+    Option("--restart", help="Discard what an interrupted run saved.", rich_help_panel="Audit"),
+]

@@ -7,18 +7,64 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dpaudit.audit.errors import AuditError, InputError
 from dpaudit.audit.progress import Progress
+from dpaudit.audit.render.wording import printable
+from dpaudit.audit.storage import write_atomically
 from dpaudit.audit.strict_json import to_plain
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from dpaudit.audit.report import Report
+    from dpaudit.audit.suite.report import SuiteReport
+
 _PIPED_WIDTH = 100
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 _BAR_WIDTH = 24
+
+
+def check_page(page: Path | None) -> Path | None:
+    """Where the page will go. A place that cannot take it is refused before the audit starts."""
+    if page is None:
+        return None
+    page = page.expanduser().absolute()
+    if page.is_dir() or not page.parent.is_dir():
+        raise InputError(f"--report {page} must be a file in a folder that exists.")
+    if not os.access(page if page.exists() else page.parent, os.W_OK):
+        raise InputError(f"--report {page} cannot be written. Choose another place.")
+    if page.is_file() and page.stat().st_size and page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report would overwrite {page}. Give a name that ends in .html.")
+    return page
+
+
+def deliver(report: "Report | SuiteReport", *, as_json: bool, page: Path | None) -> None:
+    """Print a report, and write its page."""
+    if as_json:
+        print_json(report.to_dict())
+    else:
+        from dpaudit.audit.render.terminal import renderable
+
+        show(renderable(report))
+    if page is not None:
+        try:
+            write_atomically(page, report.to_html().encode())
+        except OSError as error:
+            raise AuditError(
+                f"{page} cannot be written: {error.strerror}. Mend that and run the same command "
+                "again."
+            ) from error
+
+
+@contextmanager
+def working() -> Iterator[Progress]:
+    """Keeps standard output clear for the result, and shows progress meanwhile."""
+    with target_output_diverted(), progress_bar() as progress:
+        yield progress
 
 
 def print_json(data: Any) -> None:
@@ -78,7 +124,7 @@ def progress_bar() -> Iterator[Progress]:
         if now - drawn < pause:
             return
         drawn = now
-        line = f"{_bar(done, total)} {now - started:.0f} s  {stage}"
+        line = f"{_bar(done, total)} {now - started:.0f} s  {printable(stage)}"
         if live:
             columns = os.get_terminal_size(stream.fileno()).columns or _PIPED_WIDTH
             stream.write(f"\x1b[K{line[: columns - 1]}\r")

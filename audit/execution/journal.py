@@ -26,6 +26,11 @@ class Journal:
         self._database = _open(path) if path else None
         self.resumed = bool(self._database and self._query("SELECT 1 FROM saved LIMIT 1"))
 
+    @property
+    def holds_work(self) -> bool:
+        """Whether more is saved than the notes of how the work began."""
+        return bool(self._query("SELECT 1 FROM saved WHERE key NOT GLOB 'about *' LIMIT 1"))
+
     def get(self, key: str) -> Any:
         """What was saved under `key`, or None."""
         rows = self._query("SELECT value FROM saved WHERE key = ?", self._scope + key)

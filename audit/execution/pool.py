@@ -154,8 +154,9 @@ class Pool(Generic[Shared]):
     def _work_alone(self, reason: str) -> None:
         self.close()
         self.workers = 1
+        first_line = reason.partition("\n")[0]
         self.notes.append(
-            f"The target ran in one process, since workers could not run it: {reason.splitlines()[0]}"
+            f"The target ran in one process, as workers could not run it: {first_line}"
         )
 
 
@@ -176,9 +177,7 @@ def open_pool(
         rehearse: Called once in each worker. It should run the target on the user's data and raise
             if that fails, so that a worker's trouble is never taken for the target's output.
     """
-    if workers is not None and (not isinstance(workers, Integral) or workers < 1):
-        raise InputError(f"workers must be a whole number of at least 1, but is {workers!r}.")
-    pool = Pool(shared, workers, rehearse)
+    pool = Pool(shared, checked_workers(workers), rehearse)
     try:
         if scheduler is not None:
             pool.join_cluster(scheduler)
@@ -186,6 +185,13 @@ def open_pool(
             yield pool
     finally:
         pool.close()
+
+
+def checked_workers(workers: int | None) -> int | None:
+    """The number of workers, if the user gave one."""
+    if workers is not None and (not isinstance(workers, Integral) or workers < 1):
+        raise InputError(f"workers must be a whole number of at least 1, but is {workers!r}.")
+    return workers
 
 
 def _cores() -> int:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
@@ -16,6 +17,9 @@ Run = Callable[[Progress], Report]
 @dataclass(frozen=True, kw_only=True)
 class Job(ABC):
     """A subclass's docstring is its command's help. Import heavy modules inside `prepare`."""
+
+    default_seed: ClassVar[int | None] = None
+    """Set where the audit runs no target, so that equal input gives an equal report."""
 
     epsilon: flags.Epsilon = None
     delta: flags.Delta = None

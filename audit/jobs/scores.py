@@ -13,6 +13,8 @@ from dpaudit.audit.jobs.job import CurveJob, Run
 class ScoresJob(CurveJob):
     """Judge membership scores from any system."""
 
+    default_seed = 0
+
     file: Annotated[Path, Argument(help="A table with the columns score and member.")]
     design: Annotated[
         str,

@@ -5,19 +5,23 @@ from collections.abc import Iterable
 
 from rich import box
 from rich.console import Console, Group, RenderableType
+from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
 from dpaudit.audit.figures import Grid
 from dpaudit.audit.render import wording
 from dpaudit.audit.report import Report, Verdict
+from dpaudit.audit.suite.report import SuiteReport
 
 _COLOURS = {Verdict.VIOLATED: "red", Verdict.NOT_REFUTED: "green", Verdict.INCONCLUSIVE: "yellow"}
 _LABEL_WIDTH = 10
 
 
-def renderable(report: Report) -> RenderableType:
+def renderable(report: Report | SuiteReport) -> RenderableType:
     """The verdict, the claim, the evidence, the cause and the fix, then what was not tested."""
+    if isinstance(report, SuiteReport):
+        return _suite(report)
     verdict, meaning = wording.headline(report)
     colour = _COLOURS[report.verdict] if report.verdict else "blue"
     blocks = [
@@ -35,6 +39,23 @@ def renderable(report: Report) -> RenderableType:
         parts += [Text(), tabulated(grid)]
     parts += [Text(), Text(f"{report.runs:,} runs, seed {report.seed}", style="dim")]
     return Group(*parts)
+
+
+def _suite(suite: SuiteReport) -> RenderableType:
+    """Whatever needs attention in full, and then one line for each audit."""
+    parts: list[RenderableType] = []
+    for entry in suite.audits:
+        if entry.report is None or entry.report.exit_code:
+            body = (
+                renderable(entry.report)
+                if entry.report
+                else labelled([("Failed", entry.error or "")])
+            )
+            parts += [Rule(Text(wording.printable(entry.name)), align="left"), body, Text()]
+    verdict, meaning = wording.suite_headline(suite)
+    colour = _COLOURS[suite.verdict] if suite.verdict else "blue"
+    headline = Text.assemble((verdict, f"bold {colour}"), "  ", meaning)
+    return Group(*parts, tabulated(wording.suite_grid(suite)), Text(), headline)
 
 
 def labelled(rows: Iterable[tuple[str, str]]) -> Table:
@@ -58,7 +79,7 @@ def tabulated(grid: Grid) -> RenderableType:
     return Group(Text(wording.printable(grid.title), style="bold"), table, *caption)
 
 
-def plain_text(report: Report, width: int = 100) -> str:
+def plain_text(report: Report | SuiteReport, width: int = 100) -> str:
     """The same, without colour."""
     buffer = io.StringIO()
     console = Console(file=buffer, width=width, color_system=None, force_jupyter=False)

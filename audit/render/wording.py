@@ -2,8 +2,11 @@
 
 import math
 import re
+from collections import Counter
 
+from dpaudit.audit.figures import Grid
 from dpaudit.audit.report import Basis, Finding, Measurement, Report, Verdict
+from dpaudit.audit.suite.report import FAILED, SuiteEntry, SuiteReport
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -27,6 +30,33 @@ def headline(report: Report) -> tuple[str, str]:
     if report.claim is None:
         return "NO VERDICT", "There is no claim to judge. These figures describe the risk."
     return "NO VERDICT", "This design cannot test a claim. These figures describe the risk."
+
+
+def suite_headline(suite: SuiteReport) -> tuple[str, str]:
+    """The suite's verdict, and how its audits came out."""
+    counts = Counter(map(_outcome, suite.audits))
+    tally = ", ".join(f"{count} {outcome.lower()}" for outcome, count in counts.items())
+    verdict = str(suite.verdict or "no verdict").replace("_", " ").upper()
+    return (
+        "FAILED" if suite.exit_code == FAILED else verdict,
+        f"Audits: {tally}. Together they have {suite.confidence * 100:.10g}% confidence.",
+    )
+
+
+def suite_grid(suite: SuiteReport) -> Grid:
+    """One line for each audit."""
+    rows = []
+    for entry in suite.audits:
+        report = entry.report
+        claim = report.claim.guarantee if report and report.claim else ""
+        bound = "" if not report or report.epsilon_lower is None else _floor(report.epsilon_lower)
+        causes = dict.fromkeys(finding.cause for finding in report.findings) if report else {}
+        rows.append((entry.name, _outcome(entry), claim, bound, ", ".join(causes)))
+    return Grid("Summary", ("Audit", "Verdict", "Claim", "ε at least", "Cause"), rows)
+
+
+def _outcome(entry: SuiteEntry) -> str:
+    return headline(entry.report)[0] if entry.report else "FAILED"
 
 
 def summary(report: Report) -> list[tuple[str, str]]:

@@ -1,6 +1,5 @@
-"""CSV and its relatives, in any common encoding and with any common separator."""
+"""CSV and its relatives, with any common separator."""
 
-import codecs
 import csv
 import io
 import re
@@ -28,40 +27,9 @@ from dpaudit.audit.tables.sheet import (
 # In a tie the earlier one wins, since commas also stand inside numbers.
 _DELIMITERS = "\t;|,"
 _NO_DELIMITER = "\x1f"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BYTES_SAMPLED = 2**18
 _LARGE = 2**20
 _COMMA_NUMBER = re.compile(r"\s*[-+−]?\d[\d.]*(,\d+)*([eE][-+]?\d+)?\s*")
-
-
-def as_utf8(content: bytes) -> bytes:
-    """Text in UTF-8, UTF-16, UTF-32 or Windows-1252, as UTF-8 with no byte-order mark."""
-    start = content[:200]
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
-    if encoding is None and start.count(0) > len(start) / 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        if encoding is not None:
-            content = content.decode(encoding).encode()
-        elif not content.isascii():
-            try:
-                content.decode()
-            except UnicodeDecodeError:
-                content = content.removeprefix(codecs.BOM_UTF8).decode("cp1252").encode()
-    except UnicodeError:
-        content = b"\0"
-    if b"\0" in content:
-        raise InputError(
-            "it is neither text in a known encoding nor Parquet, xlsx, npy or npz. "
-            "Save it as CSV in UTF-8."
-        )
-    # Old Windows programs end a file with Ctrl-Z.
-    return content.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
 
 
 def read_delimited(content: bytes, wanted: Sequence[str]) -> Sheet:

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.tables import cells, formats, limits
-from dpaudit.audit.tables.delimited import as_utf8, read_delimited
+from dpaudit.audit.tables.delimited import read_delimited
 from dpaudit.audit.tables.sheet import Sheet, tidy
 from dpaudit.audit.tables.table import Table, complaint, find_column
+from dpaudit.audit.text import as_utf8
 
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "it is an old or password-protected Excel file. Save it as xlsx or CSV.",
@@ -97,7 +98,12 @@ def _parse(content: bytes, path: Path, wanted: Sequence[str]) -> Sheet:
         return formats.read_archive(content, wanted)
     if content.startswith(b"\x93NUMPY"):
         return formats.read_array(content)
-    content = as_utf8(content)
+    if (text := as_utf8(content)) is None:
+        raise InputError(
+            "it is neither text in a known encoding nor Parquet, xlsx, npy or npz. "
+            "Save it as CSV in UTF-8."
+        )
+    content = text
     named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
     if named_json or re.match(rb'\s*(\[\s*)?\{\s*"', content):
         return formats.read_json(content)

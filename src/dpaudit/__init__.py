@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.errors import AuditError as AuditError
     from dpaudit.audit.errors import InputError as InputError
     from dpaudit.audit.errors import TargetError as TargetError
+    from dpaudit.audit.external import CommandTarget as CommandTarget
     from dpaudit.audit.ledger import BudgetExceededError as BudgetExceededError
     from dpaudit.audit.ledger import Ledger as Ledger
     from dpaudit.audit.report import Cause as Cause
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from dpaudit.audit.report import Verdict as Verdict
     from dpaudit.audit.risk import assess_risk as assess_risk
     from dpaudit.audit.scores import audit_scores as audit_scores
+    from dpaudit.audit.suite.report import SuiteReport as SuiteReport
+    from dpaudit.audit.suite.report import load_report as load_report
+    from dpaudit.audit.suite.running import run_suite as run_suite
 
 _HOMES = {
     "AuditError": "audit.errors",
@@ -38,6 +42,10 @@ _HOMES = {
     "Verdict": "audit.report",
     "assess_risk": "audit.risk",
     "audit_scores": "audit.scores",
+    "CommandTarget": "audit.external",
+    "SuiteReport": "audit.suite.report",
+    "load_report": "audit.suite.report",
+    "run_suite": "audit.suite.running",
 }
 
 __all__ = ["theory"]

@@ -1,0 +1,1 @@
+"""Many audits from one file, under one significance budget."""
