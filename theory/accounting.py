@@ -16,6 +16,7 @@ from dpaudit.theory.lattice import ROUNDING, LatticeSum, any_of, connect_dots, l
 from dpaudit.theory.losses import Loss
 from dpaudit.theory.polygon import symmetric_hull
 from dpaudit.theory.profile import Profile
+from dpaudit.theory.tails import Window, mass_bounds
 
 # The probability that is written off as total loss of privacy.
 TAIL = 1e-30
@@ -142,12 +143,8 @@ def _lattice_bounds(total: LatticeSum, spacing: float, tail: float) -> Profile:
     top, bottom = total.top(tail), total.bottom(_LOW_TAIL)
     low = min(bottom, top.point) - 1
     start, high = max(low, 0), max(top.point, 1)
-    log_masses = total.convolve(low, high, 0.0, start).log_upper()
-    if tail < 1e-14 * total.steps:
-        # A stronger tilt would push mass out of the window, and it would wrap round.
-        tilt = min(0.6 * top.tilt, total.top(tail**0.4).tilt)
-        log_masses = np.minimum(log_masses, total.convolve(low, high, tilt, start).log_upper())
-    masses = np.exp(log_masses) * (1 + 1e-11 + 16 * ROUNDING * total.steps)
+    masses = mass_bounds(total, Window(low, high, start), tail)
+    masses *= 1 + 1e-11 + 16 * ROUNDING * total.steps
     deltas = hockey_stick(masses, spacing) + total.infinite + tail
     chosen = ladder(0, len(masses) - 1, 2 * KNOT_DENSITY if start == 0 else 8 * KNOT_DENSITY)
     chosen = chosen[chosen < len(masses)]

@@ -187,4 +187,6 @@ def log_normal_masses(edges: Floats) -> Floats:
     larger, smaller = np.maximum(tails[:-1], tails[1:]), np.minimum(tails[:-1], tails[1:])
     with np.errstate(divide="ignore", invalid="ignore"):
         far = larger + np.log(-np.expm1(smaller - larger))
-        return np.where(np.isfinite(larger) & (larger < -500), far, np.log(_normal_masses(edges)))
+        one_sided = np.sign(edges[:-1]) == np.sign(edges[1:])
+        is_far = one_sided & np.isfinite(larger) & (larger < -500)
+        return np.where(is_far, far, np.log(_normal_masses(edges)))

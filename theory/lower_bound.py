@@ -67,7 +67,7 @@ def _attack_bound(phases: list[Phase], delta: float, upper: float) -> float:
     with_record, without = LatticeSum(members), LatticeSum(others)
     # No tilt suits every δ. Each gives a valid bound.
     best = 0.0
-    for tilt in (0.0, 0.6 * with_record.top(delta).tilt):
+    for tilt in (0.0, with_record.top(delta**0.4).tilt):
         best = max(best, _best_threshold(with_record, without, delta, tilt, spacing))
         if best > _CLOSE_ENOUGH * upper:
             break

@@ -77,7 +77,7 @@ class Ledger:
         guarantee its ε at `delta`, or else at the claim's own δ.
         """
         cost = self._cost(guarantee, delta)
-        claim = guarantee.to_dict() if isinstance(guarantee, Claim) else None
+        claim = json.dumps(guarantee.to_dict() if isinstance(guarantee, Claim) else None)
         note = str(note).encode(errors="backslashreplace").decode()
         with self._store.transaction(write=True) as database:
             allowed, spent = _budget(database, budget)
@@ -88,9 +88,10 @@ class Ledger:
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
             number = database.execute(
                 "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-                [time, budget, json.dumps(claim), _dump(cost), accepted, note],
+                [time, budget, claim, _dump(cost), accepted, note],
             ).lastrowid
-        entry = Entry(number or 0, time, budget, claim, _floats(cost), accepted, note)
+        assert number is not None
+        entry = Entry(number, time, budget, json.loads(claim), _floats(cost), accepted, note)
         if not accepted:
             raise BudgetExceededError(entry, _balance(allowed, spent).remaining)
         return entry
