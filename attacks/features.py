@@ -1,0 +1,181 @@
+"""Outputs of any shape, as named columns of numbers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Mask = Callable[[Any], str | None]
+"""Gives words to show in place of a value that must stay out of a report, or else None."""
+
+MOST_FEATURES = 2048
+
+
+class Kind(Enum):
+    """What a column says about one place in the output. Each value words it."""
+
+    NUMBER = "{}"
+    FLAG = "{} "
+    LABEL = "{}  "
+    """Text, None, NaN, infinity or an exception, as a code that has no order."""
+    LENGTH = "the length of {}"
+    TALLY = "the count of {}"
+    TOTAL = "the sum of {}"
+    LEAST = "the least of {}"
+    GREATEST = "the greatest of {}"
+    LOWEST_BIT = "the exponent of the lowest set bit of {}"
+    TRAILING_ZEROS = "the number of trailing zero bits of {}"
+    EXPONENT = "the binary exponent of {}"
+    MICROSECONDS = "the running time in µs"
+
+
+class Key(NamedTuple):
+    """A step into a mapping. In a path, an int is a position and a str is shown as it is."""
+
+    value: Any
+
+
+Path = tuple[Key | int | str, ...]
+
+
+class Feature(NamedTuple):
+    """One column: a place in the output, and what is read there."""
+
+    path: Path
+    kind: Kind
+
+    def place(self, mask: Mask) -> str:
+        """The place alone, such as `output['total']`."""
+        return "output" + "".join(_step(step, mask) for step in self.path)
+
+    def describe(self, mask: Mask) -> str:
+        return self.kind.value.format(self.place(mask)).strip()
+
+
+def _step(step: Key | int | str, mask: Mask) -> str:
+    if isinstance(step, Key):
+        return f"[{shown(step.value, mask)}]"
+    return step if isinstance(step, str) else f"[{step}]"
+
+
+def shown(value: Any, mask: Mask) -> str:
+    """A key or a text as a report may show it."""
+    hidden = mask(value)
+    if hidden is not None:
+        return f"<{hidden}>"
+    text = repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+class Special(NamedTuple):
+    """An output that is neither a number nor text, such as "None" or "NaN"."""
+
+    words: str
+    failed: bool = True
+    """False for a proper value, such as a member of an enum."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Many outputs. A column is NaN in the runs whose output has nothing at that place."""
+
+    runs: int
+    columns: dict[Feature, Floats]
+    labels: dict[float, str | Special] = field(default_factory=dict)
+    """What the codes in label columns stand for."""
+    size: float = 1.0
+    """How many values an output holds on average, including those that were left out."""
+
+    def column(self, feature: Feature) -> Floats:
+        found = self.columns.get(feature)
+        return np.full(self.runs, np.nan) if found is None else found
+
+    def present(self, feature: Feature) -> Floats:
+        """The column without its gaps."""
+        column = self.column(feature)
+        gaps = np.isnan(column)
+        return column[~gaps] if gaps.any() else column
+
+    def matrix(self, features: Sequence[Feature]) -> Floats:
+        """One row per feature."""
+        return np.array([self.column(feature) for feature in features]).reshape(-1, self.runs)
+
+    def take(self, runs: slice | NDArray[Any]) -> "Sample":
+        count = len(range(self.runs)[runs]) if isinstance(runs, slice) else len(runs)
+        columns = {feature: column[runs] for feature, column in self.columns.items()}
+        return Sample(count, columns, self.labels, self.size)
+
+    def same_as(self, other: "Sample") -> bool:
+        return self.columns.keys() == other.columns.keys() and all(
+            np.array_equal(column, other.columns[feature], equal_nan=True)
+            for feature, column in self.columns.items()
+        )
+
+
+def features_of(samples: Iterable[Sample]) -> list[Feature]:
+    """Every feature that any of the samples has, in a fixed order."""
+    return list(dict.fromkeys(feature for sample in samples for feature in sample.columns))
+
+
+def joined(samples: Sequence[Sample]) -> Sample:
+    """The samples, one after another. Of too many features, the rarest are left out."""
+    if len(samples) == 1:
+        return samples[0]
+    shared = Counter(feature for sample in samples for feature in sample.columns)
+    features = list(shared)
+    if len(features) > MOST_FEATURES:
+        features = [feature for feature, _ in shared.most_common(MOST_FEATURES)]
+    return Sample(
+        sum(sample.runs for sample in samples),
+        {f: np.concatenate([sample.column(f) for sample in samples]) for f in features},
+        {code: label for sample in samples for code, label in sample.labels.items()},
+        max(sample.size for sample in samples),
+    )
+
+
+def resolution(*columns: Floats) -> float:
+    """The difference below which two values of a feature may differ by rounding alone.
+
+    Two correct sums of the same numbers can differ in their last bits. An ordinary attack never
+    separates values this close, so it cannot become a floating-point attack by accident.
+    """
+    step, spreads = 1e-9, []
+    for column in columns:
+        values = np.sort(column[:: max(1, len(column) // 256)])
+        values = values[: np.searchsorted(values, np.inf)]
+        if not len(values):
+            continue
+        low, high = values[len(values) // 10], values[-1 - len(values) // 10]
+        single = (values.astype(np.float32) == values).all() and (values * 64 % 1).any()
+        step = max(step, (1e-5 if single else 1e-12) * max(abs(low), abs(high)))
+        spreads.append(high - low)
+    # The odd factor keeps a cut that is moved by one step off every round number.
+    return float(max(step, 1e-6 * min(spreads, default=0.0))) * 0.7310585786
+
+
+def low_bits(sample: Sample) -> Sample:
+    """Where the bits of each number end, which shows the grid on which noise was added.
+
+    Haney et al., "Precision-based attacks and interval refining" (2022): 1 + noise is always a
+    multiple of 2^-53, while 0 + noise need not be.
+    """
+    columns = {}
+    for (path, kind), column in sample.columns.items():
+        if kind is not Kind.NUMBER:
+            continue
+        usable = np.abs(column) > 0
+        fraction, exponent = np.frexp(np.where(usable, column, 1.0))
+        mantissa = (np.abs(fraction) * 2.0**53).astype(np.int64)
+        zeros = np.frexp((mantissa & -mantissa).astype(np.float64))[1] - 1
+        for reading, values in (
+            (Kind.LOWEST_BIT, exponent - 53 + zeros),
+            (Kind.TRAILING_ZEROS, zeros),
+            (Kind.EXPONENT, exponent),
+        ):
+            columns[Feature(path, reading)] = np.where(usable, values, np.nan)
+    return Sample(sample.runs, columns, size=sample.size)

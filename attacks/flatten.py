@@ -1,0 +1,351 @@
+"""Turns whatever a target returns into a `Sample`.
+
+A whole batch is taken apart at once, level by level, since a Python call for each value would cost
+more than a fast target does. What is read from one output never depends on the others.
+"""
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import logging
+import numbers
+import random
+import re
+import types
+import uuid
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpaudit.attacks.features import MOST_FEATURES, Feature, Key, Kind, Path, Sample, Special
+
+Rows = NDArray[np.intp]
+
+_DEEPEST = 12
+_MOST_ITEMS = 1024
+_MOST_LABELS = 512
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?(?!\w)")
+_MACHINERY = (
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    np.random.SeedSequence,
+    random.Random,
+    logging.Logger,
+    uuid.UUID,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    types.MethodType,
+)
+# A model's running time and its count of iterations belong to the timing attack.
+_BOOKKEEPING = re.compile(r"accountant|random_state|(fit|score)_times?_?$|^n_iter_$")
+
+
+def flatten(outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
+    """The features of a sequence of outputs: those `wanted`, or else the most common ones."""
+    reader = _Reader()
+    rows = np.arange(len(outputs))
+    if isinstance(outputs, np.ndarray) and type(outputs) is np.ndarray and _is_numeric(outputs):
+        reader.block((), outputs, rows)
+    else:
+        reader.read((), list(outputs), rows)
+    return reader.sample(len(rows), wanted)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.parts: dict[Feature, list[tuple[Rows, Any]]] = defaultdict(list)
+        self.labels: dict[float, str | Special] = {}
+        self.values = 0
+
+    def sample(self, runs: int, wanted: Collection[Feature] | None) -> Sample:
+        features = [f for f in self.parts if wanted is None or f in wanted]
+        if wanted is None and len(features) > MOST_FEATURES:
+            features.sort(key=lambda f: -sum(len(rows) for rows, _ in self.parts[f]))
+            del features[MOST_FEATURES:]
+        columns = {feature: self._column(feature, runs) for feature in features}
+        return Sample(runs, columns, self.labels, max(1.0, self.values / max(runs, 1)))
+
+    def _column(self, feature: Feature, runs: int) -> NDArray[np.float64]:
+        parts = self.parts[feature]
+        if feature.kind is Kind.TALLY:
+            counts = np.bincount(np.concatenate([rows for rows, _ in parts]), minlength=runs)
+            return np.where(counts > 0, counts, np.nan)
+        if len(parts[0][0]) == runs and np.ndim(parts[0][1]):
+            return np.array(parts[0][1], dtype=np.float64)
+        column = np.full(runs, np.nan)
+        for rows, values in parts:
+            column[rows] = values
+        return column
+
+    def put(self, path: Path, kind: Kind, rows: Rows, values: Any) -> None:
+        self.parts[Feature(path, kind)].append((rows, values))
+        self.values += len(rows)
+
+    def read(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        if len(path) <= _DEEPEST:
+            for kind, group, where in _grouped(type, values, rows):
+                self._reader_of(kind)(path, group, where)
+
+    def _reader_of(self, kind: type) -> Callable[[Path, Sequence[Any], Rows], None]:
+        for kinds, reader in (
+            ((Special, types.NoneType, enum.Enum, type(np.ma.masked)), self.specials),
+            ((bool, np.bool_), self.flags),
+            ((datetime.date, np.datetime64, datetime.timedelta, np.timedelta64), self.times),
+            ((numbers.Real, decimal.Decimal), self.numbers),
+            ((str, bytes), self.texts),
+            (np.ndarray, self.arrays),
+            (Mapping, self.mappings),
+            (Set, self.sets),
+            (Sequence, self.sequences),
+            (_MACHINERY, self.nothing),
+        ):
+            if issubclass(kind, kinds):
+                return reader
+        return self.objects
+
+    def nothing(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        """Generators, functions and the like are no part of a release."""
+
+    def label(self, path: Path, label: str | Special, rows: Rows) -> None:
+        code = float(zlib.crc32(repr(label).encode(errors="replace")))
+        if len(self.labels) < _MOST_LABELS or len(rows) > 1:
+            self.labels[code] = label
+        self.put(path, Kind.LABEL, rows, code)
+
+    def specials(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        for _, group, where in _grouped(repr, values, rows):
+            first = group[0]
+            if not isinstance(first, Special):
+                first = Special(str(first), failed=not isinstance(first, enum.Enum))
+            self.label(path, first, where)
+
+    def flags(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        self.put(path, Kind.FLAG, rows, values)
+
+    def times(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        self.numbers(path, [_seconds(value) for value in values], rows)
+
+    def numbers(self, path: Path, values: Any, rows: Rows) -> None:
+        try:
+            array = np.asarray(values, dtype=np.float64)
+        except OverflowError:
+            array = np.array([max(-1e308, min(value, 1e308)) for value in values], dtype=np.float64)
+        finite = np.isfinite(array)
+        if not finite.all():
+            for words, found in (
+                ("NaN", np.isnan(array)),
+                ("infinite", array == np.inf),
+                ("minus infinity", array == -np.inf),
+            ):
+                if found.any():
+                    self.label(path, Special(words), rows[found])
+            array = np.where(finite, array, np.nan)
+        self.put(path, Kind.NUMBER, rows, array)
+
+    def texts(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        """The wording is a label, and each number in it is a number."""
+        found: list[list[float]] = []
+        wordings: list[str] = []
+        parsed: dict[Any, tuple[str, list[float]]] = {}
+        for value in values:
+            if value not in parsed:
+                text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+                parsed[value] = _NUMBER.sub("#", text), list(map(float, _NUMBER.findall(text)))
+            wordings.append(parsed[value][0])
+            found.append(parsed[value][1])
+        whole = next((i for i in reversed(range(len(path))) if isinstance(path[i], int)), None)
+        for wording, group, where in _grouped(str, wordings, rows):
+            self.label(path, group[0], where)
+            if whole is not None:
+                anywhere = (*path[:whole], "[:]", *path[whole + 1 :], Key(wording))
+                self.put(anywhere, Kind.TALLY, where, 1)
+        for length, group, where in _grouped(len, found, rows):
+            if length:
+                self.block((*path, ".numbers"), np.array(group), where)
+
+    def arrays(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        if type(values[0]) is not np.ndarray or not all(map(_is_numeric, values)):
+            self.read(path, [value.tolist() for value in values], rows)
+            return
+        for _, group, where in _grouped(lambda a: (a.shape, a.dtype.kind), values, rows):
+            self.block(path, np.array(group), where)
+
+    def block(self, path: Path, block: NDArray[Any], rows: Rows) -> None:
+        """Numeric outputs of one shape, along the first axis."""
+        leaf = self.flags if block.dtype.kind == "b" else self.numbers
+        if block.ndim == 1:
+            leaf(path, block, rows)  # type: ignore[arg-type]
+            return
+        self.put(path, Kind.LENGTH, rows, block.shape[1])
+        flat = block.reshape(len(rows), -1)
+        self.values += flat[:, _MOST_ITEMS:].size
+        items = np.ascontiguousarray(flat[:, :_MOST_ITEMS].T)
+        for index, item in zip(np.ndindex(block.shape[1:]), items, strict=False):
+            leaf((*path, *index), item, rows)
+        if flat.shape[1] > 2:
+            whole = items if flat.shape[1] <= _MOST_ITEMS else flat.T
+            for kind, summary in (
+                (Kind.TOTAL, whole.sum(axis=0, dtype=np.float64)),
+                (Kind.LEAST, whole.min(axis=0)),
+                (Kind.GREATEST, whole.max(axis=0)),
+            ):
+                self.put(path, kind, rows, np.where(np.isfinite(summary), summary, np.nan))
+
+    def sequences(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        if hasattr(values[0], "_asdict"):
+            self._fields(path, [value._asdict() for value in values], rows)
+            return
+        for length, group, where in _grouped(len, values, rows):
+            self.put(path, Kind.LENGTH, where, length)
+            if length > 2:
+                group, where = self._without_numeric_lists(path, group, where)
+            for index, items in zip(range(_MOST_ITEMS), zip(*group, strict=True), strict=False):
+                self.read((*path, index), items, where)
+
+    def _without_numeric_lists(
+        self, path: Path, lists: Sequence[Any], rows: Rows
+    ) -> tuple[Sequence[Any], Rows]:
+        """Read the lists that hold only numbers as arrays, and return the others."""
+        plain = {float, int, np.float64, np.int64}
+        others: tuple[Sequence[Any], Rows] = (), rows[:0]
+        for numeric, group, where in _grouped(
+            lambda v: plain.issuperset(map(type, v)), lists, rows
+        ):
+            if numeric:
+                self.block(path, np.array(group, dtype=np.float64), where)
+            else:
+                others = group, where
+        return others
+
+    def mappings(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        """The order of keys is not read: it follows the order of the rows, which is arbitrary."""
+        self.put(path, Kind.LENGTH, rows, list(map(len, values)))
+        self._entries(path, values, rows, _key)
+
+    def sets(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        # A set of strings has another order in each process.
+        self.mappings(
+            path, [dict.fromkeys(sorted(value, key=repr), True) for value in values], rows
+        )
+
+    def _fields(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        self._entries(path, values, rows, ".{}".format)
+
+    def _entries(
+        self, path: Path, values: Sequence[Any], rows: Rows, step: Callable[[Any], Key | str]
+    ) -> None:
+        layouts = _grouped(tuple, values, rows)
+        if len(layouts) == 1:
+            columns = zip(*[value.values() for value in values], strict=True)
+            for key, items in zip(values[0], columns, strict=True):
+                self.read((*path, step(key)), items, rows)
+            return
+        entries: dict[Any, tuple[list[Any], list[int]]] = defaultdict(lambda: ([], []))
+        for row, value in zip(rows.tolist(), values, strict=True):
+            for key, item in value.items():
+                found, where = entries[key]
+                found.append(item)
+                where.append(row)
+        for key, (found, where) in entries.items():
+            self.read((*path, step(key)), found, np.array(where))
+
+    def objects(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+        first = values[0]
+        for applies, convert in _CONVERSIONS:
+            if applies(first):
+                self.read(path, [convert(value) for value in values], rows)
+                return
+        self.label(path, Special(f"a {type(first).__name__}", failed=False), rows)
+        self._fields(path, [_attributes(value) for value in values], rows)
+
+
+def _grouped(
+    key: Callable[[Any], Hashable], values: Sequence[Any], rows: Rows
+) -> list[tuple[Any, Sequence[Any], Rows]]:
+    keys = list(map(key, values))
+    if keys and keys.count(keys[0]) == len(keys):
+        return [(keys[0], values, rows)]
+    places: dict[Hashable, list[int]] = defaultdict(list)
+    for place, found in enumerate(keys):
+        places[found].append(place)
+    return [(found, [values[i] for i in at], rows[at]) for found, at in places.items()]
+
+
+def _is_numeric(array: NDArray[Any]) -> bool:
+    return array.dtype.kind in "biuf"
+
+
+def _key(key: Any) -> Key:
+    return Key(_plain_key(key))
+
+
+def _plain_key(key: Any) -> Any:
+    if isinstance(key, np.generic):
+        key = key.item()
+    if isinstance(key, tuple):
+        return tuple(map(_plain_key, key))
+    if isinstance(key, float):
+        # Keys that differ by rounding alone are one key.
+        return float(f"{key:.11g}") if key == key else "NaN"
+    return key if isinstance(key, int) else str(key)
+
+
+def _seconds(value: Any) -> float:
+    if isinstance(value, datetime.datetime):
+        value = value.replace(tzinfo=None)
+    if value != value:
+        return np.nan
+    if isinstance(value, datetime.timedelta | np.timedelta64):
+        return float(np.timedelta64(value) / np.timedelta64(1, "s"))
+    return float((np.datetime64(value, "us") - np.datetime64(0, "us")) / np.timedelta64(1, "s"))
+
+
+def _from_pandas(value: Any) -> Any:
+    if hasattr(value, "columns"):
+        return {name: _from_pandas(column) for name, column in value.items()}
+    if not hasattr(value, "to_numpy"):
+        return str(value)
+    index = getattr(value, "index", None)
+    if index is None or type(index).__name__ == "RangeIndex" or not index.is_unique:
+        return value.to_numpy()
+    return dict(zip(index.tolist(), value.tolist(), strict=True))
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """What an object publishes. A model also carries its private arrays wherever it is saved."""
+    names: Iterable[str]
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+    elif hasattr(value, "__dict__"):
+        names = list(vars(value))
+    elif hasattr(value, "__slots__"):
+        names = value.__slots__
+    else:
+        state = value.__getstate__()
+        return state if isinstance(state, dict) else {}
+    found = {name: getattr(value, name, None) for name in names if not _BOOKKEEPING.search(name)}
+    return {
+        name: item
+        for name, item in found.items()
+        if not name.startswith("_") or (hasattr(value, "fit") and isinstance(item, np.ndarray))
+    }
+
+
+_CONVERSIONS: tuple[tuple[Callable[[Any], bool], Callable[[Any], Any]], ...] = (
+    (lambda v: type(v).__module__.startswith("pandas"), _from_pandas),
+    (lambda v: isinstance(v, numbers.Complex), lambda v: (v.real, v.imag)),
+    (lambda v: isinstance(v, np.generic), lambda v: v.item()),
+    (lambda v: hasattr(v, "state_dict"), lambda v: v.state_dict()),
+    (lambda v: hasattr(v, "detach"), lambda v: v.detach().cpu().numpy()),
+    (lambda v: hasattr(v, "toarray"), lambda v: v.toarray()),
+    (lambda v: hasattr(v, "__array__"), np.asarray),
+    (lambda v: isinstance(v, Collection) and not hasattr(v, "__dict__"), list),
+)

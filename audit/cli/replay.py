@@ -1,0 +1,66 @@
+"""`dpaudit replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from dpaudit.audit.cli import options
+from dpaudit.audit.cli.output import check_page, deliver, working
+from dpaudit.audit.jobs import flags
+
+
+def replay(
+    report: Annotated[
+        Path, Argument(metavar="REPORT.json", help="What `dpaudit mechanism --json` printed.")
+    ],
+    target: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="In place of the report's function.")
+    ] = None,
+    command: Annotated[
+        str | None, Option(metavar="TEXT", help="The program to run, for a report on one.")
+    ] = None,
+    data: Annotated[Path | None, Option(metavar="FILE", help="The data, if it has moved.")] = None,
+    neighbour: Annotated[
+        Path | None, Option(metavar="FILE", help="The neighbour, if it has moved.")
+    ] = None,
+    arg: flags.Arguments = None,
+    runs: Annotated[
+        int | None, Option(metavar="N", help="Draw at most this many outputs in all.")
+    ] = None,
+    confidence: Annotated[float | None, Option(help="The default is the report's.")] = None,
+    seed: flags.Seed = None,
+    workers: flags.Workers = None,
+    scheduler: flags.Scheduler = None,
+    as_json: options.Json = False,
+    page: options.ReportFile = None,
+) -> None:
+    """Attack a report's witnesses again on fresh runs, to check a fix."""
+    from dpaudit.audit.jobs.mechanism import MechanismJob
+    from dpaudit.audit.mechanism import replaying
+    from dpaudit.audit.suite.report import load_report
+
+    page = check_page(page)
+    saved = replaying.checked_report(load_report(report))
+    job = MechanismJob.from_report(
+        saved, target=target, command=command, data=data, neighbour=neighbour, arg=arg
+    )
+    with working() as progress:
+        loaded = job.load()
+        result = job.carry_out(
+            loaded,
+            lambda: replaying.replay(
+                saved,
+                loaded.target,
+                loaded.data,
+                neighbour=loaded.neighbour,
+                runs=runs,
+                confidence=confidence,
+                seed=seed,
+                workers=workers,
+                scheduler=scheduler,
+                progress=progress,
+            ),
+        )
+    deliver(result, as_json=as_json, page=page)
+    raise Exit(result.exit_code)

@@ -1,0 +1,175 @@
+"""`dpaudit mechanism`."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from typer import Argument, Option
+
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.jobs import flags
+from dpaudit.audit.jobs.job import CurveJob, Run
+from dpaudit.audit.progress import Progress
+from dpaudit.audit.report import Report
+
+_CHANNELS = "Side channels"
+_SOURCE = ("target", "command", "command_timeout", "data", "column", "neighbour", "arg")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the files and flags stand for."""
+
+    target: Callable[..., Any]
+    data: Any
+    neighbour: Any
+    unit: str | None
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MechanismJob(CurveJob):
+    """Audit a function that releases noisy statistics."""
+
+    target: Annotated[
+        str | None, Argument(help="FILE.py:NAME or package.module:NAME of f(data).")
+    ] = None
+    data: flags.Data
+    column: Annotated[
+        list[str] | None, Option(metavar="C", help="Use only this column. May repeat.")
+    ] = None
+    neighbours: Annotated[
+        str,
+        Option(metavar="add-remove|replace|one-answer|all-answers", help="What the claim hides."),
+    ] = "add-remove"
+    unit: Annotated[
+        str | None, Option(metavar="COLUMN", help="Protect all rows of one person together.")
+    ] = None
+    bounds: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="LO HI", help="The claim covers only numbers in this range."),
+    ] = None
+    neighbour: Annotated[
+        Path | None, Option(metavar="FILE", help="Audit only the data against this table.")
+    ] = None
+    runs: Annotated[
+        int | None, Option(metavar="N", help="Draw at most this many outputs in all.")
+    ] = None
+    arg: flags.Arguments = None
+    command: Annotated[
+        str | None, Option(metavar="TEXT", help="Audit this program, in place of a function.")
+    ] = None
+    command_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long the program may take over a request.")
+    ] = 60.0
+    floating_point: Annotated[
+        bool, Option("--floating-point", help="Attack low bits.", rich_help_panel=_CHANNELS)
+    ] = False
+    missing_values: Annotated[
+        bool, Option("--missing-values", help="Try NaN, ∞ and null.", rich_help_panel=_CHANNELS)
+    ] = False
+    timing: Annotated[
+        bool, Option("--timing", help="Attack the running time.", rich_help_panel=_CHANNELS)
+    ] = False
+
+    def prepare(self) -> Run:
+        from dpaudit.audit.mechanism.audit import audit_mechanism
+        from dpaudit.audit.mechanism.plan import Setting
+        from dpaudit.audit.mechanism.session import check_runs
+
+        self.required_claim(self.neighbours, self.unit)
+        check_runs(self.runs)
+        loaded = self.load()
+        claim = self.required_claim(self.neighbours, loaded.unit)
+        Setting.checked(loaded.data, claim, self.bounds, loaded.neighbour)
+
+        def audit(progress: Progress) -> Report:
+            return audit_mechanism(
+                loaded.target,
+                loaded.data,
+                claim,
+                bounds=self.bounds,
+                neighbour=loaded.neighbour,
+                runs=self.runs,
+                floating_point=self.floating_point,
+                missing_values=self.missing_values,
+                timing=self.timing,
+                confidence=self.confidence,
+                seed=self.seed,
+                workers=self.workers,
+                scheduler=self.scheduler,
+                progress=progress,
+            )
+
+        return lambda progress: self.carry_out(loaded, lambda: audit(progress))
+
+    @classmethod
+    def from_report(cls, report: Report, **changes: Any) -> Self:
+        """The job that loads what a report audited, with the `changes` that are not None."""
+        saved = report.details.get("source")
+        source = {name: saved.get(name) for name in _SOURCE} if isinstance(saved, dict) else {}
+        # A report may come from anyone, so it never starts a program by itself.
+        program = source.pop("command", None)
+        if changes.get("command") is not None:
+            source.pop("target", None)
+        if changes.get("arg"):
+            arguments = [*(source.get("arg") or ()), *changes["arg"]]
+            changes["arg"] = list({one.partition("=")[0]: one for one in arguments}.values())
+        values = {k: v for k, v in (*source.items(), *changes.items()) if v is not None}
+        if program is not None and not {"command", "target"} & set(values):
+            raise InputError(
+                f"This report is on a program. To run it, add --command {shlex.quote(str(program))}."
+            )
+        if "data" not in values or not {"command", "target"} & set(values):
+            raise InputError("This report does not name its files. Give --target and --data.")
+        paths = {name: Path(values[name]) for name in ("data", "neighbour") if name in values}
+        return cls(**(values | paths), unit=report.claim.unit if report.claim else None)
+
+    def load(self) -> Loaded:
+        """Read the tables and load the target."""
+        from dpaudit.audit.external import CommandTarget
+        from dpaudit.audit.targets import bind, load_target, parse_arguments
+
+        if (self.target is None) == (self.command is None):
+            raise InputError(
+                "Give exactly one thing to audit: a function, as FILE.py:NAME, or a program, "
+                'as --command "Rscript mean.R".'
+            )
+        arguments = parse_arguments(self.arg)
+        data, unit, warnings = self._read(self.data)
+        neighbour = None if self.neighbour is None else self._read(self.neighbour)[0]
+        if self.command is None:
+            target = load_target(str(self.target))
+        else:
+            target = CommandTarget(self.command, self.command_timeout)
+        return Loaded(bind(target, arguments), data, neighbour, unit, warnings)
+
+    def carry_out(self, loaded: Loaded, audit: Callable[[], Report]) -> Report:
+        """Run an audit, end the program if there is one, and record what `replay` needs."""
+        try:
+            report = audit()
+        finally:
+            if self.command is not None:
+                program: Any = getattr(loaded.target, "func", loaded.target)
+                program.close()
+        values = {name: getattr(self, name) for name in _SOURCE}
+        source = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
+        return replace(
+            report,
+            warnings=(*loaded.warnings, *report.warnings),
+            details={**report.details, "source": source},
+        )
+
+    def _read(self, file: Path) -> tuple[Any, str | None, tuple[str, ...]]:
+        """A float array for one numeric column, and otherwise a DataFrame."""
+        from dpaudit.audit.tables import read_table
+
+        wanted = [*self.column, *filter(None, [self.unit])] if self.column else None
+        table = read_table(file, columns=wanted)
+        unit = self.unit and table.column(self.unit)
+        frame = table.frame
+        if frame.shape[1] == 1 and unit is None and frame.dtypes.iloc[0].kind in "iuf":
+            frame = frame.iloc[:, 0].to_numpy(dtype=float, na_value=float("nan"))
+        return frame, unit, tuple(table.warnings)

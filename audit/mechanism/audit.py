@@ -1,0 +1,152 @@
+"""The audit of a function that releases noisy statistics."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.mechanism.diagnosis import Diagnosis
+from dpaudit.audit.mechanism.domain import Bounds
+from dpaudit.audit.mechanism.findings import Narrator
+from dpaudit.audit.mechanism.plan import VALUES, Setting, Track
+from dpaudit.audit.mechanism.search import Trial, search
+from dpaudit.audit.mechanism.session import Session, open_session
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.provenance import record
+from dpaudit.audit.report import Report
+from dpaudit.audit.targets import bind
+
+_DIAGNOSIS_RUNS = 3000
+_DIAGNOSIS_FRACTION = 0.06
+
+
+def audit_mechanism(
+    release: Callable[..., Any],
+    data: Any,
+    claim: Claim,
+    *,
+    bounds: Bounds | None = None,
+    neighbour: Any = None,
+    arguments: Mapping[str, Any] | None = None,
+    runs: int | None = None,
+    floating_point: bool = False,
+    missing_values: bool = False,
+    timing: bool = False,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Search for neighbours and an attack that beat `claim`, and confirm them on fresh runs.
+
+    Args:
+        release: `release(data)` returns anything. With a parameter `rng` it gets a NumPy
+            generator, and with `size` it returns that many outputs along the first axis.
+        data: An array, list, Series or DataFrame. It is only a starting point.
+        bounds: `(low, high)` for every numeric column, or a mapping from columns to such pairs.
+            Without them a record may hold any finite value.
+        neighbour: A second table. Only this pair is then audited.
+        arguments: Further keyword arguments of `release`.
+        runs: Caps the outputs drawn, and makes the result depend on `seed` alone. Without it the
+            audit takes about 10 s to a minute, and less once a violation is clear.
+        floating_point: Also attack the low bits of the output.
+        missing_values: Also try records with NaN, infinite and null values.
+        timing: Also attack the running time.
+        confidence: Correct code is called violated at most 1 - `confidence` of the time.
+    """
+    judge = Judge(claim, confidence=confidence, seed=seed)
+    setting = Setting.checked(data, claim, bounds, neighbour)
+    asked = {"floating-point": floating_point, "missing-values": missing_values, "timing": timing}
+    attacks = [VALUES, *(attack for attack, wanted in asked.items() if wanted)]
+    return run_tracks(
+        bind(release, arguments),
+        setting,
+        [setting.track(attack) for attack in attacks],
+        judge,
+        untested=list(setting.untested(attacks)),
+        runs=runs,
+        workers=workers,
+        scheduler=scheduler,
+        progress=progress,
+    )
+
+
+def run_tracks(
+    target: Callable[..., Any],
+    setting: Setting,
+    tracks: Sequence[Track],
+    judge: Judge,
+    *,
+    untested: Sequence[str],
+    runs: int | None,
+    workers: int | None,
+    scheduler: str | None,
+    progress: Progress,
+) -> Report:
+    """Give each track an equal part of the runs and of the significance budget."""
+    with open_session(
+        target,
+        setting.domain,
+        judge,
+        own_data=setting.data,
+        runs=runs,
+        workers=workers,
+        scheduler=scheduler,
+        progress=progress,
+    ) as session:
+        trials = list(_searched(session, setting, tracks))
+        narrator = Narrator(session, setting.domain, setting.neighbours, setting.mask)
+        narrator.accuse(_apart_from_ordinary(trials))
+    shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
+    stood = shown is not None and not shown.ruling.refuted
+    return judge.report(
+        "mechanism",
+        runs=session.spent,
+        untested=untested,
+        notes=[*(narrator.notes(shown) if shown and stood else ()), *session.pool.notes],
+        warnings=() if setting.given else setting.domain.warnings,
+        details={"strongest": narrator.witness(shown)} if shown else {},
+        plots=narrator.plots(shown) if shown else (),
+        provenance=record(
+            target=target,
+            data=setting.data,
+            bounds=setting.bounds,
+            runs=runs,
+            attacks=[track.attack for track in tracks],
+        ),
+    )
+
+
+def _searched(
+    session: Session, setting: Setting, tracks: Sequence[Track]
+) -> Iterator[tuple[Trial, Diagnosis | None]]:
+    runs = max(session.budget.runs - session.spent, 1)
+    whole = session.part(1 - min(_DIAGNOSIS_FRACTION, _DIAGNOSIS_RUNS / runs))
+    for number, track in enumerate(tracks):
+        budget = session.part(1 / (len(tracks) - number), whole)
+        if budget.runs - session.spent < 8:
+            continue
+        for trial in search(
+            session,
+            track.candidates,
+            mask=setting.mask,
+            lens=track.lens,
+            share=1 / len(tracks),
+            budget=budget,
+        ):
+            yield trial, track.diagnosis
+
+
+def _apart_from_ordinary(
+    trials: list[tuple[Trial, Diagnosis | None]],
+) -> list[tuple[Trial, Diagnosis | None]]:
+    """A side channel sees the output too, so it is named only if it adds to an ordinary leak."""
+    ordinary = [
+        t.ruling.epsilon_lower or 0.0 for t, known in trials if not known and t.ruling.refuted
+    ]
+    return [
+        (trial, known)
+        for trial, known in trials
+        if not known or not ordinary or (trial.ruling.epsilon_lower or 0.0) > ordinary[0] + 0.5
+    ]

@@ -1,0 +1,320 @@
+"""Names the likely cause of a violation, from how the outputs differ."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri
+
+from dpaudit.attacks.features import Feature, Kind, Mask
+from dpaudit.attacks.views import Remainder, listed
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.mechanism import symptoms
+from dpaudit.audit.mechanism.contender import failure
+from dpaudit.audit.mechanism.drawing import RAISES
+from dpaudit.audit.mechanism.probes import Probes
+from dpaudit.audit.mechanism.search import Trial
+from dpaudit.audit.mechanism.symptoms import Noise
+from dpaudit.audit.report import Cause
+
+_TOLERANCE = 1.04
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What is probably wrong, and what to change."""
+
+    cause: Cause
+    message: str
+    remedy: str
+
+
+FLOATING_POINT = Diagnosis(
+    Cause.FLOATING_POINT,
+    "The low bits of the output tell the two tables apart: noise added in floating point reaches "
+    "different sets of numbers from different true values.",
+    "Use a sampler that is safe in floating point, such as OpenDP's, or the snapping mechanism.",
+)
+MISSING_VALUES = Diagnosis(
+    Cause.MISSING_VALUES,
+    "One record with a missing or infinite value shows in the output.",
+    "Drop such values or replace them with a public constant before clipping. NaN survives a clip.",
+)
+TIMING = Diagnosis(
+    Cause.TIMING,
+    "The running time, with the output, tells the two tables apart.",
+    "Hide the time from whoever receives the output, or pad each call to a fixed duration.",
+)
+_UNEXPLAINED = Diagnosis(
+    Cause.UNEXPLAINED,
+    "An attack tells the two tables apart better than the claim allows.",
+    "Follow the witness through the code, and check each step that depends on the data.",
+)
+_SHAPES = {
+    "one-sided": "The noise in {} goes one way only, so some outputs rule out one of the tables.",
+    "bounded": "The noise in {} is bounded, so outputs near its edge rule out one of the tables.",
+    "Gaussian": "The noise in {} looks Gaussian, and its tails are too thin for this ε and δ.",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """A refuted trial, and the means to look into it. Each test gives a diagnosis or None."""
+
+    trial: Trial
+    claim: Claim
+    mask: Mask
+    probes: Probes | None
+    """None for a vector of answers, which has no records to vary."""
+    seeds_itself: Callable[[], bool]
+
+    @cached_property
+    def noises(self) -> list[Noise]:
+        return symptoms.noises(self.trial.sides, self.trial.contender.distinguisher.shifts)
+
+    def diagnosis(self) -> Diagnosis:
+        """The first cause that the evidence shows, the most specific first."""
+        for test in (
+            self._fails,
+            self._repeats,
+            self._shows_domain,
+            self._exact_part,
+            self._unbounded,
+            self._cancels,
+            self._scale_from_data,
+            self._exact_at_times,
+            self._adds_up,
+            self._too_little_noise,
+        ):
+            if (found := test()) is not None:
+                return found
+        return _UNEXPLAINED
+
+    def _name(self, feature: Feature) -> str:
+        return feature.place(self.mask) if feature.path else "the output"
+
+    def _figure(self, value: float) -> str:
+        hidden = self.mask(value)
+        return f"{value:,.4g}" if hidden is None else f"as much as {hidden}"
+
+    def _fails(self) -> Diagnosis | None:
+        outcomes = [failure(side) for side in self.trial.sides]
+        words, _ = max(outcomes, key=lambda outcome: outcome[1])
+        on_label = self.trial.event.ruler.kind is Kind.LABEL or self.trial.event.is_absence
+        rare = on_label and words.startswith(RAISES)
+        if not (self.trial.contender.fails_on_one_side or rare):
+            return None
+        return Diagnosis(
+            Cause.DOMAIN,
+            f"The target {words if words.startswith(RAISES) else f'returned {words}'} on one table "
+            "and not on its neighbour. Whether it answers is an output too.",
+            "Return an ordinary noisy answer for every table, even an empty one or one with an "
+            "unexpected value. Decide whether to answer from a noisy count, never a true one.",
+        )
+
+    def _repeats(self) -> Diagnosis | None:
+        if not symptoms.is_constant(self.trial.sides):
+            return None
+        values = [side.present(n.feature)[0] for n in self.noises for side in self.trial.sides]
+        # A statistic of round records is round itself, unless it has noise in it.
+        looks_noisy = any(_is_irregular(float(value)) for value in values)
+        if looks_noisy or self.seeds_itself():
+            return Diagnosis(
+                Cause.RANDOMNESS,
+                "Every call on the same table gives the same output. If there is noise, it is the "
+                "same each time, so comparing two outputs removes it.",
+                "Draw fresh noise at each call: remove any fixed seed, and any seed or cached "
+                "noise that is derived from the data.",
+            )
+        return self._shows_domain() or Diagnosis(
+            Cause.NOISE,
+            "Every call on the same table gives the same output: it has no noise, or a fixed seed.",
+            "Add fresh noise to everything that depends on the data.",
+        )
+
+    def _shows_domain(self) -> Diagnosis | None:
+        suspects = self.trial.event.ruler.view.features
+        feature = symptoms.one_sided_feature(self.trial.sides, suspects)
+        if feature is None:
+            return None
+        what = {
+            Kind.LENGTH: "The length of {} differs between the tables",
+            Kind.LABEL: "One table gives {} a value that the other never does",
+        }.get(feature.kind, "Only one of the tables ever has {}")
+        return Diagnosis(
+            Cause.DOMAIN,
+            f"{what.format(self._name(feature))}: which keys, labels or bins appear is read from "
+            "the data, and no noise hides that.",
+            "Take them from a public list, and release all of them, even the empty ones. "
+            "Otherwise keep only those whose noisy count passes a threshold set from δ.",
+        )
+
+    def _exact_part(self) -> Diagnosis | None:
+        exact = next((noise for noise in self.noises if noise.is_exact and noise.moved), None)
+        if exact is None:
+            return None
+        fitted = any(isinstance(step, str) and step.endswith("_") for step in exact.feature.path)
+        return Diagnosis(
+            Cause.UNPROTECTED_STATE if fitted else Cause.NOISE,
+            f"{self._name(exact.feature)} depends on the data and has no noise at all.",
+            "Remove it from the release, or add noise to it and count its cost.",
+        )
+
+    def _unbounded(self) -> Diagnosis | None:
+        if self.probes is None:
+            return None
+        if (growth := self.probes.growth()) is None:
+            if not self.probes.grows_with_rows():
+                return None
+            return Diagnosis(
+                Cause.SENSITIVITY,
+                "The more rows one person has, the further they move the output, without limit.",
+                "Keep at most a fixed number of rows per person, and scale the noise to that.",
+            )
+        name = repr(growth.column)
+        if growth.widens:
+            return Diagnosis(
+                Cause.SENSITIVITY,
+                f"The noise grows with one record's {name}, so a bound is read from the data. "
+                "The size of the noise then gives that record away.",
+                "Fix the bounds in advance, without looking at the data, and clip to them.",
+            )
+        if len(growth.directions) == 2:
+            return Diagnosis(
+                Cause.SENSITIVITY,
+                f"One record's {name} moves the output without limit, so no noise is enough.",
+                "Clip it to public bounds, and scale the noise to their range.",
+            )
+        large, small = ("large", "negative")[:: growth.directions[0]]
+        return Diagnosis(
+            Cause.CLIPPING,
+            f"A very {large} {name} moves the output without limit, though a very {small} one "
+            "does not: it is clipped on one side only.",
+            "Clip on both sides. If such values cannot occur, say so with --bounds.",
+        )
+
+    def _cancels(self) -> Diagnosis | None:
+        features = symptoms.cancelling_features(self.trial.sides, self.noises)
+        if not features:
+            return None
+        return Diagnosis(
+            Cause.RANDOMNESS,
+            f"The noise in {listed(features, self.mask)} is shared, so combining them cancels it.",
+            "Draw independent noise for each value.",
+        )
+
+    def _scale_from_data(self) -> Diagnosis | None:
+        noise = next((noise for noise in self.noises if noise.rescaled), None)
+        if noise is None or not self._is_continuous(noise):
+            return None
+        narrow, wide = sorted(noise.scales)
+        return Diagnosis(
+            Cause.SENSITIVITY,
+            f"The noise in {self._name(noise.feature)} has scale {wide:,.3g} on one table and "
+            f"{narrow:,.3g} on its neighbour, so it depends on the data.",
+            "Set the scale from public bounds alone. Do not branch on, or divide by, a true count.",
+        )
+
+    def _is_continuous(self, noise: Noise) -> bool:
+        values = np.concatenate([side.present(noise.feature)[:200] for side in self.trial.sides])
+        return len(np.unique(values)) > len(values) / 10
+
+    def _exact_at_times(self) -> Diagnosis | None:
+        event = self.trial.event
+        if isinstance(event.ruler.view, Remainder):
+            return Diagnosis(
+                Cause.NOISE,
+                f"The noise in {self._name(event.ruler.view.feature)} comes in steps of "
+                f"{event.ruler.view.period:g}, and the true value's remainder shows through.",
+                "Round the true value to the same steps before adding the noise.",
+            )
+        noise = next((n for n in self.noises if n.feature in event.ruler.view.features), None)
+        seen = self.trial.ruling.measurement
+        if event.atom is None or noise is None or seen is None or not self._is_continuous(noise):
+            return None
+        if seen.fpr > 0 and seen.tpr < 1:
+            return None
+        return Diagnosis(
+            Cause.NOISE,
+            f"{self._name(noise.feature)} sometimes takes one exact value, which only one of the "
+            "tables can give. Some calls skip the noise, or the noise cannot reach every value.",
+            "Add noise on every path through the code, fallbacks included.",
+        )
+
+    def _strain(self, shift: float, noise: Noise) -> float:
+        """The noise that this shift needs, over the noise that it has."""
+        if self.claim.epsilon is not None and noise.shape != "Gaussian":
+            return abs(shift) / noise.scale / max(self.claim.epsilon, 1e-12)
+        return abs(shift) / noise.deviation / max(_gaussian_separation(self.claim), 1e-12)
+
+    def _adds_up(self) -> Diagnosis | None:
+        moved = [noise for noise in self.noises if noise.moved and not noise.is_exact]
+        if len(moved) < 2 or self.trial.event.ruler.kind is Kind.NUMBER:
+            return None
+        chance = 1 + 4 / math.sqrt(self.trial.sides[0].runs)
+        strains = [self._strain(noise.shift, noise) for noise in moved]
+        power = 2 if moved[0].shape == "Gaussian" else 1
+        if max(strains) > _TOLERANCE * chance or sum(s**power for s in strains) < _TOLERANCE:
+            return None
+        names = listed([noise.feature for noise in moved], self.mask)
+        if self.claim.neighbours == "replace" and _is_transfer(moved):
+            return Diagnosis(
+                Cause.SENSITIVITY,
+                f"Replacing a record takes it out of one cell and into another, moving {names}. "
+                "The noise covers only one of the two.",
+                "Double the sensitivity, or claim add-remove neighbours.",
+            )
+        cost = f", together ε = {sum(noise.loss for noise in moved):.2g}" * (power == 1)
+        return Diagnosis(
+            Cause.COMPOSITION,
+            f"The same change moves {names}. Each alone is within the claim, but their costs add "
+            f"up{cost}.",
+            "Divide the budget among them, or scale the noise to their joint sensitivity.",
+        )
+
+    def _too_little_noise(self) -> Diagnosis | None:
+        noise = next((noise for noise in self.noises if noise.moved), None)
+        if noise is None or not self._is_continuous(noise):
+            return None
+        name, strain = self._name(noise.feature), self._strain(noise.shift, noise)
+        pure = self.claim.epsilon is not None and self.claim.delta == 0
+        if noise.shape and (noise.shape != "Gaussian" or pure):
+            return Diagnosis(
+                Cause.NOISE,
+                _SHAPES[noise.shape].format(name),
+                "Use Laplace noise, or claim the δ that this noise needs.",
+            )
+        if strain < 1:
+            return None
+        scale = noise.deviation if noise.shape == "Gaussian" else noise.scale
+        return Diagnosis(
+            Cause.NOISE,
+            f"There is too little noise in {name}. One change moves it by "
+            f"{self._figure(abs(noise.shift))}, and the noise has a scale of about {scale:,.3g}, "
+            f"where the claim needs about {scale * strain:,.3g}.",
+            "Work out the sensitivity again, for these neighbours, and scale the noise to it.",
+        )
+
+
+def _is_irregular(value: float) -> bool:
+    """Whether it is neither a short decimal nor a simple fraction."""
+    multiples = value * np.arange(1, 2001)
+    short = float(f"{value:.7g}") == value
+    return not short and not (np.abs(multiples - np.round(multiples)) < 1e-7).any()
+
+
+def _is_transfer(moved: list[Noise]) -> bool:
+    return (
+        len(moved) == 2
+        and moved[0].shift * moved[1].shift < 0
+        and moved[0].feature.path[:-1] == moved[1].feature.path[:-1]
+        and math.isclose(moved[0].shift, -moved[1].shift, rel_tol=0.1)
+    )
+
+
+def _gaussian_separation(claim: Claim) -> float:
+    """The largest shift, in standard deviations, that Gaussian noise may have under the claim."""
+    fpr = np.geomspace(1e-9, 0.5, 60)
+    return float((ndtri(np.minimum(claim.curve.tpr(fpr), 1 - 1e-16)) - ndtri(fpr)).min())

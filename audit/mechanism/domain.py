@@ -1,0 +1,224 @@
+"""The user's data as columns, what each may hold, and how tables are built in the same form."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dpaudit.audit.errors import InputError
+
+Bounds = tuple[float, float] | Mapping[str, tuple[float, float]]
+_FEWEST_IDENTIFIERS = 20
+
+
+class Sort(Enum):
+    """What values a column may take."""
+
+    NUMBER = "number"
+    DATE = "date"
+    TEXT = "text"
+    CLOSED = "closed"
+    """Booleans, declared categories and other objects: only the values that it already has."""
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One column of the starting table."""
+
+    label: Any
+    values: Any
+    """A NumPy or pandas array."""
+    sort: Sort
+    bounds: tuple[float, float] | None = None
+    identifies: bool = False
+    """Whether each row has a value of its own, which made-up rows then need too."""
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.values.dtype.kind in "iu")
+
+    def allowed(self, value: float) -> float:
+        """The nearest number that the column's type and bounds allow."""
+        low, high = self.bounds or (-math.inf, math.inf)
+        dtype = np.dtype(getattr(self.values.dtype, "numpy_dtype", self.values.dtype))
+        if not self.is_whole:
+            # Far short of overflow, even when squared.
+            limit = float(np.finfo(dtype).max) ** 0.4 if self.bounds is None else math.inf
+            return float(np.clip(value, max(low, -limit), min(high, limit)))
+        span = np.iinfo(dtype)
+        low, high = max(low, span.min, -(2**53)), min(high, span.max, 2**53)
+        return min(max(round(value), math.ceil(low)), math.floor(high))
+
+    def fresh(self, count: int) -> list[Any]:
+        """Identifiers that no row has."""
+        if self.sort is Sort.DATE:
+            return [self.values.max() + np.timedelta64(day + 1, "D") for day in range(count)]
+        if self.sort is Sort.NUMBER:
+            start = 10 ** len(str(int(abs(self.values.max()))))
+            return list(range(start, start + count))
+        return [f"made-up {number}" for number in range(count)]
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    """The table from which neighbours are made. Its rows keep the user's numbering, from 0."""
+
+    columns: dict[str, Column]
+    form: str
+    """`vector`, `matrix`, `series` or `frame`: what the target receives."""
+    unit: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())).values)
+
+    def assemble(self, arrays: Sequence[Any]) -> Any:
+        """A table in the user's form. Its index is plain, so that it tells nothing."""
+        labels = [column.label for column in self.columns.values()]
+        if self.form == "vector":
+            return np.asarray(arrays[0])
+        if self.form == "matrix":
+            return np.stack(arrays, axis=1)
+        series = [pd.Series(array, dtype=array.dtype, copy=False) for array in arrays]
+        if self.form == "series":
+            return series[0].rename(labels[0])
+        return pd.DataFrame(dict(zip(labels, series, strict=True)))
+
+    def table(self) -> Any:
+        """All rows."""
+        return self.assemble([column.values for column in self.columns.values()])
+
+    @property
+    def attacked(self) -> dict[str, Column]:
+        """The columns in which made-up records may differ."""
+        return {name: column for name, column in self.columns.items() if name != self.unit}
+
+
+def read_domain(data: Any, unit: str | None = None, bounds: Bounds | None = None) -> Domain:
+    """`data` as it is, with the type of each column."""
+    form, arrays = _arrays(data)
+    if not arrays or not len(arrays[0][1]):
+        raise InputError("The data has no rows. Give at least one, as an example of a record.")
+    columns = {str(label): Column(label, values, _sort(values)) for label, values in arrays}
+    if len(columns) < len(arrays):
+        raise InputError("Two columns of the data have the same name. Rename one.")
+    if unit is not None and (form != "frame" or unit not in columns):
+        raise InputError(
+            f"The unit {unit!r} is not a column of the data. Give a table with a column that "
+            f"identifies each person. It has: {', '.join(columns)}."
+        )
+    for name, span in _bounds_by_column(columns, unit, bounds).items():
+        columns[name] = replace(columns[name], bounds=span)
+    return Domain(columns, form, unit)
+
+
+def starting_table(domain: Domain) -> Domain:
+    """The data within its bounds and without gaps, so that every table made from it is ordinary."""
+    columns, warnings = {}, []
+    for name, column in domain.columns.items():
+        values = column.values.copy()
+        if name == domain.unit and isinstance(values, pd.Categorical):
+            values = _plain(pd.Series(np.asarray(values)))
+        gaps = np.asarray(pd.isna(values))
+        if column.sort is Sort.NUMBER:
+            gaps = ~np.isfinite(_floats(values))
+        if gaps.all():
+            columns[name] = replace(column, sort=Sort.CLOSED)
+            continue
+        if gaps.any():
+            values[gaps] = values[np.argmin(gaps)]
+            warnings.append(
+                f"{gaps.sum():,} values of {name!r} are missing or infinite. The search filled them "
+                "in, since only --missing-values attacks with such values."
+            )
+        if column.bounds and (outside := outside_bounds(replace(column, values=values))).any():
+            values[outside] = [column.allowed(value) for value in _floats(values)[outside]]
+            warnings.append(
+                f"{outside.sum():,} values of {name!r} lie outside the bounds. The search clipped "
+                "them, so the claim was not tested on such values."
+            )
+        column = replace(column, values=values, sort=_sort(values))
+        identifies = len(domain.columns) > 1 and _identifies(column)
+        columns[name] = replace(column, identifies=identifies)
+    return replace(domain, columns=columns, warnings=tuple(warnings))
+
+
+def outside_bounds(column: Column) -> Any:
+    """Which rows lie outside the column's bounds."""
+    low, high = column.bounds or (-math.inf, math.inf)
+    return (_floats(column.values) < low) | (_floats(column.values) > high)
+
+
+def _floats(values: Any) -> Any:
+    return pd.Series(values, copy=False).to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def _arrays(data: Any) -> tuple[str, list[tuple[Any, Any]]]:
+    if isinstance(data, pd.DataFrame):
+        return "frame", [(label, _plain(column)) for label, column in data.items()]
+    if isinstance(data, pd.Series):
+        return "series", [("value" if data.name is None else data.name, _plain(data))]
+    try:
+        array = np.asarray(data)
+    except ValueError:
+        array = np.asarray(None)
+    if array.ndim not in (1, 2):
+        raise InputError(
+            f"The data is a {type(data).__name__} that does not hold one record to a row. "
+            "Give an array, a list or a DataFrame."
+        )
+    if array.dtype.kind in "iu" and not isinstance(data, np.ndarray):
+        array = array.astype(np.float64)
+    if array.dtype.kind == "U":
+        array = array.astype(np.promote_types(array.dtype, "U16"))
+    if array.ndim == 1:
+        return "vector", [("value", array)]
+    return "matrix", [(f"column {number}", column) for number, column in enumerate(array.T)]
+
+
+def _plain(column: Any) -> Any:
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+
+
+def _sort(values: Any) -> Sort:
+    if isinstance(values, pd.Categorical):
+        return Sort.CLOSED
+    if values.dtype.kind in "iuf":
+        return Sort.NUMBER
+    if values.dtype.kind == "M":
+        return Sort.DATE
+    return Sort.TEXT if pd.api.types.infer_dtype(values, skipna=True) == "string" else Sort.CLOSED
+
+
+def _identifies(column: Column) -> bool:
+    series = pd.Series(column.values, copy=False)
+    if column.bounds or len(series) < _FEWEST_IDENTIFIERS or not series.is_unique:
+        return False
+    counts_up = column.is_whole and column.values.dtype.itemsize >= 4
+    return column.sort is Sort.TEXT or bool(counts_up and series.is_monotonic_increasing)
+
+
+def _bounds_by_column(
+    columns: dict[str, Column], unit: str | None, bounds: Bounds | None
+) -> dict[str, tuple[float, float]]:
+    if bounds is None:
+        return {}
+    numeric = [name for name, c in columns.items() if c.sort is Sort.NUMBER and name != unit]
+    given = dict(bounds) if isinstance(bounds, Mapping) else dict.fromkeys(numeric, bounds)
+    if not given or not set(numeric).issuperset(given):
+        raise InputError(
+            f"Bounds apply to numeric columns, and the data has: {', '.join(numeric) or 'none'}. "
+            "Choose one with --column, or leave out --bounds."
+        )
+    for span in given.values():
+        numbers = isinstance(span, Sequence | np.ndarray) and len(span) == 2
+        if not numbers or not all(isinstance(end, Real) and math.isfinite(end) for end in span):
+            raise InputError(f"Bounds must be two finite numbers, LO and HI, but are {span!r}.")
+        if span[0] >= span[1]:
+            raise InputError(f"The lower bound {span[0]:g} must be below the upper, {span[1]:g}.")
+    return {name: (float(low), float(high)) for name, (low, high) in given.items()}

@@ -1,0 +1,256 @@
+"""Runs the target. Everything here may happen in a worker."""
+
+import copy
+import io
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from dpaudit.attacks.events import Ruler, Tally
+from dpaudit.attacks.features import Feature, Kind, Sample, Special, low_bits
+from dpaudit.attacks.flatten import flatten
+from dpaudit.attacks.views import Sides
+from dpaudit.audit.errors import AuditError
+from dpaudit.audit.execution import reseed
+
+RAISES = "raised "
+_OVERFLOW = Special(RAISES + "OverflowError")
+_RUNNING_TIME = Feature((), Kind.MICROSECONDS)
+_AFTER_FAILED_BATCH = 64
+
+
+class Pair(Protocol):
+    """Two data sets to compare. It travels to workers, so it should be a small recipe."""
+
+    def tables(self, data: Any, /) -> tuple[Any, Any]:
+        """Both data sets, made from the audit's data."""
+
+
+class Lens(Enum):
+    """What the attacker gets to see."""
+
+    VALUES = "values"
+    BITS = "bits"
+    TIME = "time"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The target, its data, and how it has to be called."""
+
+    target: Callable[..., Any]
+    data: Any
+    summarise: Callable[[Any, Any], Any] | None = None
+    """`summarise(output, pair)` stands in for each output."""
+    takes_rng: bool = False
+    takes_size: bool = False
+    keep: Callable[[Any], Any] | None = None
+    """Preserves an output that is lazy, or that the next call would overwrite."""
+
+    def caller(self, table: Any, rng: np.random.Generator) -> Callable[..., Any]:
+        """Runs the target on a fresh copy of `table`, since it may change its input."""
+        target = partial(self.target, rng=rng) if self.takes_rng else self.target
+        fresh = copier(table)
+        if self.takes_size:
+            return lambda size=1: _batch(target(fresh(), size=size), size)
+        return lambda: target(fresh())
+
+
+@dataclass(frozen=True)
+class Task:
+    """Some runs on each side of a pair."""
+
+    pair: Pair
+    runs: int
+    seed: tuple[int, ...]
+    lens: Lens = Lens.VALUES
+    paired: bool = False
+    """Both sides start from one random state. Such runs guide the search and are never evidence."""
+    singly: bool = False
+    """Ask for one output at a time, even if the target takes `size`."""
+    rulers: tuple[Ruler, ...] = ()
+    """With rulers, only their tallies come back."""
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """What a task saw."""
+
+    sides: Sides | None
+    tallies: list[Tally]
+    runs: int
+    seconds: float
+    singly: bool
+    overflowed: bool
+
+
+class BatchError(Exception):
+    """A target with a `size` parameter returned something other than that many outputs."""
+
+    def __init__(self, returned: Any) -> None:
+        super().__init__(f"it returned a {type(returned).__name__} of another length")
+        self.returned = returned
+
+
+def draw(subject: Subject, task: Task) -> Drawn:
+    """Run one task."""
+    started = time.perf_counter()
+    tables = task.pair.tables(subject.data)
+    batched = subject.takes_size and not task.singly and task.lens is not Lens.TIME
+    singly, runs, wasted, times = task.singly, task.runs, 0, None
+    overflows: set[str] = set()
+    with hushed(), np.errstate(over="call", call=lambda kind, _: overflows.add(kind)):
+        outputs = _batches(subject, task, tables) if batched else None
+        if outputs is None:
+            if batched:
+                # One failed output spoils a whole batch, whose outputs then are not independent.
+                singly, wasted, runs = True, 2, max(1, min(runs - 1, _AFTER_FAILED_BATCH))
+            outputs, times = _one_by_one(subject, task, tables, runs)
+    with hushed():
+        wanted = _wanted(task)
+        first, second = (_seen(subject, task, side, wanted) for side in outputs)
+        if times is not None:
+            first.columns[_RUNNING_TIME], second.columns[_RUNNING_TIME] = times
+        tallies = [np.array([ruler.tally(first), ruler.tally(second)]) for ruler in task.rulers]
+    total = min(2 * runs + wasted, 2 * task.runs)
+    sides = None if task.rulers else (first, second)
+    overflowed = bool(overflows) or _OVERFLOW in (*first.labels.values(), *second.labels.values())
+    return Drawn(sides, tallies, total, time.perf_counter() - started, singly, overflowed)
+
+
+def _wanted(task: Task) -> Collection[Feature] | None:
+    if not task.rulers:
+        return None
+    features = {feature for ruler in task.rulers for feature in ruler.view.features}
+    return {Feature(f.path, Kind.NUMBER) for f in features} if task.lens is Lens.BITS else features
+
+
+def _seen(subject: Subject, task: Task, outputs: Any, wanted: Collection[Feature] | None) -> Sample:
+    if subject.summarise is not None:
+        summarise = subject.summarise
+        outputs = [o if isinstance(o, Special) else summarise(o, task.pair) for o in outputs]
+    sample = flatten(outputs, wanted)
+    return low_bits(sample) if task.lens is Lens.BITS else sample
+
+
+def _seeded(subject: Subject, task: Task, attempt: int = 0) -> np.random.Generator:
+    return reseed(subject.target, np.random.SeedSequence((*task.seed, attempt)))
+
+
+def _order(task: Task, runs: int) -> Any:
+    """The sides in random order, so that drift over time cannot pass for a leak."""
+    return np.random.default_rng((*task.seed, 2)).permutation(np.arange(2 * runs) % 2)
+
+
+def _batches(subject: Subject, task: Task, tables: tuple[Any, Any]) -> list[Any] | None:
+    outputs = [None, None]
+    rng = None
+    for side in _order(task, 1):
+        rng = _seeded(subject, task) if rng is None or task.paired else rng
+        try:
+            batch = subject.caller(tables[side], rng)(task.runs)
+        except AuditError:
+            raise
+        except (Exception, SystemExit):
+            return None
+        outputs[side] = subject.keep(batch) if subject.keep else batch
+    return outputs
+
+
+def _one_by_one(
+    subject: Subject, task: Task, tables: tuple[Any, Any], runs: int
+) -> tuple[list[Any], list[Any] | None]:
+    if task.paired:
+        calls = (_single(subject, table, _seeded(subject, task, 1)) for table in tables)
+        return [_outcomes([call] * runs) for call in calls], None
+    rng = _seeded(subject, task, 1)
+    sides = [_single(subject, table, rng) for table in tables]
+    order = _order(task, runs)
+    times: list[int] = []
+    if task.lens is Lens.TIME:
+        sides = [partial(_timed, call, times) for call in sides]
+    outputs = _outcomes([sides[side] for side in order.tolist()])
+    places = [np.flatnonzero(order == side) for side in (0, 1)]
+    split = [[outputs[place] for place in side.tolist()] for side in places]
+    return split, [np.array(times)[side] / 1000 for side in places] if times else None
+
+
+def _single(subject: Subject, table: Any, rng: np.random.Generator) -> Callable[[], Any]:
+    call, keep = subject.caller(table, rng), subject.keep
+    one = partial(_only_output, call) if subject.takes_size else call
+    return one if keep is None else lambda: keep(one())
+
+
+def _only_output(call: Callable[[], Any]) -> Any:
+    try:
+        return call()[0]
+    except BatchError as error:
+        return error.returned
+
+
+def _timed(call: Callable[[], Any], times: list[int]) -> Any:
+    started = time.perf_counter_ns()
+    try:
+        return call()
+    finally:
+        times.append(time.perf_counter_ns() - started)
+
+
+def _outcomes(calls: list[Callable[[], Any]]) -> list[Any]:
+    """What each call returns. An exception is an output like any other."""
+    outputs: list[Any] = []
+    for call in calls:
+        try:
+            outputs.append(call())
+        except AuditError:
+            raise
+        except (Exception, SystemExit) as error:
+            outputs.append(Special(RAISES + type(error).__name__))
+    return outputs
+
+
+def _batch(returned: Any, size: int) -> Any:
+    """The `size` outputs in what the target returned, along its first axis."""
+    if isinstance(returned, Mapping) and returned:
+        try:
+            columns = [_batch(column, size) for column in returned.values()]
+        except BatchError:
+            raise BatchError(returned) from None
+        return [dict(zip(returned, row, strict=True)) for row in zip(*columns, strict=True)]
+    if hasattr(returned, "iloc"):
+        returned = returned.to_dict("records") if returned.ndim == 2 else returned.to_numpy()
+    elif isinstance(returned, Iterator):
+        returned = list(returned)
+    elif hasattr(returned, "detach"):
+        returned = returned.detach().cpu().numpy()
+    sized = isinstance(returned, list | tuple) or getattr(returned, "ndim", 0) > 0
+    if not sized or len(returned) != size:
+        raise BatchError(returned)
+    return returned
+
+
+def copier(table: Any) -> Callable[[], Any]:
+    """Makes copies of a table that share nothing with it."""
+    if isinstance(table, np.ndarray) or hasattr(table, "iloc"):
+        return table.copy  # type: ignore[no-any-return]
+    return partial(copy.deepcopy, table)
+
+
+class _Sink(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """A target that prints or warns would do so a million times."""
+    with warnings.catch_warnings(), redirect_stdout(_Sink()), redirect_stderr(_Sink()):
+        warnings.simplefilter("ignore")
+        yield

@@ -1,0 +1,119 @@
+"""Puts trials into words, witnesses and pictures."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dpaudit.attacks.features import Kind, Mask
+from dpaudit.audit.figures import Plot, histogram_plot
+from dpaudit.audit.mechanism import symptoms
+from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis
+from dpaudit.audit.mechanism.domain import Domain
+from dpaudit.audit.mechanism.neighbours import Neighbours
+from dpaudit.audit.mechanism.probes import Probes, seeds_itself
+from dpaudit.audit.mechanism.recipes import Recipe
+from dpaudit.audit.mechanism.search import Trial
+from dpaudit.audit.mechanism.session import Session
+from dpaudit.audit.report import Cause
+
+_SIZE_HINT = (
+    " This witness rests on the size of the table alone. If that is public, --neighbours replace "
+    "may be what you mean."
+)
+
+
+@dataclass(frozen=True)
+class Narrator:
+    """Explains the trials of one audit."""
+
+    session: Session
+    domain: Domain
+    neighbours: Neighbours | None
+    mask: Mask
+
+    def accuse(self, trials: list[tuple[Trial, Diagnosis | None]]) -> None:
+        """One finding for each fault. A trial without a diagnosis gets one here."""
+        judge, said = self.session.judge, set()
+        for trial, known in trials:
+            if not trial.ruling.refuted:
+                continue
+            probes = self.neighbours and Probes(self.session, self.neighbours, trial)
+            diagnosis = known or self._diagnosis(trial, probes)
+            if diagnosis in said:
+                continue
+            said.add(diagnosis)
+            plain = known is None and diagnosis.cause is not Cause.RANDOMNESS
+            hint = _SIZE_HINT * bool(plain and probes and probes.rests_on_size())
+            witness = self.witness(trial) | {"attack": _ATTACKS.get(diagnosis.cause, "values")}
+            judge.accuse(
+                trial.ruling, diagnosis.cause, diagnosis.message, diagnosis.remedy + hint, witness
+            )
+
+    def _diagnosis(self, trial: Trial, probes: Probes | None) -> Diagnosis:
+        claim = self.session.judge.claim
+        assert claim is not None
+        table = _recipe(trial).tables(self.domain)[1]
+        case = Case(trial, claim, self.mask, probes, lambda: seeds_itself(self.session, table))
+        return case.diagnosis()
+
+    def witness(self, trial: Trial) -> dict[str, Any]:
+        """The pair as a recipe, and the event in words."""
+        seen, recipe = trial.ruling.measurement, _recipe(trial)
+        assert seen is not None
+        rates = (_percent(seen.tpr), _percent(seen.fpr))[:: -1 if trial.event.likelier else 1]
+        tables = recipe.describe(self.domain)
+        return {
+            "summary": f"{tables}. Then {seen.attack}: {rates[0]} against {rates[1]}",
+            "event": seen.attack,
+            "pair": recipe.to_dict(),
+            "rows": [len(table) for table in recipe.tables(self.domain)],
+            **self.estimates(trial),
+        }
+
+    def estimates(self, trial: Trial) -> dict[str, Any]:
+        """How far the pair moves the most exposed number, and how much noise that number has."""
+        found = symptoms.noises(trial.sides, trial.contender.distinguisher.shifts)
+        if not found or not found[0].moved:
+            return {}
+        noise, shift = found[0], abs(found[0].shift)
+        return {
+            "measured_on": noise.feature.place(self.mask),
+            "sensitivity": None if self.mask(shift) else float(f"{shift:.4g}"),
+            "noise_scale": float(f"{noise.scale:.4g}"),
+            "noise_deviation": float(f"{noise.deviation:.4g}"),
+        }
+
+    def notes(self, trial: Trial) -> Iterator[str]:
+        """What the search came closest with, for a claim that stood."""
+        yield f"The most telling pair was {_recipe(trial).describe(self.domain)}."
+        figures = self.estimates(trial)
+        if figures.get("sensitivity"):
+            yield (
+                f"It moves {figures['measured_on']} by {figures['sensitivity']:,g}, and the noise "
+                f"there has a scale of about {figures['noise_scale']:,.3g}."
+            )
+
+    def plots(self, trial: Trial) -> Iterator[Plot]:
+        """What the attack looks at, on both tables."""
+        view = trial.event.ruler.view
+        if trial.event.ruler.kind is not Kind.LABEL:
+            names = "first table", "second table"
+            values = {name: view(side) for name, side in zip(names, trial.sides, strict=True)}
+            caption = f"The tables: {_recipe(trial).describe(self.domain)}."
+            yield histogram_plot(
+                "Outputs on both neighbours", view.describe(self.mask), values, caption
+            )
+
+
+_ATTACKS = {
+    cause: cause.value for cause in (Cause.FLOATING_POINT, Cause.MISSING_VALUES, Cause.TIMING)
+}
+
+
+def _recipe(trial: Trial) -> Recipe:
+    assert isinstance(trial.pair, Recipe)
+    return trial.pair
+
+
+def _percent(rate: float) -> str:
+    return f"{100 * rate:.0f}%" if rate >= 0.095 else f"{100 * rate:.2g}%"

@@ -1,0 +1,63 @@
+"""Keeps the user's values out of a report, where the target's output repeats them."""
+
+import re
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dpaudit.audit.mechanism.domain import Column, Domain, Sort
+
+_SHORTEST_FRAGMENT = 3
+_DIGITS = re.compile(r"[-+]?[\d#]+(?:\.\d+)?")
+
+
+@dataclass(frozen=True)
+class RowMask:
+    """Names a value of the user's data by its row. Any other value needs no mask."""
+
+    domains: tuple[Domain, ...]
+
+    def __call__(self, value: Any) -> str | None:
+        if isinstance(value, tuple):
+            return next(filter(None, map(self, value)), None)
+        if isinstance(value, Real) and float(f"{float(value):.1g}") == value:
+            return None  # So round that it is nobody's own.
+        for domain, whose in zip(self.domains, ("", " of the neighbour"), strict=False):
+            for name, column in domain.columns.items():
+                if (found := _rows_with(value, column)).any():
+                    return f"the {name} in row {np.argmax(found) + 1}{whose}"
+        return None
+
+
+def _rows_with(value: Any, column: Column) -> Any:
+    series = pd.Series(column.values, copy=False)
+    if column.sort is Sort.NUMBER:
+        numbers = series.to_numpy(dtype=np.float64, na_value=np.nan)
+        return np.isin(_rounded(np.abs(numbers)), _rounded(np.abs(_numbers_in(value))))
+    codes, texts = pd.factorize(series.astype(str))
+    return np.isin(codes, [code for code, text in enumerate(texts) if _repeats(value, text)])
+
+
+def _rounded(numbers: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return np.asarray(numbers, dtype=np.float32)
+
+
+def _numbers_in(value: Any) -> list[float]:
+    if isinstance(value, Real):
+        return [float(value)]
+    return [float(text) for text in re.findall(r"\d+(?:\.\d+)?", str(value))]
+
+
+def _repeats(value: Any, text: str) -> bool:
+    if isinstance(value, Real):
+        digits = f"{abs(float(value)):.12g}"
+        return digits == text or (len(digits) > _SHORTEST_FRAGMENT and digits in text)
+    shown, real = (_DIGITS.sub("#", str(part)).casefold() for part in (value, text))
+    if shown.strip("# ") == "":
+        return str(value) == text
+    shorter, longer = sorted((shown, real), key=len)
+    return shown == real or (len(shorter) >= _SHORTEST_FRAGMENT and shorter in longer)

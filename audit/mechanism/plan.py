@@ -1,0 +1,109 @@
+"""What one audit sets out to try: the checked data, and a search for each kind of attack."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.mechanism import diagnosis
+from dpaudit.audit.mechanism.answers import answer_candidates, answers_near_zero
+from dpaudit.audit.mechanism.diagnosis import Diagnosis
+from dpaudit.audit.mechanism.domain import Bounds, Domain, read_domain, starting_table
+from dpaudit.audit.mechanism.drawing import Lens
+from dpaudit.audit.mechanism.given import given_pair
+from dpaudit.audit.mechanism.masking import RowMask
+from dpaudit.audit.mechanism.neighbours import Neighbours
+from dpaudit.audit.mechanism.recipes import Given
+from dpaudit.audit.mechanism.screening import Candidates
+
+VALUES = "values"
+SIDE_CHANNELS = {
+    "floating-point": "Leaks through rounding and low bits (add --floating-point).",
+    "missing-values": "Records with NaN, infinite or null values (add --missing-values).",
+    "timing": "The running time (add --timing).",
+}
+_LENSES = {"floating-point": Lens.BITS, "timing": Lens.TIME}
+_DIAGNOSES = {
+    "floating-point": diagnosis.FLOATING_POINT,
+    "missing-values": diagnosis.MISSING_VALUES,
+    "timing": diagnosis.TIMING,
+}
+
+
+@dataclass(frozen=True)
+class Track:
+    """One search: for the ordinary attack on values, or for a side channel."""
+
+    attack: str
+    candidates: Candidates
+
+    @property
+    def lens(self) -> Lens:
+        return _LENSES.get(self.attack, Lens.VALUES)
+
+    @property
+    def diagnosis(self) -> Diagnosis | None:
+        """The cause, where the attack itself settles it."""
+        return _DIAGNOSES.get(self.attack)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The user's data and claim, checked."""
+
+    claim: Claim
+    data: Any
+    """As the target receives it."""
+    domain: Domain
+    bounds: Bounds | None
+    given: Given | None
+    neighbours: Neighbours | None
+    """None for a vector of answers."""
+    mask: RowMask
+
+    @classmethod
+    def checked(
+        cls, data: Any, claim: Claim, bounds: Bounds | None = None, neighbour: Any = None
+    ) -> "Setting":
+        if not isinstance(claim, Claim):
+            raise InputError(f"The claim is {claim!r}. Give a Claim, such as Claim(epsilon=1).")
+        own = read_domain(data, claim.unit, bounds)
+        domain = starting_table(own)
+        given = None if neighbour is None else given_pair(own, neighbour, claim)
+        seen = (own, read_domain(given.second)) if given and len(given.second) else (own,)
+        of_records = claim.neighbours in ("add-remove", "replace")
+        neighbours = Neighbours(domain, claim.neighbours) if of_records else None
+        return cls(claim, own.table(), domain, bounds, given, neighbours, RowMask(seen))
+
+    def track(self, attack: str) -> Track:
+        """The pairs that suit an attack."""
+        neighbours = self.neighbours
+        if attack == "missing-values":
+            if neighbours is None or self.given is not None:
+                raise InputError(
+                    "--missing-values makes up records of its own, so it goes with neither "
+                    "--neighbour nor a vector of answers. Leave it out."
+                )
+            return Track(attack, neighbours.with_missing_values())
+        if self.given is not None:
+            return Track(attack, Candidates([self.given]))
+        if attack == "floating-point":
+            near_zero = neighbours.near_zero() if neighbours else answers_near_zero(self.domain)
+            return Track(attack, near_zero)
+        if neighbours is None:
+            return Track(attack, answer_candidates(self.domain, self.claim.neighbours))
+        candidates = neighbours.candidates()
+        return Track(attack, replace(candidates, chains=()) if attack == "timing" else candidates)
+
+    def untested(self, attacks: list[str]) -> Iterator[str]:
+        """What an audit with these attacks leaves out."""
+        if self.given is not None:
+            yield "Any pair of neighbours but the given one."
+        else:
+            yield "Neighbours and attacks that the search did not try, and leaks too rare to see."
+        if self.bounds is not None:
+            yield "Records outside the bounds."
+        if self.neighbours is not None and self.claim.unit is None:
+            yield "People who have several rows (add --unit COLUMN)."
+        yield from (words for attack, words in SIDE_CHANNELS.items() if attack not in attacks)

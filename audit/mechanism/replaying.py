@@ -1,0 +1,120 @@
+"""Attacks the pairs in a saved report again, on fresh runs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.mechanism.audit import run_tracks
+from dpaudit.audit.mechanism.domain import read_domain
+from dpaudit.audit.mechanism.given import given_pair
+from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting, Track
+from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe
+from dpaudit.audit.mechanism.screening import Candidates
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.provenance import data_hash, target_hash
+from dpaudit.audit.report import Report
+from dpaudit.audit.targets import bind
+
+
+def replay(
+    report: Report | Mapping[str, Any],
+    release: Callable[..., Any],
+    data: Any,
+    *,
+    neighbour: Any = None,
+    arguments: Mapping[str, Any] | None = None,
+    runs: int | None = None,
+    confidence: float | None = None,
+    seed: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Test a report's witnesses against `release` as it is now.
+
+    The tables are those of the report, but the attack is learnt again, so a change that only moves
+    or rescales the output does not pass for a fix.
+
+    Args:
+        report: From `audit_mechanism`, or its JSON as a mapping.
+        data: The data of that audit. Witnesses name its rows, so other data is refused.
+        neighbour: The neighbour of that audit, if it was given one.
+        runs: By default, the cap that the audit had, if any.
+        confidence: By default, that of the report.
+    """
+    report = checked_report(report)
+    assert report.claim is not None
+    parameters = report.provenance.get("parameters") or {}
+    level = report.confidence if confidence is None else confidence
+    # The audit's own seed would repeat its runs.
+    judge = Judge(report.claim, confidence=level, seed=seed + 1 if seed == report.seed else seed)
+    setting = Setting.checked(data, report.claim, parameters.get("bounds"), neighbour)
+    if data_hash(setting.data) != report.provenance.get("data_sha256"):
+        raise InputError(
+            "The data has changed since the audit, so the rows that its witnesses name may not be "
+            "the same. Give the original data, or run the audit again."
+        )
+    target = bind(release, arguments)
+    result = run_tracks(
+        target,
+        setting,
+        [_track(finding.witness, setting) for finding in report.findings],
+        judge,
+        untested=["Any pair but the witnesses. After a fix, run the whole audit again."],
+        runs=parameters.get("runs") if runs is None else runs,
+        workers=workers,
+        scheduler=scheduler,
+        progress=progress,
+    )
+    changed = target_hash(target) != report.provenance.get("target_sha256")
+    note = f"This is a replay. The target has {'' if changed else 'not '}changed since the audit."
+    return replace(result, notes=(note, *result.notes))
+
+
+def checked_report(report: Any) -> Report:
+    """The report, refused unless it has witnesses to replay."""
+    if isinstance(report, Mapping):
+        report = Report.from_dict(report)
+    if not isinstance(report, Report):
+        raise InputError("Replay takes the report of one audit. Run that audit alone, with --json.")
+    if report.audit != "mechanism" or report.claim is None:
+        raise InputError(
+            f"This report is from `dpaudit {report.audit}`, and only those of `dpaudit mechanism` "
+            f"can be replayed. Run that audit again, with --seed {report.seed} for the same runs."
+        )
+    if not report.findings:
+        raise InputError("This report has no findings, so there is no witness to replay.")
+    return report
+
+
+def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
+    try:
+        recipe = _recipe(witness["pair"], setting)
+        if witness["attack"] not in (VALUES, *SIDE_CHANNELS):
+            raise ValueError(f"the attack {witness['attack']!r} is unknown")
+        _check_neighbours(recipe, setting, bounded=witness["attack"] != "missing-values")
+    except InputError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise InputError(
+            f"A witness in this report is damaged ({type(error).__name__}: {error}). "
+            "Run the audit again."
+        ) from error
+    return Track(witness["attack"], Candidates([recipe]))
+
+
+def _check_neighbours(recipe: Recipe, setting: Setting, *, bounded: bool) -> None:
+    """A report can be edited, and the claim covers only true neighbours."""
+    first, second = sorted(recipe.tables(setting.domain), key=len, reverse=True)
+    domain = read_domain(first, setting.claim.unit, setting.bounds if bounded else None)
+    given_pair(domain, second, setting.claim, may_be_equal=True)
+
+
+def _recipe(pair: Mapping[str, Any], setting: Setting) -> Recipe:
+    if pair["kind"] != "given":
+        return Edit.from_dict(pair) if pair["kind"] == "records" else Moves.from_dict(pair)
+    if setting.given is None:
+        raise InputError("That audit was given a neighbour. Give the same one again.")
+    return setting.given

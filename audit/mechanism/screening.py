@@ -1,0 +1,131 @@
+"""The first look at every candidate pair, which decides who gets more runs."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dpaudit.attacks.distinguisher import contrast
+from dpaudit.attacks.features import Sample
+from dpaudit.audit.mechanism.contender import Contender
+from dpaudit.audit.mechanism.drawing import Lens, Pair
+from dpaudit.audit.mechanism.session import Budget, Session
+
+GROSS = 3.0
+"""A strength that hardly any noise at all could explain."""
+_FEWEST_RUNS = 4
+_MOST_CONTENDERS = 32
+_CHAIN_RUNS = 12
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Tables that each differ from the next by one step. `link(k)` pairs table k with k + 1."""
+
+    link: Callable[[int], Pair]
+    links: int
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The pairs to search, each sequence in order of promise. A small budget leaves out the tail."""
+
+    core: Sequence[Pair]
+    """These get more runs even if the first few show nothing, as with a rare leak."""
+    others: Sequence[Pair] = ()
+    reserve: Sequence[Pair] = ()
+    """Tried only if no other pair makes the output swell, since they might exhaust memory."""
+    chains: Sequence[Chain] = ()
+    """Searched for a step at which the output changes its nature."""
+    simpler: Callable[[Pair], Iterable[Pair]] = lambda pair: ()
+    """Smaller forms of a pair, smallest first."""
+    may_overflow: bool = False
+    """Whether a pair on which the target's arithmetic overflows is a fair attack."""
+
+
+def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget) -> list[Contender]:
+    """The pairs that deserve more runs, most promising first."""
+    total = session.left(budget)
+    pairs = [*candidates.core, *candidates.others]
+    if len(pairs) == 1:
+        size, pace = session.pilot.size, session.seconds_per_run
+        return [Contender(pairs[0], lens, size, pace, features=math.ceil(size))]
+    repeatable = session.pilot.repeatable and lens is Lens.VALUES
+    allowed = total * (0.08 if repeatable and total > 20_000 else 0.15)
+    pairs = pairs[: max(2 if total >= 60 else 1, int(allowed / 2 / _FEWEST_RUNS))]
+    most = 512 if session.batched else 32 if repeatable else 256
+    count = len(pairs) + len(candidates.reserve)
+    runs = min(int(np.clip(allowed / 2 / count, _FEWEST_RUNS, most)), max(1, total // 8))
+    field = _screened(session, pairs, runs, lens, session.part(0.3, budget))
+    swollen = max(c.size for c in field) > 20 * session.pilot.size + 200
+    if not swollen and len(field) == len(candidates.core) + len(candidates.others):
+        later = list(candidates.reserve[: int(allowed / 4 / runs)])
+        chains = session.part(0.05, budget)
+        later += filter(None, (_break_in(session, chain, chains) for chain in candidates.chains))
+        field += _screened(session, later, runs, lens, session.part(0.1, budget))
+    if not candidates.may_overflow:
+        field = [contender for contender in field if not contender.overflowed] or field
+    places = int(np.clip(math.sqrt(total) / 14, 2, _MOST_CONTENDERS))
+    return _chosen(field, min(len(candidates.core), places // 3), places)
+
+
+def _screened(
+    session: Session, pairs: Sequence[Pair], runs: int, lens: Lens, budget: Budget
+) -> list[Contender]:
+    field = []
+    for pair, drawn in zip(pairs, session.compare("screening", pairs, runs, lens), strict=True):
+        field.append(Contender.screened(pair, lens, drawn))
+        if budget.deadline is not None and not session.left(budget):
+            break
+    return field
+
+
+def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:
+    """The strongest, and the core. Pairs that moved the output alike would only crowd others out."""
+    seen: set[str] = set()
+    repeated = set()
+    for contender in field:
+        signature = f"{contender.strength:.6g}"
+        if signature in seen:
+            repeated.add(contender)
+        seen.add(signature)
+    ranked = sorted(field, key=lambda c: (c in repeated, -min(c.strength, 10 * GROSS)))
+    # Gross leaks are all found at once, so they leave room for faults of other kinds.
+    gross = [contender for contender in ranked if contender.strength > GROSS]
+    surplus = gross[max(2, places // 2) :]
+    ranked = [contender for contender in ranked if contender not in surplus] + surplus
+    chosen = set(list(dict.fromkeys([*field[:core], *ranked]))[:places])
+    return [contender for contender in field if contender in chosen]
+
+
+def _break_in(session: Session, chain: Chain, budget: Budget) -> Pair | None:
+    """Narrow down, by quarters, on the step that is least like the others."""
+    seen: dict[int, Sample] = {}
+    low, high = 0, chain.links
+    while high - low > 1:
+        points = sorted({low + (high - low) * quarter // 4 for quarter in range(5)})
+        new = [point for point in points if point not in seen]
+        if session.left(budget) < 2 * _CHAIN_RUNS * len(new):
+            return None
+        links = [chain.link(min(point, chain.links - 1)) for point in new]
+        results = session.compare("screening", links, _CHAIN_RUNS, Lens.VALUES)
+        for point, drawn in zip(new, results, strict=True):
+            assert drawn.sides is not None
+            seen[point] = drawn.sides[point == chain.links]
+        odd = _oddest([seen[point] for point in points], np.diff(points))
+        low, high = points[odd : odd + 2]
+    return chain.link(low)
+
+
+def _oddest(samples: list[Sample], lengths: np.ndarray) -> int:
+    found = [contrast(step) for step in pairwise(samples)]
+    nature = [
+        np.abs(step.spread).max(initial=0) + 2 * np.abs(step.presence).max(initial=0)
+        for step in found
+    ]
+    # A total drifts at each step. Only a jump in that drift is of interest.
+    drift = np.array([step.shift.sum() for step in found])
+    usual = np.median(drift / lengths) * lengths
+    return int(np.argmax(nature + np.abs(drift - usual) / (2 + np.abs(usual))))

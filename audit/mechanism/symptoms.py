@@ -1,0 +1,146 @@
+"""What the outputs on a pair show of the noise: its scale, its shape, and what it fails to hide."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit.attacks.features import Feature, Floats, Kind, features_of, resolution
+from dpaudit.attacks.views import Sides
+
+_MOST_RUNS = 20_000
+_SIGNIFICANT = 4.0
+_MOST_RELATED = 64
+
+
+@dataclass(frozen=True)
+class Noise:
+    """One number of the output, on both tables."""
+
+    feature: Feature
+    shift: float
+    """How far the pair moves it: a lower bound on its sensitivity."""
+    scales: tuple[float, float]
+    """Mean absolute deviations. For Laplace noise this is its scale."""
+    deviation: float
+    shape: str
+    """`one-sided`, `bounded`, `Gaussian`, or empty for anything else."""
+    moved: bool
+    """Whether the shift is more than chance."""
+    rescaled: bool
+    """Whether the difference in scale is."""
+
+    @property
+    def scale(self) -> float:
+        return sum(self.scales) / 2
+
+    @property
+    def is_exact(self) -> bool:
+        return self.scale == 0
+
+    @property
+    def loss(self) -> float:
+        """The ε that Laplace noise of this scale would give for this shift."""
+        if not self.moved:
+            return 0.0
+        return math.inf if self.is_exact else abs(self.shift) / self.scale
+
+
+def noises(sides: Sides, shifts: dict[Feature, float]) -> list[Noise]:
+    """Each number that both sides have, most exposed first. `shifts` are those known exactly."""
+    found = []
+    for feature in features_of(sides):
+        values = [side.present(feature)[:_MOST_RUNS] for side in sides]
+        if feature.kind is Kind.NUMBER and min(map(len, values)) >= 2:
+            with np.errstate(all="ignore"):
+                found.append(_noise(feature, values, shifts.get(feature)))
+    return sorted(found, key=lambda noise: -noise.loss)
+
+
+def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise:
+    step = resolution(*values)
+    centres = [float(np.median(side)) for side in values]
+    centred = [side - centre for side, centre in zip(values, centres, strict=True)]
+    first, second = (float(np.abs(side).mean() * (np.ptp(side) > 2 * step)) for side in centred)
+    error = math.sqrt(1 / len(values[0]) + 1 / len(values[1]))
+    deviation = float(np.mean([side.std() for side in values]))
+    shift = float(values[0].mean() - values[1].mean()) if known is None else known
+    margin = 0.0 if known is not None else _SIGNIFICANT * deviation * error
+    ratio = abs(math.log((first + step) / (second + step)))
+    return Noise(
+        feature,
+        shift,
+        (first, second),
+        deviation,
+        _shape(np.concatenate(centred)),
+        moved=abs(shift) > margin + 2 * step,
+        rescaled=ratio > max(0.1, 1.5 * _SIGNIFICANT * error),
+    )
+
+
+def _shape(centred: Floats) -> str:
+    if len(centred) < 400 or len(np.unique(centred[:400])) < 20:
+        return ""
+    low, high = np.abs(np.quantile(centred, [0.002, 0.998]))
+    if min(low, high) < 0.3 * max(low, high):
+        return "one-sided"
+    kurtosis = np.mean(centred**4) / np.mean(centred**2) ** 2
+    if abs(kurtosis - 3) < 0.15 + 12 / math.sqrt(len(centred)):
+        return "Gaussian"
+    # An unbounded tail thins out, so its last few values lie far apart.
+    ends = np.sort(np.abs(centred))[[-12, -1]]
+    return "bounded" if kurtosis < 2.2 or ends[1] - ends[0] < 0.1 * np.abs(centred).mean() else ""
+
+
+def one_sided_feature(sides: Sides, suspects: tuple[Feature, ...]) -> Feature | None:
+    """A part of the output, or a label, that one table gives and the other never does."""
+    # Labels and tallies that are merely rare differ by chance, so each must be seen often.
+    for feature in (*suspects[:4], *features_of(sides)):
+        often = 8 if feature in suspects[:4] else max(8, sides[0].runs // 4)
+        often = min(often, sides[0].runs)
+        values = [side.present(feature) for side in sides]
+        if min(map(len, values)) == 0 and max(map(len, values)) >= often:
+            return feature
+        if feature.kind in (Kind.LABEL, Kind.LENGTH) and _has_own_value(
+            values, often, feature.kind
+        ):
+            return feature
+    return None
+
+
+def _has_own_value(values: list[Floats], often: int, kind: Kind) -> bool:
+    if kind is Kind.LENGTH:
+        return (
+            all(len(side) and not np.ptp(side) for side in values) and values[0][0] != values[1][0]
+        )
+    for own, other in (values, values[::-1]):
+        counts = np.unique(own[~np.isin(own, other)], return_counts=True)[1]
+        if counts.max(initial=0) >= often:
+            return True
+    return False
+
+
+def is_constant(sides: Sides) -> bool:
+    """Whether every call on a table gave the same output."""
+    return all(
+        side.runs > 1 and side.take(slice(1, None)).same_as(side.take(slice(-1))) for side in sides
+    )
+
+
+def cancelling_features(sides: Sides, found: list[Noise]) -> list[Feature]:
+    """Noisy numbers of which some combination has no noise left, and differs between the sides."""
+    features = [noise.feature for noise in found if min(noise.scales) > 0][:_MOST_RELATED]
+    values = [side.take(slice(_MOST_RUNS)).matrix(features) for side in sides]
+    values = [side[:, ~np.isnan(side).any(axis=0)] for side in values]
+    if len(features) < 2 or min(side.shape[1] for side in values) < 4 * len(features):
+        return []
+    scale = values[0].std(axis=1, keepdims=True)
+    if not (np.isfinite(scale).all() and scale.all()):
+        return []
+    first, second = (side / scale for side in values)
+    variances, directions = np.linalg.eigh(np.cov(first) + np.cov(second))
+    quiet = directions[:, variances < 1e-9]
+    exposed = np.abs(quiet @ (quiet.T @ (first.mean(axis=1) - second.mean(axis=1))))
+    if exposed.max(initial=0) < 1e-3:
+        return []
+    return [f for f, weight in zip(features, exposed, strict=True) if weight > 0.01 * exposed.max()]
