@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import audits, calibrate, ledger, options, risk
+from dpaudit.audit.cli import audits, calibrate, ledger, options, replay, risk
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.jobs import JOBS
 from dpaudit.audit.render.wording import printable
@@ -24,6 +24,7 @@ for _name, _job in JOBS.items():
     app.command(_name)(audits.command_for(_name, _job))
 app.command()(audits.run)
 app.command()(audits.show)
+app.command()(replay.replay)
 app.command()(risk.risk)
 app.command()(calibrate.calibrate)
 app.add_typer(ledger.app, name="ledger")

@@ -1,8 +1,10 @@
 """Each audit as a description in files and flags, for the command line and for suites."""
 
 from dpaudit.audit.jobs.job import Job
+from dpaudit.audit.jobs.mechanism import MechanismJob
 from dpaudit.audit.jobs.scores import ScoresJob
 
 JOBS: dict[str, type[Job]] = {
+    "mechanism": MechanismJob,
     "scores": ScoresJob,
 }

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from dpaudit.audit.external import CommandTarget as CommandTarget
     from dpaudit.audit.ledger import BudgetExceededError as BudgetExceededError
     from dpaudit.audit.ledger import Ledger as Ledger
+    from dpaudit.audit.mechanism.audit import audit_mechanism as audit_mechanism
+    from dpaudit.audit.mechanism.replaying import replay as replay
     from dpaudit.audit.report import Cause as Cause
     from dpaudit.audit.report import Finding as Finding
     from dpaudit.audit.report import Measurement as Measurement
@@ -41,6 +43,8 @@ _HOMES = {
     "TargetError": "audit.errors",
     "Verdict": "audit.report",
     "assess_risk": "audit.risk",
+    "audit_mechanism": "audit.mechanism.audit",
+    "replay": "audit.mechanism.replaying",
     "audit_scores": "audit.scores",
     "CommandTarget": "audit.external",
     "SuiteReport": "audit.suite.report",
