@@ -192,3 +192,5 @@ def _notes(evidence: Scores, report: Report, advantage: float) -> Iterator[str]:
         yield "The bound rests on the count of right guesses. The intervals only describe."
     if report.verdict is Verdict.INCONCLUSIVE:
         yield "This claim needs more scores: ten times as many add about 2.3 to the ceiling."
+        if evidence.design is Design.ONE_RUN and report.delta > (1 - report.confidence) / 100:
+            yield "One run says little at so large a δ, which may be the chance of revealing all."

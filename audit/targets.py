@@ -23,8 +23,7 @@ from dpaudit.audit.sources import import_root, is_users
 Target = Callable[..., Any]
 _FORMS = "Give FILE.py:NAME or package.module:NAME."
 _SHOWN_FRAMES = 4
-_loaded_with_last_file: set[str] = set()
-_added_folders: set[str] = set()
+_undo_last_file: list[Callable[[], None]] = []
 
 
 def load_target(reference: str) -> Target:
@@ -110,19 +109,23 @@ def _load_file(file: Path) -> ModuleType:
         raise InputError(f"{file} is not a Python file. {_FORMS}")
     file = file.absolute()
     root = import_root(file)
-    # Two targets may each have a `utils.py` beside them.
-    for name in _loaded_with_last_file:
-        sys.modules.pop(name, None)
-    _loaded_with_last_file.clear()
-    sys.path[:] = [folder for folder in sys.path if folder not in _added_folders]
-    _added_folders.clear()
-    before = set(sys.modules)
-    try:
-        with _importing(str(file), [file.parent, root]):
-            return _execute(file, root)
-    finally:
-        new = set(sys.modules) - before
-        _loaded_with_last_file.update(name for name in new if is_users(sys.modules[name]))
+    while _undo_last_file:
+        _undo_last_file.pop()()
+    folders = [file.parent, root]
+    added = {str(folder) for folder in folders} - set(sys.path)
+    _undo_last_file.append(partial(_forget, folders, added, set(sys.modules)))
+    with _importing(str(file), folders):
+        return _execute(file, root)
+
+
+def _forget(folders: list[Path], added: set[str], known: set[str]) -> None:
+    """Drop what one target imported from beside it: the next may have its own `utils.py`."""
+    sys.path[:] = [folder for folder in sys.path if folder not in added]
+    for name in set(sys.modules) - known:
+        if is_users(module := sys.modules[name]):
+            top, file = name.partition(".")[0], Path(str(module.__file__))
+            if any(file == f / f"{top}.py" or file.is_relative_to(f / top) for f in folders):
+                del sys.modules[name]
 
 
 def _execute(file: Path, root: Path) -> ModuleType:
@@ -177,7 +180,6 @@ def _importing(what: str, folders: list[Path]) -> Iterator[None]:
                 sys.path.remove(folder)
             if folder not in sys.path:
                 sys.path.append(folder)
-                _added_folders.add(folder)
 
 
 def _offer(module: ModuleType, name: str) -> str:

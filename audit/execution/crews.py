@@ -10,17 +10,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dpaudit.audit.errors import AuditError, InputError, TargetError
+from dpaudit.audit.execution import relay, worker
 from dpaudit.audit.execution.shipping import Parcel
-from dpaudit.audit.execution.worker import Reply, perform, start_local
+from dpaudit.audit.execution.worker import Reply
 
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-_ATTEMPTS = 4
 _SECONDS_TO_CONNECT = 5
 _SECONDS_WITHOUT_WORKERS = 30
-_KEEPS_DYING = (
-    "A worker died each time that it ran the target. That is no output, so there is no verdict. "
-    "Look for a crash, a call of os._exit or a lack of memory."
-)
 
 
 class Crew(Protocol):
@@ -60,7 +55,7 @@ class LocalCrew:
         return ticket
 
     def collect(self, ticket: _Ticket) -> Reply:
-        for _ in range(_ATTEMPTS):
+        for _ in range(worker.ATTEMPTS):
             try:
                 reply = ticket.future.result()
             except BrokenExecutor:
@@ -68,7 +63,7 @@ class LocalCrew:
             else:
                 del self._open[id(ticket)]
                 return reply
-        raise TargetError(_KEEPS_DYING)
+        raise TargetError(worker.KEEPS_DYING)
 
     def cancel(self, ticket: _Ticket) -> None:
         # Cancelling the future itself can race with the executor's own thread.
@@ -82,15 +77,15 @@ class LocalCrew:
 
         return ProcessPoolExecutor(
             self.size,
-            initializer=start_local,
+            initializer=worker.start,
             initargs=(self._parcel, os.getpid()),
-            env=_ONE_THREAD,
+            env=worker.ONE_THREAD,
         )
 
     def _send(self, call: bytes | None) -> "Future[Reply]":
         future: Future[Reply] = Future()
         try:
-            future = self._executor.submit(perform, "local", call)
+            future = self._executor.submit(worker.perform, call)
         except BrokenExecutor as error:
             future.set_exception(error)
         return future
@@ -111,7 +106,7 @@ class ClusterCrew:
         self._address = address
         self._client = connect(address)
         self._name = secrets.token_hex(8)
-        self.size = max(len(self._client.nthreads()), 1)
+        self.size = max(sum(self._client.nthreads().values()), 1)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # A task and not scattered data, so that it survives the worker that holds it.
@@ -119,7 +114,7 @@ class ClusterCrew:
 
     def submit(self, call: bytes | None) -> Any:
         try:
-            return self._client.submit(perform, self._name, call, self._parcel, pure=False)
+            return self._client.submit(relay.relay, self._name, call, self._parcel, pure=False)
         except Exception as error:
             raise self._lost(error) from error
 
@@ -135,7 +130,7 @@ class ClusterCrew:
                 if ticket.done() or self._client.nthreads():
                     staffed = time.monotonic()
         except KilledWorker as error:
-            raise TargetError(_KEEPS_DYING) from error
+            raise TargetError(worker.KEEPS_DYING) from error
         except Exception as error:
             raise self._lost(error) from error
         raise AuditError(
@@ -147,6 +142,8 @@ class ClusterCrew:
         ticket.release()
 
     def close(self) -> None:
+        with suppress(Exception):
+            self._client.run(relay.dismiss, self._name, callback_timeout=_SECONDS_TO_CONNECT)
         with suppress(Exception):
             self._client.close(timeout=_SECONDS_TO_CONNECT)
 

@@ -37,7 +37,7 @@ class Parcel:
 
     def open(self) -> Any:
         """The object, in a worker."""
-        _SourceFinder.install(self.sources)
+        sys.meta_path.insert(0, _SourceFinder(self.sources))
         try:
             value, module_data = pickle.loads(self.by_import)
             for name, data in module_data.items():
@@ -135,15 +135,6 @@ class _SourceFinder(MetaPathFinder, Loader):
             for height in range(1, name.count(".") + 1)
             if not file.endswith("__init__.py") and height <= len(Path(file).parents)
         }
-
-    @classmethod
-    def install(cls, sources: Sources) -> None:
-        """Replace the last parcel's modules, since a cluster's workers outlive an audit."""
-        for old in [finder for finder in sys.meta_path if isinstance(finder, cls)]:
-            sys.meta_path.remove(old)
-            for name in [*old._sources, *old._packages]:
-                sys.modules.pop(name, None)
-        sys.meta_path.insert(0, cls(sources))
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import cloudpickle
@@ -18,10 +19,13 @@ from dpaudit.audit.errors import AuditError
 from dpaudit.audit.execution.shipping import Parcel
 from dpaudit.audit.targets import failure
 
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ATTEMPTS = 3
+KEEPS_DYING = (
+    "A worker died each time that it ran the target. That is no output, so there is no verdict. "
+    "Look for a crash, a call of os._exit or a lack of memory."
+)
 _SECONDS_BETWEEN_PARENT_CHECKS = 0.5
-# The global generators belong to the process, so a worker's threads must take turns.
-_turn = threading.Lock()
-_opened: dict[str, Any] = {}
 _parcels: list[Parcel] = []
 
 
@@ -34,8 +38,8 @@ class Reply:
     error: AuditError | None = None
 
 
-def start_local(parcel: Parcel, parent: int) -> None:
-    """Set up a worker on this machine. It ends with its parent, even a killed one."""
+def start(parcel: Parcel, parent: int) -> None:
+    """Set up a worker. It ends with its parent, even a killed one."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _parcels.append(parcel)
 
@@ -47,23 +51,22 @@ def start_local(parcel: Parcel, parent: int) -> None:
     threading.Thread(target=follow, daemon=True).start()
 
 
-def perform(pool: str, call: bytes | None, parcel: Parcel | None = None) -> Reply:
+def perform(call: bytes | None) -> Reply:
     """Run one pickled `(function, task)`. With none, only get ready."""
-    with _turn:
-        try:
-            shared = _shared(pool, parcel or _parcels[0])
-            if call is None:
-                return Reply()
-            function, task = pickle.loads(call)
-            started = time.perf_counter()
-            result = function(shared, task)
-            return Reply(time.perf_counter() - started, cloudpickle.dumps(result))
-        except AuditError as error:
-            return Reply(error=error)
-        except (Exception, SystemExit) as error:
-            return Reply(error=AuditError(f"A worker failed with {failure(error)}"))
-        finally:
-            sys.stdout.flush()
+    try:
+        shared = _shared()
+        if call is None:
+            return Reply()
+        function, task = pickle.loads(call)
+        started = time.perf_counter()
+        result = function(shared, task)
+        return Reply(time.perf_counter() - started, cloudpickle.dumps(result))
+    except AuditError as error:
+        return Reply(error=error)
+    except (Exception, SystemExit) as error:
+        return Reply(error=AuditError(f"A worker failed with {failure(error)}"))
+    finally:
+        sys.stdout.flush()
 
 
 @contextmanager
@@ -81,14 +84,11 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def _shared(pool: str, parcel: Parcel) -> Any:
-    if pool not in _opened:
-        _opened.clear()
-        shared, rehearse = parcel.open()
-        if rehearse is not None:
-            rehearse(shared)
-        threadpool_limits(1)
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)
-        _opened[pool] = shared
-    return _opened[pool]
+@cache
+def _shared() -> Any:
+    shared, rehearse = _parcels[0].open()
+    if rehearse is not None:
+        rehearse(shared)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    return shared

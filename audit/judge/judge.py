@@ -132,7 +132,7 @@ class Judge:
 
         `observed` holds the figures of an observational design, which gets no verdict.
         `complete=False` says that a test which the claim needs could not be run, so that the
-        audit can refute but not clear.
+        audit can refute but not clear. That holds also where it could not even find the claim.
         """
         rulings = sorted(self._strongest.values(), key=_strength, reverse=True)
         if rulings and rulings[0].refuted and not self._findings:
@@ -142,7 +142,8 @@ class Judge:
                 "An attack did better than the claim allows.",
                 "Check the sensitivity, the noise and the accounting.",
             )
-        judged = self.claim is not None and (observed is None or bool(rulings))
+        has_claim = self.claim is not None or not complete
+        judged = has_claim and (observed is None or bool(rulings))
         return Report(
             audit=audit,
             verdict=self._verdict(complete) if judged else None,

@@ -138,14 +138,23 @@ def _present(column: Texts) -> Texts:
 
 
 def _undecorated(cells: Texts) -> Texts:
-    if not pc.any(pc.match_substring_regex(cells, r"[^-\d.,eE]")).as_py():
+    if not pc.any(pc.match_substring_regex(cells, r"[^-\d.,eE]|-$")).as_py():
         return cells
-    cells = pc.replace_substring(cells, "−", "-")
+    cells = pc.replace_substring(_narrow(cells), "−", "-")
+    cells = pc.replace_substring_regex(cells, r"^([\d.,]+)-$", r"-\1")
     cells = pc.replace_substring_regex(cells, r"^\(([^-].*)\)$", r"-\1")
     cells = pc.replace_substring_regex(cells, r"^-[$€£¥]", "-")
     cells = pc.replace_substring_regex(cells, _DECORATION, "")
     for _ in range(2):  # Neighbouring matches overlap.
         cells = pc.replace_substring_regex(cells, _GROUP_GAP, r"\1\2")
+    return cells
+
+
+def _narrow(cells: Texts) -> Texts:
+    """East Asian keyboards type digits at full width."""
+    if pc.any(pc.match_substring_regex(cells, "[０-９]")).as_py():
+        for narrow in "0123456789.,-+":
+            cells = pc.replace_substring(cells, chr(ord(narrow) + 0xFEE0), narrow)
     return cells
 
 

@@ -53,7 +53,10 @@ def _rows(content: bytes, delimiter: str, *, strict: bool = False) -> Iterator[R
 
     def each_line() -> Iterator[str]:
         nonlocal ended
-        yield from (line.removeprefix("# ") for line in lines) if delimiter == " " else lines
+        for line in lines:
+            if delimiter == " ":
+                line = line.removeprefix("# ")
+            yield "\n" if delimiter == _NO_DELIMITER and line.isspace() else line
         ended = True
 
     number = 0
@@ -113,6 +116,8 @@ def _is_spaced_numbers(lines: Sequence[str]) -> bool:
 def _read_quickly(content: bytes, delimiter: str, header: Header) -> Sheet:
     """Arrow's reader, for a large file whose quotes and rows are regular."""
     if content.count(b'"') % 2 or f'{delimiter} "'.encode() in content:
+        raise pa.ArrowInvalid
+    if len(header.names) == 1 and re.search(rb"\n[ \t\r]*\n[^\r\n]|\n[ \t]+\r?\n", content):
         raise pa.ArrowInvalid
     names = [str(column) for column in range(len(header.names))]
     table = pyarrow.csv.read_csv(

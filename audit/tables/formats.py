@@ -73,7 +73,9 @@ def read_json(content: bytes) -> Sheet:
     names = list(dict.fromkeys(name for record in records for name in record))
     limits.check(len(names), limits.COLUMNS, "columns")
     limits.check(len(names) * len(records), limits.CELLS, "cells")
-    columns = [_json_column([record.get(name) for record in records]) for name in names]
+    columns = [
+        pa.array([_text(one.get(name)) for one in records], pa.large_string()) for name in names
+    ]
     numbers = [number for number, _ in numbered]
     return Sheet(names, columns, numbers.__getitem__, has_header=isinstance(numbered[0][1], dict))
 
@@ -213,9 +215,3 @@ def _flattened(value: Any, name: str, row: int, depth: int) -> Iterator[tuple[st
         yield from _flattened(
             part, f"{name}{joint}{tidy(key)}" if name else tidy(key), row, depth + 1
         )
-
-
-def _json_column(values: list[Any]) -> Any:
-    if {type(value) for value in values} <= {str, type(None)}:
-        return pd.Series(values)
-    return pa.array(list(map(_text, values)), pa.large_string())

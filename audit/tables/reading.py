@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.tables import cells, formats, limits
 from dpaudit.audit.tables.delimited import read_delimited
+from dpaudit.audit.tables.extras import only_records
 from dpaudit.audit.tables.sheet import Sheet, tidy
 from dpaudit.audit.tables.table import Table, complaint, find_column
 from dpaudit.audit.text import as_utf8
@@ -34,11 +33,12 @@ def read_table(path: str | Path, columns: Sequence[str] | None = None) -> Table:
     With `columns`, the table has just those, in that order and spelled as they were asked for.
     """
     path, wanted = Path(path).expanduser(), list(dict.fromkeys(columns or ()))
-    sheet = _without_repeated_headers(_read_sheet(path, wanted))
+    sheet = _read_sheet(path, wanted)
     if not sheet.columns or len(sheet.columns[0]) == 0:
         raise InputError(f"{path} has no rows below its header. Give at least one record.")
     texts = [column for column in sheet.columns if not isinstance(column, pd.Series)]
     mark = cells.decimal_mark(texts[:_COLUMNS_SAMPLED], sheet.delimiter)
+    sheet = only_records(sheet, mark)
     table = Table(pd.DataFrame(), path, sheet.row_number)
     typed, warnings = {}, [f"{path}: {warning}" for warning in sheet.warnings]
     for name, column in _chosen(path, sheet, wanted):
@@ -103,30 +103,18 @@ def _parse(content: bytes, path: Path, wanted: Sequence[str]) -> Sheet:
             "it is neither text in a known encoding nor Parquet, xlsx, npy or npz. "
             "Save it as CSV in UTF-8."
         )
-    content = text
+    content = _unfenced(text)
     named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
     if named_json or re.match(rb'\s*(\[\s*)?\{\s*"', content):
         return formats.read_json(content)
     return read_delimited(content, wanted)
 
 
-def _without_repeated_headers(sheet: Sheet) -> Sheet:
-    """Files that were joined with `cat` have the header again in their midst."""
-    if len(sheet.columns) < 2 or not sheet.has_header or sheet.delimiter is None:
-        return sheet
-    repeats = np.ones(len(sheet.columns[0]), dtype=bool)
-    for name, column in zip(sheet.names, sheet.columns, strict=True):
-        repeats &= np.asarray(pc.equal(column, name))
-        if not repeats.any():
-            return sheet
-    if any(name.isdigit() for name in sheet.names):
-        return sheet
-    kept = np.flatnonzero(~repeats)
-    return replace(
-        sheet,
-        columns=[column.take(pa.array(kept)) for column in sheet.columns],
-        row_number=lambda index: sheet.row_number(int(kept[index])),
-    )
+def _unfenced(content: bytes) -> bytes:
+    """Text copied from a Markdown page, without the fence but with its line numbers."""
+    if fence := re.match(rb"```\w*", content):
+        return content[fence.end() :].rstrip().removesuffix(b"```")
+    return content
 
 
 def _chosen(path: Path, sheet: Sheet, wanted: Sequence[str]) -> Iterator[tuple[str, cells.Texts]]:

@@ -98,6 +98,8 @@ def sheet_of_rows(header: Header, rows: Iterable[Row], delimiter: str | None) ->
             f"{len(short):,} rows are short of cells, the first at row {short[0]}. "
             "Those cells count as missing."
         )
+    if width == 1 and numbers and (gaps := numbers[-1] - numbers[0] + 1 - len(numbers)):
+        sheet.warnings.append(f"{gaps:,} empty rows were skipped. They may be missing values.")
     return sheet
 
 
