@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from dpaudit.audit.ledger import Ledger as Ledger
     from dpaudit.audit.mechanism.audit import audit_mechanism as audit_mechanism
     from dpaudit.audit.mechanism.replaying import replay as replay
+    from dpaudit.audit.model.finished import audit_finished_model as audit_finished_model
+    from dpaudit.audit.model.function import audit_model as audit_model
+    from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
     from dpaudit.audit.report import Cause as Cause
     from dpaudit.audit.report import Finding as Finding
     from dpaudit.audit.report import Measurement as Measurement
@@ -45,6 +48,9 @@ _HOMES = {
     "assess_risk": "audit.risk",
     "audit_mechanism": "audit.mechanism.audit",
     "replay": "audit.mechanism.replaying",
+    "audit_finished_model": "audit.model.finished",
+    "audit_model": "audit.model.function",
+    "audit_predictions": "audit.model.predictions",
     "audit_scores": "audit.scores",
     "CommandTarget": "audit.external",
     "SuiteReport": "audit.suite.report",

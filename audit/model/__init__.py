@@ -1,0 +1,1 @@
+"""Audits of trained models: a training function, a finished model, or only its predictions."""

@@ -1,0 +1,173 @@
+"""The audit of a training function."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.audit import provenance
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.evidence import Design
+from dpaudit.audit.execution import open_pool
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.model import explain, risk
+from dpaudit.audit.model.games import Bounds, design_games
+from dpaudit.audit.model.querying import no_better_than_guessing
+from dpaudit.audit.model.records import Records, as_records
+from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
+from dpaudit.audit.model.trainer import Trainer, rehearse, trial
+from dpaudit.audit.model.verdict import Contest
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.report import Report
+from dpaudit.audit.targets import bind
+
+
+def audit_model(
+    train: Callable[..., Any],
+    data: Any,
+    claim: Claim | None = None,
+    *,
+    label: str | None = None,
+    group: Any = None,
+    arguments: Mapping[str, Any] | None = None,
+    shadows: int = 32,
+    runs: int = 96,
+    design: str | None = None,
+    bounds: tuple[float, float] | None = None,
+    keep_seeds: bool = False,
+    cache: str | Path | None = None,
+    risk_table: str | Path | None = None,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Measure what a training function leaks about real records, and test its claim with canaries.
+
+    Args:
+        train: `train(x, y)` on NumPy arrays. It returns a torch module, or anything with
+            `predict_proba` or `predict`.
+        data: A DataFrame, with `label` naming its column to predict, or a pair `(x, y)`.
+        claim: Without one, the report has risk figures and no verdict.
+        group: A column, or one value per row, by which to report leakage and accuracy.
+        arguments: Further keyword arguments of `train`.
+        shadows: How many models to train on random halves, for the risk figures.
+        runs: The most models to train with canaries, search included.
+        design: `one-run` judges a single run with many canaries, and `independent` many runs with
+            one. By default the search chooses, and may pool many runs of many canaries.
+        bounds: The range of feature values that the claim covers. Without it, any finite value.
+        keep_seeds: Leave the seeds that `train` sets as they are, where each run would get others.
+        cache: A folder in which to keep the shadow models' outputs.
+        risk_table: A CSV file to which each row's risk is written.
+    """
+    judge = Judge(claim, confidence=confidence, seed=seed)
+    records = as_records(data, label, group)
+    pairs, chosen = checked_pairs(shadows), checked_game(claim, runs, design, bounds, records)
+    risk.check_writable(risk_table)
+    trainer = Trainer(bind(train, arguments), records, judge.seed, keep_seeds)
+    contest = None
+    with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
+        progress("Training on the whole table", 0, None)
+        first = trial(trainer, 0)
+        task, store = first.task, open_cache(cache, trainer, first)
+        found = train_shadows(pool, trainer, task, pairs, store, progress)
+        if claim is not None:
+            second = trial(trainer, 1)
+            same = np.array_equal(first.fit.margin, second.fit.margin)
+            habits = explain.Habits(same, bool(first.seeds & second.seeds))
+            contest = Contest(pool, trainer, judge, progress, runs, chosen)
+            replace_one = claim.neighbours == "replace"
+            contest.hold(design_games(trainer, task, replace_one=replace_one, bounds=bounds))
+            explain.accuse(contest, habits, bounds)
+
+    classification = task.classes is not None
+    figures = risk.describe(
+        *risk.attack_shadows(found, classification=classification),
+        records.partitions(classification=classification),
+        measure=task.measure,
+        curve=claim and claim.curve,
+        level=judge.level(1),
+    )
+    risk.save(risk.exposure_by_record(found, records.positions, figures), risk_table)
+    warnings = [*records.warnings, *found.warnings, *figures.warnings]
+    warnings += no_better_than_guessing(task, records.y, first.fit.utility)
+    notes = [
+        f"The AUC and the tables describe real records, in {2 * len(found.pairs)} shadow models "
+        "that each trained on half of the rows.",
+        *records.notes,
+        *found.notes,
+        *pool.notes,
+    ]
+    played = contest.played if contest else []
+    return judge.report(
+        "model",
+        runs=2 * pairs + (contest.runs if contest else 0),
+        auc=figures.auc,
+        complete=contest is None or explain.is_complete(contest, habits),
+        warnings=[*(explain.cautions(contest, habits) if contest else ()), *warnings],
+        notes=[*(explain.notes(contest) if contest else ()), *notes],
+        untested=[*(contest.untested if contest else ()), *_untested(claim, bounds)],
+        details={
+            **figures.details,
+            "shadows": {"models": 2 * len(found.pairs), "cached": 2 * pairs - found.trained},
+            "canaries": [one.details() for one in played],
+        },
+        grids=figures.grids,
+        plots=[*(one.plot() for one in played), *figures.plots],
+        provenance=provenance.record(
+            target=trainer.train,
+            data=[records.x, records.y],
+            shadows=shadows,
+            runs=runs,
+            design=design,
+            bounds=bounds,
+            keep_seeds=keep_seeds,
+        ),
+    )
+
+
+def checked_game(
+    claim: Claim | None, runs: int, design: str | None, bounds: Bounds, records: Records
+) -> Design | None:
+    """Refuse settings under which canaries would not test the claim as it is meant."""
+    if not isinstance(runs, Integral) or runs < 1:
+        raise InputError(f"runs must be a whole number of at least 1, but is {runs!r}.")
+    if design not in (None, Design.ONE_RUN, Design.INDEPENDENT):
+        raise InputError(f"Unknown design {design!r}. Choose one-run or independent.")
+    if claim is not None and claim.neighbours not in ("add-remove", "replace"):
+        raise InputError(
+            f"A model trains on records, so {claim.neighbours} neighbours do not apply. "
+            "Use add-remove or replace."
+        )
+    if claim is not None and claim.dpsgd is not None and claim.neighbours == "replace":
+        raise InputError(
+            "The DP-SGD curve holds for adding or removing a record, and correct training may "
+            "exceed it when one is replaced. Use add-remove neighbours, or claim an ε."
+        )
+    if bounds is not None:
+        if len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:
+            raise InputError(f"The bounds are {bounds!r}. Give two finite numbers, lower first.")
+        if outside := int(np.sum((records.x < bounds[0]) | (records.x > bounds[1]))):
+            raise InputError(
+                f"{outside:,} feature values lie outside the bounds. Give bounds that hold for "
+                "every feature, or scale the data."
+            )
+    return None if design is None else Design(design)
+
+
+def _untested(claim: Claim | None, bounds: Bounds) -> Iterator[str]:
+    yield "Attacks on the model's weights, or on anything that training saves or logs."
+    if claim is None:
+        yield "The worst case. Give --epsilon to plant canaries and test a claim."
+        return
+    yield "Small faults, which a final model rarely shows. `dpaudit training` tests each step."
+    yield "Records with missing values or a new class, floating-point attacks and timing."
+    if bounds is not None:
+        yield "Feature values outside the bounds."
+    if claim.unit is not None:
+        yield "People with several rows: each canary was a person with one."

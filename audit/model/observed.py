@@ -1,0 +1,147 @@
+"""The report on one given model, whose members and non-members nobody chose by coins."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dpaudit.attacks.blind import Blind
+from dpaudit.attacks.membership import Mask
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.model import risk
+from dpaudit.audit.model.records import Partition
+from dpaudit.audit.report import Report
+
+# By chance, a blind attack passes this about once in 400 audits.
+_BLIND_SIGMAS = 3.0
+_REVERSED_AUC = 0.45
+
+
+@dataclass(eq=False)
+class Observation:
+    """Members and non-members in one list, and what is known of each.
+
+    Attributes:
+        positions: Each record's row in the data that it came from.
+    """
+
+    member: Mask
+    positions: NDArray[np.intp]
+    scores: Mapping[str, NDArray[np.floating]]
+    utility: NDArray[np.floating] | None = None
+    partitions: Sequence[Partition] = ()
+    measure: str = "accuracy"
+    blind: Blind | None = None
+    shadows: int = 0
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def side(self, member: bool) -> risk.Side:
+        rows = np.flatnonzero(self.member == member)
+        scores = {attack: values[None, rows] for attack, values in self.scores.items()}
+        return risk.Side(rows, scores, None if self.utility is None else self.utility[rows])
+
+
+def joined(members: Any, non_members: Any) -> tuple[Any, Mask]:
+    """Two tables or arrays as one, and which rows are members."""
+    if isinstance(members, pd.DataFrame) and isinstance(non_members, pd.DataFrame):
+        if differing := set(members.columns) ^ set(non_members.columns):
+            raise InputError(
+                "Members and non-members need the same columns, but only one side has: "
+                f"{', '.join(sorted(map(str, differing)))}."
+            )
+        both: Any = pd.concat([members, non_members], ignore_index=True)
+    else:
+        members, non_members = (
+            np.asarray(side.toarray() if hasattr(side, "toarray") else side)
+            for side in (members, non_members)
+        )
+        if members.shape[1:] != non_members.shape[1:] or 0 in (members.ndim, non_members.ndim):
+            raise InputError(
+                f"Members have shape {members.shape} and non-members {non_members.shape}. "
+                "Give both in the same form."
+            )
+        both = np.concatenate([members, non_members])
+    if min(len(members), len(non_members)) == 0:
+        raise InputError("An attack needs both members and non-members, but one side has no rows.")
+    return both, np.arange(len(both)) < len(members)
+
+
+def rows_within_sides(member: Mask) -> NDArray[np.intp]:
+    """Each record's row in its own table, where the members come first."""
+    return np.asarray(np.arange(len(member)) - np.where(member, 0, member.sum()))
+
+
+def without_overlap(table: pd.DataFrame, member: Mask, warnings: list[str]) -> Mask:
+    """The rows to keep. A non-member that is also a member would make the model look safer.
+
+    With few possible values, different people have equal rows. That shows as repeats among the
+    members themselves, and then all rows stay.
+    """
+    keys = pd.util.hash_pandas_object(table, index=False).to_numpy()
+    shared = np.isin(keys, keys[member]) & ~member
+    if not shared.any():
+        return np.ones(len(member), dtype=bool)
+    others = int(np.sum(~member))
+    by_chance = others * float(pd.Series(keys[member]).duplicated(keep=False).mean())
+    same_table = np.array_equal(keys[member], keys[~member]) and len(set(keys)) > 1
+    natural = shared.sum() <= by_chance + 4 * np.sqrt(2 * by_chance * (1 - by_chance / others))
+    if same_table or (shared.sum() == others and not natural):
+        raise InputError(
+            "Every non-member is also among the members. Give records that the model was not "
+            "trained on."
+        )
+    count = f"{shared.sum():,} of {others:,} non-members are equal to a member"
+    if natural:
+        warnings.append(f"{count}. Members repeat about as often, so they count as other people.")
+        return np.ones(len(member), dtype=bool)
+    warnings.append(f"{count}, so the two sets overlap. Those non-members were left out.")
+    return np.asarray(~shared)
+
+
+def report_on(
+    seen: Observation, judge: Judge, risk_table: str | Path | None, provenance: Mapping[str, Any]
+) -> Report:
+    """Risk figures, and no verdict."""
+    members, non_members = seen.side(True), seen.side(False)
+    figures = risk.describe(
+        members,
+        non_members,
+        seen.partitions,
+        measure=seen.measure,
+        curve=judge.claim and judge.claim.curve,
+        level=judge.level(1),
+    )
+    by_row = risk.exposure_by_member(members, non_members, seen.positions[seen.member], figures)
+    risk.save(by_row, risk_table)
+    warnings = [*seen.warnings, *figures.warnings]
+    if seen.blind and seen.blind.sigmas > _BLIND_SIGMAS:
+        warnings.insert(
+            0,
+            f"Members and non-members can be told apart without the model (AUC "
+            f"{seen.blind.auc:.3f}), so the attacks may measure that difference and not a leak. "
+            "Draw both at random from the same data.",
+        )
+    if figures.auc < _REVERSED_AUC:
+        warnings.append("The model fits non-members better. Check that the two are not swapped.")
+    untested = ["Any claim of ε: for a verdict, audit the training function."]
+    if not seen.shadows:
+        untested.append("Attacks with shadow models, which are often far stronger at a low FPR.")
+    return judge.report(
+        "model",
+        runs=1 + seen.shadows,
+        auc=figures.auc,
+        observed=(),
+        warnings=warnings,
+        notes=seen.notes,
+        untested=untested,
+        details={**figures.details, "blind_auc": seen.blind and seen.blind.auc},
+        grids=figures.grids,
+        plots=figures.plots,
+        provenance=provenance,
+    )

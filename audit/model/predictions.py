@@ -1,0 +1,229 @@
+"""The audit of a model of which only the predictions are at hand."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import special
+
+from dpaudit.attacks import blind, signals
+from dpaudit.attacks.membership import Mask
+from dpaudit.attacks.signals import Floats
+from dpaudit.audit import provenance
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.model import observed, records, risk
+from dpaudit.audit.model.observed import Observation
+from dpaudit.audit.model.querying import Task, no_better_than_guessing
+from dpaudit.audit.report import Report
+
+OUTPUTS = ("probabilities", "logits", "values", "losses")
+
+
+def audit_predictions(
+    members: Any,
+    non_members: Any,
+    claim: Claim | None = None,
+    *,
+    label: str | None = None,
+    group: Any = None,
+    outputs: str | None = None,
+    risk_table: str | Path | None = None,
+    confidence: float = 0.95,
+    seed: int | None = None,
+) -> Report:
+    """Measure what a model's predictions leak about its members. There is no verdict on a claim.
+
+    Args:
+        members: A DataFrame or array with a column per class, or one column. Labels are optional:
+            the column `label`, or the second of a pair `(predictions, y)`.
+        non_members: The same, for records that the model never saw.
+        claim: Its curve is drawn beside the attacks.
+        group: A column, or a pair of arrays, by which to report leakage and accuracy.
+        outputs: `probabilities`, `logits` (or log-probabilities), `values` of a regression, or
+            `losses`. By default the numbers show which.
+        risk_table: A CSV file to which each member's risk is written.
+    """
+    judge = Judge(claim, confidence=confidence, seed=0 if seed is None else seed)
+    if outputs is not None and outputs not in OUTPUTS:
+        raise InputError(f"Unknown outputs {outputs!r}. Choose from: {', '.join(OUTPUTS)}.")
+    risk.check_writable(risk_table)
+    table, labels, member = _joined(members, non_members, label)
+    groups = None
+    if isinstance(group, str):
+        groups = labels if group == label else records.column_of(table, group)
+    elif group is not None:
+        both = records.joined_groups(group)
+        groups = records.one_per_row(both, len(member)).rename(both.name)
+
+    rows, warnings = observed.rows_within_sides(member), list[str]()
+    predictions = _prediction_columns(
+        table.drop(columns=[group] * isinstance(group, str), errors="ignore")
+    )
+    _refuse_gaps(predictions.isna().any(axis=1).to_numpy(), "prediction or loss", member, rows)
+    if labels is not None:
+        _refuse_gaps(labels.isna().to_numpy(), "label", member, rows)
+    kept = observed.without_overlap(table.assign(_label=labels), member, warnings)
+    labels, groups = (None if known is None else known[kept] for known in (labels, groups))
+
+    seen = Observation(member[kept], rows[kept], {}, warnings=warnings)
+    _score(seen, predictions[kept], labels, outputs)
+    if groups is not None:
+        seen.partitions = [*seen.partitions, records.partition(records.title_of(groups), groups)]
+    if public := [known for known in (labels, groups) if known is not None]:
+        codes = np.column_stack(
+            [known.factorize(sort=known.dtype != object)[0] for known in public]
+        )
+        seen.blind = blind.on_features(codes, seen.member, np.random.default_rng(judge.seed))
+    made_of = provenance.record(data=[predictions, labels, member], outputs=outputs)
+    return observed.report_on(seen, judge, risk_table, made_of)
+
+
+def _joined(
+    members: Any, non_members: Any, label: str | None
+) -> tuple[pd.DataFrame, pd.Series | None, Mask]:
+    paired = [isinstance(side, tuple) and len(side) == 2 for side in (members, non_members)]
+    if paired[0] != paired[1]:
+        raise InputError("Only one side has labels. Give them for both, or for neither.")
+    both, member = observed.joined(*(s[0] if paired[0] else s for s in (members, non_members)))
+    if both.ndim > 2:
+        raise InputError(f"The predictions have shape {both.shape}. Give one row per record.")
+    table = pd.DataFrame(both)
+    if paired[0]:
+        sides = [records.one_per_row(y, len(x)) for x, y in (members, non_members)]
+        return table, pd.concat(sides, ignore_index=True), member
+    if label is None:
+        return table, None, member
+    labels = records.column_of(table, label)
+    return table.drop(columns=label), labels, member
+
+
+def _prediction_columns(table: pd.DataFrame) -> pd.DataFrame:
+    """The numeric columns, less those that number the rows or stand beside whole probabilities."""
+    numeric = table.select_dtypes(["number", "bool"]).astype(np.float64)
+    whole = [name for name, column in numeric.items() if (column.dropna() % 1 == 0).all()]
+    if len(whole) < numeric.shape[1]:
+        rest = numeric.drop(columns=whole)
+        complete = rest.shape[1] > 1 and np.allclose(rest.dropna().sum(axis=1), 1, atol=0.02)
+        numeric = numeric.drop(
+            columns=[name for name in whole if numeric[name].abs().max() > (0 if complete else 1)]
+        )
+    if numeric.shape[1] == 0:
+        raise InputError("The tables have no column of numbers. Give probabilities or logits.")
+    return numeric
+
+
+def _refuse_gaps(missing: Mask, what: str, member: Mask, rows: NDArray[np.intp]) -> None:
+    if missing.any():
+        first = int(missing.argmax())
+        raise InputError(
+            f"{missing.sum():,} rows have a {what} that is missing or NaN, first row "
+            f"{rows[first]:,} (counting from 0) of the {'' if member[first] else 'non-'}members. "
+            "Leaving them out could hide a leak, so fill them in or remove them yourself."
+        )
+
+
+def _score(
+    seen: Observation, predictions: pd.DataFrame, labels: pd.Series | None, outputs: str | None
+) -> None:
+    values = predictions.to_numpy()
+    y, names = (None, None) if labels is None else records.label_numbers(labels)
+    kind = _checked_kind(outputs or _likely_kind(predictions, y, names), predictions, y, names)
+    columns = records.listed(list(predictions.columns))
+    seen.notes.append(f"The predictions were read as {kind}, from: {columns}.")
+    if kind == "losses":
+        seen.scores = {"loss": -values[:, 0]}
+        is_class = y is not None and y.dtype.kind == "i"
+        seen.partitions = [records.class_partition(y, names)] if y is not None and is_class else []
+        return
+    if kind == "values":
+        assert y is not None
+        fit = Task(None, scale=float(np.std(y)) or 1.0).fit(values, y)
+        _refuse_gaps(np.isnan(fit.margin), "loss", seen.member, seen.positions)
+        seen.scores, seen.utility, seen.measure = {"loss": fit.margin}, fit.utility, "rmse"
+        return
+
+    weights = signals.log_weights(values, probabilities=kind == "probabilities")
+    sure = signals.class_margin(weights, weights.argmax(axis=1))
+    _refuse_gaps(np.isnan(sure), "loss", seen.member, seen.positions)
+    shares = special.softmax(np.minimum(weights, 1e300), axis=1)
+    seen.scores = {"confidence": sure, "entropy": -special.entr(shares).sum(axis=1)}
+    if y is None:
+        seen.notes.append("With --label, the stronger loss attack and accuracy are reported too.")
+        return
+    task = Task(np.unique(y), names)
+    fit = task.fit(task.by_class(weights, _places(predictions, weights, task)), y)
+    seen.scores, seen.utility = {"loss": fit.margin, **seen.scores}, fit.utility
+    seen.partitions = [records.class_partition(y, names)]
+    seen.warnings += no_better_than_guessing(task, y[seen.member], fit.utility[seen.member])
+
+
+def _likely_kind(predictions: pd.DataFrame, y: NDArray[Any] | None, names: object) -> str:
+    if predictions.shape[1] == 1:
+        if re.search(r"loss|nll", str(predictions.columns[0]), re.IGNORECASE):
+            return "losses"
+        if y is not None and names is None and len(np.unique(y)) > 2:
+            return "values"
+    return "probabilities" if signals.are_probabilities(predictions.to_numpy()) else "logits"
+
+
+def _checked_kind(
+    kind: str, predictions: pd.DataFrame, y: NDArray[Any] | None, names: object
+) -> str:
+    values = predictions.to_numpy()
+    if kind == "probabilities" and not signals.are_probabilities(values):
+        raise InputError(
+            "The predictions are no probabilities, since some lie outside [0, 1]. If they are "
+            "logits or log-probabilities, give --outputs logits."
+        )
+    if kind in ("losses", "values") and values.shape[1] != 1:
+        raise InputError(
+            f"{kind.capitalize()} are one column, but there are {values.shape[1]}. "
+            "Choose it with --column."
+        )
+    if kind == "values" and (y is None or names is not None):
+        raise InputError("A regression's values need the true numbers. Name them with --label.")
+    shares = [name for name, column in predictions.items() if column.between(0, 1).all()]
+    if 0 < len(shares) < values.shape[1] and np.allclose(predictions[shares].sum(axis=1), 1, 0.02):
+        raise InputError(
+            f"The columns {records.listed(shares)} are probabilities, and the others are not. "
+            "Choose the predictions with --column."
+        )
+    return kind
+
+
+def _places(predictions: pd.DataFrame, weights: Floats, task: Task) -> NDArray[np.intp]:
+    """Each column's class: by a heading such as `p_cat`, by sorted order, or by its number."""
+    assert task.classes is not None
+    width, count = weights.shape[1], len(task.classes)
+    spelt = [task.names[label] if task.names else str(label) for label in task.classes.tolist()]
+    longest_first = sorted(range(count), key=lambda n: -len(spelt[n]))
+    named = [
+        next((n for n in longest_first if _is_heading_of(str(heading), spelt[n])), count)
+        for heading in predictions.columns
+    ]
+    if sorted(n for n in named if n < count) == list(range(count)):
+        return np.array(named if len(named) == width else [count, 0])
+    if len(named) == 1 and count == 2 and task.names and named[0] < count:
+        return np.array([1 - named[0], named[0]])
+    if width == count:
+        return np.arange(width)
+    if (
+        not task.names
+        and task.classes.dtype.kind == "i"
+        and 0 <= task.classes[0] <= task.classes[-1] < width
+    ):
+        return np.array([spelt.index(str(n)) if str(n) in spelt else count for n in range(width)])
+    raise InputError(
+        f"There are {predictions.shape[1]} columns of predictions for {count:,} classes. Choose "
+        "one per class with --column, and head each with its class, as in p_cat."
+    )
+
+
+def _is_heading_of(heading: str, label: str) -> bool:
+    boundary = r"(?<![\d.-])" if label[-1:].isdigit() else r"(?<![^\W_])"
+    return bool(re.search(rf"{boundary}{re.escape(label)}[\])]?$", heading, re.IGNORECASE))

@@ -1,0 +1,317 @@
+"""The risk to real records: how well each attack does, for whom, and at what accuracy."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dpaudit.attacks import roc
+from dpaudit.attacks.membership import by_membership
+from dpaudit.attacks.signals import Floats
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.figures import Grid, Plot, Series, histogram_plot
+from dpaudit.audit.model.records import Partition
+from dpaudit.audit.model.shadows import Shadows
+from dpaudit.audit.roc_plot import roc_plot
+from dpaudit.audit.tables import write_csv
+from dpaudit.theory import Curve
+from dpaudit.theory.intervals import rate_lower, rate_upper
+
+_LOW_FPRS = (0.01, 0.001)
+_FALSE_POSITIVES_NEEDED = 10
+_SHOWN_RECORDS = 10
+_SHOWN_PARTS = 15
+_MEASURES = {
+    "accuracy": ("Accuracy", "{:.1%}"),
+    "rmse": ("RMSE", "{:.4g}"),
+    "loss": ("Loss", "{:.3f}"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """Members or non-members: each attack's scores, with a row per model and a column per record.
+
+    Attributes:
+        records: Which records the columns are.
+        utility: Each one's accuracy or squared error, where the labels are known.
+    """
+
+    records: NDArray[np.intp]
+    scores: Mapping[str, NDArray[np.floating]]
+    utility: NDArray[np.floating] | None = None
+
+    def sorted(self, attack: str, columns: NDArray[np.bool_] | slice = slice(None)) -> Floats:
+        return np.sort(self.scores[attack][:, columns], axis=None).astype(np.float64)
+
+
+@dataclass
+class Risk:
+    """The parts of a report that describe real records."""
+
+    auc: float
+    best: str
+    details: dict[str, Any] = field(default_factory=dict)
+    grids: list[Grid] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def attack_shadows(shadows: Shadows, *, classification: bool) -> tuple[Side, Side]:
+    """Attack each pair of shadows in turn, with the others as the attacker's own."""
+    scores: dict[str, list[Any]] = defaultdict(list)
+    pairs = shadows.pairs
+    for pair, confidences in enumerate(shadows.confidences):
+        half = pairs.halves[pair]
+        scores["loss"].append(by_membership(pairs.margins[pair, 0], pairs.margins[pair, 1], half))
+        if classification:
+            scores["confidence"].append(by_membership(confidences[0], confidences[1], half))
+        for attack, *sides in pairs.held_out(pair):
+            scores[attack].append(sides)
+    everyone = np.arange(pairs.halves.shape[1])
+    members, non_members = (
+        Side(
+            everyone,
+            {attack: np.array([one[side] for one in found]) for attack, found in scores.items()},
+            shadows.utility[side],
+        )
+        for side in (0, 1)
+    )
+    return members, non_members
+
+
+def describe(
+    members: Side,
+    non_members: Side,
+    partitions: Sequence[Partition],
+    *,
+    measure: str,
+    curve: Curve | None,
+    level: float,
+) -> Risk:
+    """Each attack's figures, and the best one's by part. `level` is that of each interval."""
+    sizes = len(members.records), len(non_members.records)
+    attacks, outlines = [], []
+    for attack in members.scores:
+        sides = members.sorted(attack), non_members.sorted(attack)
+        rates = {f"{fpr:g}": _tpr_at(fpr, *sides, *sizes, level) for fpr in _LOW_FPRS}
+        figures = {"auc": roc.auc(*sides), "advantage": roc.advantage(*sides), "tpr_at_fpr": rates}
+        attacks.append({"attack": attack, **figures})
+        fpr, tpr = roc.outline(*sides)
+        outlines.append(Series(attack, np.append(fpr, 1), np.append(tpr, 1)))
+    best: dict[str, Any] = max(attacks, key=lambda figures: figures["auc"])  # type: ignore[arg-type,return-value]
+    risk = Risk(best["auc"], best["attack"], {"best_attack": best["attack"], "attacks": attacks})
+    risk.grids.append(_attack_grid(attacks, level))
+    risk.warnings += _too_small(sizes[1])
+    risk.plots += _plots(members, non_members, outlines, risk.best, curve)
+
+    threshold = roc.threshold_at_fpr(non_members.sorted(risk.best), _LOW_FPRS[0])
+    whole = Partition("", ("all",), np.zeros(sum(sizes), dtype=np.intp))
+    overall, *others = (
+        list(_by_part(members, non_members, parts, risk.best, threshold, measure, level))
+        for parts in (whole, *partitions)
+    )
+    risk.details["overall"] = overall[0]
+    for parts, rows in zip(partitions, others, strict=True):
+        risk.details["by_class" if parts.is_label else "by_group"] = rows
+        risk.grids.append(_part_grid(parts, rows + overall, risk.best, measure))
+    if not partitions:
+        risk.grids.append(_part_grid(whole, overall, risk.best, measure))
+    return risk
+
+
+def exposure_by_record(shadows: Shadows, positions: NDArray[np.intp], risk: Risk) -> pd.DataFrame:
+    """Every record's risk. The top of the list goes into `risk`, measured again on other models."""
+    pairs, middle = shadows.pairs, len(shadows.pairs) // 2
+    chosen = np.argsort(-pairs[:middle].reference.exposure(), kind="stable")[:_SHOWN_RECORDS]
+    confirmed = pairs[middle:].reference.exposure()[chosen]
+    top = sorted(zip(positions[chosen], confirmed, strict=True), key=lambda one: -one[1])
+    risk.details["most_exposed"] = [{"row": row, "auc": auc} for row, auc in top]
+    risk.grids.append(
+        Grid(
+            "The most exposed records",
+            ["Row", "AUC"],
+            [(row, f"{auc:.3f}") for row, auc in top],
+            "Chosen on half of the shadow models and measured on the rest, since the top of a "
+            "noisy ranking reads too high. Rows count from 0; --risk-table lists all.",
+        )
+    )
+    return pd.DataFrame({"row": positions, "auc": pairs.reference.exposure()})
+
+
+def exposure_by_member(
+    members: Side, non_members: Side, positions: NDArray[np.intp], risk: Risk
+) -> pd.DataFrame:
+    """For one model: the FPR that the best attack must accept to catch each member."""
+    scores, others = members.scores[risk.best][0], non_members.sorted(risk.best)
+    fpr = 1 - np.searchsorted(others, scores, side="left") / len(others)
+    table = pd.DataFrame({"row": positions, "score": scores, "fpr": fpr})
+    top = table.sort_values("score", ascending=False, kind="stable").head(_SHOWN_RECORDS)
+    risk.details["most_exposed"] = top[["row", "fpr"]].to_dict("records")
+    risk.grids.append(
+        Grid(
+            "The most exposed members",
+            ["Row", "Non-members that score as high"],
+            [(row, _percent(fpr)) for row, fpr in zip(top["row"], top["fpr"], strict=True)],
+            "Some members score highest by chance, even where nothing leaks. "
+            "Rows count from 0; --risk-table lists all.",
+        )
+    )
+    return table
+
+
+def check_writable(path: str | Path | None) -> None:
+    """Fail before the training, and not after it."""
+    if path is not None and (Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK)):
+        raise InputError(f"The risk table cannot be written to {path}. Choose another place.")
+
+
+def save(table: pd.DataFrame, path: str | Path | None) -> None:
+    """Write every record's risk, if the user asked for that."""
+    if path is not None:
+        write_csv(table, path)
+
+
+def _rate(share: float, records: int, level: float) -> list[float]:
+    """An interval that counts each record once, however many models it was scored against."""
+    count = share * records
+    return [float(bound(count, records, level / 2)) for bound in (rate_lower, rate_upper)]
+
+
+def _tpr_at(
+    fpr: float, members: Floats, non_members: Floats, size_in: int, size_out: int, level: float
+) -> dict[str, Any]:
+    threshold = roc.threshold_at_fpr(non_members, fpr)
+    caught, flagged = (
+        float(roc.count_above(side, threshold)) / len(side) for side in (members, non_members)
+    )
+    return {
+        "tpr": caught,
+        "tpr_interval": _rate(caught, size_in, level),
+        "fpr": flagged,
+        "fpr_interval": _rate(flagged, size_out, level),
+        "too_small": size_out * fpr < _FALSE_POSITIVES_NEEDED,
+    }
+
+
+def _by_part(
+    members: Side,
+    non_members: Side,
+    parts: Partition,
+    attack: str,
+    threshold: float,
+    measure: str,
+    level: float,
+) -> Iterator[dict[str, Any]]:
+    codes = parts.codes[members.records], parts.codes[non_members.records]
+    for code, name in enumerate(parts.names):
+        inside, outside = codes[0] == code, codes[1] == code
+        if not (inside.any() or outside.any()):
+            continue
+        ours, theirs = members.sorted(attack, inside), non_members.sorted(attack, outside)
+        caught = float(np.mean(ours > threshold)) if ours.size else None
+        yield {
+            "name": name,
+            "members": int(inside.sum()),
+            "non_members": int(outside.sum()),
+            "auc": roc.auc(ours, theirs) if ours.size and theirs.size else None,
+            "tpr": caught,
+            "tpr_interval": None if caught is None else _rate(caught, int(inside.sum()), level),
+            "fpr": float(np.mean(theirs > threshold)) if theirs.size else None,
+            f"{measure}_members": _utility(members, inside, measure),
+            f"{measure}_non_members": _utility(non_members, outside, measure),
+        }
+
+
+def _utility(side: Side, columns: NDArray[np.bool_], measure: str) -> float | None:
+    if side.utility is None or not columns.any():
+        return None
+    mean = float(side.utility[columns].mean())
+    return float(np.sqrt(mean)) if measure == "rmse" else mean
+
+
+def _too_small(non_members: int) -> Iterator[str]:
+    for fpr in _LOW_FPRS:
+        if non_members < (needed := round(_FALSE_POSITIVES_NEEDED / fpr)):
+            yield (
+                f"{non_members:,} non-members are too few for an FPR of {fpr * 100:g}%, which "
+                f"needs about {needed:,}. The TPRs marked * are rough."
+            )
+            return
+
+
+def _attack_grid(attacks: Sequence[Mapping[str, Any]], level: float) -> Grid:
+    return Grid(
+        "Risk to real records",
+        ["Attack", "AUC", "Advantage", *(f"TPR at {fpr * 100:g}% FPR" for fpr in _LOW_FPRS)],
+        [
+            (
+                one["attack"],
+                f"{one['auc']:.3f}",
+                f"{one['advantage']:.3f}",
+                *(_tpr(rate) + "*" * rate["too_small"] for rate in one["tpr_at_fpr"].values()),
+            )
+            for one in attacks
+        ],
+        f"With {100 * (1 - level):.10g}% intervals. They only describe: records of one model are "
+        "not independent trials.",
+    )
+
+
+def _part_grid(parts: Partition, rows: list[dict[str, Any]], best: str, measure: str) -> Grid:
+    caption = f"For the attack {best}, at the threshold that gives 1% FPR over all records."
+    if len(rows) > _SHOWN_PARTS + 1:
+        caption += f" These are the {_SHOWN_PARTS} most exposed; --json has all {len(rows) - 1:,}."
+        rows = [*sorted(rows[:-1], key=lambda row: -(row["auc"] or 0))[:_SHOWN_PARTS], rows[-1]]
+    title, shape = _MEASURES[measure]
+    sides = {"members": "members", "non_members": "others"}
+    known = [side for side in sides if rows[-1][f"{measure}_{side}"] is not None]
+    return Grid(
+        f"By {parts.title}" if len(rows) > 1 else "Overall",
+        [parts.title, "Rows", "AUC", "TPR", *(f"{title}, {sides[side]}" for side in known)],
+        [
+            (
+                row["name"],
+                f"{row['members']:,}",
+                _or_dash("{:.3f}", row["auc"]),
+                _tpr(row),
+                *(_or_dash(shape, row[f"{measure}_{side}"]) for side in known),
+            )
+            for row in rows
+        ],
+        caption,
+    )
+
+
+def _plots(
+    members: Side, non_members: Side, outlines: list[Series], best: str, curve: Curve | None
+) -> list[Plot]:
+    frame = roc_plot(curve, outlines[0])
+    series = [*frame.series, *outlines[1:]]
+    title = "Attacks on real records"
+    samples = {"members": members.scores[best], "non-members": non_members.scores[best]}
+    return [
+        Plot(title, frame.x_label, frame.y_label, series, frame.caption, log_x=True, log_y=True),
+        histogram_plot("Scores of real records", f"score of the attack {best}", samples),
+    ]
+
+
+def _tpr(rate: Mapping[str, Any]) -> str:
+    if rate["tpr"] is None:
+        return "-"
+    low, high = map(_percent, rate["tpr_interval"])
+    return f"{_percent(rate['tpr'])} ({low[:-1]} to {high[:-1]})"
+
+
+def _percent(rate: float) -> str:
+    return f"{rate:.2%}" if 0 < rate < 0.01 else f"{rate:.1%}"
+
+
+def _or_dash(shape: str, value: float | None) -> str:
+    return "-" if value is None else shape.format(value)

@@ -1,0 +1,135 @@
+"""Runs the user's training function, with random state of its own each time."""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpaudit.audit.errors import AuditError, InputError, TargetError
+from dpaudit.audit.execution import reseed
+from dpaudit.audit.model.querying import Fit, Task
+from dpaudit.audit.model.records import Records
+from dpaudit.audit.model.seeds import varied_seeds
+from dpaudit.audit.targets import failure
+
+Result = TypeVar("Result")
+_LEAST_RECORDS = 8
+
+
+class Stream(IntEnum):
+    """The uses of randomness, which must not share any."""
+
+    TRIAL = 0
+    HALVES = 1
+    SHADOW = 2
+    CANARIES = 3
+    COINS = 4
+    GAME = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """A training function with its data. It travels to each worker once."""
+
+    train: Callable[..., Any]
+    records: Records
+    seed: int
+    keep_seeds: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.train):
+            raise InputError(
+                f"The training function is a {type(self.train).__name__}. Give train(x, y), "
+                "which returns a model."
+            )
+        if len(self.records) < _LEAST_RECORDS:
+            raise InputError(
+                f"{len(self.records)} labelled rows are too few to train shadow models on halves. "
+                f"Give at least {_LEAST_RECORDS}."
+            )
+
+    def sequence(self, stream: Stream, *identity: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(int(stream), *identity))
+
+    def rng(self, stream: Stream, *identity: int) -> np.random.Generator:
+        """The audit's own randomness, which the target can neither see nor reset."""
+        return np.random.default_rng(self.sequence(stream, *identity))
+
+    def run(
+        self,
+        x: NDArray[Any],
+        y: NDArray[Any],
+        sequence: np.random.SeedSequence,
+        read: Callable[[Any], Result],
+    ) -> tuple[Result, set[int]]:
+        """Train a model and `read` it. Also returns the seeds that the function asked for."""
+        had_torch = "torch" in sys.modules
+        rng = reseed(self.train, sequence)
+        secret = None if self.keep_seeds else int(rng.integers(2**63))
+        with varied_seeds(self.train, secret) as asked:
+            model = self.train(x.copy(), y.copy(), **({"rng": rng} if self._takes_rng() else {}))
+            result = read(model)
+        if not had_torch and "torch" in sys.modules:  # It was imported too late to be seeded.
+            return self.run(x, y, sequence, read)
+        return result, asked
+
+    def _takes_rng(self) -> bool:
+        try:
+            parameters = inspect.signature(self.train).parameters
+        except (TypeError, ValueError):
+            return False
+        return "rng" in parameters and "rng" not in getattr(self.train, "keywords", ())
+
+
+class Trial(NamedTuple):
+    """A run on the user's own table."""
+
+    task: Task
+    fit: Fit
+    seeds: set[int]
+
+
+def trial(trainer: Trainer, number: int) -> Trial:
+    """Train on all of the user's data, where any failure is the user's to fix."""
+    records = trainer.records
+
+    def read(model: Any) -> tuple[Task, Fit]:
+        task = Task.of(model, records.x, records.y, records.label_names)
+        return task, task.fit(task.predict(model, records.x, records.y), records.y)
+
+    try:
+        (task, fit), seeds = trainer.run(
+            records.x, records.y, trainer.sequence(Stream.TRIAL, number), read
+        )
+    except AuditError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise TargetError(
+            f"Training on your data, or asking the model, failed with {failure(error)}\n"
+            f"The function is called as train(x, y), with x of shape {records.x.shape} and type "
+            f"{records.x.dtype} and y of type {records.y.dtype}. The model then gets x as it was."
+        ) from error
+    refuse_nan(fit.margin, records.positions)
+    return Trial(task, fit, seeds)
+
+
+def rehearse(trainer: Trainer) -> None:
+    """Shows that a worker can run the target."""
+    with warnings.catch_warnings(action="ignore"):
+        trial(trainer, 0)
+
+
+def refuse_nan(margins: NDArray[np.floating], positions: NDArray[np.intp]) -> None:
+    """Leaving out records with no loss could hide a leak, so they end the audit."""
+    if (missing := np.flatnonzero(np.isnan(margins))).size:
+        raise TargetError(
+            f"The model's loss is NaN for {missing.size:,} of {len(margins):,} records, first in "
+            f"row {positions[missing[0]]:,}, counting from 0. Training may have diverged, or the "
+            "features may hold NaN. Scale the features, fill the gaps or lower the learning rate."
+        )
