@@ -95,6 +95,11 @@ def calibrate_dpsgd(
     """
     goal = Goal.of(advantage, fpr, tpr, epsilon, delta)
     rate, steps = checks.probability("sample_rate", sample_rate), checks.count("steps", steps)
+    if goal.fpr == 0:
+        raise ParameterError(
+            "At an FPR of 0 the faintest noise meets any goal, and protects no one. "
+            "Give an FPR above 0, such as 0.001."
+        )
     full = cache(lambda sigma: dpsgd(sigma, rate, steps))
     sigma = 0.0
     if not goal.met_by(full(sigma)):

@@ -98,7 +98,7 @@ class LaplaceCurve(Curve):
         return np.abs(np.expm1(np.minimum(epsilon - self.shift, 0.0) / 2))
 
     def _overlap(self, epsilon: Floats) -> Floats:
-        return np.exp(np.minimum(epsilon - self.shift, 0.0) / 2)
+        return np.asarray(np.exp(np.minimum(epsilon - self.shift, 0.0) / 2))
 
     def _epsilon(self, delta: Floats) -> Floats:
         with np.errstate(divide="ignore"):

@@ -1,5 +1,6 @@
 """Curves that remember what they were made of, so that composing them again loses nothing."""
 
+import math
 from dataclasses import dataclass
 
 from dpaudit.theory.accounting import Part
@@ -18,6 +19,10 @@ class Composition(PolygonCurve):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DirectedCurve(PolygonCurve):
-    """A mechanism with its loss for each order of the neighbours, which the curve merges."""
+    """A mechanism with its loss for each order of the neighbours, which the curve merges.
+
+    ``rho`` is a ρ of zCDP that it is known to meet besides.
+    """
 
     part: Part
+    rho: float = math.inf

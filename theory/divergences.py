@@ -10,7 +10,7 @@ from scipy import special
 
 from dpaudit.theory import checks
 from dpaudit.theory.closed_forms import GaussianCurve, LaplaceCurve
-from dpaudit.theory.compound import Composition
+from dpaudit.theory.compound import Composition, DirectedCurve
 from dpaudit.theory.curve import Curve
 from dpaudit.theory.lattice import ROUNDING
 from dpaudit.theory.losses import AtomicLoss
@@ -30,6 +30,8 @@ def renyi_epsilon(curve: Curve, order: float) -> float:
             return math.fsum(n * renyi_epsilon(member, order) for member, n in curve.members)
         case GaussianCurve() | ConcentratedCurve():
             return order * zcdp_rho(curve)
+        case DirectedCurve() if math.isfinite(curve.rho):
+            return order * curve.rho
         case RenyiCurve():
             return float(curve.divergences[curve.orders >= order].min(initial=math.inf))
         case SgdCurve():
@@ -57,6 +59,8 @@ def zcdp_rho(curve: Curve) -> float:
         case Composition():
             return math.fsum(n * zcdp_rho(member) for member, n in curve.members)
         case ConcentratedCurve():
+            return curve.rho
+        case DirectedCurve() if math.isfinite(curve.rho):
             return curve.rho
         case GaussianCurve() | SgdCurve():
             return gdp_mu(curve) ** 2 / 2

@@ -41,7 +41,7 @@ def connect_dots(loss: Loss, indices: Integers, spacing: float, count: int) -> T
     neighbours, which leaves δ exact at the knots and joins those values by chords (Doroshenko et
     al., "Connect the Dots"). The split is undone by post-processing, so it is safe to compose.
     """
-    cells = loss.cells(indices * spacing)
+    cells = loss.cells(indices.astype(np.float64) * spacing)
     widths = np.append(-np.expm1(-np.diff(indices) * spacing), 1.0)
     raised = np.clip(cells.excesses / widths, 0.0, cells.masses[1:])
     masses = cells.masses[1:] - raised + np.concatenate([cells.masses[:1], raised[:-1]])

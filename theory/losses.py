@@ -178,7 +178,7 @@ def _normal_masses(edges: Floats) -> Floats:
     """The standard normal's mass between each two edges, from the nearer tail."""
     tails = special.ndtr(-np.abs(edges))
     straddles = (edges[:-1] < 0) & (edges[1:] > 0)
-    return np.where(straddles, 1 - tails[:-1] - tails[1:], np.abs(np.diff(tails)))
+    return np.asarray(np.where(straddles, 1 - tails[:-1] - tails[1:], np.abs(np.diff(tails))))
 
 
 def log_normal_masses(edges: Floats) -> Floats:

@@ -56,7 +56,8 @@ def _attack_bound(phases: list[Phase], delta: float, upper: float) -> float:
     # One step whose loss passes this decides the test alone, so larger ones share its label.
     cap = plan.decisive_loss(upper)
     spacing = plan.spacing(cap)
-    members, others = [], []
+    members: list[Term] = []
+    others: list[Term] = []
     for (step, count), (low, high) in zip(steps, plan.supports, strict=True):
         first, last = math.floor(min(low, cap) / spacing), math.ceil(min(high, cap) / spacing)
         labels = ladder(first, last, KNOT_DENSITY)

@@ -1,6 +1,7 @@
 """Mechanisms whose privacy loss takes finitely many values, and Poisson sampling of any curve."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -53,7 +54,8 @@ def discrete_gaussian(sigma: float, sensitivity: int = 1) -> Curve:
     noise = np.arange(-reach, reach + 1.0)
     masses = np.exp(-((noise / sigma) ** 2) / 2)
     losses = shift * (shift / 2 + noise) / sigma**2
-    return from_atoms(AtomicLoss(losses, masses / masses.sum(), TAIL))
+    curve = from_atoms(AtomicLoss(losses, masses / masses.sum(), TAIL))
+    return replace(curve, rho=(shift / sigma) ** 2 / 2)
 
 
 def discrete_laplace(decay: float, sensitivity: int = 1) -> Curve:
@@ -91,7 +93,7 @@ def subsample(curve: Curve, sample_rate: float) -> Curve:
     )
 
 
-def from_atoms(remove: AtomicLoss, add: AtomicLoss | None = None) -> Curve:
+def from_atoms(remove: AtomicLoss, add: AtomicLoss | None = None) -> DirectedCurve:
     """The curve of a loss for each order of the neighbours, or of one loss that serves both."""
     profile = _profile(remove) if add is None else _profile(remove).worst(_profile(add))
     return DirectedCurve(symmetric_hull(profile), Part(remove, add or remove, 1))

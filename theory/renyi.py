@@ -60,7 +60,7 @@ def rdp(orders: ArrayLike, epsilons: ArrayLike) -> Curve:
     pure = bound[np.isinf(order)]
     excess = np.minimum(order, _LARGEST_ORDER) - 1
     logits = _tpr_logits(bound.min())
-    best = np.argmin([_log_ratio(logits, *pair) for pair in zip(excess, bound, strict=True)], 0)
+    best = np.argmin([_log_ratio(logits, excess[[i]], bound[[i]]) for i in range(len(bound))], 0)
     tangents = _tangents(logits, excess[best], bound[best])
     hull = symmetric_hull(Profile.join([tangents, Profile.of(pure, 0 * pure)]))
     return RenyiCurve(hull, order, bound)
@@ -81,7 +81,7 @@ def zcdp(rho: float) -> Curve:
 def _tpr_logits(divergence: float) -> Floats:
     """The TPRs at which to take tangents, from 1e-300 to past the middle of the curve."""
     top = min(divergence + 3, 690.0)
-    return 4 * np.sinh(np.arange(math.asinh(-690 / 4), math.asinh(top / 4), 0.003))
+    return np.asarray(4 * np.sinh(np.arange(math.asinh(-690 / 4), math.asinh(top / 4), 0.003)))
 
 
 def _best_log_excess(logits: Floats, rho: float) -> Floats:

@@ -36,7 +36,7 @@ def epsilon_route(
 
 def _implying_epsilon(goal: Goal, delta: float) -> float | None:
     """The largest ε for which every (ε, δ)-DP mechanism meets the goal."""
-    if goal.delta is not None or goal.fpr == 0 or goal.slack < delta:
+    if goal.delta is not None or goal.slack < delta:
         return None
     if goal.fpr is None:
         return math.log1p(2 * (goal.limit - delta) / (1 - goal.limit))

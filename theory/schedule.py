@@ -64,7 +64,8 @@ def merge_phases(phases: list[Phase], *, riskier: bool) -> list[Phase]:
 def _weight(sigma: Floats, rate: Floats) -> Floats:
     """One step's Rényi divergence of order 2: log(1 + q²·(e^(1/σ²) − 1))."""
     precision = sigma**-2.0
-    return np.logaddexp(0.0, 2 * np.log(rate) + precision + np.log(-np.expm1(-precision)))
+    log_growth = 2 * np.log(rate) + precision + np.log(-np.expm1(-precision))
+    return np.asarray(np.logaddexp(0.0, log_growth))
 
 
 def _uncertainty(rows: Floats) -> float:

@@ -127,7 +127,7 @@ def _explanation(risk: "Risk") -> "RenderableType":
 
     from dpaudit.audit.render.terminal import labelled
 
-    parts = [
+    parts: list[RenderableType] = [
         labelled([("Guarantee", _subject(risk))]),
         "",
         labelled(_sentences(risk)),

@@ -154,7 +154,7 @@ def _shares(budgets: Mapping[str, float], reserve: float) -> dict[str, Fraction]
             raise InputError(f"A budget needs a name of printable text, not {name!r}.")
         if name in (GENERAL, RESERVE):
             raise InputError(f"The name {name!r} is taken by the ledger itself. Choose another.")
-    shares = {}
+    shares: dict[str, Fraction] = {}
     for name, share in {**budgets, RESERVE: reserve}.items():
         if not isinstance(share, Real) or not 0 <= float(share) <= 1:
             raise InputError(

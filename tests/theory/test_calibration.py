@@ -36,6 +36,7 @@ def test_no_noise_is_needed_where_records_are_seldom_sampled():
         ({"fpr": 0.1, "tpr": 0.1}, "TPR above the FPR"),
         ({"epsilon": 1, "delta": 1e-40}, "numerical reach"),
         ({"advantage": 1e-14}, "numerical reach"),
+        ({"fpr": 0, "tpr": 0.1}, "FPR above 0"),
         ({"fpr": 0.1}, "exactly one goal"),
         ({"advantage": 0.1, "epsilon": 1}, "exactly one goal"),
     ],

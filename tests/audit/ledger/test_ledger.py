@@ -92,6 +92,7 @@ def test_budgets_and_the_reserve_are_kept_apart(path):
         (Claim(zcdp=1), Claim(gdp=1), {"rho": 0.5}),
         (Claim(zcdp=1), Claim(epsilon=1), {"rho": math.tanh(0.5)}),
         (Claim(zcdp=1), Claim(dpsgd=(10, 0.1, 50)), {"rho": 0.25}),
+        (Claim(zcdp=1), theory.discrete_gaussian(2), {"rho": 0.125}),
         (Claim(gdp=2), Claim(gdp=0.5), {"mu_squared": 0.25}),
         (Claim(gdp=2), theory.randomized_response(0.5), {"mu_squared": 1.34898**2}),
         (Claim(rdp=(8, 5)), Claim(zcdp=0.5), {"renyi_epsilon": 4}),
