@@ -4,9 +4,11 @@ from dpaudit.audit.jobs.job import Job
 from dpaudit.audit.jobs.mechanism import MechanismJob
 from dpaudit.audit.jobs.model import ModelJob
 from dpaudit.audit.jobs.scores import ScoresJob
+from dpaudit.audit.jobs.synthetic import SyntheticJob
 
 JOBS: dict[str, type[Job]] = {
     "mechanism": MechanismJob,
     "model": ModelJob,
     "scores": ScoresJob,
+    "synthetic": SyntheticJob,
 }

@@ -28,9 +28,12 @@ if TYPE_CHECKING:
     from dpaudit.audit.report import Verdict as Verdict
     from dpaudit.audit.risk import assess_risk as assess_risk
     from dpaudit.audit.scores import audit_scores as audit_scores
+    from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
+    from dpaudit.audit.synthetic.table_audit import audit_synthetic_table as audit_synthetic_table
     from dpaudit.audit.suite.report import SuiteReport as SuiteReport
     from dpaudit.audit.suite.report import load_report as load_report
     from dpaudit.audit.suite.running import run_suite as run_suite
+    from dpaudit.audit.testing import assert_not_refuted as assert_not_refuted
 
 _HOMES = {
     "AuditError": "audit.errors",
@@ -52,10 +55,13 @@ _HOMES = {
     "audit_model": "audit.model.function",
     "audit_predictions": "audit.model.predictions",
     "audit_scores": "audit.scores",
+    "audit_synthetic": "audit.synthetic.generator_audit",
+    "audit_synthetic_table": "audit.synthetic.table_audit",
     "CommandTarget": "audit.external",
     "SuiteReport": "audit.suite.report",
     "load_report": "audit.suite.report",
     "run_suite": "audit.suite.running",
+    "assert_not_refuted": "audit.testing",
 }
 
 __all__ = ["theory"]

@@ -1,0 +1,266 @@
+"""Summarises a synthetic table for an attacker who knows every row but one, the target.
+
+After Stadler, Oprisanu and Troncoso, "Synthetic Data – Anonymisation Groundhog Day" (2022). Numbers
+are measured from the target, in units of the two neighbours' span, so no statistic is a real value.
+"""
+
+import math
+import zlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from dpaudit.attacks.synthetic.columns import Column, Floats, describe
+
+Flags = NDArray[np.bool_]
+
+# Windows around a number, since the generator's bins are unknown.
+_NARROW, _WIDE = 0.025, 0.1
+_ROUNDING = 1e-7
+_MARGIN = 0.25
+_MOST_OF_A_ROW = 0.8
+_MOST_RELATED, _MOST_FOREIGN = 16, 24
+
+
+class Of(StrEnum):
+    """What a statistic measures. Each value words it."""
+
+    ROWS = "the number of rows"
+    HEADER = "a checksum of the column names"
+    LIKE = "the share of rows like the target in {}"
+    NEAR = "the share of rows near the target in {}"
+    EQUAL = "the share of rows equal to the target in {}"
+    USUAL = "the share of rows like most other records in {}"
+    OUTSIDE = "the share of {} beyond the other records' range"
+    MISSING = "the share of {} that is missing"
+    DISTINCT = "the number of distinct values of {}"
+    MEAN = "the mean of {}"
+    MEDIAN = "the median of {}"
+    SPREAD = "the spread of {}"
+    LEAST = "the least of {}"
+    GREATEST = "the greatest of {}"
+    CLOSEST = "the gap from the target to the closest value of {}"
+    BOTH = "the share of rows like the target in both {} and {}"
+    CORRELATION = "the correlation of {} and {}"
+    COPIES = "the share of near copies of the target"
+    NEAREST = "the distance from the target to the nearest row"
+    ENDS = "the target's likeness to the last row, less that to the first"
+    COUNTED = "the estimated count of the target, summed over columns"
+    COUNTED_WIDELY = "the estimated count near the target, summed over columns"
+    COUNTED_FREELY = "the unclipped count near the target, summed over columns"
+    ABSENT = "the number of columns with no value near the target's"
+    FOREIGN = "statistic {1} of new column {0}"
+
+
+class Statistic(NamedTuple):
+    """One number that is read off a synthetic table."""
+
+    of: Of
+    columns: tuple[int, ...] = ()
+
+    def describe(self, names: Sequence[Hashable]) -> str:
+        if self.of is Of.FOREIGN:
+            return self.of.format(*(place + 1 for place in self.columns))
+        return self.of.format(*(repr(names[at]) for at in self.columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """Call it on a synthetic table. Arrays have a row for each column."""
+
+    columns: tuple[Column, ...]
+    others: Floats
+    """The table without the target, as `Column.read` gives it."""
+    target: Floats
+    replaces: bool
+    """Whether the target takes the place of the last of `others`, its rival."""
+    relations: bool
+    """Whether to measure pairs of columns too."""
+
+    def __call__(self, table: pd.DataFrame) -> dict[Statistic, float]:
+        names = {column.name for column in self.columns}
+        header = zlib.crc32(ascii(sorted(map(str, table.columns))).encode())
+        found = {Statistic(Of.ROWS): float(len(table)), Statistic(Of.HEADER): float(header)}
+        if len(table):
+            with np.errstate(all="ignore"):
+                found.update(self._statistics(table))
+                found.update(_foreign(table, [name for name in table.columns if name not in names]))
+        return found
+
+    @cached_property
+    def true_shares(self) -> Floats:
+        """In each column, the share of the table with the target that is like the target."""
+        return np.asarray((self._like(self._known).sum(axis=1) + 1) / (self._known.shape[1] + 1))
+
+    @cached_property
+    def _known(self) -> Floats:
+        """The records that both tables hold."""
+        return self.others[:, :-1] if self.replaces else self.others
+
+    @cached_property
+    def _ordered(self) -> Flags:
+        return np.array([column.ordered for column in self.columns])
+
+    @cached_property
+    def _range(self) -> tuple[Floats, Floats]:
+        return np.fmin.reduce(self.others, axis=1), np.fmax.reduce(self.others, axis=1)
+
+    @cached_property
+    def _span(self) -> Floats:
+        span = np.fmax(self._range[1], self.target) - np.fmin(self._range[0], self.target)
+        # Categories lie a whole span apart.
+        return np.where(self._ordered & (span > 0), span, 1.0)[:, None]
+
+    @cached_property
+    def _territory(self) -> tuple[Floats, Floats]:
+        """The values that are closer to the target's than to any other."""
+        target = self.target[:, None]
+        below = np.where(self.others < target, self.others, -np.inf).max(axis=1, keepdims=True)
+        above = np.where(self.others > target, self.others, np.inf).min(axis=1, keepdims=True)
+        ordered = self._ordered[:, None]
+        return (
+            np.where(ordered, target / 2 + below / 2, target - 0.5),
+            np.where(ordered, target / 2 + above / 2, target + 0.5),
+        )
+
+    @cached_property
+    def _usual(self) -> Floats:
+        """The commonest value of each column, or the middle one where many are as common."""
+        usual = []
+        for row in self.others:
+            values, counts = np.unique(row, return_counts=True)
+            commonest = values[counts == counts.max()]
+            usual.append(commonest[len(commonest) // 2])
+        return np.array(usual)
+
+    @cached_property
+    def _known_counts(self) -> Floats:
+        return _counts(self._all_gaps(self._known))
+
+    def _all_gaps(self, values: Floats) -> Floats:
+        """From the usual record, from the target, and from its rival if it has one."""
+        records = [self._usual, self.target, self.others[:, -1]][: 2 + self.replaces]
+        return np.array([self._gaps(values, record) for record in records])
+
+    def _like(self, values: Floats) -> Flags:
+        low, high = self._territory
+        both_missing = np.isnan(values) & np.isnan(self.target)[:, None]
+        return np.asarray((values > low) & (values < high) | both_missing)
+
+    def _gaps(self, values: Floats, record: Floats) -> Floats:
+        """From 0 to 1. A missing value equals only a missing one."""
+        gaps = np.fmin(np.abs(values - record[:, None]) / self._span, 1.0)
+        missing = np.isnan(record)
+        gaps[missing] = ~np.isnan(values[missing])
+        return gaps
+
+    def _statistics(self, table: pd.DataFrame) -> Iterator[tuple[Statistic, float]]:
+        present = np.array([column.name in table.columns for column in self.columns])
+        if not present.any():
+            return
+        values = np.full((len(self.columns), len(table)), np.nan)
+        for at in np.flatnonzero(present):
+            values[at] = self.columns[at].read(table[self.columns[at].name])
+        all_gaps, like = self._all_gaps(values), self._like(values)
+        gaps, counts = all_gaps[1], _counts(all_gaps)
+        ascending = np.sort(values, axis=1)
+        for_all = {
+            Of.LIKE: like.mean(axis=1),
+            Of.USUAL: counts[1, 0] / len(table),
+            Of.MISSING: np.isnan(values).mean(axis=1),
+            Of.DISTINCT: 1.0 + (np.diff(ascending) > _ROUNDING * self._span).sum(axis=1),
+        }
+        yield from _by_column(for_all, present)
+        if (ordered := present & self._ordered).any():
+            yield from _by_column(self._of_numbers(ascending, gaps), ordered)
+        yield from self._of_rows(gaps[present])
+        yield from self._counted(counts, present)
+        if self.relations:
+            yield from self._related(values, like, np.flatnonzero(present)[:_MOST_RELATED])
+
+    def _of_numbers(self, ascending: Floats, gaps: Floats) -> dict[Of, Floats]:
+        low, high = (end[:, None] for end in self._range)
+        margin = _MARGIN * (high - low) + _ROUNDING * self._span
+        origin = np.where(np.isnan(self.target), self._usual, self.target)[:, None]
+        scaled = (ascending - origin) / self._span
+        count = (~np.isnan(scaled)).sum(axis=1)
+        mean, rows = np.nansum(scaled, axis=1) / count, np.arange(len(scaled))
+        return {
+            Of.NEAR: (gaps <= _WIDE).mean(axis=1),
+            Of.EQUAL: (gaps <= _ROUNDING).mean(axis=1),
+            Of.CLOSEST: gaps.min(axis=1),
+            Of.OUTSIDE: ((ascending < low - margin) | (ascending > high + margin)).mean(axis=1),
+            Of.MEAN: mean,
+            Of.SPREAD: np.sqrt(np.nansum((scaled - mean[:, None]) ** 2, axis=1) / count),
+            Of.LEAST: scaled[:, 0],
+            Of.MEDIAN: scaled[rows, count // 2],
+            Of.GREATEST: scaled[rows, count - 1],
+        }
+
+    def _of_rows(self, gaps: Floats) -> Iterator[tuple[Statistic, float]]:
+        matches = (gaps <= _WIDE).sum(axis=0)
+        distances = gaps.mean(axis=0)
+        copies = matches >= math.ceil(_MOST_OF_A_ROW * len(gaps))
+        yield Statistic(Of.COPIES), float(copies.mean())
+        yield Statistic(Of.NEAREST), float(distances.min())
+        yield Statistic(Of.ENDS), float(distances[0] - distances[-1])
+
+    def _counted(self, seen: Floats, present: Flags) -> Iterator[tuple[Statistic, float]]:
+        """Under Laplace noise on counts, the log likelihood ratio is the count clipped to [0, 1]."""
+        known = self._known_counts
+        extra = (seen * known[:, :1] / (seen[:, :1] + 0.5) - known)[:, 1:, present]
+        signs = np.array([1, -1])[: extra.shape[1]]
+        clipped, free = (np.clip(extra, *ends).sum(axis=2) @ signs for ends in ((0, 1), (-8, 8)))
+        yield Statistic(Of.COUNTED), float(clipped[0])
+        yield Statistic(Of.COUNTED_WIDELY), float(clipped[1])
+        yield Statistic(Of.COUNTED_FREELY), float(free[1])
+        yield Statistic(Of.ABSENT), float((seen[0, 1:, present] == 0).sum(axis=0) @ signs)
+
+    def _related(
+        self, values: Floats, like: Flags, places: NDArray[np.intp]
+    ) -> Iterator[tuple[Statistic, float]]:
+        marks = like[places].astype(np.float64)
+        both = marks @ marks.T / marks.shape[1]
+        scores = np.where(self._ordered[:, None], values / self._span, like)[places]
+        scores = np.nan_to_num(scores - np.nanmean(scores, axis=1, keepdims=True))
+        products = scores @ scores.T
+        spreads = np.sqrt(products.diagonal()) + _ROUNDING
+        correlations = products / np.outer(spreads, spreads)
+        for first, second in combinations(range(len(places)), 2):
+            pair = int(places[first]), int(places[second])
+            yield Statistic(Of.BOTH, pair), float(both[first, second])
+            yield Statistic(Of.CORRELATION, pair), float(correlations[first, second])
+
+
+def _counts(gaps: Floats) -> Floats:
+    """The rows in the narrow window and in the wide one, by record and column."""
+    return np.array([(gaps <= width).sum(axis=2) for width in (_NARROW, _WIDE)], dtype=np.float64)
+
+
+def _by_column(found: dict[Of, Floats], kept: Flags) -> Iterator[tuple[Statistic, float]]:
+    places = np.flatnonzero(kept).tolist()
+    for of, values in found.items():
+        for at, value in zip(places, values[kept].tolist(), strict=True):
+            if math.isfinite(value):
+                yield Statistic(of, (at,)), value
+
+
+def _foreign(table: pd.DataFrame, names: list[Hashable]) -> Iterator[tuple[Statistic, float]]:
+    """Columns that the real table lacks. They go by number, since a name may be a real value."""
+    for place, name in enumerate(sorted(names, key=str)[:_MOST_FOREIGN]):
+        series = table[name]
+        if (column := describe(name, series)).ordered:
+            values = np.arcsinh(column.read(series))
+        else:
+            values = pd.util.hash_array(series.astype(str).to_numpy(dtype=object)) / 2.0**64
+        if len(values := values[~np.isnan(values)]):
+            found = values.mean(), values.min(), values.max(), values.std(), len(np.unique(values))
+            for number, value in enumerate(found):
+                yield Statistic(Of.FOREIGN, (place, number)), float(value)

@@ -1,0 +1,224 @@
+"""Names a leak by how the synthetic tables behave. The judge has already ruled that there is one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dpaudit.attacks.events import best_event, ruler_for
+from dpaudit.attacks.synthetic.summary import Of, Statistic
+from dpaudit.attacks.views import Column
+from dpaudit.audit.mechanism.goal import Goal
+from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
+from dpaudit.audit.synthetic.readings import ROWS, Readings, feature_of
+from dpaudit.audit.synthetic.stock import MadeUp
+
+COPIES = Statistic(Of.COPIES)
+
+_HARDLY_EVER = 0.02
+_CAUTION = 2.0
+_EDGES = (Of.LEAST, Of.GREATEST, Of.CLOSEST, Of.EQUAL, Of.DISTINCT)
+_RELATIONS = (Of.BOTH, Of.CORRELATION)
+
+
+def diagnose(readings: Readings, goal: Goal, used: Sequence[Statistic] = ()) -> Diagnosis:
+    """The likeliest fault. `used` are the statistics that the attack read, strongest first."""
+    case = _Case(readings, goal, used)
+    rules: list[Callable[[], Diagnosis | None]] = [
+        case.failure,
+        case.size,
+        case.whole_rows,
+        case.fixed_seed,
+        case.values_appear,
+        case.no_fresh_noise,
+        case.one_column,
+        case.relation,
+        case.many_columns,
+    ]
+    return next(filter(None, (rule() for rule in rules)), Diagnosis(Leak.UNEXPLAINED))
+
+
+def travels_whole(readings: Readings) -> bool:
+    """Whether the target comes out as a whole row, and not as values that meet by chance."""
+    if not _only_with_target(readings, COPIES):
+        return False
+    columns = [s.columns[0] for s in readings.of(Of.LIKE)]
+    near = {at: readings[_near(readings, at)][0] for at in columns}
+    copies = readings.mean(COPIES)[0]
+    telling = [at for at in columns if _only_with_target(readings, _near(readings, at))]
+    if len(columns) == 1:
+        return bool(readings.mean(Statistic(Of.EQUAL, (columns[0],)))[0] > 0.9 * copies)
+    # A near copy may differ in a fifth of its columns, so chance is given the rarest fifth.
+    shares = np.sort(np.nan_to_num(list(near.values())), axis=0)[len(columns) // 5 :]
+    by_chance = shares.prod(axis=0).mean()
+    together = all(copies >= 0.6 * np.nan_to_num(near[at]).mean() for at in telling)
+    return bool(together and copies >= 3 * by_chance)
+
+
+def _near(readings: Readings, at: int) -> Statistic:
+    return Statistic(Of.NEAR if readings.stock.shelves[at].column.ordered else Of.LIKE, (at,))
+
+
+def _only_with_target(readings: Readings, statistic: Statistic) -> bool:
+    member, other = readings.seen(statistic)
+    return member > 0 and other <= _HARDLY_EVER * member
+
+
+@dataclass(frozen=True)
+class _Case:
+    readings: Readings
+    goal: Goal
+    used: Sequence[Statistic]
+
+    def failure(self) -> Diagnosis | None:
+        member, other = (np.isnan(side).mean() for side in self.readings[ROWS])
+        if max(member, other) <= 4 * min(member, other) or (
+            self.used and abs(member - other) < 0.5
+        ):
+            return None
+        if member > other and self._missing:
+            return Diagnosis(Leak.MISSING_VALUES)
+        refused = member > other and self.readings.stock.undeclared(self.readings.pair.target)
+        return Diagnosis(Leak.REFUSAL if refused else Leak.FAILURE)
+
+    def size(self) -> Diagnosis | None:
+        if list(self.used) == [Statistic(Of.HEADER)]:
+            return Diagnosis(Leak.COLUMNS)
+        if list(self.used) != [ROWS]:
+            return None
+        if min(self.readings.seen(ROWS)) < _HARDLY_EVER < max(self.readings.seen(ROWS)):
+            return Diagnosis(Leak.CELLS)
+        return Diagnosis(Leak.SIZE if self.readings.pair.rival is None else Leak.FILTERED_SIZE)
+
+    def whole_rows(self) -> Diagnosis | None:
+        if not travels_whole(self.readings):
+            return None
+        return Diagnosis(Leak.CELLS if self._scatters(COPIES, 0) else Leak.COPIED_ROWS)
+
+    def fixed_seed(self) -> Diagnosis | None:
+        if self.readings.is_constant and not self._appearing:
+            return Diagnosis(Leak.FIXED_SEED)
+        return None
+
+    def values_appear(self) -> Diagnosis | None:
+        readings, appearing = self.readings, self._appearing
+        if not appearing:
+            return None
+        if all(self._is_faithful(at) for at in appearing) and not readings.is_constant:
+            return Diagnosis.among(Leak.UNNOISED_COLUMN, appearing)
+        if all(np.isnan(readings.summary.target[at]) for at in appearing):
+            return Diagnosis(Leak.MISSING_VALUES)
+        if categories := [at for at in appearing if not self._is_ordered(at)]:
+            return Diagnosis.among(Leak.CATEGORIES, categories)
+        confined = [at for at in appearing if readings.mean(Statistic(Of.OUTSIDE, (at,)))[1] < 0.01]
+        if confined:
+            return Diagnosis.among(Leak.RANGE, confined)
+        if edged := [s.columns[0] for s in readings.of(Of.EQUAL) if _only_with_target(readings, s)]:
+            return Diagnosis.among(Leak.RANGE, edged)
+        return Diagnosis.among(Leak.UNBOUNDED, appearing) if self._outlying else None
+
+    def no_fresh_noise(self) -> Diagnosis | None:
+        """Only where the output is far larger than the input, so that noise on counts would show."""
+        readings = self.readings
+        if readings.mean(ROWS)[0] < 4 * readings.summary.others.shape[1]:
+            return None
+        steady = [
+            statistic.columns[0]
+            for statistic in readings.of(Of.LIKE)
+            if self._merits[statistic] > self.goal.bar / 2
+            and 0 < readings.mean(statistic)[0] < 1
+            and not any(self._scatters(statistic, side) for side in (0, 1))
+        ]
+        if faithful := [at for at in steady if self._is_faithful(at)]:
+            return Diagnosis.among(Leak.UNNOISED_COLUMN, faithful)
+        categories = [at for at in steady if not self._is_ordered(at)]
+        return Diagnosis.among(Leak.STALE_NOISE, categories) if categories else None
+
+    def one_column(self) -> Diagnosis | None:
+        alone = [s for s in self._single if self._merits[s] > self.goal.bar]
+        if not alone:
+            return None
+        if all(statistic.of is Of.MISSING for statistic in alone) or self._missing:
+            return Diagnosis(Leak.MISSING_VALUES)
+        numbers = [s for s in alone if self._is_ordered(s.columns[0])]
+        if edged := [s.columns[0] for s in numbers if s.of in _EDGES and self._is_rigid(s)]:
+            return Diagnosis.among(Leak.RANGE, edged)
+        if numbers and self._outlying:
+            return Diagnosis.among(Leak.UNBOUNDED, (s.columns[0] for s in numbers))
+        return Diagnosis.among(Leak.TOO_LITTLE_NOISE, (s.columns[0] for s in alone))
+
+    def relation(self) -> Diagnosis | None:
+        related = self.readings.of(*_RELATIONS)
+        best = max(related, key=self._merits.__getitem__, default=None)
+        single = max((self._merits[statistic] for statistic in self._single), default=0.0)
+        if best is None or self._merits[best] < max(1.5 * single, self.goal.bar / 2):
+            return None
+        if self.readings.pair.balanced:
+            return Diagnosis(Leak.STRUCTURE, best.columns)
+        empty = best.of is Of.BOTH and _only_with_target(self.readings, best)
+        if empty and self._scatters(best, 0) and not any(map(self._is_ordered, best.columns)):
+            return Diagnosis(Leak.CELLS, best.columns)
+        return Diagnosis(Leak.CORRELATION, best.columns)
+
+    def many_columns(self) -> Diagnosis | None:
+        leaking = {s.columns[0] for s in self._single if self._merits[s] > self.goal.bar / 5}
+        if not leaking:
+            return None
+        return Diagnosis.among(Leak.BUDGET if len(leaking) > 1 else Leak.TOO_LITTLE_NOISE, leaking)
+
+    @cached_property
+    def _appearing(self) -> list[int]:
+        """The columns in which the target's value comes out only when it goes in."""
+        readings = self.readings
+        found = [s.columns[0] for s in readings.of(Of.LIKE) if _only_with_target(readings, s)]
+        # Under a fixed seed, a value of a public domain may do so by the luck of that seed.
+        return [at for at in found if at in self._outlying] if readings.is_constant else found
+
+    @cached_property
+    def _outlying(self) -> list[int]:
+        return self.readings.stock.undeclared(self.readings.pair.target)
+
+    @cached_property
+    def _missing(self) -> bool:
+        stock = self.readings.stock
+        return self.readings.pair.target == stock.made_up(stock.typical(1), MadeUp.MISSING)
+
+    @cached_property
+    def _single(self) -> list[Statistic]:
+        return [statistic for statistic in self.readings.statistics if len(statistic.columns) == 1]
+
+    @cached_property
+    def _merits(self) -> dict[Statistic, float]:
+        """What each statistic would show alone, on the scale of `goal.bar`."""
+        merits = {}
+        for statistic in self.readings.statistics:
+            sides = [np.sort(side) for side in self.readings[statistic]]
+            with np.errstate(all="ignore"):
+                ruler = ruler_for(Column(feature_of(statistic)), sides, {})
+                tallies = np.array([ruler.tally_sorted(side) for side in sides])
+                merits[statistic] = best_event(ruler, tallies, self.goal.merit, _CAUTION).merit
+        return merits
+
+    def _is_ordered(self, at: int) -> bool:
+        return self.readings.stock.shelves[at].column.ordered
+
+    def _is_rigid(self, statistic: Statistic) -> bool:
+        """Whether a statistic keeps to one value on each side, as an edge does, and they differ."""
+        low, high = np.nanquantile(np.array(self.readings[statistic]), [0.3, 0.7], axis=1)
+        return bool((high - low).max() < 0.1 * abs(low[0] - low[1]))
+
+    def _scatters(self, share: Statistic, side: int) -> bool:
+        """Whether a share varies between fits by more than the sampling of rows explains."""
+        shares, rows = self.readings[share][side], self.readings[ROWS][side]
+        kept = ~np.isnan(shares)
+        if kept.sum() < 3:
+            return False
+        mean = shares[kept].mean()
+        sampling = mean * (1 - mean) * np.mean(1 / rows[kept])
+        return bool(shares[kept].var() > (1.2 + 4 / np.sqrt(kept.sum())) * sampling)
+
+    def _is_faithful(self, at: int) -> bool:
+        like = Statistic(Of.LIKE, (at,))
+        ratio = self.readings.mean(like)[0] / self.readings.summary.true_shares[at]
+        return bool(0.8 < ratio < 1.25) and not self._scatters(like, 0)

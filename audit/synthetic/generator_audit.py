@@ -1,0 +1,238 @@
+"""The audit of a generator: targeted membership inference, with one fit to a trial."""
+
+import re
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from dpaudit.attacks.synthetic.summary import Of, Statistic
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.evidence import Evidence
+from dpaudit.audit.execution import preserved_random_state
+from dpaudit.audit.judge import Judge, Premise, Ruling
+from dpaudit.audit.mechanism.goal import goal_for
+from dpaudit.audit.mechanism.search import Trial, search
+from dpaudit.audit.mechanism.session import Session, check_runs, open_session
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.provenance import record
+from dpaudit.audit.report import Report, Verdict
+from dpaudit.audit.synthetic.diagnosis import diagnose
+from dpaudit.audit.synthetic.domain import Declaration, read_domain
+from dpaudit.audit.synthetic.frames import checked_column, checked_table, listing
+from dpaudit.audit.synthetic.leaks import Leak
+from dpaudit.audit.synthetic.neighbours import Fit, Neighbours
+from dpaudit.audit.synthetic.probing import Prober, Proof, fits_to_refute
+from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
+from dpaudit.audit.synthetic.section import Section
+from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
+from dpaudit.audit.synthetic.stock import MadeUp, Stock
+from dpaudit.audit.synthetic.targets import Targets
+from dpaudit.audit.synthetic.trial_fits import TrialFits
+from dpaudit.audit.targets import bind
+
+_SECONDS = 30.0, 60.0
+_FITS_WORTH_WAITING_FOR = 1000
+_MOST_FITS = 60_000
+_QUICK_FIT_SECONDS = 0.02
+_ROWS_WORTH_REPEATING = 1000
+_SEARCHING = 0.9
+_DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
+_PLACE = re.compile(r"output\[<(.*?)>\]", re.DOTALL)
+
+
+def audit_synthetic(
+    generate: Callable[..., Any],
+    table: pd.DataFrame,
+    claim: Claim,
+    *,
+    domain: Declaration = None,
+    holdout: pd.DataFrame | None = None,
+    label: Hashable | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    missing_values: bool = False,
+    runs: int | None = None,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Test the claim of a synthetic-data generator, and measure the utility of its output.
+
+    Args:
+        generate: `generate(table) -> table`, fitted afresh at each call. If it has a parameter
+            `rng`, it gets a NumPy generator.
+        table: The real rows. They are a starting point: any two neighbours count.
+        domain: The values that the claim covers: for each column a list, or `(low, high)`. With
+            "observed", just those in `table`. Other columns may hold any finite value.
+        holdout: Real rows outside `table`, for utility. By default a quarter is held out of one fit.
+        label: The column that models predict to measure utility.
+        arguments: Further keyword arguments of `generate`.
+        missing_values: Try them even in columns that have none.
+        runs: Caps the fits. Without it, the audit takes half a minute to a minute.
+    """
+    fit = Fit(bind(generate, arguments))
+    table, stock = checked_input(table, claim, domain, label, missing_values, runs)
+    holdout = None if holdout is None else checked_table(holdout, "held-out")
+    judge = _Judge(claim, confidence=confidence, seed=seed)
+    trials = TrialFits(fit, table, judge.seed)
+    progress("fitting your table", 0, None)
+    with preserved_random_state():
+        usefulness = trials.utility(trials.on_own_table(), holdout, label)
+        fewest = trials.fewest_rows()
+    quick = runs is None and trials.seconds < _QUICK_FIT_SECONDS
+    most = len(table) if quick else max(fewest, min(len(table), _ROWS_WORTH_REPEATING))
+    targets = Targets(stock, claim.neighbours == "replace", fewest, most)
+    small = Neighbours("", stock.row(0), None, real_rows=fewest).tables(stock)[0]
+    with open_session(
+        fit,
+        stock,
+        judge,
+        own_data=replace(small, table=trials.small_table(fewest)),
+        runs=runs,
+        workers=workers,
+        scheduler=scheduler,
+        progress=progress,
+    ) as session:
+        _set_budget(session, trials.count)
+        section = _attack(session, targets, trials.seconds) + usefulness
+    report = judge.report(
+        "synthetic",
+        runs=session.spent,
+        untested=_untested(stock, fewest),
+        notes=(*section.notes, *session.pool.notes),
+        warnings=section.warnings,
+        details=section.details,
+        grids=section.grids,
+        plots=section.plots,
+        provenance=record(
+            target=fit.generate, data=table, label=label, missing_values=missing_values, runs=runs
+        ),
+    )
+    return replace(report, notes=(*_advice(report, judge), *report.notes))
+
+
+def checked_input(
+    table: Any,
+    claim: Claim,
+    domain: Declaration,
+    label: Hashable | None,
+    missing_values: bool,
+    runs: int | None,
+) -> tuple[pd.DataFrame, Stock]:
+    """The table and its values, once all that needs no fit has been checked."""
+    if not isinstance(claim, Claim):
+        raise InputError(f"The claim is {claim!r}. Give a Claim, such as Claim(epsilon=1).")
+    if claim.neighbours not in ("add-remove", "replace"):
+        raise InputError(
+            f"A generator takes records, not {claim.neighbours}. Use add-remove or replace."
+        )
+    if claim.unit is not None:
+        raise InputError(
+            "This audit changes one record. For all rows of a person, use `dpaudit mechanism --unit`."
+        )
+    check_runs(runs)
+    table = checked_table(table, "real")
+    if label is not None:
+        checked_column(label, table, "label")
+    return table, Stock.of(table, read_domain(domain, table), missing_values)
+
+
+class _Judge(Judge):
+    """Words an attack by its statistic, where the search would name a key of the summary."""
+
+    def weigh(
+        self, evidence: Evidence, *, share: float, attack: str, premise: Premise | None = None
+    ) -> Ruling:
+        attack = _PLACE.sub(r"\1", attack)
+        return super().weigh(evidence, share=share, attack=attack, premise=premise)
+
+
+def _set_budget(session: Session, spent: int) -> None:
+    session.spent += spent
+    if session.budget.deadline is not None:
+        wanted = session.seconds_per_run * _FITS_WORTH_WAITING_FOR
+        deadline = time.monotonic() + min(max(wanted, _SECONDS[0]), _SECONDS[1])
+        session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline)
+
+
+def _attack(session: Session, targets: Targets, own_seconds: float) -> Section:
+    """Probe for gross leaks, search for subtle ones if there are none, and measure sensitivity."""
+    prober = Prober(session, targets)
+    prober.run()
+    proofs = prober.proofs or list(_search(session, targets, prober.leads))
+    refuting = [proof for proof in proofs if proof.ruling.refuted]
+    gravest = {proof.diagnosis.leak: proof for proof in reversed(refuting)}
+    for leak in filter(gravest.__contains__, Leak):
+        _accuse(session.judge, gravest[leak])
+    pairs = {"worst case": proof.readings for proof in (refuting or proofs)[:1]}
+    fits = min(
+        _OWN_TABLE_FITS, session.left(session.part(0.5 if not refuting else 0.1), own_seconds)
+    )
+    if fits >= FEWEST_FITS and fits <= (session.budget.runs - session.spent) // 2:
+        pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
+    details = {"most_exposed_rows": [row + 1 for row in targets.exposed]}
+    found = Section(details, warnings=tuple(prober.doubts))
+    return found + sensitivity(pairs, session.judge.level(1))
+
+
+def _search(session: Session, targets: Targets, leads: list[Neighbours]) -> Iterator[Proof]:
+    def words(value: Any) -> str | None:
+        if not isinstance(value, tuple):
+            return None
+        return Statistic(Of(value[0]), value[1]).describe(targets.stock.names)
+
+    if session.budget.runs - session.spent < 8:
+        return
+    share, budget = session.judge.unspent, session.part(_SEARCHING)
+    for trial in search(session, targets.candidates(leads), mask=words, share=share, budget=budget):
+        yield _proof(session, targets.stock, trial)
+
+
+def _proof(session: Session, stock: Stock, trial: Trial) -> Proof:
+    assert isinstance(trial.pair, Neighbours) and session.judge.claim is not None
+    readings = Readings(trial.pair, stock, trial.sides)
+    fits = min(_DIAGNOSING_FITS - readings.fits, session.left(session.budget) // 4)
+    if trial.ruling.refuted and fits > 0:
+        readings += read(session, trial.pair, fits, "diagnosing")
+    used = statistics_in(trial.event.ruler.view.features)
+    return Proof(trial.ruling, readings, diagnose(readings, goal_for(session.judge.claim), used))
+
+
+def _accuse(judge: Judge, proof: Proof) -> None:
+    stock = proof.readings.stock
+    witness = proof.readings.pair.witness(stock) | {
+        "leak": proof.diagnosis.leak,
+        "columns": [str(stock.names[at]) for at in proof.diagnosis.columns],
+    }
+    judge.accuse(proof.ruling, *proof.diagnosis.explain(stock.names), witness)
+
+
+def _untested(stock: Stock, fewest: int) -> Iterator[str]:
+    yield "The fitted model, if you release it too. Only the synthetic rows were attacked."
+    yield "What was read from the data before the call: a schema, a tuned setting, a column's dtype."
+    yield "The empty table." if fewest <= 8 else f"Tables of under {fewest:,} rows, where it fails."
+    if declared := [shelf.column.name for shelf in stock.shelves if shelf.declared]:
+        yield f"Values outside the declared domain of {listing(declared)}."
+    if full := [s.column.name for s in stock.shelves if MadeUp.MISSING not in s.made_up]:
+        yield f"Missing values in {listing(full)}. --missing-values tries those that can hold them."
+    yield "Floating-point and timing attacks."
+
+
+def _advice(report: Report, judge: Judge) -> Iterator[str]:
+    if report.verdict is Verdict.INCONCLUSIVE:
+        assert report.claim is not None
+        needed = 2 * fits_to_refute(report.claim.curve, 1.0, judge.level(1))
+        yield (
+            f"Even a perfect attack needs {needed:,} fits to refute this claim, after the search. "
+            f"Try --runs {max(5 * needed, 2 * report.runs)}, or audit the generator at a smaller ε."
+        )
+    if report.verdict is Verdict.NOT_REFUTED:
+        yield (
+            "Sampling rows hides part of what a model has learnt, so a bound well below the claim "
+            "is usual, and a small excess may not show. --runs gives the attack more fits."
+        )

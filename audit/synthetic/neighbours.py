@@ -1,0 +1,112 @@
+"""A pair of neighbouring tables as a recipe, and one fit of the generator on either."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dpaudit.attacks.features import Special
+from dpaudit.attacks.synthetic.summary import Statistic, Summary
+from dpaudit.audit.synthetic.frames import as_table
+from dpaudit.audit.synthetic.stock import Record, Stock
+
+_ROWS_LISTED = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """One table of a pair, and how the attacker reads what comes of it."""
+
+    table: pd.DataFrame
+    summary: Summary
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Side":
+        """`Fit` copies the table, and nothing else here can change."""
+        return self
+
+
+class Fit:
+    """The generator as a mechanism that returns a summary, so no synthetic table is kept."""
+
+    def __init__(self, generate: Callable[..., Any]) -> None:
+        self.generate = generate
+        self.takes_rng = _takes_rng(generate)
+        # Reseeding searches the package that a target says it comes from.
+        self.__module__ = str(getattr(getattr(generate, "func", generate), "__module__", ""))
+
+    def output(self, table: pd.DataFrame, rng: np.random.Generator) -> Any:
+        """What the generator returns for a copy of `table`, which it is free to change."""
+        return self.generate(table.copy(), **({"rng": rng} if self.takes_rng else {}))
+
+    def __call__(self, side: Side, rng: np.random.Generator) -> dict[Statistic, float] | Special:
+        output = self.output(side.table, rng)
+        synthetic = as_table(output, tuple(side.table.columns))
+        if synthetic is None:
+            return Special(f"returned {type(output).__name__}")
+        return side.summary(synthetic)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Some other records with the target, and the same without it or with `rival` in its place.
+
+    The target comes last, and both tables are numbered afresh, so no other row moves.
+    """
+
+    idea: str
+    """The target, in words."""
+    target: Record
+    rival: Record | None
+    crowd: tuple[tuple[Record, int], ...] = ()
+    """Other records, and how many copies of each."""
+    real_rows: int = 0
+    """How many of the user's rows join them, evenly spaced. The target's own never does."""
+    relations: bool = False
+    balanced: bool = False
+    """Whether all pairs of columns are tied, so that the target decides any choice among them."""
+
+    def tables(self, stock: Stock, /) -> tuple[Side, Side]:
+        """With the target, then without."""
+        others = self._others(stock)
+        member = np.vstack([others, self.target])
+        other = others if self.rival is None else np.vstack([others, self.rival])
+        columns = tuple(shelf.column for shelf in stock.shelves)
+        target = stock.numbers(np.array([self.target]))[:, 0]
+        summary = Summary(columns, stock.numbers(other), target, bool(self.rival), self.relations)
+        return Side(stock.table(member), summary), Side(stock.table(other), summary)
+
+    def witness(self, stock: Stock) -> dict[str, Any]:
+        """The recipe as data. It names the user's rows by number, counted from 1."""
+        count, rows = len(self._others(stock)), self._real_rows(stock)
+        change = "with and without" if self.rival is None else "one more, which is or is not"
+        few = len(rows) <= _ROWS_LISTED
+        return {
+            "summary": f"{count:,} {'real' if len(rows) else 'made-up'} "
+            f"record{'s' * (count != 1)} {'' if self.rival is None else 'and '}{change} {self.idea}",
+            "target": stock.describe(self.target),
+            "replaces": self.rival and stock.describe(self.rival),
+            "others": [{"record": stock.describe(r), "copies": n} for r, n in self.crowd],
+            "real_rows": (rows + 1).tolist() if few else f"{len(rows):,}, evenly spaced",
+        }
+
+    def _real_rows(self, stock: Stock) -> np.ndarray:
+        rows = np.linspace(0, stock.rows - 1, min(self.real_rows, stock.rows)).round().astype(int)
+        is_real = len(set(self.target)) == 1 and stock.rows > 1
+        return rows[rows != self.target[0]] if is_real and len(rows) > 1 else rows
+
+    def _others(self, stock: Stock) -> np.ndarray:
+        real = np.repeat(self._real_rows(stock)[:, None], len(self.target), axis=1)
+        return np.vstack([real, *(np.tile(record, (copies, 1)) for record, copies in self.crowd)])
+
+
+def _takes_rng(generate: Callable[..., Any]) -> bool:
+    if isinstance(generate, partial) and "rng" in generate.keywords:
+        return False
+    try:
+        return "rng" in inspect.signature(generate).parameters
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,191 @@
+"""The audit of one synthetic table, without its generator: risk figures and no verdict."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import asdict
+
+import numpy as np
+import pandas as pd
+
+from dpaudit.attacks import roc
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.figures import Grid, histogram_plot
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.provenance import record
+from dpaudit.audit.render.wording import percent
+from dpaudit.audit.report import Measurement, Report
+from dpaudit.audit.roc_plot import measured_roc, roc_plot
+from dpaudit.audit.synthetic import risks
+from dpaudit.audit.synthetic.comparison import Comparison, compare
+from dpaudit.audit.synthetic.frames import checked_column, checked_table
+from dpaudit.audit.synthetic.risks import Risk
+from dpaudit.audit.synthetic.section import Section
+from dpaudit.audit.synthetic.utility import utility
+
+_MOST_SECRETS = 20
+_SECRETS_SHOWN = 3
+_FEW_CONTROLS = 1000
+_NOTES = (
+    "One table cannot test a claim, since its rows are not independent trials and a claim covers "
+    "the worst case. For a verdict, audit the generator.",
+    "Distance to the closest record proves nothing: it compares no neighbouring tables, it "
+    "averages away the exposed few, and a shifted copy of the real table passes it. Here it only "
+    "serves as an attack, so a high figure shows a leak and a low one shows no privacy.",
+)
+_UNTESTED = (
+    "The generator: its noise, its seed, and categories or ranges that it read from the data.",
+    "Attackers who know the generator, or who aim at one person.",
+    "That the held-out rows come from the same population and never reached the generator.",
+)
+
+
+def audit_synthetic_table(
+    synthetic: pd.DataFrame,
+    real: pd.DataFrame,
+    holdout: pd.DataFrame,
+    claim: Claim | None = None,
+    *,
+    secrets: Sequence[Hashable] | None = None,
+    label: Hashable | None = None,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Measure the risks and the utility of a synthetic table. The report has no verdict.
+
+    Args:
+        real: The rows that the generator saw.
+        holdout: Rows from the same population that it never saw. They are the control.
+        claim: With one, each figure stands beside the most that the claim allows.
+        secrets: The columns that attribute inference guesses. By default, each in turn.
+        label: The column that models predict to measure utility. By default, the last one with
+            few values.
+        seed: The default is 0, so equal input gives an equal report.
+    """
+    judge = Judge(claim, confidence=confidence, seed=0 if seed is None else seed)
+    if claim is not None and claim.unit is not None:
+        raise InputError("These figures count rows, not people. Give a claim without a unit.")
+    rng = np.random.default_rng(judge.seed)
+    synthetic, real = checked_table(synthetic, "synthetic"), checked_table(real, "real")
+    holdout = checked_table(holdout, "held-out")
+    tables = compare(real, holdout, synthetic, rng)
+    shared = real[[column.name for column in tables.coding.columns]]
+    guessed, left_out = _secrets(shared, secrets, rng)
+    if label is not None:
+        checked_column(label, shared, "label")
+    scale = risks.Scale(claim and claim.curve, judge.level(1))
+
+    progress("membership inference", 0, 4)
+    members, scores = risks.membership(tables, scale, rng)
+    aucs = {attack: roc.auc(s.members, s.non_members) for attack, s in scores.items()}
+    best = max(aucs, key=aucs.__getitem__)
+    progress("attribute inference", 1, 4)
+    attributes = risks.attributes(tables, guessed, scale, rng)
+    progress("singling out", 2, 4)
+    singled = risks.singling_out(tables, scale, rng)
+    progress("utility", 3, 4)
+    section = _risks(tables, members, attributes, singled) + utility(tables, label, rng)
+
+    sides = {"members": scores[best].members, "held-out rows": scores[best].non_members}
+    return judge.report(
+        "synthetic",
+        runs=1,
+        auc=aucs[best],
+        observed=list(_at_low_fpr(members)),
+        notes=(*_NOTES, *section.notes),
+        warnings=(*section.warnings, *tables.warnings),
+        untested=(*_UNTESTED, *left_out),
+        details=section.details,
+        grids=section.grids,
+        plots=(
+            roc_plot(claim and claim.curve, measured_roc(scores[best], judge.level(1))),
+            histogram_plot("Membership scores", f"rank by {best}", sides),
+            *section.plots,
+        ),
+        provenance=record(data=[synthetic, real, holdout], secrets=secrets, label=label),
+    )
+
+
+def _secrets(
+    table: pd.DataFrame, named: Sequence[Hashable] | None, rng: np.random.Generator
+) -> tuple[list[int], list[str]]:
+    """The places of the columns to guess, and what is left untested."""
+    named = [named] if isinstance(named, str) else named or ()
+    places = [table.columns.get_loc(checked_column(name, table, "secret")) for name in named]
+    count = table.shape[1]
+    if count < 2:
+        return [], ["Attribute inference, which needs two columns."]
+    if places or count <= _MOST_SECRETS:
+        return list(dict.fromkeys(places or range(count))), []
+    return sorted(rng.permutation(count)[:_MOST_SECRETS].tolist()), [
+        f"Attribute inference on {count - _MOST_SECRETS:,} columns. Name them with --secret."
+    ]
+
+
+def _at_low_fpr(members: list[Risk]) -> Iterator[Measurement]:
+    for fpr in risks.LOW_FPRS:
+        aimed = (risk for risk in members if risk.attack.endswith(risks.at_fpr("", fpr)))
+        best = max(aimed, key=lambda risk: risk.success)
+        yield Measurement(
+            attack=best.attack,
+            tpr=best.success,
+            tpr_interval=best.success_interval,
+            fpr=best.control,
+            fpr_interval=best.control_interval,
+            members=best.members,
+            non_members=best.controls,
+            allowed_tpr=best.allowed,
+            allowed_by=None if best.allowed is None else "the claim",
+        )
+
+
+def _risks(
+    tables: Comparison, members: list[Risk], attributes: list[Risk], singled: list[Risk]
+) -> Section:
+    verbatim = next(risk for risk in members if risk.attack == risks.VERBATIM)
+    shown = [("Membership", members[0]), ("Verbatim copy", verbatim)]
+    shown += [(f"Guessing {risk.attack!r}", risk) for risk in attributes[:_SECRETS_SHOWN]]
+    shown.append(("Singling out", singled[0]))
+    grid = Grid(
+        "Risks",
+        ("Attack", "Members", "Held out", "Risk", "Claim allows"),
+        (
+            (
+                name,
+                _rate(risk.success, risk.success_interval),
+                _rate(risk.control, risk.control_interval),
+                _rate(risk.risk, risk.risk_interval),
+                "no claim" if risk.allowed is None else percent(risk.allowed),
+            )
+            for name, risk in shown
+        ),
+        "How often each attack succeeds. Risk is (members − held out) / (1 − held out). The "
+        f"gravest attacks are shown: membership by {members[0].attack}; singling out by "
+        f"{singled[0].attack}. Intervals allow for that choice, and treat rows as independent.",
+    )
+    kinds = {"membership": members, "attribute_inference": attributes, "singling_out": singled}
+    rows = {"real": tables.real, "holdout": tables.holdout, "synthetic": tables.synthetic}
+    details = {
+        "rows": {name: len(table) for name, table in rows.items()},
+        **{kind: [asdict(risk) for risk in found] for kind, found in kinds.items()},
+    }
+    return Section(details, (grid,), warnings=tuple(_cautions(tables, kinds)))
+
+
+def _cautions(tables: Comparison, kinds: dict[str, list[Risk]]) -> Iterator[str]:
+    beyond = [kind for kind, found in kinds.items() if any(risk.beyond_claim for risk in found)]
+    if beyond:
+        yield (
+            f"Attacks did better than the claim allows ({', '.join(beyond).replace('_', ' ')}). "
+            "Audit the generator before you release this table."
+        )
+    if len(tables.holdout) < _FEW_CONTROLS:
+        yield (
+            f"With {len(tables.holdout):,} held-out rows, a leak that touches few people may not "
+            f"show. An FPR of 1% needs about {_FEW_CONTROLS:,}."
+        )
+
+
+def _rate(rate: float, interval: tuple[float, float]) -> str:
+    return f"{rate:.1%} ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
