@@ -54,6 +54,11 @@ def contrast(sides: Sides) -> Contrast:
         shift = np.clip(np.nan_to_num((mean[0] - mean[1]) / noise), -100, 100) * weight
         widening = np.nan_to_num((spread[0] - spread[1]) / noise) * weight
         presence = 2 * (np.arcsin(np.sqrt(share[0])) - np.arcsin(np.sqrt(share[1])))
+        whole = [(np.rint(side) == side).sum(axis=1) for side in values]
+        # Whole numbers on one side and none on the other cannot be the same noise.
+        presence += (
+            np.pi * np.trunc(np.nan_to_num(whole[0] / seen[0] - whole[1] / seen[1])) * weight
+        )
         low, high = ([f.reduce(side, axis=1) for side in values] for f in (np.fmin, np.fmax))
         overhang = sum(
             ((values[i] > high[1 - i][:, None]) | (values[i] < low[1 - i][:, None])).mean(axis=1)

@@ -64,7 +64,8 @@ def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Speci
     atoms = atoms[np.diff(atoms, prepend=-np.inf) > 2 * step]
     cuts = [atoms - step, atoms + step]
     if not is_label:
-        middles = (atoms[1:] + atoms[:-1]) / 2
+        units = 10.0 ** np.floor(np.log10(np.diff(atoms) / 2))
+        middles = np.round((atoms[1:] + atoms[:-1]) / 2 / units) * units
         plain = np.concatenate([middles, *(_round_quantiles(values) for values in sides)]) + step
         cuts.append(plain[np.abs(plain[:, None] - atoms).min(axis=1, initial=np.inf) > 2 * step])
     known = {code: labels[code] for code in atoms.tolist() if is_label and code in labels}
@@ -126,11 +127,11 @@ class Event:
             return f"{name} is {'absent' if self.inside else 'present'}"
         if self.atom is not None:
             return f"{name} {verb} {self._exactly(self.atom, mask)}"
-        low, high = (self._cut(index - 1, mask) for index in (self.start, self.stop))
-        if low is None and high is None:
+        ends = self._end(self.start - 1, "above", mask), self._end(self.stop - 1, "below", mask)
+        if not any(ends):
             return f"{name} is {'present' if self.inside else 'absent'}"
-        span = f"between {low} and {high}" if low and high else f"above {low}"
-        return f"{name} {'' if self.inside else 'not '}{span if low else f'below {high}'}"
+        span = " and ".join(filter(None, ends))
+        return f"{name} {span}" if self.inside else f"anything but {name} {span}"
 
     def _exactly(self, value: float, mask: Mask) -> str:
         if self.ruler.kind is Kind.FLAG:
@@ -140,13 +141,15 @@ class Event:
         label = self.ruler.labels.get(value, Special("one rare text"))
         return label.words if isinstance(label, Special) else shown(label, mask)
 
-    def _cut(self, index: int, mask: Mask) -> str | None:
+    def _end(self, index: int, relation: str, mask: Mask) -> str | None:
         if not 0 <= index < len(self.ruler.cuts):
             return None
         cut, atoms = float(self.ruler.cuts[index]), self.ruler.atoms
         for atom in atoms[np.abs(atoms - cut) < 1.5 * self.ruler.step].tolist():
-            return f"{self._number(atom, mask)} {'+' if cut > atom else '-'} a rounding error"
-        return f"{round(cut - self.ruler.step, 12) + 0.0:.7g}"
+            if (cut < atom) == (relation == "above"):
+                relation = "at least" if cut < atom else "at most"
+            return f"{relation} {self._number(atom, mask)}"
+        return f"{relation} {round(cut - self.ruler.step, 12) + 0.0:.7g}"
 
     def _number(self, value: float, mask: Mask) -> str:
         from_data = self.ruler.kind in (Kind.NUMBER, Kind.LEAST, Kind.GREATEST, Kind.TOTAL)
@@ -199,7 +202,7 @@ def _spans(bins: int, unordered: bool) -> tuple[NDArray[np.intp], NDArray[np.int
         spans += [(0, cut, 1.0) for cut in range(1, bins)]
         ends = range(1, bins, max(1, bins // _MOST_ENDS))
         spans += [(low, high, 1.25) for low in ends for high in ends if high > low + 1]
-    spans += [(index, index + 1, 1.0 if unordered else 1.2) for index in range(1, bins - 1)]
+    spans += [(index, index + 1, 0.998 if unordered else 1.2) for index in range(1, bins - 1)]
     start, stop, wariness = zip(*spans, strict=True)
     return np.array(start), np.array(stop), np.array(wariness)
 

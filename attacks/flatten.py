@@ -64,6 +64,7 @@ class _Reader:
         self.parts: dict[Feature, list[tuple[Rows, Any]]] = defaultdict(list)
         self.labels: dict[float, str | Special] = {}
         self.values = 0
+        self.within: set[int] = set()
 
     def sample(self, runs: int, wanted: Collection[Feature] | None) -> Sample:
         features = [f for f in self.parts if wanted is None or f in wanted]
@@ -142,7 +143,7 @@ class _Reader:
         if not finite.all():
             for words, found in (
                 ("NaN", np.isnan(array)),
-                ("infinite", array == np.inf),
+                ("infinity", array == np.inf),
                 ("minus infinity", array == -np.inf),
             ):
                 if found.any():
@@ -264,7 +265,13 @@ class _Reader:
                 self.read(path, [convert(value) for value in values], rows)
                 return
         self.label(path, Special(f"a {type(first).__name__}", failed=False), rows)
-        self._fields(path, [_attributes(value) for value in values], rows)
+        # An object may point back to one that holds it.
+        for seen, group, where in _grouped(lambda value: id(value) in self.within, values, rows):
+            if not seen:
+                entered = set(map(id, group))
+                self.within |= entered
+                self._fields(path, [_attributes(value) for value in group], where)
+                self.within -= entered
 
 
 def _grouped(

@@ -315,7 +315,7 @@ def _remainders(sides: Sides, feature: Feature) -> Iterator[View]:
     values = np.unique(sides[1].present(feature)[:2048])
     if len(values) < 8:
         return
-    step = resolution(values)
+    step = max(resolution(values[:1]), resolution(values[-1:]))
     gaps = np.diff(values)
     for period in (2.0, 1.0, gaps[gaps > step].min(initial=np.inf)):
         turns = (values - values[0]) / period

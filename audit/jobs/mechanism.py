@@ -120,7 +120,7 @@ class MechanismJob(CurveJob):
         values = {k: v for k, v in (*source.items(), *changes.items()) if v is not None}
         if program is not None and not {"command", "target"} & set(values):
             raise InputError(
-                f"This report is on a program. To run it, add --command {shlex.quote(str(program))}."
+                f"That audit ran a program. To run it, add --command {shlex.quote(str(program))}."
             )
         if "data" not in values or not {"command", "target"} & set(values):
             raise InputError("This report does not name its files. Give --target and --data.")

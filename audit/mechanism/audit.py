@@ -7,6 +7,7 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import Bounds
+from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens
 from dpaudit.audit.mechanism.findings import Narrator
 from dpaudit.audit.mechanism.plan import VALUES, Setting, Track
 from dpaudit.audit.mechanism.search import Trial, search
@@ -16,8 +17,9 @@ from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Report
 from dpaudit.audit.targets import bind
 
-_DIAGNOSIS_RUNS = 3000
-_DIAGNOSIS_FRACTION = 0.06
+_CLEARLY_MORE = 0.5
+_DIAGNOSIS_RUNS = 1200
+_DIAGNOSIS_FRACTION = 0.08
 
 
 def audit_mechanism(
@@ -97,7 +99,7 @@ def run_tracks(
     ) as session:
         trials = list(_searched(session, setting, tracks))
         narrator = Narrator(session, setting.domain, setting.neighbours, setting.mask)
-        narrator.accuse(_apart_from_ordinary(trials))
+        narrator.accuse(list(_apart_from_ordinary(trials)))
     shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
     stood = shown is not None and not shown.ruling.refuted
     return judge.report(
@@ -108,6 +110,7 @@ def run_tracks(
         warnings=() if setting.given else setting.domain.warnings,
         details={"strongest": narrator.witness(shown)} if shown else {},
         plots=narrator.plots(shown) if shown else (),
+        complete=all(any(own is track for _, own in trials) for track in tracks),
         provenance=record(
             target=target,
             data=setting.data,
@@ -120,7 +123,7 @@ def run_tracks(
 
 def _searched(
     session: Session, setting: Setting, tracks: Sequence[Track]
-) -> Iterator[tuple[Trial, Diagnosis | None]]:
+) -> Iterator[tuple[Trial, Track]]:
     runs = max(session.budget.runs - session.spent, 1)
     whole = session.part(1 - min(_DIAGNOSIS_FRACTION, _DIAGNOSIS_RUNS / runs))
     for number, track in enumerate(tracks):
@@ -135,18 +138,19 @@ def _searched(
             share=1 / len(tracks),
             budget=budget,
         ):
-            yield trial, track.diagnosis
+            yield trial, track
 
 
 def _apart_from_ordinary(
-    trials: list[tuple[Trial, Diagnosis | None]],
-) -> list[tuple[Trial, Diagnosis | None]]:
+    trials: list[tuple[Trial, Track]],
+) -> Iterator[tuple[Trial, Diagnosis | None]]:
     """A side channel sees the output too, so it is named only if it adds to an ordinary leak."""
-    ordinary = [
-        t.ruling.epsilon_lower or 0.0 for t, known in trials if not known and t.ruling.refuted
-    ]
-    return [
-        (trial, known)
-        for trial, known in trials
-        if not known or not ordinary or (trial.ruling.epsilon_lower or 0.0) > ordinary[0] + 0.5
-    ]
+    refuted = [(trial, track) for trial, track in trials if trial.ruling.refuted]
+    ordinary = [trial.ruling.epsilon_lower or 0.0 for trial, t in refuted if t.attack == VALUES]
+    for trial, track in refuted:
+        adds = not ordinary or (trial.ruling.epsilon_lower or 0.0) > ordinary[0] + _CLEARLY_MORE
+        if track.lens is Lens.TIME and RUNNING_TIME not in trial.event.ruler.view.features:
+            if not ordinary:
+                yield trial, None
+        elif track.attack == VALUES or adds or trial.contender.fails_on_one_side:
+            yield trial, track.diagnosis

@@ -98,7 +98,7 @@ def failure(sample: Sample) -> tuple[str, float]:
 
 
 def advance(session: Session, contenders: Sequence[Contender], runs: int, goal: Goal) -> None:
-    """Give each contender up to `runs` more on each side: stored while there is room, then tallied."""
+    """Give each up to `runs` more on each side: stored while there is room, and then tallied."""
     wanted = [contender.affordable(runs, session) for contender in contenders]
     stored = [
         min(count, contender.distinguisher.room(contender.features))

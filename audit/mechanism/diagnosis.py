@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from dpaudit.attacks.features import Feature, Kind, Mask
+from dpaudit.attacks.features import Feature, Key, Kind, Mask
 from dpaudit.attacks.views import Remainder, listed
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.mechanism import symptoms
@@ -52,6 +52,13 @@ _UNEXPLAINED = Diagnosis(
     "An attack tells the two tables apart better than the claim allows.",
     "Follow the witness through the code, and check each step that depends on the data.",
 )
+_FROM_PUBLIC_BOUNDS = (
+    "Set the noise from public bounds alone. Do not branch on, divide by or clamp to a true count."
+)
+_ONE_SIDED = {
+    Kind.LENGTH: "The length of {} differs between the tables",
+    Kind.LABEL: "One table gives {} a value that the other never does",
+}
 _SHAPES = {
     "one-sided": "The noise in {} goes one way only, so some outputs rule out one of the tables.",
     "bounded": "The noise in {} is bounded, so outputs near its edge rule out one of the tables.",
@@ -68,6 +75,8 @@ class Case:
     mask: Mask
     probes: Probes | None
     """None for a vector of answers, which has no records to vary."""
+    noisy: frozenset[Feature]
+    """The features that vary from call to call on the user's own data."""
     seeds_itself: Callable[[], bool]
 
     @cached_property
@@ -97,7 +106,7 @@ class Case:
 
     def _figure(self, value: float) -> str:
         hidden = self.mask(value)
-        return f"{value:,.4g}" if hidden is None else f"as much as {hidden}"
+        return figure(value) if hidden is None else f"as much as {hidden}"
 
     def _fails(self) -> Diagnosis | None:
         outcomes = [failure(side) for side in self.trial.sides]
@@ -108,14 +117,14 @@ class Case:
             return None
         return Diagnosis(
             Cause.DOMAIN,
-            f"The target {words if words.startswith(RAISES) else f'returned {words}'} on one table "
-            "and not on its neighbour. Whether it answers is an output too.",
+            f"The target gave {words} on one table and not on its neighbour. Whether it answers is "
+            "an output too.",
             "Return an ordinary noisy answer for every table, even an empty one or one with an "
             "unexpected value. Decide whether to answer from a noisy count, never a true one.",
         )
 
     def _repeats(self) -> Diagnosis | None:
-        if not symptoms.is_constant(self.trial.sides):
+        if self.noisy or not symptoms.is_constant(self.trial.sides):
             return None
         values = [side.present(n.feature)[0] for n in self.noises for side in self.trial.sides]
         # A statistic of round records is round itself, unless it has noise in it.
@@ -137,12 +146,10 @@ class Case:
     def _shows_domain(self) -> Diagnosis | None:
         suspects = self.trial.event.ruler.view.features
         feature = symptoms.one_sided_feature(self.trial.sides, suspects)
-        if feature is None:
+        # The places in a list of answers are public, whichever of them are filled.
+        if feature is None or (self.probes is None and Key not in map(type, feature.path)):
             return None
-        what = {
-            Kind.LENGTH: "The length of {} differs between the tables",
-            Kind.LABEL: "One table gives {} a value that the other never does",
-        }.get(feature.kind, "Only one of the tables ever has {}")
+        what = _ONE_SIDED.get(feature.kind, "Only one of the tables ever has {}")
         return Diagnosis(
             Cause.DOMAIN,
             f"{what.format(self._name(feature))}: which keys, labels or bins appear is read from "
@@ -153,27 +160,27 @@ class Case:
 
     def _exact_part(self) -> Diagnosis | None:
         exact = next((noise for noise in self.noises if noise.is_exact and noise.moved), None)
-        if exact is None:
+        if exact is None or exact.feature in self.noisy:
             return None
         fitted = any(isinstance(step, str) and step.endswith("_") for step in exact.feature.path)
         return Diagnosis(
             Cause.UNPROTECTED_STATE if fitted else Cause.NOISE,
-            f"{self._name(exact.feature)} depends on the data and has no noise at all.",
+            f"There is no noise at all in {self._name(exact.feature)}, which depends on the data.",
             "Remove it from the release, or add noise to it and count its cost.",
         )
 
     def _unbounded(self) -> Diagnosis | None:
         if self.probes is None:
             return None
-        if (growth := self.probes.growth()) is None:
-            if not self.probes.grows_with_rows():
-                return None
+        if self.probes.grows_with_rows():
             return Diagnosis(
                 Cause.SENSITIVITY,
                 "The more rows one person has, the further they move the output, without limit.",
                 "Keep at most a fixed number of rows per person, and scale the noise to that.",
             )
-        name = repr(growth.column)
+        if (growth := self.probes.growth()) is None:
+            return None
+        name = "value" if growth.column == "value" else repr(growth.column)
         if growth.widens:
             return Diagnosis(
                 Cause.SENSITIVITY,
@@ -206,15 +213,23 @@ class Case:
         )
 
     def _scale_from_data(self) -> Diagnosis | None:
+        for noise in self.noises:
+            if min(noise.scales) == 0 and (noise.moved or noise.rescaled):
+                return Diagnosis(
+                    Cause.SENSITIVITY,
+                    f"On one of these tables {self._name(noise.feature)} has no noise, though it "
+                    "has on others. Its scale, its range or a branch is set from the data.",
+                    _FROM_PUBLIC_BOUNDS,
+                )
         noise = next((noise for noise in self.noises if noise.rescaled), None)
         if noise is None or not self._is_continuous(noise):
             return None
         narrow, wide = sorted(noise.scales)
         return Diagnosis(
             Cause.SENSITIVITY,
-            f"The noise in {self._name(noise.feature)} has scale {wide:,.3g} on one table and "
-            f"{narrow:,.3g} on its neighbour, so it depends on the data.",
-            "Set the scale from public bounds alone. Do not branch on, or divide by, a true count.",
+            f"The noise in {self._name(noise.feature)} has scale {figure(wide)} on one table and "
+            f"{figure(narrow)} on its neighbour, so it depends on the data.",
+            _FROM_PUBLIC_BOUNDS,
         )
 
     def _is_continuous(self, noise: Noise) -> bool:
@@ -238,7 +253,7 @@ class Case:
             return None
         return Diagnosis(
             Cause.NOISE,
-            f"{self._name(noise.feature)} sometimes takes one exact value, which only one of the "
+            f"At times {self._name(noise.feature)} takes one exact value, which only one of the "
             "tables can give. Some calls skip the noise, or the noise cannot reach every value.",
             "Add noise on every path through the code, fallbacks included.",
         )
@@ -292,10 +307,15 @@ class Case:
         return Diagnosis(
             Cause.NOISE,
             f"There is too little noise in {name}. One change moves it by "
-            f"{self._figure(abs(noise.shift))}, and the noise has a scale of about {scale:,.3g}, "
-            f"where the claim needs about {scale * strain:,.3g}.",
+            f"{self._figure(abs(noise.shift))}, and the noise has a scale of about {figure(scale)}, "
+            f"where the claim needs about {figure(scale * strain)}.",
             "Work out the sensitivity again, for these neighbours, and scale the noise to it.",
         )
+
+
+def figure(value: float) -> str:
+    """An estimate, to three digits."""
+    return f"{float(f'{value:.3g}'):,.12g}"
 
 
 def _is_irregular(value: float) -> bool:

@@ -84,6 +84,9 @@ class Domain:
             return np.asarray(arrays[0])
         if self.form == "matrix":
             return np.stack(arrays, axis=1)
+        if self.form == "frame" and not any(array.dtype == object for array in arrays):
+            return pd.DataFrame(dict(zip(labels, arrays, strict=True)))
+        # Left to itself, pandas would infer a type for each column of objects.
         series = [pd.Series(array, dtype=array.dtype, copy=False) for array in arrays]
         if self.form == "series":
             return series[0].rename(labels[0])
@@ -133,8 +136,8 @@ def starting_table(domain: Domain) -> Domain:
         if gaps.any():
             values[gaps] = values[np.argmin(gaps)]
             warnings.append(
-                f"{gaps.sum():,} values of {name!r} are missing or infinite. The search filled them "
-                "in, since only --missing-values attacks with such values."
+                f"{gaps.sum():,} values of {name!r} are missing or infinite. The search filled "
+                "them in, since only --missing-values attacks with such values."
             )
         if column.bounds and (outside := outside_bounds(replace(column, values=values))).any():
             values[outside] = [column.allowed(value) for value in _floats(values)[outside]]

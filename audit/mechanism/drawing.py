@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from typing import Any, Protocol
@@ -20,9 +20,9 @@ from dpaudit.attacks.views import Sides
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.execution import reseed
 
-RAISES = "raised "
-_OVERFLOW = Special(RAISES + "OverflowError")
-_RUNNING_TIME = Feature((), Kind.MICROSECONDS)
+RAISES = "an exception"
+_OVERFLOW = Special(f"{RAISES} (OverflowError)")
+RUNNING_TIME = Feature((), Kind.MICROSECONDS)
 _AFTER_FAILED_BATCH = 64
 
 
@@ -91,6 +91,21 @@ class Drawn:
     overflowed: bool
 
 
+@dataclass(frozen=True)
+class Stopwatch:
+    """Times each call of the target alone, without the copying and seeding around it."""
+
+    target: Callable[..., Any]
+    seconds: list[float] = field(default_factory=list)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        started = time.perf_counter_ns()
+        try:
+            return self.target(*arguments, **keywords)
+        finally:
+            self.seconds.append((time.perf_counter_ns() - started) / 1e9)
+
+
 class BatchError(Exception):
     """A target with a `size` parameter returned something other than that many outputs."""
 
@@ -117,7 +132,7 @@ def draw(subject: Subject, task: Task) -> Drawn:
         wanted = _wanted(task)
         first, second = (_seen(subject, task, side, wanted) for side in outputs)
         if times is not None:
-            first.columns[_RUNNING_TIME], second.columns[_RUNNING_TIME] = times
+            first.columns[RUNNING_TIME], second.columns[RUNNING_TIME] = times
         tallies = [np.array([ruler.tally(first), ruler.tally(second)]) for ruler in task.rulers]
     total = min(2 * runs + wasted, 2 * task.runs)
     sides = None if task.rulers else (first, second)
@@ -171,15 +186,16 @@ def _one_by_one(
         calls = (_single(subject, table, _seeded(subject, task, 1)) for table in tables)
         return [_outcomes([call] * runs) for call in calls], None
     rng = _seeded(subject, task, 1)
+    stopwatch = Stopwatch(subject.target)
+    if task.lens is Lens.TIME:
+        subject = replace(subject, target=stopwatch)
     sides = [_single(subject, table, rng) for table in tables]
     order = _order(task, runs)
-    times: list[int] = []
-    if task.lens is Lens.TIME:
-        sides = [partial(_timed, call, times) for call in sides]
     outputs = _outcomes([sides[side] for side in order.tolist()])
     places = [np.flatnonzero(order == side) for side in (0, 1)]
     split = [[outputs[place] for place in side.tolist()] for side in places]
-    return split, [np.array(times)[side] / 1000 for side in places] if times else None
+    microseconds = np.array(stopwatch.seconds) * 1e6
+    return split, [microseconds[side] for side in places] if stopwatch.seconds else None
 
 
 def _single(subject: Subject, table: Any, rng: np.random.Generator) -> Callable[[], Any]:
@@ -195,14 +211,6 @@ def _only_output(call: Callable[[], Any]) -> Any:
         return error.returned
 
 
-def _timed(call: Callable[[], Any], times: list[int]) -> Any:
-    started = time.perf_counter_ns()
-    try:
-        return call()
-    finally:
-        times.append(time.perf_counter_ns() - started)
-
-
 def _outcomes(calls: list[Callable[[], Any]]) -> list[Any]:
     """What each call returns. An exception is an output like any other."""
     outputs: list[Any] = []
@@ -212,7 +220,7 @@ def _outcomes(calls: list[Callable[[], Any]]) -> list[Any]:
         except AuditError:
             raise
         except (Exception, SystemExit) as error:
-            outputs.append(Special(RAISES + type(error).__name__))
+            outputs.append(Special(f"{RAISES} ({type(error).__name__})"))
     return outputs
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dpaudit.attacks.features import Kind, Mask
 from dpaudit.audit.figures import Plot, histogram_plot
 from dpaudit.audit.mechanism import symptoms
-from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis
+from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis, figure
 from dpaudit.audit.mechanism.domain import Domain
 from dpaudit.audit.mechanism.neighbours import Neighbours
 from dpaudit.audit.mechanism.probes import Probes, seeds_itself
@@ -32,11 +33,9 @@ class Narrator:
     mask: Mask
 
     def accuse(self, trials: list[tuple[Trial, Diagnosis | None]]) -> None:
-        """One finding for each fault. A trial without a diagnosis gets one here."""
+        """One finding for each fault. A refuting trial without a diagnosis gets one here."""
         judge, said = self.session.judge, set()
         for trial, known in trials:
-            if not trial.ruling.refuted:
-                continue
             probes = self.neighbours and Probes(self.session, self.neighbours, trial)
             diagnosis = known or self._diagnosis(trial, probes)
             if diagnosis in said:
@@ -53,8 +52,8 @@ class Narrator:
         claim = self.session.judge.claim
         assert claim is not None
         table = _recipe(trial).tables(self.domain)[1]
-        case = Case(trial, claim, self.mask, probes, lambda: seeds_itself(self.session, table))
-        return case.diagnosis()
+        reseeds = partial(seeds_itself, self.session, table)
+        return Case(trial, claim, self.mask, probes, self.session.pilot.noisy, reseeds).diagnosis()
 
     def witness(self, trial: Trial) -> dict[str, Any]:
         """The pair as a recipe, and the event in words."""
@@ -89,8 +88,8 @@ class Narrator:
         figures = self.estimates(trial)
         if figures.get("sensitivity"):
             yield (
-                f"It moves {figures['measured_on']} by {figures['sensitivity']:,g}, and the noise "
-                f"there has a scale of about {figures['noise_scale']:,.3g}."
+                f"It moves {figures['measured_on']} by {figure(figures['sensitivity'])}, and the "
+                f"noise there has a scale of about {figure(figures['noise_scale'])}."
             )
 
     def plots(self, trial: Trial) -> Iterator[Plot]:

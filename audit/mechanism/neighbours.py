@@ -92,6 +92,7 @@ class Neighbours:
             yield self.pair(novel, self.ordinary)
         yield from self._extremes(0)
         yield self.pair(self.high, self.low, 0, (self.low,))
+        yield self.pair(self.records.fractional(), self.ordinary, 0)
         yield self.pair(self.records.extreme(1, kind=1, reach=1), self.ordinary)
 
     def _columns(self) -> Iterator[Edit]:
@@ -182,7 +183,7 @@ class Neighbours:
         return self.pair(new, old, 0, (new.times(turned), old.times(size - turned - 1)))
 
     def simpler(self, pair: Pair) -> Iterator[Edit]:
-        """The same difference on fewer rows, or in fewer columns."""
+        """The same difference on fewer rows, in fewer columns, or with less extreme values."""
         assert isinstance(pair, Edit)
         for size in (0, 1, 10):
             if size < pair.shared:
@@ -192,6 +193,12 @@ class Neighbours:
             for kept in (names[: len(names) // 2], names[len(names) // 2 :]):
                 first, second = (_only(side, kept) for side in (pair.first, pair.second))
                 yield replace(pair, first=first, second=second)
+        first, second, filler = map(self._nearer, (pair.first, pair.second, pair.filler))
+        if repr(nearer := replace(pair, first=first, second=second, filler=filler)) != repr(pair):
+            yield nearer
+
+    def _nearer(self, records: tuple[Record, ...]) -> tuple[Record, ...]:
+        return tuple(map(self.records.nearer, records))
 
 
 def _only(records: tuple[Record, ...], names: list[str]) -> tuple[Record, ...]:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Sample
+from dpaudit.attacks.features import Feature, Sample, joined
 from dpaudit.attacks.flatten import flatten
 from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.execution import reseed
-from dpaudit.audit.mechanism.drawing import BatchError, Subject, hushed
+from dpaudit.audit.mechanism.drawing import BatchError, Stopwatch, Subject, hushed
 from dpaudit.audit.targets import failure
 
 _CALLS = 10
@@ -41,6 +40,8 @@ class Pilot:
     """Whether the outputs of one call with `size` cannot be trusted to be fresh."""
     drifting: frozenset[Feature]
     """Clocks and counters, which rise from each call to the next."""
+    noisy: frozenset[Feature]
+    """The features that were seen to vary."""
 
 
 def subject_for(
@@ -56,10 +57,12 @@ def subject_for(
     return Subject(target, data, summarise, "rng" in names, "size" in names)
 
 
-def rehearse(subject: Subject, data: Any, seed: int, size: int = 2) -> tuple[Any, int]:
+def rehearse(
+    subject: Subject, data: Any, seed: int, size: int, stopwatch: Stopwatch | None = None
+) -> tuple[Any, int]:
     """One call's result and the number of tries. Failing at every try is the user's to fix."""
     rng = reseed(subject.target, np.random.SeedSequence((seed, _PILOT)))
-    call = subject.caller(data, rng)
+    call = replace(subject, target=stopwatch or subject.target).caller(data, rng)
     for tries in range(1, _TRIES + 1):
         try:
             with hushed():
@@ -77,7 +80,6 @@ def rehearse(subject: Subject, data: Any, seed: int, size: int = 2) -> tuple[Any
                     f"The target fails on your own data with {failure(error)}\n"
                     "Fix that first, or check --data, --column and --arg."
                 ) from error
-            size = 1
     raise AssertionError
 
 
@@ -105,9 +107,14 @@ def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None) -> Pilot:
     else:
         ample = cap >= 20 * _CALLS if cap else flight.seconds * _CALLS < _PATIENCE_SECONDS
         outputs = [flight.call(2 + attempt, 1) for attempt in range(_CALLS * ample)]
-        singly, drifting = False, _rising(flight.sample(outputs))
+        seen.append(flight.sample(outputs))
+        singly, drifting = False, _rising(seen[-1])
     repeatable = without(seen[0], drifting).same_as(without(seen[1], drifting))
-    return Pilot(subject, flight.runs, flight.pace, seen[0].size, repeatable, singly, drifting)
+    everything = joined([before, *seen])
+    noisy = frozenset(() if singly else _varying(everything))
+    return Pilot(
+        subject, flight.runs, flight.pace, seen[0].size, repeatable, singly, drifting, noisy
+    )
 
 
 def without(sample: Sample, features: frozenset[Feature]) -> Sample:
@@ -129,34 +136,16 @@ class _Flight:
         return self.seconds < _MEASURABLE_SECONDS
 
     def call(self, attempt: int, size: int) -> Any:
-        elapsed: list[float] = []
-        timed = _Timed(self.subject.target, elapsed)
-        result, tries = rehearse(
-            replace(self.subject, target=timed), self._data, self._seed * 64 + attempt, size
-        )
+        timed = Stopwatch(self.subject.target)
+        result, tries = rehearse(self.subject, self._data, self._seed * 64 + attempt, size, timed)
         self.runs += size + tries - 1
-        self.seconds = elapsed[-1]
+        self.seconds = timed.seconds[-1]
         self.pace = min(self.pace if size == self._size else np.inf, self.seconds / size)
         self._size = size
         return self.subject.keep(result) if self.subject.keep else result
 
     def sample(self, results: list[Any]) -> Sample:
         return flatten(results[0] if self.subject.takes_size else results)
-
-
-@dataclass(frozen=True)
-class _Timed:
-    """Times the target alone, without the seeding around it."""
-
-    target: Callable[..., Any]
-    elapsed: list[float]
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        started = time.perf_counter()
-        try:
-            return self.target(*arguments, **keywords)
-        finally:
-            self.elapsed.append(time.perf_counter() - started)
 
 
 def _listed(output: Any) -> Any:
@@ -169,6 +158,10 @@ def _stale(batch: Sample, other: Sample) -> bool:
         sample.take(slice(1, None)).same_as(sample.take(slice(-1))) for sample in (batch, other)
     )
     return batch.same_as(other) != constant
+
+
+def _varying(sample: Sample) -> list[Feature]:
+    return [feature for feature, column in sample.columns.items() if len(np.unique(column)) > 1]
 
 
 def _rising(sample: Sample) -> frozenset[Feature]:

@@ -20,10 +20,9 @@ from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.session import Session
 
 _RUNS = 12
-_MOST_COLUMNS = 24
 _FAR_APART = 4.0
 _MUCH_WIDER = 1.3
-_MANY_ROWS = 200, 2000
+_MANY_ROWS = 500, 5000
 
 
 @dataclass(frozen=True)
@@ -45,16 +44,21 @@ class Probes:
     trial: Trial
 
     def growth(self) -> Growth | None:
-        """The first column in which a single record has no limit to its effect."""
+        """A column in which a single record has no limit to its effect."""
         pair, records = self.trial.pair, self.neighbours.records
         record = pair.second[0].times(1) if isinstance(pair, Edit) else Record(0)
-        unbounded = [n for n, c in records.numeric.items() if c.bounds is None]
-        for name in sorted(unbounded, key=lambda name: name not in record.values)[:_MOST_COLUMNS]:
-            effects = {sign: self._further(record, name, sign) for sign in (1, -1)}
-            widens = any(wider for _, wider in effects.values())
-            directions = tuple(sign for sign, (moves, wider) in effects.items() if moves or wider)
-            if directions:
-                return Growth(name, widens, directions)
+        unbounded = [name for name, column in records.numeric.items() if column.bounds is None]
+        changed = [name for name in unbounded if name in record.values]
+        for names in filter(None, (changed, [n for n in unbounded if n not in changed])):
+            sign = next((s for s in (1, -1) if any(self._further(record, names, s))), None)
+            if sign is None:
+                continue
+            while len(names) > 1:
+                half = names[: len(names) // 2]
+                names = half if any(self._further(record, half, sign)) else names[len(half) :]
+            effects = {s: self._further(record, names, s) for s in (1, -1)}
+            if directions := tuple(s for s, effect in effects.items() if any(effect)):
+                return Growth(names[0], any(wider for _, wider in effects.values()), directions)
         return None
 
     def grows_with_rows(self) -> bool:
@@ -62,40 +66,41 @@ class Probes:
         pair = self.trial.pair
         if self.neighbours.domain.unit is None or not isinstance(pair, Edit):
             return False
-        few, many = ((pair.second[0].times(copies),) for copies in _MANY_ROWS)
+        few, many = (
+            tuple(record.times(rows // len(pair.second)) for record in pair.second)
+            for rows in _MANY_ROWS
+        )
         return any(self._effect(replace(pair, first=few, second=many, in_front=False)))
 
     def rests_on_size(self) -> bool:
-        """Whether any added record gives the same outputs, so that only the size shows."""
+        """Whether the attack works whatever the added record holds, so that only the size shows."""
         pair, neighbours = self.trial.pair, self.neighbours
         if neighbours.replacing or not isinstance(pair, Edit):
             return False
-        event = self.trial.event
-        rate = self._rate(self.trial.sides[1]), self._rate(self.trial.sides[0])
+        without, with_it = map(self._rate, self.trial.sides)
         zero = neighbours.records.constant(0)
-        for others in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
-            first, second = ((record,) for record in others)
-            sides = self.session.probe(replace(pair, first=first, second=second), 4 * _RUNS)
-            if sides is None:
+        for one, other in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
+            sides = self.session.probe(replace(pair, first=(one,), second=(other,)), 2 * _RUNS)
+            if sides is None or with_it == without:
                 return False
-            for side in sides:
-                seen = event.hits(event.ruler.tally(side)) / side.runs
-                if abs(seen - rate[0]) > abs(seen - rate[1]) / 2:
-                    return False
+            if any((self._rate(side) - without) / (with_it - without) < 0.3 for side in sides):
+                return False
         return True
 
     def _rate(self, sample: Sample) -> float:
         event = self.trial.event
         return event.hits(event.ruler.tally(sample)) / sample.runs
 
-    def _further(self, record: Record, name: str, sign: int) -> tuple[bool, bool]:
-        column = self.neighbours.domain.columns[name]
-        far = self.neighbours.records.far(name, sign, BEYOND)
-        first, second = (
-            (replace(record, values={**record.values, name: column.allowed(value)}),)
-            for value in (far, 10 * far)
-        )
-        return self._effect(Edit(self.neighbours.rows, first, second))
+    def _further(self, record: Record, names: list[str], sign: int) -> tuple[bool, bool]:
+        records = self.neighbours.records
+
+        def at(factor: int) -> tuple[Record]:
+            far = {
+                n: records.numeric[n].allowed(factor * records.far(n, sign, BEYOND)) for n in names
+            }
+            return (replace(record, values={**record.values, **far}),)
+
+        return self._effect(Edit(self.neighbours.rows, at(1), at(10)))
 
     def _effect(self, pair: Pair) -> tuple[bool, bool]:
         """Whether the output moves far, and whether its noise becomes much wider."""

@@ -35,6 +35,9 @@ class Record:
         if len(changes) > _SHOWN_VALUES:
             changes[_SHOWN_VALUES - 1 :] = [f"{len(changes) - _SHOWN_VALUES + 1} more changes"]
         count = "a record" if self.copies == 1 else f"{self.copies:,} records"
+        if list(self.values) == list(domain.columns) == ["value"]:
+            value = self.values["value"]
+            return f"{count} {'' if isinstance(value, Row) else 'of '}{_words(value)}"
         whole = len(self.values) >= len(domain.attacked)
         origin = "" if whole else f" like row {self.like + 1}"
         return f"{count}{origin}{' with ' if changes else ''}{', '.join(changes)}"
@@ -53,7 +56,7 @@ def _words(value: Any) -> str:
     if isinstance(value, Row):
         return f"as in row {value.number + 1}"
     if value is None:
-        return "missing"
+        return "null"
     return repr(value) if isinstance(value, str | bool) else f"{value:,.10g}"
 
 
@@ -131,9 +134,9 @@ class Edit:
         first, second = (_group(side, domain) for side in (self.first, self.second))
         if not parts:
             return (
-                f"a table of {first}, against one of {second}"
+                f"a table with only {first}, against one with only {second}"
                 if self.first
-                else (f"an empty table, against one of {second}")
+                else (f"an empty table, against one with {second}")
             )
         if not self.first:
             return f"{' and '.join(parts)}, without and with {second}"

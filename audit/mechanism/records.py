@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,14 @@ class Records:
         ordered = (n for n, c in self.columns.items() if c.sort in (Sort.NUMBER, Sort.DATE))
         return self.of_kind(kind, {name: self.far(name, sign, reach) for name in ordered})
 
+    def nearer(self, record: Record) -> Record:
+        """The same record, with each far-out number brought in to the size of the data."""
+        values = dict(record.values)
+        for name, value in record.values.items():
+            if name in self.numeric and isinstance(value, int | float) and math.isfinite(value):
+                values[name] = min(max(value, self.far(name, -1, 1)), self.far(name, 1, 1))
+        return replace(record, values=values)
+
     def ordinary(self, kind: int = 0) -> Record:
         """Every number near the middle of the data."""
         return self.of_kind(kind, self._numbers(_middle))
@@ -74,10 +83,13 @@ class Records:
         return max(map(len, self.categories.values()), default=1)
 
     def ladder(self) -> Iterator[Record]:
-        """Round numbers across the range, where bins have their edges, and one that is not round."""
+        """Round numbers across the range, where bins have their edges."""
         for step in range(_STEPS + 1):
             yield self.of_kind(step, self._numbers(lambda c, step=step: _rung(c, step)))
-        yield self.of_kind(0, self._numbers(lambda column: _middle(column) + 0.37))
+
+    def fractional(self) -> Record:
+        """Not whole, where the type allows that."""
+        return self.of_kind(0, self._numbers(_fraction))
 
     def mixed(self, rng: np.random.Generator) -> Record:
         """A random corner, and a random combination of categories."""
@@ -111,6 +123,12 @@ def _scale(column: Column) -> float:
 
 def _middle(column: Column) -> float:
     return float(f"{np.median(np.asarray(column.values[:1000], dtype=np.float64)):.1g}")
+
+
+def _fraction(column: Column) -> float:
+    low, high = column.bounds or (-math.inf, math.inf)
+    middle = _middle(column)
+    return middle + 0.37 if middle + 0.37 < high else max(low, middle - 0.37)
 
 
 def _rung(column: Column, step: int) -> float:

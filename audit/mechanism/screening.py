@@ -30,7 +30,7 @@ class Chain:
 
 @dataclass(frozen=True)
 class Candidates:
-    """The pairs to search, each sequence in order of promise. A small budget leaves out the tail."""
+    """The pairs to search, in order of promise. A small budget leaves out the last ones."""
 
     core: Sequence[Pair]
     """These get more runs even if the first few show nothing, as with a rare leak."""
@@ -83,7 +83,7 @@ def _screened(
 
 
 def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:
-    """The strongest, and the core. Pairs that moved the output alike would only crowd others out."""
+    """The strongest, and the core. Pairs with one and the same effect would crowd others out."""
     seen: set[str] = set()
     repeated = set()
     for contender in field:

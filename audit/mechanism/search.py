@@ -22,8 +22,10 @@ from dpaudit.audit.mechanism.goal import Goal, goal_for
 from dpaudit.audit.mechanism.screening import GROSS, Candidates, screen
 from dpaudit.audit.mechanism.session import Budget, Session
 
-# Standard errors by which a rate is doubted: to survive a round, to be confirmed, and to be sure.
-_HOPEFUL, _CAREFUL, _SURE = 1.3, 2.6, 3.6
+# Standard errors by which a rate is doubted: for a long shot, to survive a round, to lead, and to
+# end the search.
+_BOLD, _HOPEFUL, _CAREFUL, _SURE = 0.9, 1.3, 2.6, 3.6
+_LONG_SHOT_LEAD, _LONG_SHOT_SHARE = 0.3, 0.25
 _HALVING = 2.2
 _CONFIRMING = 0.55
 _EARLY_SHARE = 0.4
@@ -175,18 +177,36 @@ class _Search:
         return None
 
     def _confirm(self, contender: Contender, runs: int, share: float) -> Trial:
-        event = contender.best(self.goal, self._caution(contender, runs, share)).event
-        task = replace(contender.task(runs), rulers=(event.ruler,))
+        events = self._events(contender, runs, share)
+        task = replace(contender.task(runs), rulers=tuple(event.ruler for event in events))
         results = list(self.session.draw("confirming", self.session.split(task, contender.size)))
-        hits = np.array([[event.hits(side) for side in drawn.tallies[0]] for drawn in results])
-        trials = np.array([drawn.tallies[0].sum(axis=1) for drawn in results])
-        if self.session.batched and self.lens is not Lens.TIME and not contender.singly:
-            _check_independent(hits, trials)
-        member, other = event.likelier, 1 - event.likelier
-        found, tried = hits.sum(axis=0).tolist(), trials.sum(axis=0).tolist()
-        counts = Counts(found[member], tried[member], found[other], tried[other])
-        ruling = self.session.judge.weigh(counts, share=share, attack=event.describe(self.mask))
-        return Trial(contender.pair, event, ruling, contender)
+        trials = []
+        for number, (event, own_share) in enumerate(events.items()):
+            tallies = [drawn.tallies[number] for drawn in results]
+            hits = np.array([[event.hits(side) for side in tally] for tally in tallies])
+            tried = np.array([tally.sum(axis=1) for tally in tallies])
+            if self.session.batched and self.lens is not Lens.TIME and not contender.singly:
+                _check_independent(hits, tried)
+            sides = list(zip(hits.sum(axis=0).tolist(), tried.sum(axis=0).tolist(), strict=True))
+            counts = Counts(*sides[event.likelier], *sides[1 - event.likelier])
+            attack = event.describe(self.mask)
+            ruling = self.session.judge.weigh(counts, share=own_share, attack=attack)
+            trials.append(Trial(contender.pair, event, ruling, contender))
+        return max(trials, key=lambda t: (t.ruling.refuted, t.ruling.epsilon_lower or 0.0))
+
+    def _events(self, contender: Contender, runs: int, share: float) -> dict[Event, float]:
+        """The safest event, and perhaps a long shot that was seen too seldom to be sure of."""
+        safe = contender.best(self.goal, self._caution(contender, runs, share))
+        bold = contender.best(self.goal, _BOLD)
+        if (
+            bold.fpr < safe.fpr / 4
+            and bold.merit > max(self.goal.bar, safe.merit) + _LONG_SHOT_LEAD
+        ):
+            return {
+                safe.event: share * (1 - _LONG_SHOT_SHARE),
+                bold.event: share * _LONG_SHOT_SHARE,
+            }
+        return {safe.event: share}
 
     def _caution(self, contender: Contender, runs: int, share: float) -> float:
         """Doubt for having chosen among many events, plus the margin that the judge will take."""

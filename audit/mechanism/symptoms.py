@@ -85,11 +85,11 @@ def _shape(centred: Floats) -> str:
     if min(low, high) < 0.3 * max(low, high):
         return "one-sided"
     kurtosis = np.mean(centred**4) / np.mean(centred**2) ** 2
-    if abs(kurtosis - 3) < 0.15 + 12 / math.sqrt(len(centred)):
-        return "Gaussian"
     # An unbounded tail thins out, so its last few values lie far apart.
     ends = np.sort(np.abs(centred))[[-12, -1]]
-    return "bounded" if kurtosis < 2.2 or ends[1] - ends[0] < 0.1 * np.abs(centred).mean() else ""
+    if kurtosis < 2.2 or ends[1] - ends[0] < 0.28 * np.abs(centred).mean():
+        return "bounded"
+    return "Gaussian" if abs(kurtosis - 3) < 0.15 + 12 / math.sqrt(len(centred)) else ""
 
 
 def one_sided_feature(sides: Sides, suspects: tuple[Feature, ...]) -> Feature | None:
