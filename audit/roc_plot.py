@@ -34,7 +34,7 @@ def roc_plot(
     least = min(rate for rate in rates if rate > 0) / 3
     fpr = np.union1d(np.geomspace(least, 1, _POINTS), np.linspace(0.2, 1, 17))
     series = [Series("guessing", [least, 1], [least, 1], "reference")]
-    caption = "Each point is one attack: higher and further left is stronger."
+    caption = "An attack is stronger the higher and further left it stands."
     if curve is not None:
         allower = judged.allowed_by if judged else "the claim"
         series.append(Series("the most allowed", fpr, curve.tpr(fpr), "limit"))

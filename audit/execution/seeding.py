@@ -57,7 +57,9 @@ def _child(seed: np.random.SeedSequence, place: str) -> np.random.SeedSequence:
 
 
 def _seed(generator: Any, seed: np.random.SeedSequence) -> None:
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(getattr(generator, "_bit_generator", None), np.random.MT19937):
+        generator.seed(seed.generate_state(4))  # Far quicker than the general way below.
+    elif isinstance(generator, np.random.RandomState):
         _seed(generator._bit_generator, seed)
         generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
     elif isinstance(generator, np.random.BitGenerator):

@@ -20,8 +20,7 @@ _MOST_FILES_IN_FOLDER = 10_000
 
 def identity(job: Job) -> str:
     """The same for the same command in the same folder, on any number of workers."""
-    flags = asdict(replace(job, workers=None, scheduler=None))
-    return data_hash([type(job).__name__, str(Path.cwd()), flags])
+    return data_hash([str(Path.cwd()), repr(replace(job, workers=None, scheduler=None))])
 
 
 def fingerprint(job: Job) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dpaudit.audit.claim import Claim, checked_delta
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.evidence import Counts, Design, Evidence, PValue
+from dpaudit.audit.evidence import Counts, Design, Evidence, PValue, Scores
 from dpaudit.audit.figures import Grid, Plot, Series
 from dpaudit.audit.judge.independent import rule_on_counts, rule_on_scores
 from dpaudit.audit.judge.one_run import rule_on_one_run
@@ -89,6 +89,11 @@ class Judge:
         earlier = self._strongest.get(attack, ruling)
         self._strongest[attack] = max(ruling, earlier, key=_strength)
         return ruling
+
+    def illustrate(self, ruling: Ruling, scores: Scores) -> None:
+        """Show the whole ROC of the scores behind a ruling's counts. It decides nothing."""
+        curve, _ = self._judged[id(ruling)]
+        self._judged[id(ruling)] = curve, measured_roc(scores, self.level(1))
 
     def accuse(
         self,

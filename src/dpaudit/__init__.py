@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from dpaudit.audit.report import Verdict as Verdict
     from dpaudit.audit.risk import assess_risk as assess_risk
     from dpaudit.audit.scores import audit_scores as audit_scores
-    from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
-    from dpaudit.audit.synthetic.table_audit import audit_synthetic_table as audit_synthetic_table
     from dpaudit.audit.suite.report import SuiteReport as SuiteReport
     from dpaudit.audit.suite.report import load_report as load_report
     from dpaudit.audit.suite.running import run_suite as run_suite
+    from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
+    from dpaudit.audit.synthetic.table_audit import audit_synthetic_table as audit_synthetic_table
     from dpaudit.audit.testing import assert_not_refuted as assert_not_refuted
 
 _HOMES = {

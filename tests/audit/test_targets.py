@@ -19,9 +19,9 @@ def write(tmp_path):
 
 def test_each_target_gets_the_modules_beside_it(write):
     for folder in ("one", "two"):
-        write(f"{folder}/settings_beside.py", f"NAME = {folder!r}")
-        write(f"{folder}/late_beside.py", f"NAME = {folder!r}")
-        source = "import settings_beside as s\ndef f():\n import late_beside as l\n return s.NAME, l.NAME"
+        write(f"{folder}/early.py", f"NAME = {folder!r}")
+        write(f"{folder}/late.py", f"NAME = {folder!r}")
+        source = "import early as e\ndef f():\n import late as l\n return e.NAME, l.NAME"
         assert load_target(f"{write(f'{folder}/release.py', source)}:f")() == (folder, folder)
 
 

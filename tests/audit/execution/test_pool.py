@@ -103,7 +103,8 @@ def test_a_cluster_needs_no_file_and_keeps_no_stale_code(tmp_path, cluster):
 
 def test_a_module_that_reads_a_local_file_travels_by_value(tmp_path, cluster):
     (tmp_path / "scale.txt").write_text("7")
-    source = f"SCALE = int(open({str(tmp_path / 'scale.txt')!r}).read())\ndef release(x): return SCALE * x"
+    file = str(tmp_path / "scale.txt")
+    source = f"SCALE = int(open({file!r}).read())\ndef release(x): return SCALE * x"
     release, _ = load(tmp_path, source)
     (tmp_path / "scale.txt").unlink()
     assert results(release, lambda f, x: f(x), [1, 2], scheduler=cluster[0]) == [7, 14]
