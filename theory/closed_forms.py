@@ -102,7 +102,7 @@ class LaplaceCurve(Curve):
 
     def _epsilon(self, delta: Floats) -> Floats:
         with np.errstate(divide="ignore"):
-            return np.maximum(self.shift + 2 * np.log1p(-delta), 0.0)
+            return np.asarray(np.maximum(self.shift + 2 * np.log1p(-delta), 0.0))
 
     def _group(self, k: int) -> Curve:
         return laplace(k * self.shift)

@@ -129,7 +129,7 @@ def _parts(members: Members) -> list[Part]:
                 phases += [(sigma, rate, steps * times) for sigma, rate, steps in curve.phases]
             case ConcentratedCurve():
                 rho += curve.rho * times
-            case DirectedCurve():
+            case DirectedCurve() if curve.profile.epsilons[-1] <= _LARGEST_EPSILON:
                 parts.append(curve.part._replace(copies=times))
             case LaplaceCurve() if curve.shift <= _LARGEST_EPSILON:
                 shifts[curve.shift] += times

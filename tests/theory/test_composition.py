@@ -73,6 +73,12 @@ def test_composing_in_stages_loses_nothing():
     assert theory.compose([(stage, 3)]).epsilon(1e-6) == at_once.epsilon(1e-6)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_loss_too_large_to_sum_counts_as_exposure():
+    huge = theory.subsample(theory.laplace(1e200), 0.5)
+    assert theory.compose([huge, theory.gdp(1)]).advantage() == 1
+
+
 def test_three_methods_side_by_side():
     bounds = theory.compare_composition([(theory.approximate_dp(0.1, 1e-8), 100)], 1e-5)
     assert bounds.basic == pytest.approx(10)
