@@ -5,9 +5,11 @@ from dpaudit.audit.jobs.mechanism import MechanismJob
 from dpaudit.audit.jobs.model import ModelJob
 from dpaudit.audit.jobs.scores import ScoresJob
 from dpaudit.audit.jobs.synthetic import SyntheticJob
+from dpaudit.audit.jobs.training import TrainingJob
 
 JOBS: dict[str, type[Job]] = {
     "mechanism": MechanismJob,
+    "training": TrainingJob,
     "model": ModelJob,
     "scores": ScoresJob,
     "synthetic": SyntheticJob,

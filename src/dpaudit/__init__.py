@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
     from dpaudit.audit.synthetic.table_audit import audit_synthetic_table as audit_synthetic_table
     from dpaudit.audit.testing import assert_not_refuted as assert_not_refuted
+    from dpaudit.audit.training.script import audit_training as audit_training
+    from dpaudit.audit.training.step import audit_step as audit_step
 
 _HOMES = {
     "AuditError": "audit.errors",
@@ -55,6 +57,8 @@ _HOMES = {
     "audit_model": "audit.model.function",
     "audit_predictions": "audit.model.predictions",
     "audit_scores": "audit.scores",
+    "audit_step": "audit.training.step",
+    "audit_training": "audit.training.script",
     "audit_synthetic": "audit.synthetic.generator_audit",
     "audit_synthetic_table": "audit.synthetic.table_audit",
     "CommandTarget": "audit.external",

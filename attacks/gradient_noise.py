@@ -1,0 +1,196 @@
+"""The noise of a step: what varies when one batch is run under fresh seeds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from scipy import special
+
+from dpaudit.attacks.gradient_step import (
+    Array,
+    Channel,
+    Kind,
+    Update,
+    cosine,
+    dot,
+    norm,
+    sign_score,
+)
+
+_PREFIX, _MOST_SAMPLES, _MOST_COMPARED = 256, 32, 48
+# Correlation is reported only far beyond chance, since thousands of pairs are compared.
+_SURE_SCORE = 7.0
+
+
+class Noise:
+    """Running statistics of one channel, in memory that does not grow with the trials."""
+
+    def __init__(self, first: Array) -> None:
+        self.mean = first.copy()
+        self.constant = np.ones(first.shape, dtype=bool)
+        self.samples: list[Array] = []
+        """The first coordinates of independent draws of the noise."""
+        self.dof = 0
+        self._trials, self._squares, self._fourths = 1, 0.0, 0.0
+        self._adjacent = np.zeros((first.ndim, 3))
+
+    def add(self, values: Array) -> None:
+        """Helmert's residuals, which are independent draws of the noise if that is Gaussian."""
+        residual = values - self.mean
+        self.constant &= residual == 0
+        self._trials += 1
+        self.mean += residual / self._trials
+        residual *= math.sqrt(1 - 1 / self._trials)
+        self.dof += residual.size
+        self._squares += dot(residual, residual)
+        flat = residual.ravel()
+        self._fourths += float(np.einsum("i,i,i,i", flat, flat, flat, flat, dtype=np.float64))
+        if len(self.samples) < _MOST_SAMPLES:
+            self.samples.append(flat[:_PREFIX].copy())
+            for axis in range(residual.ndim):
+                even, odd = adjacent_slices(residual, axis)
+                self._adjacent[axis] += (
+                    dot(even, odd),
+                    (dot(even, even) + dot(odd, odd)) / 2,
+                    even.size,
+                )
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self._squares / self.dof) if self.dof else 0.0
+
+    def adjacent_correlation(self) -> tuple[float, int, int]:
+        """The strongest correlation between neighbouring slices, its axis, and its sample size."""
+        found = [
+            (product / square, axis, int(count))
+            for axis, (product, square, count) in enumerate(self._adjacent.tolist())
+            if square > 0
+        ]
+        return max(found, key=lambda one: abs(one[0]) * math.sqrt(one[2]), default=(0.0, 0, 0))
+
+    @property
+    def white(self) -> bool:
+        """Whether it looks independent, Gaussian and alike in all coordinates."""
+        if self._squares == 0:
+            return False
+        kurtosis = self._fourths * self.dof / self._squares**2
+        correlation, _, count = self.adjacent_correlation()
+        return (
+            kurtosis < 3.2 + 6 * math.sqrt(24 / self.dof)
+            and float(self.constant.mean()) < 0.02
+            and abs(correlation) < 0.03 + 5 / math.sqrt(max(count, 1))
+        )
+
+
+def adjacent_slices(values: Array, axis: int) -> tuple[Array, Array]:
+    """Disjoint pairs of neighbouring slices along `axis`, from a corner of a large tensor."""
+    corner = np.moveaxis(values[tuple(slice(256) for _ in values.shape)], axis, 0)
+    end = len(corner) // 2 * 2
+    return corner[0:end:2], corner[1:end:2]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The noise's standard deviation in one channel, and an upper confidence bound on it."""
+
+    estimate: float
+    upper: float
+
+
+def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, Scale]:
+    """Chi-square bounds that all hold with chance 1 − `level`, for white Gaussian noise.
+
+    Tensors whose noise agrees with that of the largest share one bound.
+    """
+    largest = max(noise.values(), key=lambda one: one.dof)
+    alike = [
+        channel
+        for channel, one in noise.items()
+        if channel.kind is not Kind.CLIP_NORM
+        and abs(math.log(one.deviation / largest.deviation))
+        <= 3.5 * math.sqrt(0.5 / one.dof + 0.5 / largest.dof)
+    ]
+    groups = [group for group in [alike, *([c] for c in noise if c not in alike)] if group]
+    scales = {}
+    for group in groups:
+        dof = sum(noise[channel].dof for channel in group)
+        squares = sum(noise[channel].deviation ** 2 * noise[channel].dof for channel in group)
+        quantile = 2 * float(special.gammaincinv(dof / 2, level / len(groups)))
+        scale = Scale(math.sqrt(squares / dof), math.sqrt(squares / quantile))
+        scales |= dict.fromkeys(group, scale)
+    return scales
+
+
+def correlation_between(first: Noise, second: Noise) -> tuple[float, float]:
+    """The correlation of two tensors' noise, and its p-value if they are independent."""
+    length = min(len(first.samples[0]), len(second.samples[0]))
+    one, other = (np.array(noise.samples)[:, :length] for noise in (first, second))
+    correlation = cosine(one, other)
+    if abs(correlation) > 1 - 1e-8 and one.size >= 6:
+        return correlation, 0.0
+    return correlation, min(1.0, 2 * math.exp(-(sign_score(one, other) ** 2) / 2))
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Noise that two tensors, or two slices of one, have in common while their signal differs."""
+
+    names: tuple[str, ...]
+    correlation: float
+
+
+def find_sharing(
+    noise: Mapping[Channel, Noise], channels: Sequence[Channel], signal: Update
+) -> Sharing | None:
+    """Work done after the noise was added correlates the signal too, and is not reported."""
+    for channel in channels:
+        correlation, axis, count = noise[channel].adjacent_correlation()
+        if correlation > 0.999 and count >= 8 and signal[channel].ndim:
+            even, odd = adjacent_slices(signal[channel], axis)
+            if norm(even - odd) > 0.2 * norm(even):
+                return Sharing((channel.name,), correlation)
+    for first, second in combinations(channels[:_MOST_COMPARED], 2):
+        correlation, p_value = correlation_between(noise[first], noise[second])
+        if abs(correlation) > 0.2 and p_value < 2 * math.exp(-(_SURE_SCORE**2) / 2):
+            length = min(signal[first].size, signal[second].size)
+            signals = (signal[channel].ravel()[:length] for channel in (first, second))
+            if abs(cosine(*signals) - correlation) > 0.1:
+                return Sharing((first.name, second.name), correlation)
+    return None
+
+
+def noise_ratio(without: Update, with_canary: Update) -> float | None:
+    """λ ≠ 1, if the canary multiplies the very same noise by λ. Each is a gap between two seeds."""
+    ratio = with_canary.along(without) / max(without.along(without), 1e-300)
+    if ratio <= 0 or abs(ratio - 1) < 1e-3:
+        return None
+    rest = with_canary.minus(without, without, ratio)
+    unexplained = math.sqrt(rest.along(rest) / without.along(without))
+    return ratio if unexplained < 0.02 * min(abs(1 - 1 / ratio), 1) else None
+
+
+@dataclass(frozen=True)
+class Echo:
+    """The earlier step whose update best matches a step's own noise."""
+
+    step: int
+    correlation: float
+    p_value: float
+
+
+def find_echo(draw: Array, earlier: Mapping[int, Array]) -> Echo | None:
+    """`draw` is a step's own noise minus a fresh draw, which nothing earlier can foretell."""
+    scores = {
+        step: abs(sign_score(draw, update))
+        for step, update in earlier.items()
+        if update.shape == draw.shape
+    }
+    if not scores:
+        return None
+    step = max(scores, key=scores.__getitem__)
+    p_value = min(1.0, 2 * len(scores) * math.exp(-(scores[step] ** 2) / 2))
+    # Half of the draw's variance is the fresh noise, which hides that much of the correlation.
+    correlation = float(np.clip(math.sqrt(2) * cosine(draw, earlier[step]), -1, 1))
+    return Echo(step, correlation, p_value)

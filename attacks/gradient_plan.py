@@ -1,0 +1,89 @@
+"""How many trials a probe spends. Counts are fixed beforehand, so that a seed gives one result."""
+
+import math
+from dataclasses import dataclass, replace
+
+from dpaudit.attacks.gradient_canaries import Canary
+from dpaudit.attacks.gradient_step import Kind, Update
+
+# This many draws of single coordinates bound the noise to about 1.5%.
+_COORDINATES = 40_000
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Numbers of trials."""
+
+    most_draws: int
+    """Of the noise, for a model with few parameters."""
+    canaries: int
+    climbs: int
+    """Rounds of varying the best canary."""
+    games: int
+    """Trials a side of the membership game where nothing looks wrong."""
+    most_games: int
+    proofs: int
+    """Pairs of trials that confirm a tensor without noise."""
+    pairs: int
+    """Pairs of trials that measure an effect which varies with the seed."""
+    most_copies: int
+    largest_batch: int
+
+    def draws_for(self, update: Update) -> int:
+        if any(channel.kind is Kind.CLIP_NORM for channel in update):
+            return self.most_draws
+        size = max(sum(v.size for c, v in update.items() if c.kind is kind) for kind in Kind)
+        return min(self.most_draws, 3 + _COORDINATES // max(size, 1))
+
+    def forked(self) -> "Effort":
+        """For trials that each cost a process."""
+        return replace(
+            self,
+            most_draws=min(self.most_draws, 40),
+            climbs=min(self.climbs, 1),
+            games=min(self.games, 15),
+            most_games=min(self.most_games, 40),
+            proofs=min(self.proofs, 10),
+            pairs=min(self.pairs, 6),
+        )
+
+    def brief(self) -> "Effort":
+        """For one of many steps between those that are probed in full."""
+        return replace(
+            self,
+            most_draws=max(4, self.most_draws // 40),
+            canaries=min(self.canaries, 3),
+            climbs=0,
+            games=0,
+            pairs=min(self.pairs, 5),
+        )
+
+
+QUICK_STEP = Effort(240, 15, 2, 100, 800, 24, 12, 256, 64)
+SLOW_STEP = Effort(40, 15, 1, 25, 80, 12, 8, 256, 32)
+VERY_SLOW_STEP = Effort(4, 4, 0, 0, 0, 4, 4, 8, 2)
+
+
+def effort_for(parameters: int, seconds: float) -> Effort:
+    """By the model's size, and by the processor time of a step where that is far from usual."""
+    if parameters > 3_000_000 or seconds > 1.5:
+        return VERY_SLOW_STEP
+    return SLOW_STEP if parameters > 60_000 or seconds > 0.05 else QUICK_STEP
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One probe."""
+
+    records: int
+    batch_size: int
+    """Of the batch that the canary joins."""
+    effort: Effort
+    level: float
+    """The chance that its bound on μ is too high."""
+    seed: int
+    bar: float = math.inf
+    """The μ above which more trials are worth their time."""
+    fixed_size: bool = False
+    """Whether the step is only ever given batches of one size."""
+    favourites: tuple[Canary, ...] = ()

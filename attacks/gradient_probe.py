@@ -1,0 +1,255 @@
+"""Every experiment on one step of training, from its noise to the membership game."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+
+import numpy as np
+
+from dpaudit.attacks.gradient_canaries import Canary, opening_canaries, variations
+from dpaudit.attacks.gradient_channels import STEADY, Channels
+from dpaudit.attacks.gradient_effect import Contrast, Effect, Ruler, Tensor, plateau
+from dpaudit.attacks.gradient_exposure import Exposure, ExposureSearch
+from dpaudit.attacks.gradient_game import Game, design_game, play
+from dpaudit.attacks.gradient_noise import Noise, Sharing, find_sharing, noise_ratio, noise_scales
+from dpaudit.attacks.gradient_plan import Plan
+from dpaudit.attacks.gradient_step import (
+    Array,
+    Batch,
+    Channel,
+    Kind,
+    Step,
+    StepFailedError,
+    Update,
+    norm,
+)
+
+_MOST_COPIES = 256
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What the experiments on one step found."""
+
+    noised: bool
+    """Whether anything that the step changes varies with the seed."""
+    deaf: bool = False
+    """Whether no canary changed anything."""
+    white: bool = True
+    effect: Effect | None = None
+    game: Game | None = None
+    exposure: Exposure | None = None
+    sharing: Sharing | None = None
+    noise_ratio: float | None = None
+    """The factor by which one more record multiplies the noise, if it does."""
+    stored_noise: Array | None = None
+    """A sample of a large term that depends on neither the records nor the seed."""
+
+
+def probe_step(step: Step, plan: Plan) -> Probe:
+    """Raises `StepFailedError` if the step does not run on the user's own rows."""
+    return _Prober(step, plan).run()
+
+
+class _Prober:
+    def __init__(self, step: Step, plan: Plan) -> None:
+        self._step, self._plan, self._effort = step, plan, plan.effort
+        self._rng = np.random.default_rng(plan.seed)
+        self._seeds: Iterator[int] = count(int(self._rng.integers(2**31)))
+        self._base = self._rows(plan.batch_size)
+        self._pair = next(self._seeds), next(self._seeds)
+        self._without = [step(self._base, seed) for seed in self._pair]
+        draws = self._effort.draws_for(self._without[0])
+        self._noise = self._measure_noise(self._base, self._without, draws)
+        self._exposures = ExposureSearch(self._noise)
+        opening = [*plan.favourites, *opening_canaries(plan.records, self._rng)]
+        self._canaries = list(dict.fromkeys(opening))
+
+    def run(self) -> Probe:
+        present = self._first_telling_canary()
+        if not any(noise.deviation > 0 for noise in self._noise.values()):
+            stored = self._stored_noise()
+            return Probe(False, present is None, exposure=self._exposure(), stored_noise=stored)
+        if present is None:
+            return Probe(True, deaf=True, exposure=self._exposure())
+        ratio = self._noise_ratio(present)
+        first, second = (
+            one.minus(other, self._noise, ratio or 1.0)
+            for one, other in zip(present, self._without, strict=True)
+        )
+        del present
+        channels = Channels(self._noise, first, second)
+        white = channels.released()
+        noisy = channels.released(white=False)
+        steady = channels.wobble(noisy) < STEADY
+        sharing = find_sharing(self._noise, noisy, first) if steady else None
+        del first, second
+        probe = Probe(True, white=self._mostly(white, noisy), sharing=sharing, noise_ratio=ratio)
+        if released := white if probe.white else noisy:
+            with suppress(StepFailedError):
+                probe = self._measure_effect(probe, released, channels.wobble(released))
+        return replace(probe, exposure=self._exposure() or self._exposure_in_small_batch())
+
+    def _mostly(self, part: list[Channel], whole: list[Channel]) -> bool:
+        sizes = [sum(self._noise[c].mean.size for c in channels) for channels in (part, whole)]
+        return sizes[0] >= 0.3 * sizes[1] > 0
+
+    def _rows(self, size: int) -> Batch:
+        records = self._plan.records
+        return Batch(tuple(self._rng.choice(records, min(size, records), replace=False).tolist()))
+
+    def _measure_noise(self, base: Batch, done: list[Update], draws: int) -> dict[Channel, Noise]:
+        noise = {channel: Noise(values) for channel, values in done[0].items()}
+        for draw in range(1, draws):
+            update = done[draw] if draw < len(done) else self._step(base, next(self._seeds))
+            for channel, one in noise.items():
+                one.add(update[channel])
+        return noise
+
+    def _present(self, canary: Canary, seed: int, copies: int = 1) -> Update:
+        update = self._step(self._base.plus(canary, copies), seed)
+        if copies == 1:
+            self._exposures.consider(canary, update)
+        return update
+
+    def _first_telling_canary(self) -> list[Update] | None:
+        """Its updates under both seeds. A canary that the model already fits has no gradient."""
+        for canary in self._canaries[: self._effort.canaries + 2]:
+            with suppress(StepFailedError):
+                update = self._present(canary, self._pair[0])
+                if self._tells(update):
+                    return [update, self._present(canary, self._pair[1])]
+        return None
+
+    def _tells(self, update: Update) -> bool:
+        noisy = {c: one.deviation for c, one in self._noise.items() if one.deviation > 0}
+        return any(
+            norm(update[channel] - self._without[0][channel]) > 0.02 * noisy.get(channel, 0)
+            for channel in noisy or update
+        )
+
+    def _noise_ratio(self, present: list[Update]) -> float | None:
+        for kind in (Kind.GRADIENT, Kind.WEIGHT, Kind.VARIABLE):
+            if channels := [c for c, n in self._noise.items() if c.kind is kind and n.deviation]:
+                gaps = (one.minus(other, channels) for one, other in (self._without, present))
+                few = sum(self._noise[channel].mean.size for channel in channels) < 4
+                return None if few else noise_ratio(*gaps)
+        return None
+
+    def _measure_effect(self, probe: Probe, released: list[Channel], wobble: float) -> Probe:
+        level = self._plan.level / 2
+        ruler = Ruler(noise_scales({channel: self._noise[channel] for channel in released}, level))
+        size = sum(self._noise[channel].mean.size for channel in released)
+        copies = 1
+        if wobble > 10 * STEADY:
+            copies = min(8 * math.isqrt(size), _MOST_COPIES, self._effort.most_copies)
+        contrast = Contrast(self._step, self._base, ruler, copies, probe.noise_ratio or 1.0)
+        canary, change, profiles = self._search(contrast, ruler)
+        again = contrast.per_copy(self._present(canary, self._pair[1], copies), self._without[1])
+        exact = not ruler.differ(change, again, 1e-3)
+        if exact:
+            direction = ruler.direction(change)
+            mu = lower = min(change.along(direction), again.along(direction))
+            shifts = {channel: norm(change[channel]) for channel in released}
+        else:
+            pairs = self._effort.pairs
+            direction = ruler.direction(contrast.averaged(canary, self._seeds, pairs))
+            parts, lower = contrast.shift_along(direction, canary, self._seeds, level, pairs)
+            mu = sum(parts.values())
+            shifts = {c: abs(part) / max(norm(direction[c]), 1e-300) for c, part in parts.items()}
+        if mu <= 0:
+            return probe
+        suspect = mu > self._plan.bar
+        additive = self._additive(canary, change, ruler) if exact and suspect else None
+        del change, again
+        effect = Effect(
+            canary,
+            mu,
+            max(lower, 0.0) / ruler.most_noise(direction),
+            tuple(Tensor(c, shifts[c], ruler.scales[c].estimate) for c in released),
+            exact,
+            *plateau(profiles),
+            additive and not probe.noise_ratio,
+        )
+        return replace(probe, effect=effect, game=self._play(effect, direction))
+
+    def _search(
+        self, contrast: Contrast, ruler: Ruler
+    ) -> tuple[Canary, Update, dict[Canary, Array]]:
+        profiles: dict[Canary, Array] = {}
+        best: tuple[float, Canary, Update] | None = None
+
+        def attempt(canaries: Iterable[Canary]) -> None:
+            nonlocal best
+            for canary in (one for one in canaries if one not in profiles):
+                with suppress(StepFailedError):
+                    present = self._present(canary, self._pair[0], contrast.copies)
+                    change = contrast.per_copy(present, self._without[0])
+                    profiles[canary] = ruler.profile(change)
+                    # Among equals the earlier stays, so that rounding does not choose.
+                    if best is None or norm(profiles[canary]) > 1.001 * best[0]:
+                        best = norm(profiles[canary]), canary, change
+
+        attempt(self._canaries[: self._effort.canaries])
+        if best is None:
+            raise StepFailedError("The step ran on no canary.")
+        for _ in range(self._effort.climbs):
+            attempt(variations(best[1], self._plan.records, self._rng))
+        return best[1], best[2], profiles
+
+    def _additive(self, canary: Canary, change: Update, ruler: Ruler) -> bool | None:
+        other = Contrast(self._step, self._rows(self._plan.batch_size), ruler, 1, 1.0)
+        try:
+            return not ruler.differ(change, other.run(canary, next(self._seeds)), 0.02)
+        except StepFailedError:
+            return None
+
+    def _play(self, effect: Effect, direction: dict[Channel, Array]) -> Game | None:
+        effort, bar = self._effort, self._plan.bar
+        if not effort.most_games or not (effort.games or effect.mu_lower > bar):
+            return None
+        usual = effort.games or min(40, effort.most_games)
+        copies, trials = design_game(effect.mu, bar, usual, effort.most_games)
+        if self._plan.fixed_size or effect.additive is False:
+            copies = 1
+        centre = Update({channel: self._noise[channel].mean for channel in direction})
+        batch = self._base.plus(effect.canary, copies)
+        try:
+            return play(self._step, batch, direction, centre, effect.mu, self._seeds, trials)
+        except StepFailedError:
+            return None
+
+    def _exposure(self) -> Exposure | None:
+        with suppress(StepFailedError):
+            return self._exposures.confirm(self._step, self._base, self._seeds, self._effort.proofs)
+        return None
+
+    def _exposure_in_small_batch(self) -> Exposure | None:
+        """One record leaves many gradients at 0, where faulty code may add no noise."""
+        if not self._effort.climbs or self._plan.fixed_size:
+            return None
+        base = self._rows(1)
+        with suppress(StepFailedError):
+            done = [self._step(base, next(self._seeds))]
+            search = ExposureSearch(self._measure_noise(base, done, 4))
+            for canary in self._canaries[:3]:
+                search.consider(canary, self._step(base.plus(canary), next(self._seeds)))
+            return search.confirm(self._step, base, self._seeds, self._effort.proofs)
+        return None
+
+    def _stored_noise(self) -> Array | None:
+        """Noise that was drawn before the step is deaf to seeds, but remains without records."""
+        kinds = (Kind.GRADIENT, Kind.WEIGHT, Kind.VARIABLE)
+        views = ([c for c in self._noise if c.kind is kind] for kind in kinds)
+        if not (view := next(filter(None, views), None)):
+            return None
+        channel = max(view, key=lambda one: self._noise[one].mean.size)
+        for row in self._base.rows[:3]:
+            with suppress(StepFailedError):
+                once, twice = (self._step(Batch((row,) * n), 0)[channel] for n in (1, 2))
+                rest = 2 * once - twice
+                if 1e-4 * norm(rest) < norm(twice - once) < 0.5 * norm(rest):
+                    return rest.ravel()[:256].copy()
+        return None

@@ -1,0 +1,128 @@
+"""The process in which the script runs as `__main__`, to be watched or to rehearse one step."""
+
+import os
+import pickle
+import shutil
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from dpaudit.audit.errors import AuditError, TargetError
+from dpaudit.audit.training.imports import after_import
+from dpaudit.audit.training.probe.sandbox import Diversion
+from dpaudit.audit.training.request import Request
+
+if TYPE_CHECKING:
+    from dpaudit.audit.training.session import Session
+
+
+def main(scratch: str, role: str, lifeline: str) -> None:
+    """`role` is "watch" or "rehearse"."""
+    request: Request = pickle.loads(Path(scratch, "request").read_bytes())
+    if int(lifeline) >= 0:
+        _start_watchdog(int(lifeline), request.scratch)
+    if role == "watch":
+        _watch(request)
+    else:
+        _rehearse(request)
+
+
+def _start_watchdog(lifeline: int, scratch: Path) -> None:
+    if os.fork() == 0:
+        try:
+            os.read(lifeline, 1)
+            shutil.rmtree(scratch, ignore_errors=True)
+        finally:
+            os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+def _watch(request: Request) -> None:
+    sessions: list[Session] = []
+
+    def begin() -> None:
+        from dpaudit.audit.training.session import Session
+
+        sessions.append(Session(request))
+
+    process = os.getpid()
+    after_import("torch", begin)
+    error = _execute_script(request)
+    if sessions and sessions[0].watcher.takeover is not None:
+        sessions[0].watcher.takeover.script_ended(error)
+    if os.getpid() != process or isinstance(error, KeyboardInterrupt):
+        return
+    result: object
+    try:
+        if error is not None and not (sessions and sessions[0].watcher.log.stopped_early):
+            raise _crash(request, error)
+        from dpaudit.audit.training.examination import examine
+
+        result = examine(request, sessions[0] if sessions else None).to_dict()
+    except AuditError as failure:
+        result = failure
+    except KeyboardInterrupt:
+        return
+    except Exception:
+        result = AuditError(f"The audit itself failed:\n{traceback.format_exc()}")
+    for session in sessions:
+        session.dismiss()
+    request.result_file.write_bytes(pickle.dumps(result))
+
+
+def _rehearse(request: Request) -> None:
+    """A second run with its writes diverted, which becomes a probe at the step that is ordered."""
+    diversion = Diversion(request.scratch)
+    diversion.install()
+    rehearsals = []
+
+    def begin() -> None:
+        from dpaudit.audit.training.probe.rehearsal import Rehearsal
+
+        diversion.install_for_torch()
+        rehearsals.append(Rehearsal(request))
+
+    after_import("safetensors.torch", diversion.install_for_safetensors)
+    after_import("torch", begin)
+    error = _execute_script(request)
+    for rehearsal in rehearsals:
+        rehearsal.script_ended(error)
+    os._exit(0)
+
+
+def _execute_script(request: Request) -> BaseException | None:
+    """As `python script.py` would. Returns what stopped it, unless that was a clean exit."""
+    file = request.script.absolute()
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = str(file)
+    sys.argv = [str(request.script), *request.arguments]
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+    except SystemExit as stop:
+        return stop if stop.code else None
+    except BaseException as error:
+        return error
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+    return None
+
+
+def _crash(request: Request, error: BaseException) -> TargetError:
+    if isinstance(error, SystemExit):
+        how = (
+            f"status {error.code}" if isinstance(error.code, int) else f"the message: {error.code}"
+        )
+        return TargetError(
+            f"{request.script} exited with {how}. The script's own arguments go after --."
+        )
+    report = traceback.TracebackException.from_exception(error)
+    own = str(Path(__file__).parent)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(own)]
+    return TargetError(f"{request.script} failed:\n{''.join(report.format()).rstrip()}")

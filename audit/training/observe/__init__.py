@@ -1,0 +1,1 @@
+"""Watching the real run, without changing it."""

@@ -1,0 +1,125 @@
+"""What watching a run yields, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """The records behind a data set. Subsets and concatenations share their sources' numbers."""
+
+    identities: Rows | None
+    """The record at each position. None where the data set has no positions."""
+
+    def overlaps(self, other: "Population") -> bool:
+        if self.identities is None or other.identities is None or self is other:
+            return self is other
+        return bool(np.isin(self.identities, other.identities).any())
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What an Opacus optimizer says that it does."""
+
+    noise_multiplier: float
+    clip_norm: float
+    divisor: float
+    """What the noisy sum is divided by."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One step as an accountant recorded it."""
+
+    accountant: Any
+    noise_multiplier: float
+    sample_rate: float
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A few values of one trained tensor, by which a model is recognised."""
+
+    owner: object
+    before: NDArray[Any]
+    after: NDArray[Any]
+
+
+@dataclass(eq=False)
+class Step:
+    """One update of a model. Steps count from 0 here, and from 1 in reports."""
+
+    index: int
+    population: Population | None
+    batches: list[Rows]
+    """Positions in the data set. Several where gradients accumulate; none if none was new."""
+    parameters: frozenset[object]
+    mark: Mark
+    setting: Setting | None = None
+    entry: Entry | None = None
+    opening: int = 0
+    """The number of its first batch, among all that might have begun a step."""
+    by_optimizer: bool = False
+    reused: bool = False
+    """Whether the same parameters had already been updated from these batches."""
+    after_pass: bool = False
+    """Whether it came only once the loader was exhausted."""
+    doubt: str | None = None
+    """Why its batches may not be the ones that it used."""
+    from_store: bool = False
+    """Whether it had no new batch while the script kept those of a whole earlier pass."""
+    loudness: float = 0.0
+    """The root mean square of the update, which noise mostly decides."""
+
+    @property
+    def noise_multiplier(self) -> float | None:
+        """As the optimizer has it, or else the accountant."""
+        source = self.setting or self.entry
+        return None if source is None else source.noise_multiplier
+
+
+@dataclass
+class Reading:
+    """A call by the script to an accountant's `get_epsilon`."""
+
+    steps: int
+    accountant: Any
+    history: list[tuple[float, float, int]]
+    delta: float
+    epsilon: float
+    in_loop: bool = False
+    """Whether it lies inside the training loop, as a progress message does."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """An ε for which the script had Opacus calibrate its noise."""
+
+    steps: int
+    epsilon: float
+    delta: float
+    noise_multiplier: float
+
+
+@dataclass
+class Log:
+    """All that was seen of one run."""
+
+    steps: list[Step] = field(default_factory=list)
+    batches: int = 0
+    accountants: list[tuple[int, Any]] = field(default_factory=list)
+    """Each with the number of steps that came before it."""
+    readings: list[Reading] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    closing_output: str = ""
+    """What the script printed after its last step."""
+    seeded: bool = False
+    stopped_early: bool = False
+    parameters: int = 0
+    """How many numbers the largest trained model has."""
+    step_seconds: list[float] = field(default_factory=list)

@@ -1,0 +1,238 @@
+"""Follows a run batch by batch and writes its log."""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import count
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizers
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dpaudit.audit.training.observe.accountants import Accountants, setting_of
+from dpaudit.audit.training.observe.inventory import Inventory, script_frames
+from dpaudit.audit.training.observe.loaders import Fetch, Pass, wrap_loaders
+from dpaudit.audit.training.observe.log import Log, Mark, Rows, Setting, Step
+from dpaudit.audit.training.observe.movement import Movement, sample, sketch
+
+_MARK, _MOST_SKETCHES = 64, 3000
+
+
+class Takeover(Protocol):
+    """In a disposable copy, whoever now decides what the loop is fed."""
+
+    def request(self, current: Pass, fetch: Fetch) -> Any: ...
+    def optimizer_stepped(self, optimizer: Optimizer) -> None: ...
+    def script_ended(self, error: BaseException | None) -> None: ...
+
+
+class Watcher:
+    """`opening` is called with the first batch of each step, and returns the batch to hand out.
+
+    `stepping` is called before an optimizer updates weights again without a new batch.
+    """
+
+    def __init__(self, opening: Callable[[Pass, Any], Any], stepping: Callable[[], None]) -> None:
+        self._stepping = stepping
+        self.log = Log()
+        self.movement = Movement()
+        self.accountants = Accountants(self.log, self._notice_movement)
+        self.sketches: dict[int, NDArray[Any]] = {}
+        self.takeover: Takeover | None = None
+        self._opening, self._process = opening, os.getpid()
+        self._unseeded = torch.initial_seed()
+        self._serials, self._next_serial = WeakIdKeyDictionary(), count()  # type: ignore[no-untyped-call]
+        self._parameter_sets: dict[frozenset[object], frozenset[object]] = {}
+        self._passes: list[Pass] = []
+        self._unsettled: list[Step] = []
+        self._entered: NDArray[Any] | None = None
+        self._stored: list[Callable[[], object]] = []
+        self._doubt: str | None = None
+        self._handed_at = 0.0
+        self.openings = 0
+
+    def attach(self) -> None:
+        wrap_loaders(self._request)
+        optimizers.register_optimizer_step_pre_hook(self._before_optimizer)
+        optimizers.register_optimizer_step_post_hook(self._after_optimizer)
+
+    def serials(self, tensors: Iterable[torch.Tensor]) -> frozenset[object]:
+        """The numbers by which the log knows those of these tensors that it has seen trained."""
+        return frozenset(self._serials[tensor] for tensor in tensors if tensor in self._serials)
+
+    def settle(self) -> None:
+        """Close the books on the batches that have been used."""
+        self._notice_movement()
+        entries = self.accountants.entries
+        if not self._unsettled:
+            return
+        private = [step for step in self._unsettled if step.setting] or self._unsettled
+        for step, entry in zip(private, entries, strict=False):
+            step.entry = entry
+        entries.clear()
+        if len(self.log.step_seconds) < 50:
+            self.log.step_seconds.append(time.process_time() - self._handed_at)
+        for current in self._passes:
+            current.pending = []
+        self._passes, self._unsettled = self._passes[-1:], []
+
+    def _request(self, current: Pass, fetch: Fetch) -> Any:
+        if self.takeover is not None:
+            return self.takeover.request(current, fetch)
+        if os.getpid() != self._process:
+            return fetch()[0]
+        if threading.current_thread() is not threading.main_thread():
+            self._doubt = "a background thread fetches its batches"
+            return fetch()[0]
+        self.settle()
+        self._follow(current)
+        self._passes = [*(one for one in self._passes[-3:] if one is not current), current]
+        try:
+            batch, positions = fetch()
+        except StopIteration:
+            current.exhausted = True
+            raise
+        self._note_batch(current, batch, positions)
+        if len(current.pending) == 1 or not any(map(len, current.pending[:-1])):
+            current.opening, self.openings = self.openings, self.openings + 1
+            batch = self._opening(current, batch)
+        self._handed_at = time.process_time()
+        return batch
+
+    def _note_batch(self, current: Pass, batch: Any, positions: Rows) -> None:
+        if current.handed == 0:
+            self._stored = []
+        if current.handed < 8:
+            tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+            self._stored += map(weakref.ref, tensors[:1])
+        current.handed += 1
+        current.pending.append(positions)
+        self.log.batches += 1
+
+    def _follow(self, current: Pass) -> None:
+        """Find the weights anew with each pass, unless an optimizer will report its own steps."""
+        last = self.log.steps[-1] if self.log.steps else None
+        previous = self._passes[-1] if self._passes else None
+        by_batch = previous is not None and previous.handed == 1 and not previous.pending
+        if last is not None and last.population is current.population and last.setting:
+            self.movement.follow(Inventory())
+        elif current.handed == 0 and not (by_batch and len(self.log.steps) % 64 > 1):
+            inventory = Inventory(script_frames())
+            if by_batch:
+                self.movement.note_temporaries(inventory)
+            self.movement.follow(inventory)
+        elif current.handed == 1:
+            self.movement.note_temporaries(Inventory(script_frames()))
+
+    def _notice_movement(self) -> None:
+        if self.takeover is not None or not self._passes:
+            return
+        moves, current = self.movement.moves(), self._passes[-1]
+        if not moves or self._unsettled or current.exhausted or not current.pending:
+            return
+        # Once an optimizer has trained the model, other changes are reloads and swaps.
+        if self._parameter_sets and any(isinstance(move.owner, str) for move in moves):
+            return
+        owners = [m.owner if isinstance(m.owner, str) else self._serial(m.owner) for m in moves]
+        sizes = [len(m.after) if isinstance(m.owner, str) else m.owner.numel() for m in moves]
+        self.log.parameters = max(self.log.parameters, sum(sizes))
+        mark = Mark(owners[0], moves[0].before[:_MARK].copy(), moves[0].after[:_MARK].copy())
+        self._add_step(frozenset(owners), mark, None, sketch(m.after - m.before for m in moves))
+
+    def _before_optimizer(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+        if self.takeover is None and len(self._unsettled) > 1:
+            self._stepping()
+        self._entered = sample(_marked(optimizer), _MARK)
+
+    def _after_optimizer(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
+        # A subclass that calls its parent's step sets off the hooks twice.
+        before, self._entered = self._entered, None
+        if before is None:
+            return
+        if self.takeover is not None:
+            self.takeover.optimizer_stepped(optimizer)
+            return
+        parameters = trained_by(optimizer)
+        if not parameters:
+            return
+        self.log.parameters = max(self.log.parameters, sum(p.numel() for p in parameters))
+        serials = frozenset(map(self._serial, parameters))
+        serials = self._parameter_sets.setdefault(serials, serials)
+        marked = _marked(optimizer)
+        mark = Mark(self._serial(marked), before, sample(marked, _MARK))
+        self._add_step(serials, mark, setting_of(optimizer), gradient_sketch(optimizer))
+        self.log.steps[-1].by_optimizer = True
+
+    def _add_step(
+        self,
+        parameters: frozenset[object],
+        mark: Mark,
+        setting: Setting | None,
+        update: NDArray[Any],
+    ) -> None:
+        current = self._passes[-1] if self._passes else None
+        again = any(step.parameters & parameters for step in self._unsettled)
+        if self._unsettled and not again and not (setting and self._unsettled[-1].setting):
+            # Another optimizer's share of the same update.
+            self._unsettled[-1].parameters |= parameters
+            self._unsettled[-1].setting = self._unsettled[-1].setting or setting
+            return
+        fresh = current is not None and not (again and current.exhausted)
+        step = Step(
+            index=len(self.log.steps),
+            population=current and current.population,
+            batches=list(current.pending) if current and fresh else [],
+            parameters=parameters,
+            mark=mark,
+            setting=setting,
+            opening=current.opening if current else 0,
+            reused=again,
+            after_pass=current is not None and current.exhausted,
+            doubt=self._doubt or self._other_loader(),
+            from_store=len(self._stored) > 2 and all(ref() is not None for ref in self._stored),
+            loudness=float(np.sqrt(np.mean(np.square(update, dtype=np.float64))))
+            if len(update)
+            else 0,
+        )
+        self.log.steps.append(step)
+        self._unsettled.append(step)
+        self.log.closing_output = ""
+        self.log.seeded |= torch.initial_seed() != self._unseeded
+        self.accountants.note_step()
+        self.sketches[step.index] = update
+        if step.index >= _MOST_SKETCHES:
+            del self.sketches[step.index - _MOST_SKETCHES // 2]
+
+    def _other_loader(self) -> str | None:
+        for other in self._passes[:-1]:
+            open_still = other.pending and not other.exhausted and other.iterator() is not None
+            if open_still and other.population is not self._passes[-1].population:
+                return "it draws from two loaders at once"
+        return None
+
+    def _serial(self, parameter: torch.Tensor) -> int:
+        if parameter not in self._serials:
+            self._serials[parameter] = next(self._next_serial)
+        return int(self._serials[parameter])
+
+
+def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    return [p for p in parameters if p.grad is not None] or parameters
+
+
+def gradient_sketch(optimizer: Optimizer) -> NDArray[Any]:
+    return sketch(sample(p.grad) for p in trained_by(optimizer) if p.grad is not None)
+
+
+def _marked(optimizer: Optimizer) -> torch.Tensor:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    trainable = (p for p in parameters if p.requires_grad)
+    return next(trainable, parameters[0] if parameters else torch.zeros(0))

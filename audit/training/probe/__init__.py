@@ -1,0 +1,1 @@
+"""Running trials in disposable copies of the script."""

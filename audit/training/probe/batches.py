@@ -1,0 +1,162 @@
+"""Builds the batches that trials feed, in the form that the script's own loader gives them."""
+
+from collections.abc import Callable, MutableMapping, Sequence
+from copy import copy
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from dpaudit.attacks.gradient_canaries import Canary
+from dpaudit.attacks.gradient_step import Array, Batch
+
+
+class Maker(Protocol):
+    """Turns row numbers and a canary into what the loop expects."""
+
+    records: int
+
+    def make(self, batch: Batch) -> Any: ...
+
+
+class Collated:
+    """Alters records before the loader's `collate_fn`, which may itself mix them."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self.records = len(self._dataset)
+        self._fetched: dict[int, Any] = {}
+
+    def make(self, batch: Batch) -> Any:
+        records = [self._record(row) for row in batch.rows]
+        if (canary := batch.canary) is not None:
+            donor = None if canary.label_from is None else self._record(canary.label_from)
+            added = [altered(self._record(canary.row), donor, canary)] * batch.copies
+            records = added + records if canary.first else records + added
+        # Some collate functions change their records in place.
+        return self._collate([map_arrays(_same, record) for record in records])
+
+    def _record(self, row: int) -> Any:
+        """Read once, so that random augmentation gives every trial the same record."""
+        if row not in self._fetched:
+            if many := getattr(self._dataset, "__getitems__", None):
+                records = many([row])
+                if type(records) is not list or len(records) != 1:
+                    raise TypeError("The data set gives whole batches.")
+                self._fetched[row] = records[0]
+            else:
+                self._fetched[row] = self._dataset[row]
+        return self._fetched[row]
+
+
+class Sliced:
+    """Takes rows from arrays that are already stacked along their first axis."""
+
+    def __init__(self, stacked: Any) -> None:
+        self._stacked = stacked
+        lengths = [len(array) for array in arrays_in(stacked) if np.ndim(array)]
+        self.records = lengths[0] if len(set(lengths)) == 1 else 0
+
+    def make(self, batch: Batch) -> Any:
+        canary, rows = batch.canary, list(batch.rows)
+        if canary is None:
+            return self._take(rows)
+        donor = None if canary.label_from is None else self._take(canary.label_from)
+        record = iter(arrays_in(altered(self._take(canary.row), donor, canary)))
+
+        def join(array: Any) -> Any:
+            added = next(record)
+            if not np.ndim(array):
+                return array
+            parts = [array, *[added[None]] * batch.copies]
+            parts = parts[::-1] if canary.first else parts
+            return torch.cat(parts) if isinstance(array, torch.Tensor) else np.concatenate(parts)
+
+        return map_arrays(join, self._take(rows))
+
+    def _take(self, rows: int | list[int]) -> Any:
+        index = rows if isinstance(rows, int) else np.array(rows, dtype=np.int64)
+        return map_arrays(lambda one: one[index] if np.ndim(one) else one, self._stacked)
+
+
+def maker_for(loader: DataLoader[Any], real_batch: Any) -> Maker:
+    """The data set's records where they can be read singly, else the rows of the real batch."""
+    try:
+        if loader.batch_sampler is not None:
+            collated = Collated(loader)
+            collated.make(Batch((0, collated.records - 1)))
+            return collated
+    except Exception:
+        return Sliced(real_batch)
+    return Sliced(real_batch)
+
+
+def altered(record: Any, donor: Any, canary: Canary) -> Any:
+    own, donated = (list(map(_to_numpy, arrays_in(one))) for one in (record, donor))
+    changed = iter(canary.alter(own, donated if len(donated) == len(own) else []))
+    return map_arrays(lambda original: _like(original, next(changed)), record)
+
+
+def arrays_in(tree: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def collect(array: Any) -> Any:
+        found.append(array)
+        return array
+
+    map_arrays(collect, tree)
+    return found
+
+
+def map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of nested containers with each array, number or list of numbers changed."""
+    if _is_array(tree):
+        return change(tree)
+    if isinstance(tree, MutableMapping):
+        mapping = copy(tree)
+        for key, value in tree.items():
+            mapping[key] = map_arrays(change, value)
+        return mapping
+    if isinstance(tree, list | tuple):
+        items = [map_arrays(change, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    if is_dataclass(tree) and not isinstance(tree, type):
+        parts = {f.name: map_arrays(change, getattr(tree, f.name)) for f in fields(tree) if f.init}
+        return replace(tree, **parts)
+    return tree
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | int | float):
+        return True
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], int | float) and _all_numbers(value)
+    return hasattr(value, "__array__") and hasattr(value, "dtype") and hasattr(value, "shape")
+
+
+def _all_numbers(values: Sequence[Any]) -> bool:
+    return all(type(value) is type(values[0]) for value in values)
+
+
+def _to_numpy(value: Any) -> Array:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        return np.asarray((value.float() if value.dtype is torch.bfloat16 else value).numpy())
+    return np.asarray(value)
+
+
+def _like(original: Any, array: Array) -> Any:
+    if isinstance(original, torch.Tensor):
+        return torch.tensor(array, dtype=original.dtype, device=original.device)
+    if isinstance(original, np.generic):
+        return array[()]
+    return array.tolist() if isinstance(original, int | float | list) else array
+
+
+def _same(value: Any) -> Any:
+    return value

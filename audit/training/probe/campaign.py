@@ -1,0 +1,121 @@
+"""Decides, once the run is over, how deeply to probe each of the steps that were kept."""
+
+import statistics
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dpaudit.attacks.gradient_plan import Effort, Plan
+from dpaudit.audit.training.observe.log import Step
+from dpaudit.audit.training.probe.orders import Order, Outcome
+from dpaudit.audit.training.probe.points import effort_of, strangest_unprobed
+from dpaudit.audit.training.verdict.charges import TOLERANCE
+from dpaudit.audit.training.verdict.inquiry import Inquiry
+from dpaudit.audit.training.verdict.steps import BOUND_SHARE
+
+if TYPE_CHECKING:
+    from dpaudit.audit.training.session import Session
+
+_MOST_REHEARSALS, _MOST_DEEP_FITS, _LEAST_PATIENCE = 3, 3, 60
+
+
+class Campaign:
+    """The first and last steps of a fit get every experiment, and those between a brief probe."""
+
+    def __init__(self, session: "Session", inquiries: list[Inquiry], seed: int) -> None:
+        self._session, self._seed = session, seed
+        self._log = session.watcher.log
+        self._effort = effort_of(self._log)
+        self._steps = {inquiry: self._probeable(inquiry) for inquiry in inquiries}
+        self._done = 0
+
+    def run(self) -> None:
+        largest = sorted(self._steps, key=lambda inquiry: -len(inquiry.fit.steps))
+        for rank, inquiry in enumerate(largest):
+            steps = self._steps[inquiry]
+            for step in steps:
+                deep = rank < _MOST_DEEP_FITS and step in (steps[0], steps[-1])
+                self._probe(inquiry, step, self._effort_for(inquiry, deep=deep, games=rank == 0))
+            probed = {step.index for step in steps}
+            if inquiry.outcomes and rank == 0 and not _suspect(inquiry):
+                strange = strangest_unprobed(inquiry.fit.steps, probed)
+                if strange is not None and self._starts_with_batch(strange):
+                    self._probe(
+                        inquiry, strange, self._effort_for(inquiry, deep=False, games=False)
+                    )
+
+    def _probeable(self, inquiry: Inquiry) -> list[Step]:
+        session = self._session
+        kept = session.standbys.keys() if session.forks else session.points.kept
+        steps = [s for s in inquiry.fit.steps if s.index in kept and self._starts_with_batch(s)]
+        if inquiry.fit.unfed > 0.4:
+            return []
+        if session.forks or len(steps) <= _MOST_REHEARSALS:
+            return steps
+        changed = [step for step in steps[1:-1] if step.index in session.points.changes]
+        return [steps[0], *changed[:1], steps[-1]]
+
+    @staticmethod
+    def _starts_with_batch(step: Step) -> bool:
+        return bool(step.batches) and not step.reused
+
+    def _effort_for(self, inquiry: Inquiry, *, deep: bool, games: bool) -> Effort:
+        """One game is played for the record, and one more to confirm a fault."""
+        effort = self._effort if deep else self._effort.brief()
+        played = [outcome for outcome in inquiry.outcomes if outcome.probe.game]
+        if played or not games:
+            effort = replace(effort, games=0)
+        if _suspect(inquiry):
+            effort = replace(effort.brief(), most_games=0, proofs=min(effort.proofs, 6))
+        return replace(effort, most_games=0) if len(played) > 1 else effort
+
+    def _probe(self, inquiry: Inquiry, step: Step, effort: Effort) -> None:
+        total = sum(map(len, self._steps.values()))
+        self._session.tell(f"Probing step {step.index + 1:,}", min(self._done, total), total)
+        self._done += 1
+        order = Order(
+            step=step.index,
+            plan=self._plan(inquiry, step, effort),
+            opening=step.opening,
+            first_step=inquiry.fit.steps[0].index,
+            batches=len(step.batches),
+            after_pass=step.after_pass,
+            by_optimizer=step.by_optimizer,
+            patience=_LEAST_PATIENCE + int(50 * max(self._log.step_seconds, default=0)),
+            fork_each_trial=any(outcome.forked for outcome in inquiry.outcomes),
+        )
+        if isinstance(result := self._session.probe(order), Outcome):
+            inquiry.outcomes.append(result)
+        else:
+            inquiry.failures.append(result)
+
+    def _plan(self, inquiry: Inquiry, step: Step, effort: Effort) -> Plan:
+        sizes = [len(one.batches[0]) for one in inquiry.fit.steps if one.batches]
+        usual = int(statistics.median_high(sizes)) or effort.largest_batch
+        fixed = inquiry.sampling is not None and inquiry.sampling.fixed_size
+        effects = [outcome.probe.effect for outcome in inquiry.outcomes if outcome.probe.effect]
+        assert step.population is not None
+        identities = step.population.identities
+        return Plan(
+            records=0 if identities is None else len(identities),
+            batch_size=max(1, usual - 1 if fixed else min(usual, effort.largest_batch)),
+            effort=effort,
+            level=inquiry.docket.level(BOUND_SHARE) / (len(self._steps[inquiry]) + 1),
+            seed=int(np.random.SeedSequence([self._seed, step.index]).generate_state(1)[0]),
+            bar=TOLERANCE * inquiry.expected_bar(step.index),
+            fixed_size=fixed,
+            favourites=tuple(effect.canary for effect in effects[:1]),
+        )
+
+
+def _suspect(inquiry: Inquiry) -> bool:
+    """Whether a fault has been seen, which further probes need only place."""
+    for outcome in inquiry.outcomes:
+        probe = outcome.probe
+        excess = probe.effect and probe.effect.mu_lower > TOLERANCE * inquiry.expected_bar(
+            outcome.step
+        )
+        if probe.exposure or probe.sharing or (excess and inquiry.declared):
+            return True
+    return False

@@ -1,0 +1,170 @@
+"""Puts a script back as it was before a step, and reads what a step changed."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+from dpaudit.attacks.gradient_step import Array, Channel, Kind, Update
+from dpaudit.audit.training.observe.accountants import is_private_optimizer
+from dpaudit.audit.training.observe.inventory import (
+    Inventory,
+    as_tensor,
+    is_dense,
+    is_users,
+    script_frames,
+)
+from dpaudit.audit.training.observe.movement import sample, to_array
+
+# Where the gradients carry the release, a sample of any larger tensor shows enough of it.
+_MOST_COORDINATES = 2**16
+# A larger array that needs no gradient is the data.
+_LARGEST_VARIABLE = 2**21
+
+
+class Snapshot:
+    """Tensors, containers, attributes and local variables.
+
+    Counters inside `enumerate` or `range` are beyond it, so callers check that a trial repeats.
+    """
+
+    def __init__(self, inventory: Inventory, temporaries: set[str]) -> None:
+        self._inventory = inventory
+        self.names = {id(parameter): name for name, parameter in inventory.parameters.items()}
+        self._values: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._readers: dict[Channel, tuple[Callable[[], Any], torch.Tensor]] = {}
+        self._note_channels(temporaries)
+        for tensor in inventory.tensors:
+            if is_dense(tensor) and tensor.numel() <= _MOST_COORDINATES:
+                self._keep(tensor)
+        leaves = [*inventory.parameters.values(), *(t for t in inventory.tensors if _is_weight(t))]
+        self._gradients = [(leaf, leaf.grad, leaf.requires_grad) for leaf in leaves]
+        for _, gradient, _ in self._gradients:
+            if gradient is not None and is_dense(gradient):
+                self._keep(gradient)
+        containers = [*inventory.containers, *map(vars, leaves)]
+        self._containers = [(container, container.copy()) for container in containers]
+        self._cells = [(cell, cell.cell_contents) for cell in inventory.cells]
+        self._locals = {
+            frame: dict(frame.f_locals)
+            for frame in inventory.frames
+            if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
+        }
+        self._clip_norms = self._read_clip_norms()
+
+    def restore(self) -> None:
+        for container, saved in self._containers:
+            _refill(container, saved)
+        for cell, contents in self._cells:
+            cell.cell_contents = contents
+        for frame in script_frames():
+            if frame in self._locals:
+                _set_locals(frame, self._locals[frame])
+        for tensor, saved in self._values.values():
+            # Expanded views cannot be written to, and so cannot have changed either.
+            with suppress(RuntimeError):
+                tensor.data.copy_(saved)
+        for leaf, gradient, requires_grad in self._gradients:
+            leaf.requires_grad_(requires_grad).grad = gradient
+
+    def changes(self, gradients: Mapping[str, Array]) -> Update:
+        """`gradients` are those that reached an optimizer, by parameter."""
+        update = Update({Channel(Kind.GRADIENT, name): one for name, one in gradients.items()})
+        for channel, (read, saved) in self._readers.items():
+            if gradients and channel.kind is Kind.VARIABLE:
+                continue
+            now = read()
+            now = now.detach() if isinstance(now, torch.Tensor) else as_tensor(now)
+            if now is None or now.shape != saved.shape or torch.equal(now, saved):
+                continue
+            view = _view if gradients else to_array
+            update[channel] = np.asarray(view(now) - view(saved))
+        for optimizer in self._inventory.optimizers:
+            if not is_private_optimizer(optimizer):
+                update |= self._optimizer_state(optimizer)
+        for place, (now, before) in enumerate(
+            zip(self._read_clip_norms(), self._clip_norms, strict=True)
+        ):
+            if now != before and min(now, before) > 0:
+                name = "the adaptive clip norm" + "'" * place
+                update[Channel(Kind.CLIP_NORM, name)] = np.array([math.log(now / before)])
+        return update
+
+    def _note_channels(self, temporaries: set[str]) -> None:
+        inventory = self._inventory
+        for name, parameter in inventory.parameters.items():
+            self._readers[Channel(Kind.WEIGHT, name)] = parameter.detach, self._keep(parameter)
+        for name, read in inventory.buffers.items():
+            if is_dense(read()):
+                self._readers[Channel(Kind.BUFFER, name)] = read, self._keep(read())
+        for name, read in inventory.variables.items():
+            value = read()
+            tensor = value if isinstance(value, torch.Tensor) else as_tensor(value)
+            if tensor is None or name in temporaries:
+                continue
+            if _is_weight(tensor):
+                self._readers[Channel(Kind.WEIGHT, name)] = read, self._keep(tensor)
+            elif tensor.numel() <= _LARGEST_VARIABLE and not tensor.requires_grad:
+                self._readers[Channel(Kind.VARIABLE, name)] = read, self._keep(tensor)
+        for optimizer in inventory.optimizers:
+            for state in optimizer.state.values():
+                for value in state.values() if isinstance(state, dict) else ():
+                    if isinstance(value, torch.Tensor) and is_dense(value):
+                        self._keep(value)
+
+    def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in self._values:
+            if tensor.device.type == "cpu" and tensor.is_shared() and _is_weight(tensor):
+                # The real run sees shared memory too.
+                tensor.data = tensor.data.clone()
+            self._values[id(tensor)] = tensor, tensor.detach().clone()
+        return self._values[id(tensor)][1]
+
+    def _optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[Channel, Array]:
+        return {
+            Channel(Kind.OPTIMIZER, f"{key} of {self.names[id(parameter)]}"): _view(value)
+            for parameter, state in optimizer.state.items()
+            if id(parameter) in self.names and isinstance(state, dict)
+            for key, value in state.items()
+            if key != "step" and isinstance(value, torch.Tensor) and is_dense(value)
+        }
+
+    def _read_clip_norms(self) -> list[float]:
+        private: list[Any] = list(filter(is_private_optimizer, self._inventory.optimizers))
+        return [float(optimizer.max_grad_norm) for optimizer in private]
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf and is_dense(tensor)
+
+
+def _view(tensor: torch.Tensor) -> Array:
+    return (
+        sample(tensor, _MOST_COORDINATES)
+        if tensor.numel() > _MOST_COORDINATES
+        else to_array(tensor)
+    )
+
+
+def _refill(container: Any, saved: Any) -> None:
+    if not container and not saved:
+        return
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(saved)
+    else:
+        container.extend(saved)
+
+
+def _set_locals(frame: FrameType, saved: Mapping[str, Any]) -> None:
+    variables = frame.f_locals
+    for name, value in saved.items():
+        variables[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))

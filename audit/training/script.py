@@ -1,0 +1,105 @@
+"""`audit_training`: the audit of an unedited PyTorch script."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+
+from dpaudit.audit.claim import Claim, checked_delta
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.report import Report
+from dpaudit.audit.training.launch import run_in_child
+from dpaudit.audit.training.request import Request
+
+
+def audit_training(
+    script: str | os.PathLike[str],
+    claim: Claim | None = None,
+    *,
+    arguments: Iterable[str] = (),
+    delta: float | None = None,
+    max_steps: int | None = None,
+    fork: bool = True,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Run a DP-SGD script as it is, probe copies of it, and name whatever makes its ε untrue.
+
+    Args:
+        script: A Python file that trains from a torch DataLoader. What it prints goes to
+            standard error.
+        claim: An (ε, δ) claim. Without one, the claim is what the script's Opacus accountant
+            reports at `delta`.
+        arguments: The script's own command line.
+        delta: The default is the δ of `claim`, or else the one that the script gives Opacus.
+        max_steps: Stop the script after this many steps.
+        fork: Probe forks of the real run where that is safe. Otherwise the script is run again
+            as far as each probed step.
+        seed: Chooses the canaries and the trials' noise. The script's own randomness is untouched.
+        workers: Accepted as by every audit. Probes run one at a time, to bound their memory.
+        scheduler: Likewise. Probes are copies of one process, so they stay on this machine.
+    """
+    file = checked_script(script)
+    delta = checked_options(claim, delta, max_steps)
+    seed = Judge(claim, confidence=confidence, seed=seed).seed
+    if isinstance(arguments, str):
+        raise InputError(f"Give the arguments as a list, such as {arguments.split()!r}.")
+    with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as scratch:
+        request = Request(
+            script=file,
+            arguments=tuple(map(str, arguments)),
+            epsilon=claim and claim.epsilon,
+            delta=delta,
+            confidence=confidence,
+            seed=seed,
+            max_steps=max_steps,
+            fork=fork,
+            folder=Path.cwd(),
+            environment=dict(os.environ),
+            scratch=Path(scratch).resolve(),
+        )
+        report = run_in_child(request, progress)
+    if scheduler is not None or (workers or 1) > 1:
+        note = "Probes are copies of the script's process, so they ran one by one on this machine."
+        report = replace(report, notes=(*report.notes, note))
+    return report
+
+
+def checked_script(script: str | os.PathLike[str]) -> Path:
+    file = Path(script)
+    if not file.is_file():
+        raise InputError(f"There is no file {str(file)!r}. Give the path of the training script.")
+    if file.suffix == ".ipynb":
+        raise InputError(
+            f"{file} is a notebook. Export it as a script, or call dpaudit.audit_step in it."
+        )
+    return file
+
+
+def checked_options(
+    claim: Claim | None, delta: float | None, max_steps: int | None
+) -> float | None:
+    """Returns δ, or None to take the script's own."""
+    if max_steps is not None and (not isinstance(max_steps, Integral) or max_steps < 1):
+        raise InputError(f"max_steps must be a whole number of at least 1, but is {max_steps!r}.")
+    if isinstance(claim, Claim):
+        if claim.epsilon is None or claim.neighbours != "add-remove" or claim.unit is not None:
+            raise InputError(
+                f"A training script is audited against (ε, δ) for adding or removing one record, "
+                f"but the claim is {claim}. Give Claim(epsilon=..., delta=...)."
+            )
+        if claim.delta and delta not in (None, claim.delta):
+            raise InputError(
+                f"The claim has δ = {claim.delta:g}, and delta is {delta!r}. Give one."
+            )
+        delta = claim.delta or delta
+    if delta is not None and checked_delta(delta) == 0:
+        raise InputError("Gaussian noise meets no claim at δ = 0. Give a δ such as 1e-5.")
+    return delta

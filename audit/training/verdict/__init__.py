@@ -1,0 +1,1 @@
+"""From what was watched and probed to findings."""

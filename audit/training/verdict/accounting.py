@@ -1,0 +1,158 @@
+"""Recomputes ε from the steps that were taken, and holds the claim against it."""
+
+import statistics
+from dataclasses import dataclass
+
+from dpaudit.audit.report import Cause
+from dpaudit.audit.training.observe.log import Step
+from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket
+from dpaudit.audit.training.verdict.fits import Fit
+from dpaudit.audit.training.verdict.promises import Promise, Source
+from dpaudit.audit.training.verdict.sampling import POISSON_REMEDY, RATE_SHARE, Sampling
+from dpaudit.audit.training.verdict.schedule import certain_epsilon, phases_of
+
+
+@dataclass(frozen=True)
+class Declared:
+    """For each step, the noise multiplier and sample rate that the script says it uses."""
+
+    noise_multipliers: list[float]
+    rates: list[float]
+
+
+def declared_for(fit: Fit, promise: Promise, sampling: Sampling | None) -> Declared | None:
+    """A step that declares nothing is given the kindest values that the script names anywhere."""
+    history = promise.history
+    named = [sigma for step in fit.steps if (sigma := step.noise_multiplier) is not None]
+    if not named and promise.recorded == len(fit.steps):
+        by_step = [(sigma, rate) for sigma, rate, steps in history for _ in range(steps)]
+        return Declared([sigma for sigma, _ in by_step], [rate for _, rate in by_step])
+    if not (named := named or [sigma for sigma, _, _ in history]):
+        return None
+    rates = [step.entry.sample_rate for step in fit.steps if step.entry]
+    rates = rates or [rate for _, rate, _ in history] or [sampling.rate.lower if sampling else 0.0]
+    most_noise, least_rate = max(named), min(rates)
+    return Declared(
+        [most_noise if (sigma := s.noise_multiplier) is None else sigma for s in fit.steps],
+        [step.entry.sample_rate if step.entry else least_rate for step in fit.steps],
+    )
+
+
+def weigh_accounts(
+    docket: Docket,
+    fit: Fit,
+    promise: Promise,
+    declared: Declared,
+    sampling: Sampling | None,
+    delta: float,
+) -> float:
+    """Returns ε as recomputed. Only a figure that is certainly too low is a finding."""
+    rates, accounted = declared.rates, statistics.fmean(declared.rates)
+    if sampling is not None and sampling.rate.estimate < 0.8 * accounted:
+        rates = [rate * sampling.rate.lower / accounted for rate in rates]
+    spent = certain_epsilon(phases_of(declared.noise_multipliers, rates), delta)
+    ruling = docket.weigh_bound(spent > TOLERANCE * promise.epsilon, 0, "the accounts")
+    if ruling.refuted:
+        why, remedy = _explain(fit, promise)
+        message = (
+            f"The {len(fit.steps):,} steps spend ε = {spent:.3g} or more, against the claimed "
+            f"{promise.epsilon:.3g}. {why}"
+        )
+        witness = {
+            "summary": "ε recomputed from the noise multiplier and sample rate of each step taken.",
+            "steps": len(fit.steps),
+            "recorded_steps": promise.recorded,
+            "recomputed_epsilon": spent,
+        }
+        docket.charge(ruling, Charge(Cause.ACCOUNTING, message, remedy, witness))
+    if sampling is not None and Cause.SAMPLING not in docket.causes:
+        _weigh_rate(docket, sampling, declared, max(spent, promise.epsilon), promise, delta)
+    return spent
+
+
+def _weigh_rate(
+    docket: Docket,
+    sampling: Sampling,
+    declared: Declared,
+    explained: float,
+    promise: Promise,
+    delta: float,
+) -> None:
+    rate, accounted = sampling.rate, statistics.fmean(declared.rates)
+    spent = 0.0
+    if rate.lower > TOLERANCE * accounted > 0:
+        rates = [one * rate.lower / accounted for one in declared.rates]
+        spent = certain_epsilon(phases_of(declared.noise_multipliers, rates), delta)
+    ruling = docket.weigh_bound(spent > TOLERANCE * explained, RATE_SHARE, "the sample rate")
+    if ruling.refuted:
+        docket.charge(ruling, rate_charge(sampling, accounted, spent, promise.epsilon))
+
+
+def rate_charge(sampling: Sampling, accounted: float, spent: float, claimed: float) -> Charge:
+    rate = sampling.rate
+    uneven = rate.records < sampling.records
+    who = "Some records are" if uneven else "Records are"
+    usual = "the average" if uneven and sampling.mean_rate == accounted else "the accounted"
+    message = (
+        f"{who} drawn with chance {rate.estimate:.3g} per step (at least {rate.lower:.3g}), against "
+        f"{usual} {accounted:.3g}. This sampler supports no ε below {spent:.3g}, against the "
+        f"claimed {claimed:.3g}."
+    )
+    witness = {
+        "summary": f"The row numbers in the batches of {len(sampling.steps):,} steps.",
+        "sample_rate": rate.estimate,
+        "sample_rate_lower": rate.lower,
+        "accounted_sample_rate": accounted,
+        "supported_epsilon": spent,
+    }
+    remedy = f"{POISSON_REMEDY} Give no record extra weight or a second place in the data set."
+    return Charge(Cause.SAMPLING, message, remedy, witness)
+
+
+def _explain(fit: Fit, promise: Promise) -> tuple[str, str]:
+    """The likeliest reason, and its remedy."""
+    taken, recorded = len(fit.steps), promise.recorded
+    if promise.source is Source.EARLY_READING:
+        return (
+            f"The script read ε after {recorded:,} steps and then trained on.",
+            "Call get_epsilon after the last step.",
+        )
+    if promise.source is Source.TARGET:
+        return (
+            "The noise was calibrated for that target, but for less training than took place.",
+            "Calibrate for all the epochs that are run, or report get_epsilon after the last step.",
+        )
+    if len(fit.accountants) > 1:
+        return (
+            f"They are split over {len(fit.accountants)} accountants, and the last has {recorded:,}.",
+            "Keep one PrivacyEngine for all of training, and restore its accountant on resuming.",
+        )
+    if recorded < taken and (promise.history or promise.source is not Source.USER):
+        missed = next((step.index + 1 for step in fit.steps if step.entry is None), None)
+        where = "" if missed is None else f", and first missed step {missed:,}"
+        return (
+            f"The accountant holds only {recorded:,} of them{where}.",
+            "Record every optimizer step. attach_step_hook replaces the accountant's own hook.",
+        )
+    if (step := next(filter(_overstates_noise, fit.steps), None)) and step.setting and step.entry:
+        return (
+            f"At step {step.index + 1:,} the optimizer used noise multiplier "
+            f"{step.setting.noise_multiplier:.3g}, and the accountant recorded "
+            f"{step.entry.noise_multiplier:.3g}.",
+            "Record the noise multiplier that is in use at each step.",
+        )
+    if promise.mechanism == "gdp":
+        return (
+            "Opacus's GDP accountant is an approximation, and here it is too low.",
+            'Use PrivacyEngine(accountant="prv").',
+        )
+    return (
+        "That follows from the noise multiplier and sample rate in use.",
+        "Claim the recomputed ε, or add noise: dpaudit calibrate says how much.",
+    )
+
+
+def _overstates_noise(step: Step) -> bool:
+    if step.setting is None or step.entry is None:
+        return False
+    return step.entry.noise_multiplier > TOLERANCE * step.setting.noise_multiplier

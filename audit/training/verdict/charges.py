@@ -1,0 +1,93 @@
+"""Findings before they are filed, so that the gravest can be filed first."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dpaudit.audit.evidence import Counts, PValue
+from dpaudit.audit.judge import Judge, Premise, Ruling
+from dpaudit.audit.report import Cause
+
+TOLERANCE = 1.01
+"""Differences under 1% are not findings."""
+
+_GRAVITY = [
+    Cause.UNPROTECTED_STATE,
+    Cause.RANDOMNESS,
+    Cause.CLIPPING,
+    Cause.NOISE,
+    Cause.SAMPLING,
+    Cause.ACCOUNTING,
+]
+
+
+@dataclass(frozen=True)
+class Charge:
+    """What is wrong, in words."""
+
+    cause: Cause
+    message: str
+    remedy: str
+    witness: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Docket:
+    """What is gathered about one fit. It may spend `budget` of the audit's chance of error.
+
+    Which fit's claim the report states is known only at the end, so the evidence is kept and
+    `file` lays it before the judge who writes the report.
+    """
+
+    def __init__(self, confidence: float, budget: float = 1.0) -> None:
+        self._judge, self._budget = Judge(None, confidence=confidence), budget
+        self._evidence: list[tuple[Ruling, Counts | PValue, dict[str, Any]]] = []
+        self._charges: list[tuple[Ruling, Charge]] = []
+        self.untested: list[str] = []
+        self.notes: list[str] = []
+        self.complete = True
+
+    @property
+    def causes(self) -> set[Cause]:
+        return {charge.cause for _, charge in self._charges}
+
+    def level(self, share: float) -> float:
+        return self._judge.level(share * self._budget)
+
+    def weigh(
+        self, evidence: Counts | PValue, share: float, attack: str, premise: Premise | None = None
+    ) -> Ruling:
+        terms: dict[str, Any] = {
+            "share": share * self._budget,
+            "attack": attack,
+            "premise": premise,
+        }
+        ruling = self._judge.weigh(evidence, **terms)
+        self._evidence.append((ruling, evidence, terms))
+        return ruling
+
+    def weigh_bound(self, exceeded: bool, share: float, attack: str) -> Ruling:
+        """For a confidence bound made at `level(share)`, or for a certain fact at share 0."""
+        return self.weigh(PValue(self.level(share) if exceeded else 1.0), share, attack)
+
+    def charge(self, ruling: Ruling, charge: Charge) -> None:
+        self._charges.append((ruling, charge))
+
+    def give_up(self, reason: str) -> None:
+        """The claim needs a test that could not be run."""
+        self.untested.append(reason)
+        self.complete = False
+
+    def file(self, judge: Judge) -> None:
+        rulings = {
+            id(own): judge.weigh(evidence, **terms) for own, evidence, terms in self._evidence
+        }
+        for own, charge in sorted(self._charges, key=lambda one: _GRAVITY.index(one[1].cause)):
+            judge.accuse(
+                rulings[id(own)], charge.cause, charge.message, charge.remedy, charge.witness
+            )
+
+
+def listing(names: list[str], most: int = 4) -> str:
+    """Such as "a, b and 3 more"."""
+    names = [*names[:most], f"{len(names) - most} more"] if len(names) > most + 1 else names
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

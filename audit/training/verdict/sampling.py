@@ -1,0 +1,135 @@
+"""Holds the batches that a fit was fed against Poisson sampling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit import theory
+from dpaudit.attacks.sampler import Departure, Flaw, Rate, Rows, departures, sample_rate
+from dpaudit.audit.evidence import PValue
+from dpaudit.audit.report import Cause
+from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket
+from dpaudit.audit.training.verdict.fits import Fit
+from dpaudit.audit.training.verdict.schedule import certain_epsilon, phases_of
+
+# Thousands of draws make real departures overwhelming, so these need little of the budget.
+FLAW_SHARE, RATE_SHARE = 0.002, 0.1
+_NO_ROWS = np.zeros(0, dtype=np.int64)
+
+POISSON_REMEDY = (
+    "Draw each batch afresh, with every record included by its own coin at the accounted rate. "
+    "With Opacus, keep poisson_sampling=True and iterate over the loader that make_private returns."
+)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """What the records of each step say of the sampler."""
+
+    steps: list[Rows]
+    records: int
+    rate: Rate
+    departure: Departure | None
+    """The most specific one that is significant."""
+    fixed_size: bool
+    pooled: bool
+    """Whether steps join several Poisson batches, so that a record may enter one twice."""
+
+    @property
+    def mean_rate(self) -> float:
+        return sum(map(len, self.steps)) / (len(self.steps) * self.records)
+
+
+def read_sampling(fit: Fit, docket: Docket) -> Sampling | None:
+    """None where the records of a step cannot be told."""
+    if fit.identities is None or fit.unfed > 0.4:
+        return None
+    batches = [fit.records_in(step) for step in fit.steps]
+    steps = [np.concatenate([_NO_ROWS, *own]) for own in batches]
+    if not any(map(len, steps)):
+        return None
+    records, level = len(fit.identities), docket.level(FLAW_SHARE) / 2
+    singly = [batch for own in batches for batch in own]
+    # An empty batch that the loop skipped was a draw of the sampler all the same.
+    skipped = [batch for own in batches for batch in own[:-1] if not len(batch)]
+    found = [one for one in departures(steps, records) if one.p_value <= level]
+    pooled = False
+    if found and len(singly) > len(steps) - sum(not own for own in batches):
+        pooled = all(one.p_value > level for one in departures(singly, records))
+        found = [] if pooled else found
+    return Sampling(
+        steps,
+        records,
+        sample_rate(steps + skipped, records, docket.level(RATE_SHARE)),
+        found[0] if found else None,
+        any(one.flaw is Flaw.FIXED_SIZE for one in found),
+        pooled and sum(len(own) > 1 for own in batches) > len(steps) / 2,
+    )
+
+
+def supported_epsilon(sampling: Sampling, mus: Sequence[float], delta: float) -> float:
+    """ε without any credit for sampling, which holds for every sampler that ignores the data."""
+    exposure = np.zeros(sampling.records)
+    for rows, mu in zip(sampling.steps, mus, strict=True):
+        drawn, copies = np.unique(rows, return_counts=True)
+        exposure[drawn] += (copies * min(mu, 1e6)) ** 2
+    return theory.gdp(math.sqrt(exposure.max())).epsilon(delta)
+
+
+def weigh_sampler(
+    docket: Docket, fit: Fit, sampling: Sampling, mus: Sequence[float], epsilon: float, delta: float
+) -> None:
+    """A sampler that is not Poisson is a fault only if the claim needs it to be."""
+    departure = sampling.departure
+    supported = math.inf if departure is None else supported_epsilon(sampling, mus, delta)
+    if departure is not None and departure.flaw is Flaw.FIXED_SIZE:
+        # Fresh samples of a fixed size amplify as Poisson ones do, at twice the sensitivity.
+        halved = [1 / max(2 * mu, 1e-9) for mu in mus]
+        phases = phases_of(halved, [sampling.rate.lower] * len(mus))
+        supported = min(supported, certain_epsilon(phases, delta))
+    harmless = supported <= TOLERANCE * epsilon
+    p_value = 1.0 if departure is None or harmless else min(1.0, 2 * departure.p_value)
+    ruling = docket.weigh(PValue(p_value, len(sampling.steps) > 1), FLAW_SHARE, "the sampler")
+    if departure is None:
+        return
+    what = _describe(departure, fit, sampling)
+    if not ruling.refuted:
+        docket.notes.append(
+            f"{what} The claim does not need Poisson sampling: ε is {supported:.3g}."
+        )
+        return
+    message = (
+        f"The batches are not Poisson samples. {what} This sampler supports ε = {supported:.3g}, "
+        f"against the claimed {epsilon:.3g}."
+    )
+    witness = {
+        "summary": f"The row numbers in the batches of {len(sampling.steps):,} steps.",
+        "flaw": departure.flaw,
+        "seen": departure.seen,
+        "expected": departure.expected,
+        "supported_epsilon": supported,
+    }
+    docket.charge(ruling, Charge(Cause.SAMPLING, message, POISSON_REMEDY, witness))
+
+
+def _describe(departure: Departure, fit: Fit, sampling: Sampling) -> str:
+    seen, expected, steps = departure.seen, departure.expected, len(sampling.steps)
+    if reused := [step for step in fit.steps if step.reused and step.batches]:
+        return (
+            f"{len(reused):,} steps, from step {reused[0].index + 1:,}, train again on the batch "
+            "of the step before."
+        )
+    return {
+        Flaw.DUPLICATES: f"{seen:,} of {steps:,} steps hold the same record more than once.",
+        Flaw.REPLAYED: f"{seen:,} of {steps:,} batches are exact repeats of earlier ones.",
+        Flaw.SHUFFLED: (
+            f"They go through the records in turn, as shuffling does: {seen:,} draws repeat a "
+            f"recent one, where Poisson sampling gives about {expected:,.0f}."
+        ),
+        Flaw.FIXED_SIZE: (
+            f"{seen:,} of {steps:,} batches have the same size, where Poisson sampling gives at "
+            f"most about {expected:,.0f}."
+        ),
+    }[departure.flaw]

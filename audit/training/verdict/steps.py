@@ -1,0 +1,256 @@
+"""Weighs the probes of single steps: missing noise, repeated noise, and one record's effect."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+from dpaudit import theory
+from dpaudit.attacks.gradient_effect import Effect
+from dpaudit.attacks.gradient_exposure import Exposure
+from dpaudit.attacks.gradient_step import Array, Kind, cosine
+from dpaudit.audit.evidence import Counts, PValue
+from dpaudit.audit.judge import Premise, Ruling
+from dpaudit.audit.report import Cause
+from dpaudit.audit.training.probe.orders import Outcome
+from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, listing
+from dpaudit.audit.training.verdict.diagnosis import Probed, diagnose
+
+BOUND_SHARE = 0.4
+_GAME_SHARES, _EXPOSURE_SHARE, _ECHO_SHARE = (0.25, 0.1), 0.1, 0.002
+# Noise that is not Gaussian follows another curve, which a game must clearly outdo.
+_UNKNOWN_SHAPE = 1.5
+_FRESH_NOISE = "Draw new noise for every coordinate at every step, and seed at most once."
+
+
+def trusted_effect(outcome: Outcome, everywhere: Sequence[Outcome]) -> Effect | None:
+    """The effect, where its bound on μ rests on nothing that was seen to be untrue."""
+    probe = outcome.probe
+    if probe.effect is None or not probe.white or probe.effect.mu_lower <= 0:
+        return None
+    if any(other.probe.game and other.probe.game.noisier_than_measured() for other in everywhere):
+        return None
+    return probe.effect
+
+
+def why_unmeasured(outcomes: Sequence[Outcome]) -> str:
+    probes = [outcome.probe for outcome in outcomes]
+    if not probes:
+        return "no step could be probed"
+    if any(probe.stored_noise is not None for probe in probes):
+        return "the noise is drawn before the step, where fresh seeds do not reach it"
+    if all(probe.deaf for probe in probes):
+        return "no canary changed the update"
+    if any(probe.effect and probe.effect.mu_lower <= 0 for probe in probes):
+        return "the canary's effect could not be told from noise that no seed controls"
+    return "the noise is not independent, Gaussian and alike within each tensor"
+
+
+def weigh_steps(docket: Docket, probes: Sequence[Probed], *, fixed_size: bool) -> None:
+    """All that single steps can show. Each fault is reported once, where it is worst."""
+    bare = _weigh_exposure(docket, probes)
+    _weigh_randomness(docket, probes)
+    uneven = not fixed_size and _weigh_noise_ratio(docket, probes)
+    shared = any(one.outcome.probe.sharing for one in probes)
+    if not (bare or uneven or shared):
+        _weigh_effects(docket, probes)
+
+
+def _step_premise(allowed: float, copies: int = 1) -> Premise:
+    records = "" if copies == 1 else f", for {copies} records,"
+    words = f"a step with noise multiplier {1 / allowed:.3g}{records}"
+    return Premise(theory.gdp(min(copies * allowed * TOLERANCE, 1e3)), words)
+
+
+def _weigh_exposure(docket: Docket, probes: Sequence[Probed]) -> bool:
+    """Returns whether it found noise missing from the release itself."""
+    exposed = [
+        (one, exposure)
+        for one in probes
+        if (exposure := one.outcome.probe.exposure) and one.outcome.probe.stored_noise is None
+    ]
+    if not exposed:
+        return False
+    probed, exposure = exposed[0]
+    trials, attack = exposure.trials, "a number that gets no noise moves"
+    premise = _step_premise(probed.allowed)
+    ruling = docket.weigh(Counts(trials, trials, 0, trials), _EXPOSURE_SHARE, attack, premise)
+    if not ruling.refuted:
+        # Under Gaussian noise no number repeats exactly, so few trials are as good as many.
+        ruling = docket.weigh_bound(True, 0, "equal numbers under fresh noise")
+    charge = _exposure_charge(probed, exposure)
+    docket.charge(ruling, charge)
+    return charge.cause is Cause.NOISE
+
+
+def _exposure_charge(probed: Probed, exposure: Exposure) -> Charge:
+    # A parameter's momentum is bare because the parameter is, and adds nothing to its name.
+    whole = [c for c in exposure.whole if c.kind is not Kind.OPTIMIZER] or list(exposure.whole)
+    names = list(dict.fromkeys(channel.name for channel in whole or exposure.partial))
+    witness = probed.witness(exposure.canary, tensors=names[:20], noise_multiplier=0)
+    start = f"At step {probed.number:,},"
+    needs = f"The claim needs noise multiplier {1 / probed.allowed:.3g}."
+    if not probed.outcome.probe.noised:
+        message = f"{start} the update depends on the records and gets no noise at all. {needs}"
+        remedy = "Clip and add noise in every step that reads private records."
+        return Charge(Cause.NOISE, message, remedy, witness)
+    if not whole:
+        message = (
+            f"{start} some coordinates of {listing(names)} get no noise, and one record moves "
+            f"them. {needs}"
+        )
+        remedy = "Add noise to every coordinate, including those whose gradient is 0."
+        return Charge(Cause.NOISE, message, remedy, witness)
+    message = (
+        f"{start} one record changes {listing(names)}, to which no noise is added. Whoever sees "
+        f"that can tell for certain whether the record was in the batch. {needs}"
+    )
+    remedy = "Train these with the private optimizer too, or freeze them."
+    if whole[0].kind is Kind.BUFFER:
+        remedy = "Keep no statistics of private batches. Replace BatchNorm with GroupNorm."
+    elif whole[0].kind is Kind.OPTIMIZER:
+        remedy = "Add the noise before the gradient reaches the optimizer."
+    return Charge(Cause.UNPROTECTED_STATE, message, remedy, witness)
+
+
+def _weigh_randomness(docket: Docket, probes: Sequence[Probed]) -> None:
+    found = _same_noise_twice(probes) or _shared_noise(probes)
+    p_value = 0.0
+    if found is None:
+        p_value, found = _echo(probes)
+    ruling = docket.weigh(PValue(p_value, False), _ECHO_SHARE, "repeated noise")
+    if ruling.refuted and found is not None:
+        message, steps = found
+        witness = {
+            "summary": f"The noise of step {listing(list(map(str, steps)))}.",
+            "steps": steps,
+        }
+        docket.charge(ruling, Charge(Cause.RANDOMNESS, message, _FRESH_NOISE, witness))
+
+
+def _same_noise_twice(probes: Sequence[Probed]) -> tuple[str, list[int]] | None:
+    for first, second in combinations(probes, 2):
+        one, other = first.outcome, second.outcome
+        stored = _alike(one.probe.stored_noise, other.probe.stored_noise, 1e-4)
+        if stored or _alike(one.own_noise, other.own_noise, 1e-8):
+            message = (
+                f"Steps {first.number:,} and {second.number:,} add the very same noise, so the "
+                "difference of their updates has none."
+            )
+            return message, [first.number, second.number]
+    return None
+
+
+def _alike(one: Array | None, other: Array | None, gap: float) -> bool:
+    if one is None or other is None or one.shape != other.shape:
+        return False
+    varied = len(set(abs(one).round(12).tolist())) >= 5
+    return varied and cosine(one, other) > 1 - gap
+
+
+def _shared_noise(probes: Sequence[Probed]) -> tuple[str, list[int]] | None:
+    for probed in probes:
+        if (sharing := probed.outcome.probe.sharing) is not None:
+            names = listing(list(sharing.names))
+            what = f"the noise on {names}" + (
+                " has" if len(sharing.names) > 1 else " repeats, with"
+            )
+            message = (
+                f"At step {probed.number:,}, {what} correlation {sharing.correlation:.2f} where "
+                "the claim needs 0. Subtracting one part of the update from another removes it."
+            )
+            return message, [probed.number]
+    return None
+
+
+def _echo(probes: Sequence[Probed]) -> tuple[float, tuple[str, list[int]] | None]:
+    echoes = [
+        (echo.p_value, probed.number, echo)
+        for probed in probes
+        if (echo := probed.outcome.echo) is not None
+        and abs(echo.correlation) > 0.15
+        and probed.outcome.probe.white
+        and (effect := probed.outcome.probe.effect) is not None
+        and effect.exact
+    ]
+    if not echoes:
+        return 1.0, None
+    p_value, number, echo = min(echoes, key=lambda one: one[:2])
+    message = (
+        f"The noise of step {number:,} has correlation {echo.correlation:.2f} with the update of "
+        f"step {echo.step + 1:,}, where the claim needs 0."
+    )
+    return min(1.0, p_value * len(probes)), (message, [echo.step + 1, number])
+
+
+def _weigh_noise_ratio(docket: Docket, probes: Sequence[Probed]) -> bool:
+    for probed in probes:
+        probe = probed.outcome.probe
+        if (ratio := probe.noise_ratio) is None:
+            continue
+        by_size = ratio < 1 and abs(1 / (1 - ratio) - probed.outcome.batch_size - 1) < 0.5
+        message = (
+            f"At step {probed.number:,}, one more record multiplies the noise by {ratio:.4g}, so "
+            "the size of the noise gives the record away. "
+        )
+        if by_size:
+            cause, remedy = Cause.NOISE, "Divide by the expected batch size, which is a constant."
+            message += "The update is divided by the actual number of records in the batch."
+        else:
+            cause, remedy = Cause.CLIPPING, "Take no clip norm or scale from the batch itself."
+            message += "The clip norm or the scale of the update comes from the batch."
+        witness = probed.witness(probe.effect.canary if probe.effect else "a record", ratio=ratio)
+        ruling = docket.weigh_bound(True, 0, "the size of the noise")
+        docket.charge(ruling, Charge(cause, message, remedy, witness))
+        return True
+    return False
+
+
+def _weigh_effects(docket: Docket, probes: Sequence[Probed]) -> None:
+    outcomes = [probed.outcome for probed in probes]
+    excessive = [
+        (probed, effect)
+        for probed in probes
+        if (effect := trusted_effect(probed.outcome, outcomes)) is not None
+        and effect.mu_lower > _tolerance(probed) * probed.allowed
+    ]
+    bound = docket.weigh_bound(
+        bool(excessive), BOUND_SHARE, "one record's effect against the noise"
+    )
+    won = _weigh_games(docket, probes)
+    if won is not None and (effect := won[0].outcome.probe.effect) is not None:
+        docket.charge(won[1], diagnose(won[0], effect))
+    elif excessive:
+        docket.charge(
+            bound, diagnose(*max(excessive, key=lambda one: one[1].mu_lower / one[0].allowed))
+        )
+
+
+def _tolerance(probed: Probed) -> float:
+    """A step that takes the mean of a fixed-size batch was measured by rescaling, only roughly."""
+    return 1.25 if probed.outcome.probe.noise_ratio else TOLERANCE + probed.outcome.rounding
+
+
+def _weigh_games(docket: Docket, probes: Sequence[Probed]) -> tuple[Probed, Ruling] | None:
+    """The games on the most suspect steps, chosen by what was known before they were played."""
+
+    def suspicion(probed: Probed) -> float:
+        effect = probed.outcome.probe.effect
+        return effect.mu_lower / probed.allowed if effect else 0.0
+
+    played = [one for one in probes if one.outcome.probe.game and math.isfinite(one.allowed)]
+    won = None
+    for probed, share in zip(
+        sorted(played, key=suspicion, reverse=True), _GAME_SHARES, strict=False
+    ):
+        probe = probed.outcome.probe
+        assert probe.game is not None
+        game, allowed = probe.game, probed.allowed * _tolerance(probed) / TOLERANCE
+        if not probe.white and probed.setting is None:
+            allowed *= _UNKNOWN_SHAPE
+        sides = game.members, game.non_members
+        hits = [int((scores > game.threshold).sum()) for scores in sides]
+        counts = Counts(hits[0], len(sides[0]), hits[1], len(sides[1]))
+        attack = f"step {probed.number:,} moves the weights along the canary's gradient"
+        ruling = docket.weigh(counts, share, attack, _step_premise(allowed, game.copies))
+        won = won or ((probed, ruling) if ruling.refuted else None)
+    return won
