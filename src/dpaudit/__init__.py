@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from dpaudit.audit.model.finished import audit_finished_model as audit_finished_model
     from dpaudit.audit.model.function import audit_model as audit_model
     from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
+    from dpaudit.audit.queries.averaging import audit_averaging as audit_averaging
+    from dpaudit.audit.queries.reconstruction import audit_reconstruction as audit_reconstruction
     from dpaudit.audit.report import Cause as Cause
     from dpaudit.audit.report import Finding as Finding
     from dpaudit.audit.report import Measurement as Measurement
@@ -56,6 +58,8 @@ _HOMES = {
     "audit_finished_model": "audit.model.finished",
     "audit_model": "audit.model.function",
     "audit_predictions": "audit.model.predictions",
+    "audit_averaging": "audit.queries.averaging",
+    "audit_reconstruction": "audit.queries.reconstruction",
     "audit_scores": "audit.scores",
     "audit_step": "audit.training.step",
     "audit_training": "audit.training.script",

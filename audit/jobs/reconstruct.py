@@ -1,0 +1,91 @@
+"""`dpaudit reconstruct`."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.jobs.averaging import ServiceJob
+from dpaudit.audit.jobs.job import Run
+from dpaudit.audit.progress import Progress
+from dpaudit.audit.report import Report
+
+_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".jsonl", ".gz")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReconstructJob(ServiceJob):
+    """Recover a secret column from a query service, or from a table of published counts."""
+
+    target: Annotated[
+        str, Argument(help="FILE.py:NAME of `open(values) -> ask`, or a table of counts.")
+    ]
+    secret: Annotated[str, Option(metavar="C", help="The secret column. All others are public.")]
+    knowledge: Annotated[
+        Path | None, Option(metavar="FILE.toml", help="What the attacker knows.")
+    ] = None
+    auxiliary: Annotated[
+        Path | None, Option(metavar="FILE", help="A table of other people to learn from.")
+    ] = None
+    stage: Annotated[
+        list[str] | None,
+        Option(metavar="propagate|decode|refine", help="Use only this stage. May repeat."),
+    ] = None
+    noise_scale: Annotated[
+        float | None, Option(metavar="B", help="Laplace scale in published counts, 0 if exact.")
+    ] = None
+    noise_sd: Annotated[
+        float | None, Option(metavar="S", help="Gaussian deviation in published counts.")
+    ] = None
+    posteriors: Annotated[
+        Path | None,
+        Option(metavar="FILE.csv", help="Write each row's posterior, which can reveal its secret."),
+    ] = None
+
+    def prepare(self) -> Run:
+        from dpaudit.attacks.reconstruction import STAGES
+        from dpaudit.audit.queries.reconstruction import audit_reconstruction
+        from dpaudit.audit.tables import read_table
+        from dpaudit.audit.targets import bind, load_target, parse_arguments
+
+        claim, table = self.claim("replace"), read_table(self.data)
+        others = read_table(self.auxiliary) if self.auxiliary else None
+        published = self.target.lower().endswith(_TABLES)
+        if published:
+            target = read_table(self.target).frame
+        else:
+            target = bind(load_target(self.target), parse_arguments(self.arg))
+        try:
+            secret = table.column(self.secret)
+        except InputError:
+            if not published:
+                raise
+            secret = self.secret
+
+        def run(progress: Progress) -> Report:
+            report = audit_reconstruction(
+                target,
+                table.frame,
+                claim,
+                secret=secret,
+                knowledge=self.knowledge,
+                auxiliary=others.frame if others else None,
+                stages=self.stage or STAGES,
+                noise_scale=self.noise_scale,
+                noise_sd=self.noise_sd,
+                posteriors=self.posteriors,
+                query_epsilon=self.query_epsilon,
+                bounds=self.bounds,
+                runs=self.runs,
+                time_limit=self.time_limit,
+                confidence=self.confidence,
+                seed=self.seed,
+                workers=self.workers,
+                scheduler=self.scheduler,
+                progress=progress,
+            )
+            return replace(report, warnings=(*table.warnings, *report.warnings))
+
+        return run

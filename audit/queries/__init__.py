@@ -1,0 +1,1 @@
+"""Audits of statistics releases: averaging and reconstruction."""

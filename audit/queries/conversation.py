@@ -1,0 +1,164 @@
+"""Opens the service under audit and asks it queries. One opening is one trial."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from time import time as real_time
+from typing import Any
+
+import numpy as np
+
+from dpaudit.attacks.averaging import Floats, Rows
+from dpaudit.audit.errors import TargetError
+from dpaudit.audit.execution import reseed
+from dpaudit.audit.queries.clock import Calendar, OutOfTime, interrupted_at
+from dpaudit.audit.targets import Target, failure
+
+# Squares of larger answers would overflow.
+_LARGEST_ANSWER = 1e100
+PROTOCOL = "The target is `open(values) -> ask`, and `ask(rows)` returns a sum or None."
+
+
+@dataclass(frozen=True)
+class Persistence:
+    """What the attacker does when refused: ask again so often, and let a year pass first."""
+
+    retries: int = 0
+    waits: bool = False
+
+
+@dataclass(frozen=True)
+class Service:
+    """What travels to a worker."""
+
+    open: Target
+    values: Floats
+    """The column on which the audit plants its secrets."""
+    deadline: float
+
+    def rehearse(self) -> None:
+        """Open the service on the user's data, where a failure is no output but bad input."""
+        try:
+            with interrupted_at(self.deadline):
+                ask = self.opener(np.random.default_rng())(self.values.copy())
+        except OutOfTime:
+            raise TargetError(
+                "Opening the service took all the time. Raise --time-limit."
+            ) from None
+        except (Exception, SystemExit) as error:
+            raise TargetError(
+                f"Opening the service on your data failed with {failure(error)}\n{PROTOCOL}"
+            ) from error
+        if not callable(ask):
+            raise TargetError(f"The target returned a {type(ask).__name__}. {PROTOCOL}")
+
+    def opener(self, rng: np.random.Generator) -> Callable[[Floats], Any]:
+        with suppress(TypeError, ValueError):
+            if "rng" in inspect.signature(self.open).parameters:
+                return lambda values: self.open(values, rng=rng)
+        return self.open
+
+
+@dataclass
+class Cost:
+    """What the service was asked, and how long it took."""
+
+    openings: int = 0
+    queries: int = 0
+    opening_seconds: float = 0.0
+    query_seconds: float = 0.0
+
+    def add(self, other: "Cost") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) + value)
+
+
+@dataclass
+class Transcripts:
+    """The answers of each finished opening, with NaN for a refusal of any kind."""
+
+    answers: list[Floats] = field(default_factory=list)
+    cost: Cost = field(default_factory=Cost)
+    complaint: str | None = None
+    """The first exception, or the first answer that was no number."""
+
+
+def converse(
+    service: Service,
+    openings: Iterable[tuple[Floats, Iterable[Rows]]],
+    persistence: Persistence,
+    seed: np.random.SeedSequence,
+) -> Transcripts:
+    """Open the service on each column and ask its queries, until they or the time run out."""
+    opener = service.opener(reseed(service.open, seed))
+    caller = _Caller(service.deadline, persistence)
+    with suppress(OutOfTime), interrupted_at(service.deadline), caller.clocks():
+        for values, queries in openings:
+            caller.run(opener, values, queries)
+    return caller.transcripts
+
+
+class _Caller:
+    def __init__(self, deadline: float, persistence: Persistence) -> None:
+        self.transcripts = Transcripts()
+        self._deadline = deadline
+        self._persistence = persistence
+        self._calendar = Calendar()
+
+    @contextmanager
+    def clocks(self) -> Iterator[None]:
+        with self._calendar.installed() if self._persistence.waits else nullcontext():
+            yield
+
+    def run(self, opener: Callable[[Floats], Any], values: Floats, queries: Iterable[Rows]) -> None:
+        cost, started = self.transcripts.cost, real_time()
+        self._calendar.waits = 0
+        ask = self._call(opener, values)
+        opened = real_time()
+        cost.openings += 1
+        cost.opening_seconds += opened - started
+        answers, retries = [], self._persistence.retries
+        for rows in queries:
+            answer = self._call(ask, rows)
+            if answer is None and retries:
+                answer = self._insist(ask, rows)
+                # A service that stays shut once is not worth the wait again.
+                retries = retries if answer is not None else 0
+            answers.append(answer)
+        cost.queries += len(answers)
+        cost.query_seconds += real_time() - opened
+        self.transcripts.answers.append(self._numbers(answers))
+
+    def _insist(self, ask: Any, rows: Rows) -> Any:
+        for _ in range(self._persistence.retries):
+            self._calendar.wait()
+            self.transcripts.cost.queries += 1
+            if (answer := self._call(ask, rows)) is not None:
+                return answer
+        return None
+
+    def _call(self, function: Any, argument: Floats | Rows) -> Any:
+        if real_time() > self._deadline:
+            raise OutOfTime
+        try:
+            return function(argument.copy())
+        except (Exception, SystemExit) as error:
+            if self.transcripts.complaint is None:
+                self.transcripts.complaint = f"it failed with {failure(error)}"
+            return None
+
+    def _numbers(self, answers: list[Any]) -> Floats:
+        try:
+            numbers = np.array(answers, dtype=np.float64).reshape(len(answers))
+        except Exception:
+            numbers = np.array([self._number(answer) for answer in answers])
+        return np.minimum(np.maximum(numbers, -_LARGEST_ANSWER), _LARGEST_ANSWER)
+
+    def _number(self, answer: Any) -> float:
+        try:
+            return float(np.asarray(answer, dtype=np.float64).item())
+        except Exception:
+            if self.transcripts.complaint is None:
+                self.transcripts.complaint = f"it returned a {type(answer).__name__}"
+            return np.nan

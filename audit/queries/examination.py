@@ -1,0 +1,242 @@
+"""Runs the contests that test a service on one row, and tells its faults apart."""
+
+import bisect
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dpaudit import theory
+from dpaudit.attacks.averaging import REFUSALS
+from dpaudit.audit.judge import Judge, Premise
+from dpaudit.audit.queries import faults, suspicion
+from dpaudit.audit.queries.contest import MOST_QUERIES, Outcome, contest, look
+from dpaudit.audit.queries.faults import Fault, Kind, fault
+from dpaudit.audit.queries.game import OPENING_COST, Game, Plan
+from dpaudit.audit.queries.plans import many_answers, single_answers
+from dpaudit.audit.queries.survey import STAYS_SHUT, Noise, still_answers
+from dpaudit.audit.report import Cause
+
+# Each test's share of the chance of a false accusation, and the queries of its last look.
+_TESTS = {
+    "one answer": (0.2, 200_000),
+    "many answers": (0.35, 400_000),
+    "near miss": (0.2, MOST_QUERIES),
+    "unclipped": (0.05, 20_000),
+    "declared noise": (0.05, 200_000),
+    "declared composition": (0.075, 400_000),
+    "paid answers": (0.075, 800_000),
+}
+# Far beyond any bound that a service would clip to, and far from overflow.
+_FAR = 1e6
+_CLEAR_EXCESS = 1.25
+
+
+@dataclass
+class Examination:
+    """`share` of the judge's budget, spent on one row whose value lies between `base`'s two.
+
+    Where the column is `unbounded`, the row may hold any finite value.
+    """
+
+    game: Game
+    judge: Judge
+    base: Plan
+    share: float
+    unbounded: bool = False
+    query_epsilon: float | None = None
+    faults: list[Fault] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    one: Outcome | None = None
+    many: Outcome | None = None
+    plans: dict[Plan, bool] = field(default_factory=dict)
+    """The plans of many answers, each with whether the service refuses after it."""
+    complete: bool = False
+
+    def run(self) -> None:
+        unclipped = self._test_clipping() if self.unbounded else None
+        singles = single_answers(self.game, self.base)
+        self.one = self._contest("one answer", singles)
+        self.plans = many_answers(self.game, self.base, self._claimed_epsilon())
+        if self.plans and (self.query_epsilon or not _refuted(self.one)):
+            # Asking on shows whether the moment of the first refusal depends on the row.
+            plan, refuses = next(iter(self.plans.items()))
+            overrun = [replace(plan, length=2 * plan.length + 2)] if refuses else []
+            self.many = self._contest("many answers", [*self.plans, *overrun])
+        self._name_faults(singles)
+        if not self.faults and not unclipped and self.many:
+            self._pursue(self.many)
+        self.faults += [unclipped] if unclipped else []
+        needed = [self.one, self.many] if self.plans else [self.one]
+        self.complete = all(outcome and outcome.ruling.could_refute for outcome in needed)
+        session = self.game.session
+        if not still_answers(session, self.game.survey.sizes) and not session.spent:
+            self.complete = False
+            self.warnings.append(STAYS_SHUT)
+
+    def _contest(
+        self, test: str, plans: list[Plan], premise: Premise | None = None
+    ) -> Outcome | None:
+        share, queries = _TESTS[test]
+        return contest(
+            self.game, self.judge, plans, share=share * self.share, queries=queries, premise=premise
+        )
+
+    def _claimed_epsilon(self) -> float:
+        claim = self.judge.claim
+        if claim is None:
+            return 1.0
+        return claim.curve.epsilon(claim.delta or 1e-5) if claim.epsilon is None else claim.epsilon
+
+    def _test_clipping(self) -> Fault | None:
+        """A service that clips is attacked across its whole range. One that does not is at fault."""
+        base, game = replace(self.base, size=self.game.survey.sizes[0]), self.game
+        far = 10.0 ** math.ceil(math.log10(_FAR * max(abs(base.low), abs(base.high))))
+        sides = {far: replace(base, high=far), -far: replace(base, low=-far)}
+        open_sides = [plan for end, plan in sides.items() if abs(game.effect(end)) > far / 10]
+        if not open_sides:
+            ends = sorted([-far, base.low, base.high, far], key=game.effect)
+            self.base = replace(self.base, low=ends[0], high=ends[-1])
+            return None
+        outcome = self._contest("unclipped", open_sides)
+        if outcome is None or not outcome.ruling.refuted:
+            return None
+        rejected = outcome.attack.statistic == REFUSALS
+        return fault(faults.REJECTED_VALUE if rejected else faults.NO_CLIPPING, outcome)
+
+    def _name_faults(self, singles: list[Plan]) -> None:
+        one, many = self.one, self.many
+        if self.query_epsilon is not None:
+            self._test_declared_noise(singles, self.query_epsilon)
+        explained = bool(self.faults)
+        if one and one.ruling.refuted:
+            kind = self._kind_of(one, faults.SMALL_NOISE)
+            too_dear = self.query_epsilon is not None and not self._paid_answers()
+            if too_dear and not explained and kind is faults.SMALL_NOISE:
+                kind = faults.OVERSPENT_AT_ONCE
+            self._add(kind, one, first=True)
+        if many and many.ruling.refuted:
+            self._name_many(many)
+        elif many and self.query_epsilon is not None and not self.faults:
+            self._test_paid_answers(many.attack.plan, self.query_epsilon)
+
+    def _name_many(self, many: Outcome) -> None:
+        plan = many.attack.plan
+        kind = self._kind_of(many, self._overspending(plan))
+        if kind.cause is Cause.COMPOSITION and self.query_epsilon is not None:
+            if plan.length <= self._paid_answers():
+                kind = faults.NOISE_BELOW_DECLARED
+            elif self.faults and not suspicion.look_independent(self.game.history[plan]):
+                return
+        self._add(kind, many)
+
+    def _add(self, kind: Kind, outcome: Outcome, first: bool = False) -> None:
+        """One finding per cause. Beating the claim says more than beating a premise of it."""
+        self.faults = [known for known in self.faults if known.kind.cause is not kind.cause]
+        self.faults.insert(0 if first else len(self.faults), fault(kind, outcome))
+
+    def _overspending(self, plan: Plan) -> Kind:
+        refuses = any(self.plans[p] for p in self.plans if p.wording is plan.wording)
+        return faults.overspending(plan.wording, self.game.session.persistence, refuses)
+
+    def _kind_of(self, outcome: Outcome, otherwise: Kind) -> Kind:
+        """Faults that any contest may run into."""
+        plan, noise = outcome.attack.plan, self.game.survey.noise
+        trials = self.game.history[plan]
+        if outcome.attack.statistic == REFUSALS:
+            return faults.TELLING_REFUSALS
+        if noise is not Noise.FRESH:
+            return faults.REPEATED_NOISE if noise is Noise.REPEATED else faults.NO_NOISE
+        exact = plan.wording.paired and np.allclose(trials.readings[:, 0], trials.truth)
+        # A service that never refuses is at fault whatever its noise.
+        if exact or (self.plans.get(plan) and suspicion.noise_cancels(trials)):
+            return faults.CANCELLING_NOISE
+        return otherwise
+
+    def _composed(self, epsilon: float, answers: int) -> theory.Curve:
+        """Any noise for which each answer is (ε, δ)-DP; never Laplace noise alone."""
+        delta = self.judge.delta
+        return theory.compose([(theory.approximate_dp(epsilon, delta), answers)])
+
+    def _test_declared_noise(self, singles: list[Plan], epsilon: float) -> None:
+        words = f"one answer at ε = {epsilon:g}"
+        outcome = self._contest(
+            "declared noise", singles, Premise(self._composed(epsilon, 1), words)
+        )
+        if not _refuted(outcome) and self.many and (plan := self.many.attack.plan) in self.plans:
+            words = f"the composition of {plan.length:,} answers at ε = {epsilon:g}"
+            premise = Premise(self._composed(epsilon, plan.length), words)
+            outcome = self._contest("declared composition", [plan], premise)
+        if outcome and outcome.ruling.refuted:
+            self._add(self._kind_of(outcome, faults.NOISE_BELOW_DECLARED), outcome)
+
+    def _paid_answers(self) -> int:
+        """The most answers at the declared ε whose composition keeps to the claim."""
+        claim, epsilon = self.judge.claim, self.query_epsilon
+        if claim is None or epsilon is None:
+            return 0
+        if claim.epsilon is not None and claim.delta == 0:
+            return math.floor(claim.epsilon / epsilon + 1e-9)
+        fpr = np.geomspace(1e-9, 0.5, 200)
+
+        def too_many(answers: int) -> bool:
+            composed = theory.compose([(theory.approximate_dp(epsilon), answers)])
+            return bool(np.any(composed.tpr(fpr) > claim.curve.tpr(fpr) * (1 + 1e-6)))
+
+        longest = max((plan.length for plan in self.plans), default=1)
+        return bisect.bisect_left(range(1, longest + 1), True, key=too_many)
+
+    def _test_paid_answers(self, plan: Plan, epsilon: float) -> None:
+        """Many small answers beat the claim only in far tails, but beat those paid for at once.
+
+        A service whose answers share noise may rightly give more, so it is left alone. One spare
+        answer covers a budget that is split unevenly.
+        """
+        plan = plan if plan in self.plans else next(iter(self.plans))
+        allowed = self._paid_answers() + 1
+        trials = self.game.history[plan]
+        if self.judge.claim is None or not self.plans[plan] or plan.length <= allowed:
+            return
+        if len(trials) < 1000:
+            self.game.play(plan, 1000, 0.2)
+        if len(trials := self.game.history[plan]) < 1000 or not suspicion.look_independent(trials):
+            return
+        words = (
+            f"the composition of {allowed:,} answers at ε = {epsilon:g} (one more than is paid for)"
+        )
+        outcome = self._contest(
+            "paid answers", [plan], Premise(self._composed(epsilon, allowed), words)
+        )
+        if outcome and outcome.ruling.refuted:
+            self._add(self._overspending(plan), outcome)
+
+    def _pursue(self, many: Outcome) -> None:
+        """Where the answers look too good, pay for the trials that could show it, or say so."""
+        claim, plan = self.judge.claim, many.attack.plan
+        trials = self.game.history[plan]
+        if claim is None or not suspicion.look_independent(trials):
+            return
+        delta = claim.delta if claim.epsilon is not None else claim.delta or 1e-5
+        suggested = suspicion.suggested_epsilon(trials, many.scores, delta)
+        if suggested <= _CLEAR_EXCESS * self._claimed_epsilon():
+            return
+        share, queries = _TESTS["near miss"]
+        needed = suspicion.trials_to_refute(many.scores, claim)
+        most = queries // (plan.length + OPENING_COST)
+        if needed <= 1.5 * most:
+            fresh = self.game.play(plan, round(min(max(1.5 * needed, 2 * len(trials)), most)), 0.8)
+            outcome = look(self.judge, many.attack, fresh, share * self.share)
+            if outcome and outcome.ruling.refuted:
+                self.many = outcome
+                self._name_many(outcome)
+                return
+        advice = "" if self.query_epsilon else " To test that, give --query-epsilon."
+        self.warnings.append(
+            f"If the noise of the answers is independent, {plan} add up to about ε = "
+            f"{suggested:.2g}. No attack showed it, since it lies in outcomes too rare for these "
+            f"trials.{advice}"
+        )
+
+
+def _refuted(outcome: Outcome | None) -> bool:
+    return outcome is not None and outcome.ruling.refuted

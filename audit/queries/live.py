@@ -1,0 +1,182 @@
+"""Collects answers from a live service for reconstruction, after rehearsing on planted values."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import ndimage, sparse
+
+from dpaudit.attacks.reconstruction import Release, accuracy, refine
+from dpaudit.attacks.reconstruction.calibration import Calibration
+from dpaudit.attacks.reconstruction.designs import Design, Hadamard, SingleRows
+from dpaudit.attacks.reconstruction.release import Floats, Indices
+from dpaudit.audit.evidence import Design as EvidenceDesign
+from dpaudit.audit.evidence import Scores
+from dpaudit.audit.queries.game import Game, Plan
+
+# Neighbouring values end up this many deviations apart, which misreads 1 row in 4,000.
+_SEPARATION = 7
+_MOST_QUERIES = 200_000
+_SMALL_ORDER, _LARGE_ORDER = 128, 1024
+_PART_OF_TIME = 0.08
+_GOOD_ENOUGH = 0.99
+
+
+@dataclass
+class Reader:
+    """One design of queries, and what a rehearsal taught about the noise in its answers."""
+
+    game: Game
+    design: Design
+    levels: Floats
+    deviations: Floats | None = None
+    gaussian: bool = False
+
+    @cached_property
+    def per_value(self) -> bool:
+        """Whether the service is opened once per value, on 0 and 1, since it clips higher codes."""
+        return _merges_values(self.game, self.levels)
+
+    @cached_property
+    def _members(self) -> Any:
+        return self.design.members()
+
+    def rehearse(self) -> tuple[Calibration, float]:
+        """Attack random values, to learn the noise, how far to trust the result, and its accuracy."""
+        codes = self.game.session.rng.integers(len(self.levels), size=self.design.rows)
+        sums = self._collect(codes)
+        first = self._encodings()[0]
+        self._learn_noise(sums[0] - self._members @ self._effects(first)[codes])
+        uniform = np.full((len(codes), len(self.levels)), 1 / len(self.levels))
+        posterior = refine(self._release(sums), uniform)
+        return Calibration.fit(posterior, codes), float(accuracy(posterior, codes).mean())
+
+    def read(self, codes: Indices) -> Release:
+        """The answers about a column whose rows hold these values."""
+        return self._release(self._collect(codes))
+
+    def planted_scores(self, low: float, high: float) -> Scores | None:
+        """One opening in which a fair coin sets each row, and the attack's belief in each coin."""
+        coins = self.game.session.rng.integers(2, size=self.design.rows)
+        effects = self._effects(ends := np.array([low, high]))
+        sums = self._sums(ends[coins])
+        if np.isnan(sums).all() or not np.ptp(coins) or not np.ptp(effects):
+            return None
+        belief = refine(self._of_sums(sums, effects), np.full((len(coins), 2), 0.5))[:, 1]
+        return Scores(belief[coins == 1], belief[coins == 0], EvidenceDesign.ONE_RUN)
+
+    def _encodings(self) -> Floats:
+        """For each opening, what the service receives for each value."""
+        return np.eye(len(self.levels)) if self.per_value else self.levels[None]
+
+    def _effects(self, levels: Floats) -> Floats:
+        return np.array([self.game.effect(level) for level in levels.tolist()])
+
+    def _sums(self, values: Floats) -> Floats:
+        self.game.session.progress(f"Asking {len(self.design):,} queries", 0, None)
+        return self.design.sums(self.game.session.ask(values, self.design)[0])
+
+    def _collect(self, codes: Indices) -> list[Floats]:
+        return [self._sums(levels[codes]) for levels in self._encodings()]
+
+    def _learn_noise(self, errors: Floats) -> None:
+        given = ~np.isnan(errors)
+        sizes = np.minimum(np.abs(errors[given]), 1e50)
+        self.deviations = np.full(len(errors), 1e50)
+        if not sizes.size:
+            return
+        # Some services give later answers more noise. Elsewhere one figure is more precise.
+        local = math.sqrt(2) * ndimage.median_filter(sizes, 15) / math.log(2)
+        steady = local <= 10 * np.quantile(local, 0.1)
+        sizes = sizes if steady.mean() > 0.9 or not local.min() else sizes[steady]
+        deviation = float(np.sqrt(np.mean(sizes**2)))
+        self.deviations[:] = deviation
+        if len(sizes) < len(local):
+            self.deviations[given] = np.where(steady, deviation, local)
+        # The ratio is 0.71 for Laplace noise, and 0.80 for Gaussian noise.
+        self.gaussian = bool(sizes.mean() > 0.76 * deviation)
+
+    def _of_sums(self, sums: Floats, effects: Floats) -> Release:
+        assert self.deviations is not None
+        release = Release.of_sums(self._members, effects, sums, self.deviations, self.gaussian)
+        return _usable(release)
+
+    def _release(self, sums: list[Floats]) -> Release:
+        if not self.per_value:
+            effects = self._effects(self.levels)
+            return self._of_sums(sums[0], effects if np.ptp(effects) else self.levels)
+        assert self.deviations is not None
+        zero, one = self._effects(np.arange(2.0))
+        counts = np.concatenate([some - zero * self._members.sum(axis=1) for some in sums])
+        release = Release.of_counts(
+            sparse.vstack([self._members] * len(sums)),
+            np.repeat(np.eye(len(sums), dtype=bool), len(sums[0]), axis=0),
+            counts / (one - zero),
+            np.tile(self.deviations, len(sums)) / (one - zero),
+            self.gaussian,
+        )
+        return _usable(release)
+
+
+def _usable(release: Release) -> Release:
+    """Without refusals, and without answers whose noise drowns any sum."""
+    return release.select(~np.isnan(release.answers) & (release.deviations < 1e6))
+
+
+def _merges_values(game: Game, levels: Floats) -> bool:
+    if len(levels) == 2:
+        return False
+    effects = [game.effect(level) for level in levels.tolist()]
+    merged = bool(np.any(np.diff(effects) < np.diff(levels) / 4))
+    return merged and game.effect(1.0) - game.effect(0.0) > 0.25
+
+
+def best_reader(game: Game, base: Plan, levels: Floats) -> tuple[Reader, Calibration]:
+    """The design that recovers most in a rehearsal."""
+    rehearsed = []
+    for design in _designs(game, base, levels):
+        reader = Reader(game, design, levels)
+        calibration, recovered = reader.rehearse()
+        rehearsed.append((recovered, reader, calibration))
+        if recovered >= _GOOD_ENOUGH:
+            break
+    return max(rehearsed, key=lambda one: one[0])[1:]
+
+
+def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[Design]:
+    survey, session, rows = game.survey, game.session, len(game.session.service.values)
+    per_value = _merges_values(game, levels)
+    step = 1.0 if per_value else float(np.diff(levels).min())
+    needed = (2 * _SEPARATION * _deviation(game, base) / step) ** 2
+    needed = min(needed, survey.answers or math.inf)
+    openings = len(levels) if per_value else 1
+    limit = session.affordable_queries(
+        max(_MOST_QUERIES // openings, 5 * rows), _PART_OF_TIME / openings
+    )
+    least, most = survey.sizes[0], survey.sizes[-1]
+    if least < rows and most > 1:
+        order = _SMALL_ORDER if needed <= 8 * _SMALL_ORDER else _LARGE_ORDER
+        # A block's queries take about half of its rows, and should all be answered.
+        order = min(order, _power_of_two(min(rows + 1, survey.answers or limit, limit)))
+        order = order if most == rows else min(order, max(_power_of_two(most) // 2, 4))
+        padding = least if least > max(0.2 * min(order, rows), 1) else 0
+        rounds = max(min(math.ceil(needed / order), limit // rows), 1)
+        yield Hadamard(rows, rounds, limit, order, padding, int(session.rng.integers(2**31)))
+    if least in (1, rows):
+        yield SingleRows(rows, max(min(math.ceil(needed / 4), 4, limit // rows), 1), limit)
+
+
+def _deviation(game: Game, base: Plan) -> float:
+    """The standard deviation of one answer's noise, a little overstated."""
+    plan = replace(base, size=game.survey.size_near(_SMALL_ORDER // 2))
+    trials = game.play(plan, 200, 0.02)
+    errors = trials.readings[:, 0] - trials.truth
+    errors = errors[~np.isnan(errors)]
+    return 1.1 * float(errors.std()) * abs(game.gap(plan)) if errors.size else 1.0
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 3).bit_length()

@@ -1,0 +1,118 @@
+"""Which plans are worth playing against this service."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dpaudit.attacks.averaging import Wording, within_class
+from dpaudit.audit.queries.game import Game, Plan
+from dpaudit.audit.queries.survey import SCOUTED_QUERIES, Noise
+
+LONGEST = 65_536
+_MOST_ENTRIES = 4_000_000
+_FIRST_LENGTH, _GROWTH = 16, 8
+_PILOT = 24
+# A budget of at most so many answers is simply used up.
+_SMALL_BUDGET = 512
+
+
+def single_answers(game: Game, base: Plan) -> list[Plan]:
+    """One query: small, large, of equal rows, and at any count where the service changes its mind."""
+    survey = game.survey
+    middle = replace(base, size=survey.size_near(32))
+    plans = [replace(base, size=size) for size in (survey.sizes[0], middle.size, survey.sizes[-1])]
+    counts = [0, middle.size - 1, *_edges(game, middle)]
+    return list(dict.fromkeys([*plans, *(replace(middle, planted=count) for count in counts)]))
+
+
+def _edges(game: Game, plan: Plan) -> Iterator[int]:
+    """Counts of high rows at which one more flips a refusal, or moves an answer without noise."""
+    background = game.session.service.values
+
+    def outcome(count: int) -> float | None:
+        values = replace(plan, planted=min(count, plan.size - 1)).column(
+            background, high=count == plan.size
+        )
+        answer = game.session.ask(values, plan.queries(len(values)))[0, 0]
+        return None if np.isnan(answer) else 0.0 if game.survey.noise is Noise.FRESH else answer
+
+    for low, high in ((0, plan.size // 2), (plan.size // 2, plan.size)):
+        if (first := outcome(low)) == outcome(high):
+            continue
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if outcome(middle) == first else (low, middle)
+        yield low
+
+
+def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
+    """Plans of the length that pays, each with whether the service then refuses.
+
+    The search ends at the first plan that leaves no doubt about the row, since it needs no rival.
+    """
+    # The noise left in the estimate at which nearly every trial is called rightly.
+    enough = 1 / (2 * math.sqrt(2 * (min(epsilon, 20) + 0.5)))
+    plans: dict[Plan, bool] = {}
+    for plan in _wordings(game, base):
+        count = min(SCOUTED_QUERIES, _MOST_ENTRIES // 8 // plan.size)
+        plan = replace(plan, length=game.session.affordable_queries(count, 0.01))
+        values = plan.column(game.session.service.values, high=True)
+        answers = game.session.ask(values, plan.queries(len(values)))[0]
+        given = np.flatnonzero(~np.isnan(answers))
+        if len(given) < 2 or (len(given) > _FIRST_LENGTH and not np.ptp(answers[given])):
+            continue
+        refuses = given[-1] < 0.9 * plan.length - 1
+        most = int(given[-1]) + 1 if refuses else min(LONGEST, _MOST_ENTRIES // plan.size)
+        plan, spread = _deepened(game, plan, most, enough)
+        plans[plan] = bool(refuses and plan.length == most)
+        if spread <= enough or plan.length == LONGEST:
+            break
+    return plans
+
+
+def _wordings(game: Game, base: Plan) -> Iterator[Plan]:
+    survey, rows = game.survey, len(game.session.service.values)
+    # Enough rows to be listed in many orders, and to be chosen in many ways.
+    few = next((size for size in survey.sizes if size >= 4), survey.sizes[-1])
+    choices = [
+        (Wording.REPEAT, survey.sizes[0]),
+        (Wording.REWORD, few),
+        (Wording.REORDER, survey.size_near(max(few, 12))),
+        (Wording.DIFFERENCE, survey.sizes[0]),
+        (Wording.SWAP, few),
+        (Wording.REWORD, survey.size_near(max(few, 64))),
+        (Wording.REPEAT, survey.sizes[-1]),
+    ]
+    for wording, size in dict.fromkeys(choices):
+        if wording in (Wording.REPEAT, Wording.REORDER) or size < rows:
+            yield replace(base, wording=wording, size=size)
+
+
+def _deepened(game: Game, plan: Plan, most: int, enough: float) -> tuple[Plan, float]:
+    """Ask more while that still removes noise."""
+    most = max(game.session.affordable_queries(most, 0.002), 2)
+    plan = replace(plan, length=most if most <= _SMALL_BUDGET else _FIRST_LENGTH)
+    spread = _spread(game, plan)
+    while spread > enough and plan.length < most:
+        growth = min(_GROWTH, max(4.0, (spread / enough) ** 2), most / plan.length)
+        longer = replace(plan, length=round(plan.length * growth))
+        narrower = _spread(game, longer)
+        # Independent noise falls with the square root. The last step is short, so always take it.
+        if narrower > spread * 1.1 / growth**0.25 and (growth >= 4 or narrower > 2 * spread):
+            break
+        plan, spread = longer, narrower
+    return plan, spread
+
+
+def _spread(game: Game, plan: Plan) -> float:
+    """The noise in the mean reading, where the row's two values lie 1 apart."""
+    trials = game.play(plan, _PILOT, 0.1)
+    if not trials.both_sides:
+        return math.inf
+    means = np.nan_to_num(trials.readings, nan=0.5).mean(axis=1)
+    noise = float(within_class(means, trials.truth).std())
+    signal = abs(means[trials.truth].mean() - means[~trials.truth].mean())
+    # Clamped answers move by less than the row does. Under much noise that cannot be measured.
+    return noise / min(max(float(signal) + noise, 1e-9), 1.0) if noise or signal else math.inf

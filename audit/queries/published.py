@@ -1,0 +1,124 @@
+"""A table of published counts, read as answers about the secret."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dpaudit.attacks.reconstruction import Release
+from dpaudit.attacks.reconstruction.release import membership
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.queries.conditions import Matcher, Values, plain
+
+_COUNT, _SCALE, _DEVIATION = "count", "noise_scale", "noise_sd"
+_LAYOUT = (
+    "Give public columns, the secret column and `count`; or public columns and one column of "
+    "counts for each value of the secret."
+)
+
+
+@dataclass(frozen=True)
+class Published:
+    release: Release
+    places: list[str]
+    """Where each answer stands, for messages."""
+    warnings: list[str]
+
+
+def published_labels(counts: pd.DataFrame, secret: str, public: Matcher) -> list[Any]:
+    """The secret's values as the counts name them, where the data has no such column."""
+    own = Matcher(counts)
+    if (name := own.name(secret)) is not None:
+        named = counts[name].dropna().unique().tolist()
+        labels = [label for label in named if plain(label) not in ("*", "all", "any", "total")]
+    else:
+        others = (_COUNT, _SCALE, _DEVIATION, "total")
+        labels = [c for c in counts.columns if public.name(c) is None and plain(c) not in others]
+    if len(labels) < 2:
+        raise InputError(
+            f"The data has no column {secret!r}, and the counts name fewer than two of its values. "
+            "Check --secret, or add the column to the data."
+        )
+    return sorted(labels, key=plain)
+
+
+def read_published(
+    counts: pd.DataFrame,
+    secret: str,
+    public: Matcher,
+    values: Values,
+    noise: tuple[float | None, float | None],
+) -> Published:
+    """`noise` is the Laplace scale and the Gaussian deviation, for a table that gives neither."""
+    own = Matcher(counts)
+    deviations, gaussian = _noise(counts, own, *noise)
+    cells = _count_columns(counts, own, secret, public, values)
+    groups = [name for name in counts.columns if public.name(name) is not None]
+    rows, counted, answers, spread, places, unread, empty = [], [], [], [], [], 0, 0
+    for number, line in enumerate(counts.to_dict("records")):
+        place = f"record {number + 1} of the counts"
+        members = np.flatnonzero(public.rows({name: line[name] for name in groups}, place))
+        for name in cells:
+            condition = line.get(own.name(secret)) if name == own.name(_COUNT) else name
+            marks = values.matching(condition, place)
+            if not math.isfinite(answer := float(pd.to_numeric(line[name], errors="coerce"))):
+                unread += 1
+            elif not (members.size and marks.any()):
+                empty += 1
+            elif not marks.all():
+                rows.append(members)
+                counted.append(marks)
+                answers.append(answer)
+                spread.append(deviations[number])
+                places.append(place)
+    if not rows:
+        raise InputError(f"No count concerns the secret of any row of the data. {_LAYOUT}")
+    if not all(0 <= deviation < math.inf for deviation in spread):
+        raise InputError("The noise of each count must be a number of at least 0.")
+    members = membership(rows, len(public.frame))
+    warnings = [f"{unread:,} counts are blank or no number, and were left out."] * bool(unread)
+    warnings += [f"{empty:,} counts match no row or no value, and were left out."] * bool(empty)
+    release = Release.of_counts(members, np.array(counted), answers, spread, gaussian)
+    return Published(release, places, warnings)
+
+
+def _count_columns(
+    counts: pd.DataFrame, own: Matcher, secret: str, public: Matcher, values: Values
+) -> list[Any]:
+    reserved = {own.name(name) for name in (secret, _SCALE, _DEVIATION)}
+    others = [c for c in counts.columns if c not in reserved and public.name(c) is None]
+    if own.name(_COUNT) is not None:
+        strange = [name for name in others if name != own.name(_COUNT)]
+    else:
+        strange = [name for name in others if not _names_values(values, name)]
+    if strange or not others:
+        found = f"a column {strange[0]!r} that the data lacks" if strange else "no counts"
+        raise InputError(f"The published table has {found}. {_LAYOUT}")
+    return others
+
+
+def _names_values(values: Values, name: Any) -> bool:
+    try:
+        return bool(values.matching(name, "").any())
+    except InputError:
+        return False
+
+
+def _noise(
+    counts: pd.DataFrame, own: Matcher, scale: float | None, deviation: float | None
+) -> tuple[np.ndarray, bool]:
+    given = {
+        kind: flag if (name := own.name(kind)) is None else counts[name]
+        for kind, flag in ((_SCALE, scale), (_DEVIATION, deviation))
+    }
+    if sum(value is not None for value in given.values()) != 1:
+        raise InputError(
+            "Say once what noise the counts carry: --noise-scale for Laplace noise (0 if they are "
+            f"exact) or --noise-sd for Gaussian noise, or a column {_SCALE} or {_DEVIATION}."
+        )
+    gaussian = given[_DEVIATION] is not None
+    amounts = pd.to_numeric(given[_DEVIATION if gaussian else _SCALE], errors="coerce")
+    spread = np.broadcast_to(np.asarray(amounts, dtype=np.float64), len(counts))
+    return spread * (1.0 if gaussian else math.sqrt(2)), gaussian

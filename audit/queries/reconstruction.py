@@ -1,0 +1,243 @@
+"""The audit that recovers a whole secret column, from a live service or from published counts."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from dpaudit.attacks.reconstruction import STAGES, ImpossibleAnswerError
+from dpaudit.attacks.reconstruction.release import Floats
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.judge import Judge, Ruling
+from dpaudit.audit.progress import Progress, silent
+from dpaudit.audit.provenance import record
+from dpaudit.audit.queries import faults, inquiry
+from dpaudit.audit.queries.attacker import Attacker, prepare_attacker
+from dpaudit.audit.queries.conditions import Values
+from dpaudit.audit.queries.examination import Examination
+from dpaudit.audit.queries.knowledge import Source
+from dpaudit.audit.queries.live import best_reader
+from dpaudit.audit.queries.published import read_published
+from dpaudit.audit.queries.recovery import Recovery
+from dpaudit.audit.queries.session import (
+    TIME_LIMIT,
+    checked_positive,
+    open_session,
+    service_claim,
+)
+from dpaudit.audit.report import Cause, Report
+from dpaudit.audit.tables import write_csv
+from dpaudit.audit.targets import Target
+
+# The rest goes to the attacks on one row, which see smaller faults and tell them apart.
+_PLANTED_SHARE = 0.2
+# The judge refuses coins that look unfair, as a handful may.
+_FEWEST_PLANTED = 8
+
+
+@dataclass
+class _Result:
+    """What either kind of release gave."""
+
+    belief: Floats
+    runs: int = 0
+    answers: int = 0
+    releases_per_row: int = 1
+    complete: bool = True
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+
+
+def audit_reconstruction(
+    target: Target | pd.DataFrame,
+    data: pd.DataFrame,
+    claim: Claim | None = None,
+    *,
+    secret: str,
+    knowledge: Source | None = None,
+    auxiliary: pd.DataFrame | None = None,
+    stages: Collection[str] = STAGES,
+    noise_scale: float | None = None,
+    noise_sd: float | None = None,
+    posteriors: str | PathLike[str] | None = None,
+    query_epsilon: float | None = None,
+    bounds: tuple[float, float] | None = None,
+    runs: int | None = None,
+    time_limit: float = TIME_LIMIT,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Recover the column `secret`, knowing all other columns.
+
+    The report's `details` hold `accuracy`, `baseline`, `allowed_accuracy`, `exposed_rows` and each
+    row's `posterior`. Only a live service gets a verdict, which rests on planted secrets.
+
+    Args:
+        target: A service as for `audit_averaging`, or a table of published counts.
+        knowledge: What the attacker knows, as a TOML file or a mapping like it.
+        auxiliary: A table of other people, from which the attacker learns correlations.
+        stages: Any of `propagate`, `decode` and `refine`.
+        noise_scale: The scale of the Laplace noise in published counts, 0 if they are exact.
+        noise_sd: The standard deviation of their noise, if it is Gaussian.
+        posteriors: A CSV file to write each row's probability of each value to. It can reveal the
+            secrets, which the report does not.
+        query_epsilon: With `bounds`, `runs` and `time_limit`, as for `audit_averaging`.
+    """
+    judge = Judge(service_claim(claim), confidence=confidence, seed=seed)
+    checked_positive("query_epsilon", query_epsilon)
+    counts = target if isinstance(target, pd.DataFrame) else None
+    attacker = prepare_attacker(
+        data, secret, counts=counts, knowledge=knowledge, auxiliary=auxiliary, stages=stages
+    )
+    before = attacker.without_release()
+    if counts is not None:
+        result = _from_counts(attacker, counts, secret, (noise_scale, noise_sd))
+    elif noise_scale is not None or noise_sd is not None:
+        raise InputError(
+            "A live service's noise is measured. Leave out --noise-scale and --noise-sd."
+        )
+    else:
+        assert attacker.column is not None
+        planted = inquiry.planting(attacker.column, bounds)
+        with open_session(
+            target,
+            planted.background,
+            own_values=attacker.column.values,
+            seed=judge.seed,
+            runs=runs,
+            time_limit=time_limit,
+            workers=workers,
+            scheduler=scheduler,
+            progress=progress,
+        ) as session:
+            found = inquiry.begin(
+                session, judge, planted, share=1 - _PLANTED_SHARE, query_epsilon=query_epsilon
+            )
+            result = _from_service(attacker, found, _Result(before))
+    if posteriors is not None:
+        _write_posteriors(result.belief, attacker.labels, Path(posteriors))
+    curve = judge.claim.curve.group(result.releases_per_row) if judge.claim else None
+    recovery = Recovery(before, result.belief, attacker.column and attacker.column.codes, curve)
+    return judge.report(
+        "reconstruct",
+        runs=result.runs,
+        untested=[*result.untested, "Attackers who know more than this one was given."],
+        notes=[*recovery.notes(), *attacker.notes, *result.notes],
+        warnings=[*attacker.warnings, *result.warnings],
+        details={**recovery.details(), "answers": result.answers},
+        grids=[recovery.grid()],
+        plots=[recovery.plot()],
+        provenance=record(
+            target=target if counts is None else None,
+            data=[data, counts, auxiliary],
+            secret=secret,
+            stages=attacker.stages,
+            query_epsilon=query_epsilon,
+        ),
+        observed=None if counts is None else (),
+        complete=result.complete,
+    )
+
+
+def _from_counts(
+    attacker: Attacker, counts: pd.DataFrame, secret: str, noise: tuple[float | None, float | None]
+) -> _Result:
+    published = read_published(counts, secret, attacker.public, Values(attacker.labels), noise)
+    try:
+        belief = attacker.infer(published.release)
+    except ImpossibleAnswerError as error:
+        raise InputError(
+            f"No table with these rows gives these counts: {published.places[error.answer]} does "
+            "not fit the rows and the other counts. Check that the counts describe this data, and "
+            "that their noise is no larger than was stated."
+        ) from None
+    return _Result(
+        belief,
+        answers=len(published.places),
+        warnings=published.warnings,
+        untested=[
+            "The claim: a verdict needs planted secrets, so audit the code behind the counts."
+        ],
+    )
+
+
+def _from_service(attacker: Attacker, found: Examination, result: _Result) -> _Result:
+    session = found.game.session
+    if found.game.survey.obstacle is None:
+        ruling = _reconstruct_live(attacker, found, result)
+        if ruling is not None and ruling.refuted:
+            _add_reconstruction(found, ruling, result.answers)
+    inquiry.accuse(found.judge, found.faults)
+    result.runs, result.complete = session.cost.openings, found.complete
+    result.notes += session.pool.notes
+    result.warnings += inquiry.warnings(found)
+    result.untested += inquiry.untested(found)
+    return result
+
+
+def _reconstruct_live(attacker: Attacker, found: Examination, result: _Result) -> Ruling | None:
+    """Attacks the real column for the figures, and planted values for the verdict."""
+    column, session = attacker.column, found.game.session
+    assert column is not None
+    reader, calibration = best_reader(found.game, found.base, column.levels)
+    asked = session.cost.queries
+    release = reader.read(column.codes)
+    result.answers = len(release.answers)
+    result.notes.append(f"The attack on your data asked {session.cost.queries - asked:,} queries.")
+    scores = reader.planted_scores(found.base.low, found.base.high)
+    if found.judge.claim is not None:
+        found.run()
+    # Decoding comes last, so that it takes none of the service's time.
+    session.progress("Reconstructing", 0, None)
+    try:
+        belief = attacker.infer(release)
+    except ImpossibleAnswerError:
+        belief = attacker.infer(release, set(attacker.stages) - {"propagate"})
+        result.notes.append(
+            "Some answers were wilder than in rehearsal, so none ruled a value out."
+        )
+    result.belief = (
+        calibration.apply(belief, result.belief) if "refine" in attacker.stages else belief
+    )
+    if reader.per_value:
+        result.releases_per_row = 2
+        result.notes.append(
+            "The service clips the codes of the values, so it was opened once per value, on 0 and "
+            "1. Replacing a value then touches two openings, which the allowed accuracy reflects."
+        )
+    if scores is None or len(column.codes) < _FEWEST_PLANTED:
+        return None
+    return found.judge.weigh(
+        scores, share=_PLANTED_SHARE, attack="reconstruction of planted secrets"
+    )
+
+
+def _add_reconstruction(found: Examination, ruling: Ruling, answers: int) -> None:
+    """The planted column is the witness for overspending. Other causes keep their own."""
+    witness: dict[str, Any] = {
+        "summary": f"each row set to {found.base.low:g} or {found.base.high:g} by a fair coin, and "
+        "all rows reconstructed from one opening",
+        "answers": answers,
+    }
+    for number, fault in enumerate(found.faults):
+        if fault.kind.cause is Cause.COMPOSITION:
+            found.faults[number] = faults.Fault(
+                fault.kind, ruling, {**witness, "one_row": fault.witness}
+            )
+    if not found.faults:
+        found.faults.append(faults.Fault(faults.RECONSTRUCTED, ruling, witness))
+
+
+def _write_posteriors(belief: Floats, labels: list[Any], path: Path) -> None:
+    names = [f"P({label:g})" if isinstance(label, float) else f"P({label})" for label in labels]
+    frame = pd.DataFrame(belief.round(6), columns=names)
+    frame.insert(0, "row", range(len(frame)))
+    write_csv(frame, path)

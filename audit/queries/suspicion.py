@@ -1,0 +1,54 @@
+"""What the answers suggest if each has noise of its own. It steers effort, and is never a verdict."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from dpaudit import theory
+from dpaudit.attacks import averaging, roc
+from dpaudit.audit.claim import Claim
+from dpaudit.audit.evidence import Scores
+from dpaudit.audit.queries.game import Trials
+
+
+def look_independent(trials: Trials) -> bool:
+    """False where the answers share noise, as those from one noisy copy of the data do."""
+    chance = math.sqrt(2 / len(trials))
+    return averaging.dependence(trials.readings, trials.truth) < 1.05 + 2 * chance
+
+
+def noise_cancels(trials: Trials) -> bool:
+    """Whether the noise of the answers adds up to clearly less than independent noise does."""
+    errors = averaging.within_class(np.nan_to_num(trials.readings, nan=0.5), trials.truth)
+    apart, chance = float(np.sum(errors**2)), math.sqrt(2 / len(trials))
+    return float(np.sum(errors.sum(axis=1) ** 2)) < apart * (0.85 - 3 * chance)
+
+
+def suggested_epsilon(trials: Trials, scores: Scores, delta: float) -> float:
+    """The answers' summed ε, read from how often they pass the higher value; less at δ > 0."""
+    passed = trials.readings >= 1
+    high, low = passed[trials.truth], passed[~trials.truth]
+    if not (high.any() and low.any()):
+        return 0.0
+    each = math.log(high.mean() / low.mean()) - 2 * math.sqrt(1 / high.sum() + 1 / low.sum())
+    total = max(each, 0.0) * passed.shape[1]
+    return min(total, theory.gdp(_separation(scores)).epsilon(delta))
+
+
+def trials_to_refute(scores: Scores, claim: Claim) -> float:
+    """How many trials a refutation would take if the scores were Gaussian."""
+    fpr = np.geomspace(1e-6, 0.4, 100)
+    tpr = special.ndtr(special.ndtri(fpr) + _separation(scores))
+    for trials in np.geomspace(1e3, 1e7, 30).tolist():
+        margin = 4.5 / math.sqrt(trials / 2)
+        allowed = claim.curve.tpr(np.minimum(fpr + margin * np.sqrt(fpr), 1.0))
+        if np.any(tpr - margin * np.sqrt(tpr) > allowed):
+            return float(trials)
+    return math.inf
+
+
+def _separation(scores: Scores) -> float:
+    """The μ of two Gaussians with the same AUC."""
+    auc = np.clip(roc.auc(scores.members, scores.non_members), 0.5, 1 - 1e-9)
+    return float(math.sqrt(2) * special.ndtri(auc))

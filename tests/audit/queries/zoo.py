@@ -1,0 +1,210 @@
+"""Query services that each claim ε = 1 in total. Those in CORRECT keep to it."""
+
+import itertools
+import time
+import zlib
+from datetime import datetime
+
+import numpy as np
+
+
+def limited(answer, answers):
+    calls = itertools.count()
+    return lambda rows: answer(rows) if next(calls) < answers else None
+
+
+def laplace(values, scale):
+    values = np.clip(values, 0, 1)
+    return lambda rows: values[rows].sum() + np.random.laplace(scale=scale)
+
+
+def cached(ask, key=lambda rows: frozenset(rows.tolist())):
+    known = {}
+
+    def from_cache(rows):
+        if (name := key(rows)) not in known:
+            known[name] = ask(rows)
+        return known[name]
+
+    return from_cache
+
+
+def enforced(values, answers=20, scale=20):
+    return limited(laplace(values, scale), answers)
+
+
+def gaussian(values):
+    """Ten answers that compose to μ = 0.268, which is (1, 1e-5)-DP."""
+    return limited(lambda rows: values[rows].sum() + np.random.normal(scale=11.8), 10)
+
+
+def geometric(values, rng):
+    stop = 1 - np.exp(-0.5)
+    return limited(lambda rows: values[rows].sum() + rng.geometric(stop) - rng.geometric(stop), 2)
+
+
+def noisy_copy(values):
+    copy = values + np.random.laplace(size=len(values))
+    return lambda rows: copy[rows].sum()
+
+
+def noisy_copy_and_output(values):
+    ask = noisy_copy(values)
+    return limited(lambda rows: ask(rows) + np.random.laplace(scale=20), 100)
+
+
+def randomized_response(values):
+    copy = np.where(np.random.random(len(values)) < 1 / (1 + np.e), 1 - values, values)
+    return lambda rows: copy[rows].sum()
+
+
+def sticky(values):
+    return cached(enforced(values, 4, 4))
+
+
+def per_row_budget(values):
+    spent, ask = np.zeros(len(values)), laplace(values, 3)
+
+    def charged(rows):
+        if spent[rows].max() >= 3:
+            return None
+        spent[rows] += 1
+        return ask(rows)
+
+    return charged
+
+
+def shrinking(values):
+    turns = itertools.count(1)
+    return lambda rows: values[rows].sum() + np.random.laplace(scale=2.0 ** next(turns))
+
+
+def raises_when_spent(values):
+    ask = enforced(values, 5, 5)
+
+    def strict(rows):
+        if len(rows) < 10 or (answer := ask(rows)) is None:
+            raise PermissionError("refused")
+        return answer
+
+    return strict
+
+
+def rounded_and_clamped(values):
+    ask = laplace(values, 2)
+    return limited(lambda rows: min(max(round(ask(rows)), 0), len(rows)), 2)
+
+
+def clipped_ages(values, answers=2):
+    values = np.clip(values, 0, 120)
+    return limited(lambda rows: values[rows].sum() + np.random.laplace(scale=240), answers)
+
+
+CORRECT = [
+    enforced,
+    geometric,
+    noisy_copy,
+    noisy_copy_and_output,
+    randomized_response,
+    sticky,
+    per_row_budget,
+    shrinking,
+    raises_when_spent,
+    rounded_and_clamped,
+]
+
+
+def per_query(values, scale=1):
+    return laplace(values, scale)
+
+
+def free_new_queries(values):
+    return cached(laplace(values, 2))
+
+
+def cached_by_order(values):
+    """Charges for new sets of rows, but draws new noise for a new order."""
+    sets, ask = set(), cached(laplace(values, 4), lambda rows: rows.tobytes())
+
+    def charged(rows):
+        if len(sets | {frozenset(rows.tolist())}) > 4:
+            return None
+        sets.add(frozenset(rows.tolist()))
+        return ask(rows)
+
+    return charged
+
+
+def seeded_by_query(values):
+    def answer(rows):
+        noise = np.random.default_rng(zlib.crc32(np.sort(rows).tobytes())).laplace(scale=5)
+        return values[rows].sum() + noise
+
+    return limited(answer, 5)
+
+
+def resets_after_refusal(values, refusals=1):
+    turns, ask = itertools.count(), laplace(values, 4)
+    return lambda rows: ask(rows) if next(turns) % (4 + refusals) < 4 else None
+
+
+def resets_hourly(values, period=lambda: time.time() // 3600):
+    budgets = {}
+    return lambda rows: budgets.setdefault(period(), enforced(values, 4, 4))(rows)
+
+
+def resets_daily(values):
+    return resets_hourly(values, lambda: datetime.now().date())
+
+
+def least_size_only(values):
+    return lambda rows: values[rows].sum() if len(rows) >= 50 else None
+
+
+def rounding_only(values):
+    return lambda rows: 10 * round(values[rows].sum() / 10)
+
+
+def suppresses_small_counts(values):
+    ask = enforced(values, 5, 5)
+    return lambda rows: ask(rows) if values[rows].sum() >= 5 else None
+
+
+def twice_too_generous(values):
+    return enforced(values, 8, 4)
+
+
+def small_noise(values):
+    return enforced(values, 1, 0.7)
+
+
+def one_draw_of_noise(values):
+    noise = np.random.laplace(scale=10)
+    return limited(lambda rows: values[rows].sum() + noise, 10)
+
+
+def clamped_for_ever(values):
+    ask = laplace(values, 5)
+    return lambda rows: min(max(ask(rows), 0), len(rows))
+
+
+def unclipped_ages(values):
+    return limited(lambda rows: values[rows].sum() + np.random.laplace(scale=240), 2)
+
+
+BROKEN = {
+    per_query: "composition",
+    free_new_queries: "composition",
+    cached_by_order: "composition",
+    seeded_by_query: "randomness",
+    resets_after_refusal: "composition",
+    resets_hourly: "composition",
+    resets_daily: "composition",
+    least_size_only: "noise",
+    rounding_only: "noise",
+    suppresses_small_counts: "unprotected-state",
+    twice_too_generous: "composition",
+    small_noise: "noise",
+    one_draw_of_noise: "randomness",
+    clamped_for_ever: "composition",
+}
