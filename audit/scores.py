@@ -78,7 +78,9 @@ def audit_scores(
     named = {"members": evidence.members, "non-members": evidence.non_members}
     plots = [histogram_plot("Scores on both sides", attack, named)]
     if observed is not None:
-        plots.insert(0, roc_plot(claim and claim.curve, measured_roc(evidence, judge.level(1))))
+        plots.insert(
+            0, roc_plot(claim.curve if claim else None, measured_roc(evidence, judge.level(1)))
+        )
     report = judge.report(
         "scores",
         runs=sum(map(len, sides)),

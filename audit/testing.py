@@ -44,7 +44,6 @@ def _how_to_replay(audit: Callable[..., Report], report: Report) -> str:
         return again
     lines = [again, f"To see it as a page: dpaudit show {file} --report audit.html"]
     if report.audit == "mechanism" and report.findings:
-        lines.append(
-            f"To replay the witness: dpaudit.replay(dpaudit.load_report({str(file)!r}), release, data)"
-        )
+        saved = f"dpaudit.load_report({str(file)!r})"
+        lines.append(f"To replay the witness: dpaudit.replay({saved}, release, data)")
     return "\n".join(lines)

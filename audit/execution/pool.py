@@ -63,7 +63,7 @@ class Pool(Generic[Shared]):
         self, function: Callable[[Shared, Task], Result], tasks: Iterable[Task]
     ) -> Iterator[Result]:
         """`function(shared, task)` for each task, in order. It reads only a few tasks ahead."""
-        prefix = self._journal and _hash(self._journal.next_batch(), function)
+        prefix = _hash(self._journal.next_batch(), function) if self._journal else None
         entries = (self._entry(prefix, number, task) for number, task in enumerate(tasks))
         waiting: deque[_Entry] = deque()
         try:

@@ -64,7 +64,7 @@ def _seed(generator: Any, seed: np.random.SeedSequence) -> None:
         generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
     elif isinstance(generator, np.random.BitGenerator):
         # The state includes the seed sequence, from which `spawn` draws.
-        generator.__setstate__(type(generator)(seed).__getstate__())
+        _set_state(generator, type(generator)(seed).__getstate__())
     elif isinstance(generator, np.random.SeedSequence):
         type(generator).__init__(generator, seed.generate_state(4))
     elif isinstance(generator, random.Random):
@@ -73,11 +73,15 @@ def _seed(generator: Any, seed: np.random.SeedSequence) -> None:
         generator.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
 
 
+def _set_state(bit_generator: Any, state: object) -> None:
+    bit_generator.__setstate__(state)
+
+
 def _restorer(generator: Any) -> Callable[[], object]:
     if isinstance(generator, np.random.RandomState):
         return partial(generator.set_state, generator.get_state(legacy=False))
     if isinstance(generator, np.random.BitGenerator):
-        return partial(generator.__setstate__, generator.__getstate__())
+        return partial(_set_state, generator, generator.__getstate__())
     if isinstance(generator, np.random.SeedSequence):
         return partial(type(generator).__init__, generator, **generator.state)
     if isinstance(generator, random.Random):
@@ -88,7 +92,7 @@ def _restorer(generator: Any) -> Callable[[], object]:
 def _generators(target: object) -> Iterator[tuple[str, Any]]:
     """Each generator in reach, with a name for its place that is the same in every process."""
     waiting: deque[tuple[str, Any]] = deque(
-        [("random", random._inst), ("numpy", np.random.mtrand._rand)]  # type: ignore[attr-defined]
+        [("random", random._inst), ("numpy", np.random.mtrand._rand)]
     )
     kinds: tuple[type, ...] = (
         np.random.BitGenerator,

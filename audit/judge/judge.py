@@ -42,13 +42,8 @@ class Judge:
     ) -> None:
         if claim is not None and not isinstance(claim, Claim):
             raise InputError(f"The claim is {claim!r}. Give a Claim, such as Claim(epsilon=1).")
-        if not isinstance(confidence, Real) or not 0.5 <= confidence < 1:
-            raise InputError(
-                f"confidence must be at least 0.5 and below 1, but is {confidence!r}. "
-                "For 95%, give 0.95."
-            )
         self.claim = claim
-        self.confidence = float(confidence)
+        self.confidence = checked_confidence(confidence)
         self.seed = checked_seed(seed)
         self.delta = checked_delta(delta) if claim is None else claim.delta
         self._spent = 0.0
@@ -211,11 +206,21 @@ def look_share(look: int) -> float:
     return 6 / (math.pi * look) ** 2
 
 
-def checked_seed(seed: int | None) -> int:
+def checked_confidence(confidence: Any) -> float:
+    """The confidence as a float, refused unless it lies in [0.5, 1)."""
+    if not isinstance(confidence, Real) or not 0.5 <= float(confidence) < 1:
+        raise InputError(
+            f"confidence must be at least 0.5 and below 1, but is {confidence!r}. "
+            "For 95%, give 0.95."
+        )
+    return float(confidence)
+
+
+def checked_seed(seed: Any) -> int:
     """The user's seed, or a fresh one for the report to record."""
     if seed is None:
         return secrets.randbits(31)
-    if not isinstance(seed, Integral) or isinstance(seed, bool) or seed < 0:
+    if not isinstance(seed, Integral) or isinstance(seed, bool) or int(seed) < 0:
         raise InputError(f"The seed must be a whole number of at least 0, but is {seed!r}.")
     return int(seed)
 

@@ -74,7 +74,7 @@ def tabulated(grid: Grid) -> RenderableType:
     for column in grid.columns:
         table.add_column(Text(wording.printable(column)), overflow="fold")
     for row in grid.rows:
-        table.add_row(*(Text(wording.printable(cell)) for cell in row))
+        table.add_row(*(Text(wording.printable(str(cell))) for cell in row))
     caption = [Text(wording.printable(grid.caption), style="dim")] if grid.caption else []
     return Group(Text(wording.printable(grid.title), style="bold"), table, *caption)
 

@@ -11,7 +11,7 @@ from dpaudit.audit.errors import AuditError, InputError
 from dpaudit.audit.execution.crews import connect
 from dpaudit.audit.execution.pool import checked_workers
 from dpaudit.audit.jobs.resuming import SavedRun, saved_run
-from dpaudit.audit.judge import Judge, checked_seed
+from dpaudit.audit.judge import checked_confidence, checked_seed
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import data_hash, record
 from dpaudit.audit.suite.plan import PlannedAudit, read_plan
@@ -43,7 +43,7 @@ def run_suite(
     plan = read_plan(file)
     given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
     settings = {**plan.settings, **{k: value for k, value in given.items() if value is not None}}
-    confidence = Judge(None, confidence=settings.pop("confidence", 0.95)).confidence
+    confidence = checked_confidence(settings.pop("confidence", 0.95))
     total = sum(audit.share for audit in plan.audits)
 
     with saved_run(data_hash(str(file.absolute())), restart=restart) as saved:

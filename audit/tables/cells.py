@@ -39,7 +39,7 @@ class CellError(Exception):
 
 def decimal_mark(columns: Iterable[Texts], delimiter: str | None) -> str | None:
     """What the file's unambiguous numbers, or else its separator, say of "1.234" and "1,234"."""
-    marks = set()
+    marks: set[str] = set()
     for column in columns:
         fits = _fits(_undecorated(_present(column.slice(0, 1000))))
         fitting = [mark for mark, fit in fits.items() if pc.all(fit).as_py()]
