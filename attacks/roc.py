@@ -37,7 +37,8 @@ def threshold_at_fpr(non_members: Floats, fpr: float) -> float:
 def advantage(members: Floats, non_members: Floats) -> float:
     """The largest TPR - FPR over all thresholds. Choosing the best one biases it upward."""
     tpr = count_above(members, non_members) / len(members)
-    fpr = count_above(non_members, non_members) / len(non_members)
+    # Among tied scores only the last has its true FPR, and that one gives the maximum.
+    fpr = np.arange(len(non_members) - 1, -1, -1) / len(non_members)
     return float(np.max(tpr - fpr))
 
 

@@ -14,7 +14,7 @@ from dpaudit.audit.provenance import data_hash, files_hash
 from dpaudit.audit.sources import imported_files, syntax_nodes
 
 _LONGEST_PATH = 250
-_LARGEST_HASHED = 2**28
+_LARGEST_HASHED = 2**26
 _MOST_FILES_IN_FOLDER = 10_000
 
 

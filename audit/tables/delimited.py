@@ -115,15 +115,17 @@ def _is_spaced_numbers(lines: Sequence[str]) -> bool:
 
 def _read_quickly(content: bytes, delimiter: str, header: Header) -> Sheet:
     """Arrow's reader, for a large file whose quotes and rows are regular."""
-    if content.count(b'"') % 2 or f'{delimiter} "'.encode() in content:
+    start = _start_of_records(content, delimiter, header)
+    quoted = content.find(b'"', start) >= 0
+    if quoted and (content.count(b'"', start) % 2 or f'{delimiter} "'.encode() in content):
         raise pa.ArrowInvalid
     if len(header.names) == 1 and re.search(rb"\n[ \t\r]*\n[^\r\n]|\n[ \t]+\r?\n", content):
         raise pa.ArrowInvalid
     names = [str(column) for column in range(len(header.names))]
     table = pyarrow.csv.read_csv(
-        pa.BufferReader(pa.py_buffer(content)[_start_of_records(content, delimiter, header) :]),
+        pa.BufferReader(pa.py_buffer(content)[start:]),
         pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quoted),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
     if len(names) > 1:

@@ -44,8 +44,9 @@ def two_workers_against_one(runs: int) -> None:
         seconds.append(time.perf_counter() - started)
         bounds.append(report.epsilon_lower)
     print(
-        f"Two workers against one: {seconds[0] / seconds[1]:.2f}× (target: 1.7×). {seconds[0]:.1f} s "
-        f"and {seconds[1]:.1f} s for {report.runs:,} runs; same bound: {bounds[0] == bounds[1]}",
+        f"Two workers against one: {seconds[0] / seconds[1]:.2f}× (target: 1.7×). "
+        f"{seconds[0]:.1f} s and {seconds[1]:.1f} s for {report.runs:,} runs; "
+        f"same bound: {bounds[0] == bounds[1]}",
         flush=True,
     )
 
@@ -64,7 +65,8 @@ def many_scores(count: int) -> None:
             _, status, usage = os.wait4(process.pid, 0)
             print(
                 f"{count:,} scores, {design}: {time.perf_counter() - started:.1f} s (target: 15), "
-                f"{usage.ru_maxrss / 1e6:.2f} GB (target: 2), exit {os.waitstatus_to_exitcode(status)}",
+                f"{usage.ru_maxrss / 1e6:.2f} GB (target: 2), "
+                f"exit {os.waitstatus_to_exitcode(status)}",
                 flush=True,
             )
 
