@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from dpaudit.attacks import roc
+
 Floats = NDArray[np.float64]
 Margins = NDArray[np.floating]
 Mask = NDArray[np.bool_]
@@ -145,6 +147,29 @@ class ShadowPairs:
         on_first, on_second = reference.scores(first), reference.scores(second)
         for attack in on_first:
             yield attack, *by_membership(on_first[attack], on_second[attack], half)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Says "member" above `threshold`, and for `tied` of the scores at it.
+
+    A forest gives many records one score. Flagging none of those would read as a TPR of 0.
+    """
+
+    threshold: float
+    tied: float
+
+    @classmethod
+    def at(cls, fpr: float, non_members: Floats) -> Self:
+        """The cut that flags this share of the sorted scores."""
+        threshold = roc.threshold_at_fpr(non_members, fpr)
+        spare = fpr * len(non_members) - np.sum(non_members > threshold)
+        return cls(threshold, float(spare / np.sum(non_members == threshold)))
+
+    def share(self, scores: Floats) -> float:
+        """The share of these scores that it flags."""
+        above, equal = np.mean(scores > self.threshold), np.mean(scores == self.threshold)
+        return float(above + self.tied * equal)
 
 
 def by_membership(first: Margins, second: Margins, half: Mask) -> tuple[Margins, Margins]:

@@ -18,9 +18,9 @@ def are_probabilities(outputs: Floats) -> bool:
     known = outputs[~np.isnan(outputs).any(axis=1)]
     if known.size == 0 or known.min() < -_SLACK:
         return False
-    if known.max() <= 1 + _SLACK:
-        return True
     totals = known.sum(axis=1)
+    if known.max() <= 1 + _SLACK:
+        return known.shape[1] == 1 or bool(totals.min() > 0)
     return known.shape[1] > 1 and bool(np.allclose(totals, totals[0], rtol=1e-3))
 
 

@@ -78,7 +78,7 @@ def audit_model(
         found = train_shadows(pool, trainer, task, pairs, store, progress)
         if claim is not None:
             second = trial(trainer, 1)
-            same = np.array_equal(first.fit.margin, second.fit.margin)
+            same = first.behaviour == second.behaviour
             habits = explain.Habits(same, bool(first.seeds & second.seeds))
             contest = Contest(pool, trainer, judge, progress, runs, chosen)
             replace_one = claim.neighbours == "replace"

@@ -42,6 +42,10 @@ class Rows(NamedTuple):
     def take(self, which: NDArray[Any]) -> "Rows":
         return Rows(self.x[which], self.y[which])
 
+    @staticmethod
+    def joined(parts: "list[Rows | None]") -> "Rows":
+        return Rows(*map(np.concatenate, zip(*filter(None, parts), strict=True)))
+
 
 @dataclass(frozen=True, eq=False)
 class Game:
@@ -71,11 +75,10 @@ class Game:
 
     def table(self, real: Rows, coins: Mask, rng: np.random.Generator) -> Rows:
         """The training set, shuffled, so that no position gives a coin away."""
-        parts = [Rows(real.x[self.features_from], real.y[self.base]), self.heads.take(coins)]
-        parts += [self.tails.take(~coins)] if self.tails else []
-        x, y = (np.concatenate(column) for column in zip(*parts, strict=True))
-        order = rng.permutation(len(y))
-        return Rows(x[order], y[order])
+        base = Rows(real.x[self.features_from], real.y[self.base])
+        tails = None if self.tails is None else self.tails.take(~coins)
+        table = Rows.joined([base, self.heads.take(coins), tails])
+        return table.take(rng.permutation(len(table.y)))
 
 
 class Toss(NamedTuple):
@@ -102,15 +105,14 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
     order, training = trainer.sequence(Stream.GAME, game.number, *toss.identity).spawn(2)
     table = game.table(real, toss.coins, np.random.default_rng(order))
     probes = real.take(game.base[:_PROBES])
+    # One row alone would not show whether the outputs are logits or probabilities.
+    asked = Rows.joined([game.heads, game.tails, probes])
 
     def read(model: Any) -> Outcome:
-        def margin(rows: Rows) -> Floats:
-            predictions = game.task.predict(model, rows.x, table.y, sharp=True)
-            return np.asarray(game.task.fit(predictions, rows.y).margin, dtype=np.float64)
-
-        sides = [margin(rows) for rows in (game.heads, game.tails) if rows]
-        failed = any(np.isnan(side).any() for side in sides)
-        return Outcome(np.array(sides), margin(probes), "a NaN output" if failed else None)
+        predictions = game.task.predict(model, asked.x, table.y, sharp=True)
+        ours, theirs = np.split(game.task.fit(predictions, asked.y).margin, [-len(probes.y)])
+        error = "a NaN output" if np.isnan(ours).any() else None
+        return Outcome(ours.reshape(-1, len(game)).astype(float), theirs.astype(float), error)
 
     try:
         with warnings.catch_warnings(action="ignore"):

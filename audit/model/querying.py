@@ -13,6 +13,7 @@ from dpaudit.attacks.signals import Floats
 from dpaudit.audit.errors import TargetError
 
 _BATCH = 2048
+_UNBOUNDED = ("decision_function", "predict_log_proba")
 
 
 class Fit(NamedTuple):
@@ -64,7 +65,8 @@ class Task:
                 places = self._places(answers)
                 return np.where(places[:, None] == np.arange(len(self.classes) + 1), 0, -np.inf)
         outputs = _outputs(model, x, sharp=sharp)
-        weights = signals.log_weights(outputs, probabilities=signals.are_probabilities(outputs))
+        shares = _method(model, sharp) not in _UNBOUNDED and signals.are_probabilities(outputs)
+        weights = signals.log_weights(outputs, probabilities=shares)
         if outputs.shape[1] == 1 and len(self._columns(model, 2, seen)) == 1:
             weights = np.zeros_like(outputs) * outputs
         return self.by_class(weights, self._places(self._columns(model, weights.shape[1], seen)))
@@ -145,18 +147,22 @@ def _gives_labels_only(model: Any) -> bool:
     return hasattr(model, "predict") and not any(hasattr(model, name) for name in softer)
 
 
+def _method(model: Any, sharp: bool) -> str | None:
+    """The best of the model's ways to answer."""
+    methods = ["predict_proba", "decision_function", "predict", "__call__"]
+    if sharp and getattr(model, "decision_function_shape", None) != "ovo":
+        methods = [*_UNBOUNDED, *methods]
+    return next((name for name in methods if hasattr(model, name)), None)
+
+
 def _outputs(model: Any, x: Any, *, sharp: bool) -> Floats:
     """A row of numbers per record."""
-    methods = ["predict_proba", "decision_function"]
-    if sharp and getattr(model, "decision_function_shape", None) != "ovo":
-        methods = ["decision_function", "predict_log_proba", "predict_proba"]
-    ask = next((getattr(model, name) for name in methods if hasattr(model, name)), None)
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.nn.Module):
         answer = _ask_module(model, x)
-    elif ask := ask or getattr(model, "predict", model if callable(model) else None):
+    elif method := _method(model, sharp):
         with np.errstate(divide="ignore"):
-            answer = ask(x.copy())
+            answer = getattr(model, method)(x.copy())
     else:
         raise TargetError(
             f"The model is a {type(model).__name__}. A training function must return a torch "

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dpaudit.attacks import roc
-from dpaudit.attacks.membership import by_membership
+from dpaudit.attacks.membership import Cut, by_membership
 from dpaudit.attacks.signals import Floats
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.figures import Grid, Plot, Series, histogram_plot
@@ -111,10 +111,10 @@ def describe(
     risk.warnings += _too_small(sizes[1])
     risk.plots += _plots(members, non_members, outlines, risk.best, curve)
 
-    threshold = roc.threshold_at_fpr(non_members.sorted(risk.best), _LOW_FPRS[0])
+    cut = Cut.at(_LOW_FPRS[0], non_members.sorted(risk.best))
     whole = Partition("", ("all",), np.zeros(sum(sizes), dtype=np.intp))
     overall, *others = (
-        list(_by_part(members, non_members, parts, risk.best, threshold, measure, level))
+        list(_by_part(members, non_members, parts, risk.best, cut, measure, level))
         for parts in (whole, *partitions)
     )
     risk.details["overall"] = overall[0]
@@ -187,15 +187,11 @@ def _rate(share: float, records: int, level: float) -> list[float]:
 def _tpr_at(
     fpr: float, members: Floats, non_members: Floats, size_in: int, size_out: int, level: float
 ) -> dict[str, Any]:
-    threshold = roc.threshold_at_fpr(non_members, fpr)
-    caught, flagged = (
-        float(roc.count_above(side, threshold)) / len(side) for side in (members, non_members)
-    )
+    caught = Cut.at(fpr, non_members).share(members)
     return {
         "tpr": caught,
         "tpr_interval": _rate(caught, size_in, level),
-        "fpr": flagged,
-        "fpr_interval": _rate(flagged, size_out, level),
+        "fpr_interval": _rate(fpr, size_out, level),
         "too_small": size_out * fpr < _FALSE_POSITIVES_NEEDED,
     }
 
@@ -205,7 +201,7 @@ def _by_part(
     non_members: Side,
     parts: Partition,
     attack: str,
-    threshold: float,
+    cut: Cut,
     measure: str,
     level: float,
 ) -> Iterator[dict[str, Any]]:
@@ -215,7 +211,7 @@ def _by_part(
         if not (inside.any() or outside.any()):
             continue
         ours, theirs = members.sorted(attack, inside), non_members.sorted(attack, outside)
-        caught = float(np.mean(ours > threshold)) if ours.size else None
+        caught = cut.share(ours) if ours.size else None
         yield {
             "name": name,
             "members": int(inside.sum()),
@@ -223,7 +219,7 @@ def _by_part(
             "auc": roc.auc(ours, theirs) if ours.size and theirs.size else None,
             "tpr": caught,
             "tpr_interval": None if caught is None else _rate(caught, int(inside.sum()), level),
-            "fpr": float(np.mean(theirs > threshold)) if theirs.size else None,
+            "fpr": cut.share(theirs) if theirs.size else None,
             f"{measure}_members": _utility(members, inside, measure),
             f"{measure}_non_members": _utility(non_members, outside, measure),
         }

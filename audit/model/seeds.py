@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.sources import is_users
+from dpaudit.audit.model.patching import Site, patched
 
 
 @dataclass
@@ -34,30 +34,17 @@ _run: ContextVar[_Run | None] = ContextVar("run", default=None)
 @contextmanager
 def varied_seeds(target: Any, secret: int | None) -> Iterator[set[int]]:
     """Meanwhile, mix each seed with `secret` (if any), and collect the seeds asked for."""
-    stand_ins = {
-        id(getattr(home, name)): make(getattr(home, name)) for home, name, make in _sites()
-    }
-    namespaces = [vars(home) for home, _, _ in _sites()] + _own_namespaces(target)
-    replaced = [
-        (namespace, name, value)
-        for namespace in namespaces
-        for name, value in list(namespace.items())
-        if id(value) in stand_ins
-    ]
     token = _run.set(run := _Run(secret))
     try:
-        for namespace, name, value in replaced:
-            namespace[name] = stand_ins[id(value)]
-        yield run.asked
+        with patched(target, _sites()):
+            yield run.asked
     finally:
-        for namespace, name, value in replaced:
-            namespace[name] = value
         _run.reset(token)
 
 
-def _sites() -> list[tuple[Any, str, Callable[[Any], Any]]]:
-    """Where a seed enters: the module, the name, and what makes its stand-in."""
-    sites: list[tuple[Any, str, Callable[[Any], Any]]] = [
+def _sites() -> list[Site]:
+    """Where a seed can enter."""
+    sites: list[Site] = [
         (random, "seed", _function),
         (np.random, "seed", _function),
         (np.random, "default_rng", _function),
@@ -72,15 +59,6 @@ def _sites() -> list[tuple[Any, str, Callable[[Any], Any]]]:
             (torch, "Generator", _torch_generator),
         ]
     return sites
-
-
-def _own_namespaces(target: Any) -> list[dict[str, Any]]:
-    """Where `from numpy.random import default_rng` has put the originals."""
-    while isinstance(target, partial):
-        target = target.func
-    namespace = getattr(target, "__globals__", {})
-    module = sys.modules.get(namespace.get("__name__", ""))
-    return [namespace] if module is None or is_users(module) else []
 
 
 def _mixed(seed: Any) -> Any:

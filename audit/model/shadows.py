@@ -69,11 +69,11 @@ def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> Sha
     """
     if folder is None:
         return None
-    repeatable = np.array_equal(first.fit.margin, trial(trainer, 0).fit.margin)
+    repeatable = first.behaviour == trial(trainer, 0).behaviour
     records = trainer.records
     key = provenance.record(
         target=trainer.train,
-        data=[records.x, records.y, first.fit.margin if repeatable else _captured(trainer.train)],
+        data=[records.x, records.y, first.behaviour if repeatable else _captured(trainer.train)],
         seed=trainer.seed,
         keep_seeds=trainer.keep_seeds,
     )

@@ -4,6 +4,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
@@ -11,8 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from dpaudit.attacks import canaries
+from dpaudit.audit import provenance
 from dpaudit.audit.errors import AuditError, InputError, TargetError
 from dpaudit.audit.execution import reseed
+from dpaudit.audit.model.patching import calibration_sites, patched
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.records import Records
 from dpaudit.audit.model.seeds import varied_seeds
@@ -20,6 +24,7 @@ from dpaudit.audit.targets import failure
 
 Result = TypeVar("Result")
 _LEAST_RECORDS = 8
+_PROBES = 200
 
 
 class Stream(IntEnum):
@@ -72,7 +77,7 @@ class Trainer:
         had_torch = "torch" in sys.modules
         rng = reseed(self.train, sequence)
         secret = None if self.keep_seeds else int(rng.integers(2**63))
-        with varied_seeds(self.train, secret) as asked:
+        with varied_seeds(self.train, secret) as asked, patched(self.train, calibration_sites()):
             model = self.train(x.copy(), y.copy(), **({"rng": rng} if self._takes_rng() else {}))
             result = read(model)
         if not had_torch and "torch" in sys.modules:  # It was imported too late to be seeded.
@@ -92,6 +97,8 @@ class Trial(NamedTuple):
 
     task: Task
     fit: Fit
+    behaviour: str
+    """A hash that tells one model from another."""
     seeds: set[int]
 
 
@@ -99,12 +106,17 @@ def trial(trainer: Trainer, number: int) -> Trial:
     """Train on all of the user's data, where any failure is the user's to fix."""
     records = trainer.records
 
-    def read(model: Any) -> tuple[Task, Fit]:
+    def read(model: Any) -> tuple[Task, Fit, str]:
         task = Task.of(model, records.x, records.y, records.label_names)
-        return task, task.fit(task.predict(model, records.x, records.y), records.y)
+        answers = [task.predict(model, records.x, records.y)]
+        # Two trees agree on all their training rows, and differ only elsewhere.
+        with suppress(Exception):
+            elsewhere = canaries.scattered(records.x, _PROBES, trainer.rng(Stream.TRIAL))
+            answers.append(task.predict(model, elsewhere, records.y))
+        return task, task.fit(answers[0], records.y), provenance.data_hash(answers)
 
     try:
-        (task, fit), seeds = trainer.run(
+        (task, fit, behaviour), seeds = trainer.run(
             records.x, records.y, trainer.sequence(Stream.TRIAL, number), read
         )
     except AuditError:
@@ -116,7 +128,7 @@ def trial(trainer: Trainer, number: int) -> Trial:
             f"{records.x.dtype} and y of type {records.y.dtype}. The model then gets x as it was."
         ) from error
     refuse_nan(fit.margin, records.positions)
-    return Trial(task, fit, seeds)
+    return Trial(task, fit, behaviour, seeds)
 
 
 def rehearse(trainer: Trainer) -> None:

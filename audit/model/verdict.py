@@ -116,11 +116,13 @@ class Contest:
         claim, confidence = self.judge.claim, self.judge.confidence
         assert claim is not None
         pilots: list[Pilot] = []
+        untried = []
         for game in games:
             runs = pilot_runs(game)
             if len(game) == 1 and self.design is None and any(len(p.game) == 1 for p in pilots):
                 continue
             if self.runs + runs > _SEARCH_SHARE * self.budget:
+                untried.append(game)
                 continue
             self.progress("Searching for canaries", self.runs, self.budget)
             pilot = run_pilot(self.pool, self.trainer, game, runs)
@@ -134,8 +136,7 @@ class Contest:
                 and pilot.forecast(claim, confidence, self._first_look(game)).refuted
             ):
                 return [(pilot, True), *((other, True) for other in pilots[:-1])]
-        if self.runs == 0:
-            pilots = [Pilot(game, np.empty((0, len(game)), dtype=bool), []) for game in games]
+        pilots = pilots or [Pilot(g, np.empty((0, len(g)), dtype=bool), []) for g in untried]
         forecasts = [(p, p.forecast(claim, confidence, self._judged_runs())) for p in pilots]
         forecasts.sort(key=lambda one: _promise(*one), reverse=True)
         return [(pilot, ruling.could_refute) for pilot, ruling in forecasts]
@@ -188,6 +189,8 @@ class Contest:
             evidence = Scores(scores[heads], scores[~heads], Design.ONE_RUN)
             attack = f"{game} in each run, by their margins"
         ruling = self.judge.weigh(evidence, share=share, attack=attack)
+        if isinstance(evidence, Counts):
+            self.judge.illustrate(ruling, Scores(scores[heads], scores[~heads]))
         return Played(pilot, ruling, len(outcomes), scores[heads], scores[~heads])
 
     def _coins(self, game: Game, runs: int, stage: int) -> Mask:

@@ -1,0 +1,214 @@
+"""Membership attacks beside sacroml's, verdicts on training, and the speed of shadow models.
+
+python -m experiments.benchmarks.model [--quick] [forest] [verdicts] [trainer] [scoring]
+
+sacroml needs an older pandas through a package that its LiRA does not use, so install it with:
+pip install --no-deps sacroml fpdf pypdf multiprocess dill dictdiffer
+"""
+
+import argparse
+import logging
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib import import_module
+from multiprocessing import get_context
+from typing import Any
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.dummy import DummyClassifier
+from sklearn.ensemble import RandomForestClassifier
+from threadpoolctl import threadpool_limits
+
+from dpaudit import Claim, audit_model
+from dpaudit.attacks.membership import ShadowPairs
+from dpaudit.audit.model import risk
+from dpaudit.audit.model.shadows import Shadows
+
+DELTA = 1e-5
+
+
+def digits() -> tuple[Any, Any]:
+    x, y = load_digits(return_X_y=True)
+    return x / 16, y
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    """The result, and the CPU seconds that it took."""
+    started = time.process_time()
+    return work(), time.process_time() - started
+
+
+def train_forest(x: Any, y: Any) -> Any:
+    return RandomForestClassifier(50).fit(x, y)
+
+
+def network() -> Any:
+    from torch import nn
+
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+
+
+def train_opacus(x: Any, y: Any, batch: int, epochs: int, rate: float, noise: float | None) -> Any:
+    """Without a `noise` multiplier, the one that Opacus finds for ε = 1."""
+    import torch
+    from opacus import PrivacyEngine
+    from torch.utils.data import DataLoader, TensorDataset
+
+    model, engine = network(), PrivacyEngine(accountant="rdp")
+    rows = TensorDataset(torch.tensor(x, dtype=torch.float32), torch.tensor(y))
+    goal = {"target_epsilon": 1.0, "target_delta": DELTA, "epochs": epochs}
+    make = (
+        partial(engine.make_private_with_epsilon, **goal)
+        if noise is None
+        else partial(engine.make_private, noise_multiplier=noise)
+    )
+    model, optimizer, loader = make(
+        module=model,
+        optimizer=torch.optim.SGD(model.parameters(), lr=rate),
+        data_loader=DataLoader(rows, batch_size=batch),
+        max_grad_norm=1.0,
+    )
+    for _ in range(epochs):
+        for features, labels in loader:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(features), labels).backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+    return model
+
+
+def sacroml_auc(shadows: int, mode: str) -> float:
+    x, y = digits()
+    inside, outside = np.array_split(np.random.default_rng(0).permutation(len(y)), 2)
+    target = import_module("sacroml.attacks.target").Target(
+        model=train_forest(x[inside], y[inside]),
+        X_train=x[inside],
+        y_train=y[inside],
+        X_test=x[outside],
+        y_test=y[outside],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        attack = import_module("sacroml.attacks.likelihood_attack").LIRAAttack(
+            output_dir=folder, write_report=False, n_shadow_models=shadows, mode=mode
+        )
+        attack.attack(target)
+    return float(attack.attack_metrics[0]["AUC"])
+
+
+def forest(quick: bool) -> None:
+    shadows = 20 if quick else 100
+    audit = partial(audit_model, train_forest, digits(), seed=0, workers=1)
+    report, seconds = timed(partial(audit, shadows=shadows))
+    print(
+        f"forest, {shadows} shadows: AUC {report.auc:.3f} in {seconds:.1f} s (target 0.93 at 100)"
+    )
+    try:
+        import_module("sacroml.attacks.likelihood_attack")
+    except ImportError:
+        print(f"sacroml is missing: {(__doc__ or '').splitlines()[-1]}")
+    else:
+        for mode in ("offline", "online-carlini"):
+            auc, theirs = timed(partial(sacroml_auc, shadows, mode))
+            print(
+                f"sacroml's LiRA, {mode}: AUC {auc:.3f} in {theirs:.1f} s, "
+                f"{theirs / seconds:.2f} times our time (target: a lower AUC, and at least 1)"
+            )
+    report = audit(Claim(epsilon=1), shadows=4, confidence=0.999)
+    print(f"ε = 1 at 99.9%: {report.verdict}, ε ≥ {report.epsilon_lower:.2f} (target violated)")
+
+
+def verdicts(quick: bool) -> None:
+    x, y = digits()
+    audit = partial(audit_model, data=(x[:600], y[:600]), claim=Claim(1, DELTA), shadows=4)
+    opacus = partial(train_opacus, batch=200, epochs=5, rate=4.0)
+    cases: list[tuple[str, Any, int, str]] = [
+        (
+            "a model that ignores its data",
+            DummyClassifier(strategy="uniform").fit,
+            20,
+            "not_refuted",
+        ),
+        ("correct Opacus", partial(opacus, noise=None), 10, "not_refuted"),
+        ("Opacus without noise", partial(opacus, noise=0.0), 5, "violated"),
+    ]
+    for name, train, seeds, expected in cases:
+        reports = [audit(train, seed=seed) for seed in range(2 if quick else seeds)]
+        found = ", ".join(f"{n} {v}" for v, n in Counter(r.verdict for r in reports).items())
+        bounds = [report.epsilon_lower or 0.0 for report in reports]
+        print(f"{name}: {found}; ε ≥ {min(bounds):.2f} to {max(bounds):.2f} (target {expected})")
+
+
+def trainer(quick: bool) -> None:
+    import torch
+
+    from dpaudit.attacks.batched_dpsgd import BatchedDpsgd
+
+    torch.set_num_threads(1)
+    x, y = digits()
+    half, models, epochs, loops = len(y) // 2, 256, 2 if quick else 10, 4
+    members = np.random.default_rng(0).random((models, len(y))).argsort(axis=1) < half
+    batches = -(-half // 64)
+    recipe = BatchedDpsgd(network, 1.0, 1.0, 1 / batches, epochs * batches, 0.5)
+    recipe(x, y), train_opacus(x, y, 64, 1, 0.5, 1.0)  # Each imports more on its first call.
+    _, ours = timed(partial(recipe.train_many, x, y, members))
+    _, theirs = timed(
+        lambda: [train_opacus(x[m], y[m], 64, epochs, 0.5, 1.0) for m in members[:loops]]
+    )
+    ours, theirs = ours / models, theirs / loops
+    print(
+        f"batched DP-SGD: {ours * 1e3:.1f} ms a model against Opacus's {theirs * 1e3:.0f} ms, "
+        f"{theirs / ours:.1f} times faster (target 15)"
+    )
+
+
+def score(records: int) -> tuple[float, float]:
+    """CPU seconds for all attacks and their figures, and this process's peak memory in GB."""
+    rng = np.random.default_rng(0)
+    margins = rng.standard_normal((32, 2, records), dtype=np.float32)
+    halves = rng.integers(2, size=(32, records), dtype=np.uint8).astype(bool)
+    margins[:, 0] += halves
+    margins[:, 1] += ~halves
+    shadows = Shadows(ShadowPairs(margins, halves), margins[:1], np.ones((2, records)))
+
+    def work() -> None:
+        sides = risk.attack_shadows(shadows, classification=True)
+        figures = risk.describe(*sides, [], measure="accuracy", curve=None, level=0.05)
+        risk.exposure_by_record(shadows, np.arange(records), figures)
+
+    _, seconds = timed(work)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds, peak / (1e9 if sys.platform == "darwin" else 1e6)
+
+
+def scoring(quick: bool) -> None:
+    records = 10**5 if quick else 10**6
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        seconds, peak = fresh.submit(score, records).result()
+    print(f"{records:,} records, 64 shadows: {seconds:.1f} s, {peak:.2f} GB (target seconds, 2 GB)")
+
+
+def main() -> None:
+    # Scoring goes first, since a child process inherits its parent's peak memory.
+    parts = {part.__name__: part for part in (scoring, forest, trainer, verdicts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("parts", nargs="*", help=", ".join(parts))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"there is no part {', '.join(unknown)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    with threadpool_limits(1):
+        for name in arguments.parts or parts:
+            parts[name](arguments.quick)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+import json
+import zipfile
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import special
+from sklearn.compose import make_column_transformer
+from sklearn.metrics import roc_auc_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
+
+from dpaudit import Claim, InputError, audit_finished_model, audit_predictions
+from dpaudit.audit.model.exported import ExportedModel
+from tests.audit.model import zoo
+
+X, Y = zoo.blobs(rows=400)
+MEMBER = np.arange(400) < 200
+INSIDE, OUTSIDE = (X[:200], Y[:200]), (X[200:], Y[200:])
+LOGITS = X[:, :3] + np.eye(3)[Y] * MEMBER[:, None]
+
+
+def auc(report, attack="loss"):
+    details = report["details"] if isinstance(report, dict) else report.details
+    return next(one["auc"] for one in details["attacks"] if one["attack"] == attack)
+
+
+def true_auc(logits):
+    return roc_auc_score(MEMBER, special.log_softmax(logits, axis=1)[np.arange(400), Y])
+
+
+def warned(report, words):
+    return any(words in warning for warning in report.warnings)
+
+
+def test_a_claim_gets_its_curve_and_no_verdict_and_shadows_add_strength():
+    report = audit_finished_model(
+        zoo.tree(*INSIDE), INSIDE, OUTSIDE, Claim(1), train=zoo.tree, seed=0, workers=1
+    )
+    assert report.verdict is None and report.epsilon_lower is None
+    assert auc(report, "RMIA") > auc(report) + 0.04
+    assert any(series.style == "limit" for series in report.plots[0].series)
+    assert not warned(report, "without the model")
+
+
+def test_warns_where_the_two_sides_differ_anyway():
+    report = audit_finished_model(zoo.tree(*INSIDE), INSIDE, (X[200:] + 1, Y[200:]), seed=0)
+    assert warned(report, "without the model")
+
+
+def test_overlap_is_removed_and_equal_sides_are_refused():
+    model = zoo.tree(*INSIDE)
+    clean = audit_finished_model(model, INSIDE, OUTSIDE, seed=0)
+    overlapping = audit_finished_model(model, INSIDE, (X[150:], Y[150:]), seed=0)
+    assert overlapping.auc == clean.auc and warned(overlapping, "50 of 250")
+    with pytest.raises(InputError, match="Every non-member"):
+        audit_finished_model(model, INSIDE, INSIDE)
+
+
+def test_a_pipeline_gets_its_own_table_and_equal_rows_of_few_values_stay():
+    table = pd.DataFrame({"town": np.where(X[:, 0] > 1, "a", "b"), "y": np.array(list("zyx"))[Y]})
+    encoder = make_column_transformer((OneHotEncoder(), ["town"]))
+    model = make_pipeline(encoder, DecisionTreeClassifier()).fit(table[["town"]], table["y"])
+    report = audit_finished_model(model, table[:200], table[200:], label="y", group="town", seed=0)
+    overall = report.details["overall"]
+    assert overall["non_members"] == 200
+    assert overall["accuracy_members"] == model.score(table[:200], table["y"][:200])
+
+
+@pytest.fixture
+def saved(tmp_path, cli):
+    table = pd.DataFrame(X).add_prefix("x").assign(y=Y)
+    table[:200].to_csv(tmp_path / "in.csv", index=False)
+    table[200:].to_csv(tmp_path / "out.csv", index=False)
+    flags = ["--members", tmp_path / "in.csv", "--non-members", tmp_path / "out.csv", "--json"]
+    return lambda name, *more: cli("model", tmp_path / name, *flags, "--label", "y", *more)
+
+
+def test_every_saved_form_gives_the_models_own_figures(saved, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    torch.manual_seed(0)
+    model = zoo.network().eval()
+    expected = true_auc(model(torch.tensor(X).float()).detach().numpy())
+    wrapped = {f"_module.{name}": value for name, value in model.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": wrapped}, tmp_path / "m.pt")
+    safetensors.save_file(model.state_dict(), tmp_path / "m.safetensors")
+    torch.export.save(torch.export.export(model, (torch.zeros(7, 6),)), tmp_path / "m.pt2")
+    torch.save(model, tmp_path / "whole.pt")
+    build = ["--architecture", "tests.audit.model.zoo:network"]
+    ways = [("m.pt", *build), ("m.safetensors", *build), ("m.pt2",), ("whole.pt", "--allow-pickle")]
+    assert [auc(saved(*way).json) for way in ways] == pytest.approx([expected] * 4, abs=1e-4)
+    assert "--architecture" in saved("m.pt").err
+
+
+def test_arrays(cli, tmp_path):
+    joblib.dump(model := zoo.tree(*INSIDE), tmp_path / "m.joblib")
+    for name, (x, y) in {"in": INSIDE, "out": OUTSIDE}.items():
+        np.savez(tmp_path / name, x=x, y=y)
+    sides = ["--members", tmp_path / "in.npz", "--non-members", tmp_path / "out.npz"]
+    report = cli("model", tmp_path / "m.joblib", *sides, "--allow-pickle", "--json").json
+    assert report["details"]["overall"]["accuracy_non_members"] == model.score(*OUTSIDE)
+
+
+class Marker:
+    """Makes a file if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize(("name", "save"), [("m.pkl", joblib.dump), ("m.pt", torch.save)])
+def test_a_pickle_is_not_loaded_without_the_flag(saved, tmp_path, name, save):
+    save(Marker(tmp_path / "ran"), tmp_path / name)
+    outcome = saved(name)
+    assert outcome.code == 2 and "--allow-pickle" in outcome.err
+    assert not (tmp_path / "ran").exists()
+
+
+class Varied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = torch.nn.Conv1d(2, 3, 2), torch.nn.BatchNorm1d(6)
+        self.scale = torch.arange(6.0)
+
+    def forward(self, x):
+        hidden = self.norm(self.conv(x.view(x.shape[0], 2, 3)).flatten(1)) * self.scale
+        left, right = hidden.split([2, 4], dim=1)
+        return torch.cat([left, right.max(1, keepdim=True).values], 1).log_softmax(1)
+
+
+def test_an_exported_program_runs_as_torch_runs_it_and_only_as_data(saved, tmp_path):
+    model, free = Varied().eval(), ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(model, (torch.zeros(4, 6),), dynamic_shapes=free)
+    torch.export.save(program, tmp_path / "m.pt2")
+    expected = model(torch.tensor(X).float()).detach().double()
+    torch.testing.assert_close(ExportedModel(tmp_path / "m.pt2")(X), expected)
+
+    with (
+        zipfile.ZipFile(tmp_path / "m.pt2") as old,
+        zipfile.ZipFile(tmp_path / "e.pt2", "w") as new,
+    ):
+        for name in old.namelist():
+            content = old.read(name)
+            if name.endswith("model.json"):
+                edited = json.loads(content)
+                edited["graph_module"]["graph"]["nodes"][0]["target"] = "torch.load"
+                content = json.dumps(edited)
+            new.writestr(name, content)
+    outcome = saved("e.pt2")
+    assert outcome.code == 2 and "more than data" in outcome.err
+
+
+@pytest.mark.parametrize("form", [lambda z, axis: z, special.softmax, special.log_softmax])
+def test_predictions_in_any_form(form):
+    values = form(LOGITS, axis=1)
+    report = audit_predictions((values[:200], Y[:200]), (values[200:], Y[200:]))
+    assert report.verdict is None and auc(report) == pytest.approx(true_auc(LOGITS))
+    unlabelled = audit_predictions(values[:200], values[200:])
+    top = special.softmax(LOGITS, axis=1).max(axis=1)
+    assert auc(unlabelled, "confidence") == pytest.approx(roc_auc_score(MEMBER, top))
+
+
+def test_prediction_columns_are_matched_to_classes_by_their_headings(cli, tmp_path):
+    names = np.array(["owl", "cat", "wildcat"])
+    table = pd.DataFrame(special.softmax(LOGITS, axis=1), columns=[f"p_{n}" for n in names])
+    table = table.assign(animal=names[Y], row=range(400), site=X[:, 5] > 0)
+    table[:200].to_csv(tmp_path / "in.csv", index=False)
+    table[200:].to_csv(tmp_path / "out.csv", index=False)
+    sides = ["--members", tmp_path / "in.csv", "--non-members", tmp_path / "out.csv"]
+    more = ["--label", "animal", "--group", "site", "--report", tmp_path / "page.html", "--json"]
+    report = cli("model", *sides, *more).json
+    assert auc(report) == pytest.approx(true_auc(LOGITS))
+    assert len(report["details"]["by_group"]) == 2
+
+
+def test_tpr_at_low_fpr_of_losses_matches_the_closed_form():
+    rng = np.random.default_rng(0)
+    sides = rng.normal(-1, 1, 20_000), rng.normal(0, 1, 20_000)
+    (attack,) = audit_predictions(*sides, outputs="losses").details["attacks"]
+    assert attack["advantage"] == pytest.approx(0.3829, abs=0.015)
+    assert attack["tpr_at_fpr"]["0.01"]["tpr"] == pytest.approx(0.0924, abs=0.012)
+    assert not attack["tpr_at_fpr"]["0.001"]["too_small"]
+
+
+def test_predictions_of_a_regression():
+    y, values = X[:, 0], X[:, 0] + X[:, 4] * np.where(MEMBER, 0.5, 1)
+    report = audit_predictions((values[:200], y[:200]), (values[200:], y[200:]))
+    assert report.auc == pytest.approx(roc_auc_score(MEMBER, -abs(values - y)))
+
+
+def test_bad_predictions_get_a_clear_error():
+    with pytest.raises(InputError, match="--outputs logits"):
+        audit_predictions(LOGITS[:200], LOGITS[200:], outputs="probabilities")
+    with pytest.raises(InputError, match=r"NaN, first row 1 .* non-members"):
+        audit_predictions([0.1, 0.2], [0.3, np.nan], outputs="losses")

@@ -1,0 +1,169 @@
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from dpaudit import Claim, InputError, audit_model
+from dpaudit.audit.model.seeds import varied_seeds
+from tests.audit.model import zoo
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+DATA, WIDE = zoo.blobs(), zoo.blobs(rows=200, features=80)
+
+
+def audit(train, claim, data=DATA, **settings):
+    return audit_model(train, data, claim, **{"shadows": 4, "seed": 0, "workers": 1, **settings})
+
+
+@pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
+def test_a_tree_is_violated(neighbours):
+    report = audit(zoo.tree, Claim(1, neighbours=neighbours), confidence=0.999)
+    assert report.verdict == "violated" and report.epsilon_lower > 2
+    assert report.details["canaries"][0]["auc"] > 0.8
+
+
+@pytest.mark.parametrize("train", [zoo.ignores_its_data, zoo.constant])
+def test_a_model_that_ignores_its_data_is_not_refuted(train):
+    reports = [audit(train, Claim(0.05), seed=seed, runs=48) for seed in range(3)]
+    assert {report.verdict for report in reports} == {"not_refuted"}
+    assert [report.auc for report in reports] == pytest.approx([0.5] * 3, abs=0.05)
+
+
+@pytest.mark.parametrize(("neighbours", "mu"), [("add-remove", 1.0), ("replace", 2.0)])
+def test_the_gaussian_mechanism_passes_its_own_curve_and_fails_a_stricter_one(neighbours, mu):
+    train = partial(zoo.class_sums, mu=1.0)
+    for seed in range(3):
+        report = audit(train, Claim(gdp=mu, neighbours=neighbours), WIDE, seed=seed, runs=64)
+        assert report.verdict == "not_refuted"
+    assert audit(train, Claim(gdp=mu / 5, neighbours=neighbours), WIDE).verdict == "violated"
+
+
+def test_opacus_passes_with_noise_and_fails_without():
+    claim = Claim(dpsgd=(3.0, 0.5, 4), delta=1e-5)
+    correct = audit(zoo.opacus, claim, WIDE, arguments={"noise_multiplier": 3.0}, runs=32)
+    broken = audit(zoo.opacus, Claim(1, 1e-5), WIDE, arguments={"noise_multiplier": 0.0})
+    assert (correct.verdict, broken.verdict) == ("not_refuted", "violated")
+
+
+def test_diffprivlib_passes_with_public_bounds():
+    models = pytest.importorskip("diffprivlib.models")
+
+    def train(x, y):
+        return models.GaussianNB(epsilon=1, bounds=(-4, 5), random_state=0).fit(x, y)
+
+    assert audit(train, Claim(1), runs=48).verdict == "not_refuted"
+
+
+@pytest.mark.parametrize("regression", [False, True])
+def test_a_linear_model_without_noise_is_violated_though_it_memorises_little(regression):
+    x, y = DATA
+    data = (x[:, :2], x[:, 2] if regression else y)
+    report = audit(
+        lambda x, y: (Ridge if regression else LogisticRegression)().fit(x, y), Claim(1), data
+    )
+    assert report.verdict == "violated" and report.findings[0].cause == "noise"
+
+
+def test_missing_clipping_is_found_unless_the_bounds_excuse_it():
+    train, data = partial(zoo.class_sums, mu=0.1, clip=False), (np.tanh(DATA[0]) / 3, DATA[1])
+    (finding,) = audit(train, Claim(1, 1e-5), data).findings
+    assert finding.cause == "sensitivity" and "--bounds" in finding.remedy
+    assert audit(train, Claim(1, 1e-5), data, bounds=(-0.4, 0.4)).verdict == "not_refuted"
+
+
+def test_nan_on_extreme_values_is_no_violation():
+    def train(x, y):
+        model = zoo.class_sums(x, y, 0.2)
+        return zoo.Linear(model.weights * np.nan) if np.abs(x).max() > 20 else model
+
+    report = audit(train, Claim(1, 1e-5))
+    assert report.verdict == "not_refuted"
+    assert any("ended in a NaN output" in line for line in report.untested)
+
+
+def test_a_fixed_seed_is_varied_with_a_warning_or_kept_and_blamed():
+    varied = audit(zoo.seeded_class_sums, Claim(gdp=0.5))
+    assert varied.verdict == "not_refuted" and "fixes a random seed" in varied.warnings[0]
+    kept = audit(zoo.seeded_class_sums, Claim(gdp=0.5), keep_seeds=True)
+    assert [finding.cause for finding in kept.findings] == ["randomness"]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: (np.random.seed(0), np.random.rand())[1],
+        lambda: (random.seed(0), random.random())[1],
+        lambda: (torch.manual_seed(0), torch.rand(()).item())[1],
+        lambda: np.random.RandomState(seed=0).rand(),
+        lambda: np.random.Generator(np.random.PCG64(0)).random(),
+        lambda: torch.rand((), generator=torch.Generator().manual_seed(0)).item(),
+    ],
+)
+def test_seeds_differ_between_runs_and_repeat_within_one(draw):
+    plain, real = draw(), (np.random.RandomState(), torch.Generator())
+    with varied_seeds(draw, 1):
+        first = draw()
+        assert draw() == first
+        assert isinstance(real[0], np.random.RandomState) and isinstance(real[1], torch.Generator)
+    with varied_seeds(draw, 2):
+        assert len({plain, first, draw()}) == 3
+    assert draw() == plain
+
+
+@pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
+def test_games_keep_the_size_and_the_classes_of_the_table(neighbours):
+    x, y = DATA[0], np.r_[3, DATA[1][1:]]
+    tables = []
+
+    def train(x, y):
+        tables.append(y)
+        return zoo.ignores_its_data(x, y)
+
+    audit(train, Claim(1, neighbours=neighbours), (x, y), runs=64)
+    games = tables[7:]
+    assert len(games) == 64 and all(set(labels) == {0, 1, 2, 3} for labels in games)
+    gaps = [abs(len(labels) - 300) for labels in games]
+    assert max(gaps) <= (0 if neighbours == "replace" else 25)
+
+
+def test_a_leak_of_the_size_alone_points_to_replace_neighbours():
+    def train(x, y):
+        return zoo.Linear(np.eye(6, 3) * (1 + len(y) % 2))
+
+    (finding,) = audit(train, Claim(0.5)).findings
+    assert "--neighbours replace" in finding.remedy
+    assert audit(train, Claim(0.5, neighbours="replace")).verdict == "not_refuted"
+
+
+@pytest.mark.parametrize(
+    ("claim", "settings"),
+    [(Claim(20), {}), (Claim(1), {"design": "independent", "runs": 6}), (Claim(9), {"runs": 1})],
+)
+def test_too_few_trials_are_inconclusive(claim, settings):
+    assert audit(zoo.tree, claim, **settings).verdict == "inconclusive"
+
+
+def test_a_noiseless_model_is_not_cleared_of_a_large_claim():
+    report = audit(lambda x, y: Ridge().fit(x, y), Claim(5), (DATA[0][:, :2], DATA[0][:, 2]))
+    assert report.verdict == "inconclusive" and "--runs" in report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("design", "key"), [("one-run", "runs"), ("independent", "canaries_per_run")]
+)
+def test_each_design_can_be_asked_for(design, key):
+    report = audit(zoo.tree, Claim(0.3), design=design)
+    assert report.verdict == "violated" and report.details["canaries"][0][key] == 1
+
+
+def test_one_seed_gives_one_report_on_any_number_of_workers():
+    one, two = (audit(zoo.seeded_class_sums, Claim(1), runs=16, workers=n) for n in (1, 2))
+    assert one.details == two.details and one.notes == two.notes
+
+
+def test_the_dpsgd_curve_is_not_held_against_replaced_records():
+    with pytest.raises(InputError, match="add-remove"):
+        audit(zoo.tree, Claim(dpsgd=(1, 0.1, 10), neighbours="replace"))
