@@ -66,7 +66,7 @@ class Hadamard(Design):
 
     m answers about a block leave each of its rows 2/√m of one answer's noise. Blocks share no
     query, so time and memory grow with the size of the queries. No round repeats another, so a
-    cache does not help. `padding` other rows join each query, for a service that refuses small ones.
+    cache does not help. `padding` other rows join each query, where small ones are refused.
     """
 
     order: int

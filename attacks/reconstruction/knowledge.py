@@ -58,7 +58,7 @@ class Ratio(Statement):
 
 
 def fit_prior(statements: Sequence[Statement], base: Floats) -> Floats:
-    """`base` (rows by values), tilted by iterative proportional fitting until the statements hold."""
+    """`base` (rows by values), tilted by proportional fitting until the statements hold."""
     prior = _normalised(base * allowed_values(_of_population(statements), base.shape))
     for _ in range(_MOST_ROUNDS):
         before = prior.copy()

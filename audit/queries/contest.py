@@ -13,7 +13,7 @@ from dpaudit.audit.judge import Judge, Premise, Ruling
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan, Trials
 
 # Each look's part of the trials, of the contest's share, and of the time that is left.
-_LOOKS = ((1 / 36, 0.1, 0.05), (1 / 6, 0.2, 0.1), (1.0, 0.7, 0.5))
+_LOOKS = ((1 / 36, 0.1, 0.1), (1 / 6, 0.2, 0.2), (1.0, 0.7, 0.5))
 _FEWEST_TRIALS, _FIRST_LOOK = 400, 100
 _MOST_RANKED = 20_000
 MOST_QUERIES = 12_000_000
@@ -59,7 +59,7 @@ def contest(
         for plan in rivals:
             wanted = round(part * queries / len(rivals) / (plan.length + OPENING_COST))
             if (missing := max(wanted, 24) - len(game.history.get(plan, ()))) > 0:
-                game.play(plan, missing, 0.1 / len(rivals))
+                game.play(plan, missing, 0.25 / len(rivals))
         if not (ranked := _ranked(game, rivals)):
             break
         best, cost = ranked[0], ranked[0].plan.length + OPENING_COST

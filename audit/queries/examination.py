@@ -89,7 +89,7 @@ class Examination:
         return claim.curve.epsilon(claim.delta or 1e-5) if claim.epsilon is None else claim.epsilon
 
     def _test_clipping(self) -> Fault | None:
-        """A service that clips is attacked across its whole range. One that does not is at fault."""
+        """A service that clips is attacked over its whole range. One that does not is at fault."""
         base, game = replace(self.base, size=self.game.survey.sizes[0]), self.game
         far = 10.0 ** math.ceil(math.log10(_FAR * max(abs(base.low), abs(base.high))))
         sides = {far: replace(base, high=far), -far: replace(base, low=-far)}

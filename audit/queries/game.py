@@ -19,7 +19,7 @@ OPENING_COST = 8
 
 @dataclass(frozen=True)
 class Plan:
-    """`length` queries about `row`, which holds `low` or `high`. The attacker knows all other rows."""
+    """`length` queries about `row`, which holds `low` or `high`. All other rows are known."""
 
     row: int
     low: float
@@ -114,7 +114,7 @@ class Game:
         return (self.effect(plan.high) - self.effect(plan.low)) or plan.high - plan.low
 
     def play(self, plan: Plan, wanted: int, part: float) -> Trials:
-        """Fresh trials: as many as are wanted, or as `part` of the remaining time and runs allow."""
+        """Fresh trials: as many as wanted, or as `part` of the remaining time and runs allow."""
         session, expected, gap = self.session, self._expected(plan), self.gap(plan)
         count = session.affordable_openings(wanted, plan.length, part)
         coins = session.rng.random(count) < 0.5

@@ -87,7 +87,8 @@ def warnings(examination: Examination) -> Iterator[str]:
 
 def untested(examination: Examination) -> Iterator[str]:
     if longest := max((plan.length for plan in examination.plans), default=0):
-        yield f"Attacks on one row with more than {longest:,} queries, and on rows other than row {examination.base.row}."
+        row = examination.base.row
+        yield f"More than {longest:,} queries aimed at row {row}, and such attacks on other rows."
     if examination.query_epsilon is None:
         yield "Whether each answer has the noise that it is charged for (--query-epsilon)."
     yield from UNTESTED

@@ -37,7 +37,7 @@ class Knowledge:
 
 
 def read_knowledge(source: Source | None, public: Matcher, values: Values) -> Knowledge:
-    """The statements of a TOML file or of a mapping like it, which must not contradict each other."""
+    """The statements of a TOML file or of a mapping like it, checked for contradictions."""
     found = Knowledge([], [])
     for kind, entries in _load(source).items():
         if kind not in _KEYS:
@@ -55,7 +55,7 @@ def read_knowledge(source: Source | None, public: Matcher, values: Values) -> Kn
             found.statements, lambda some: knowledge.consistent(some, shape)
         )
         raise InputError(
-            f"The background knowledge contradicts itself. No table can satisfy {listed(conflict)}. "
+            f"The background knowledge contradicts itself. No table satisfies {listed(conflict)}. "
             "Correct or remove one of these."
         )
     return found

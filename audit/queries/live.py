@@ -45,7 +45,7 @@ class Reader:
         return self.design.members()
 
     def rehearse(self) -> tuple[Calibration, float]:
-        """Attack random values, to learn the noise, how far to trust the result, and its accuracy."""
+        """Attack random values, to learn the noise, how far to trust it, and its accuracy."""
         codes = self.game.session.rng.integers(len(self.levels), size=self.design.rows)
         sums = self._collect(codes)
         first = self._encodings()[0]

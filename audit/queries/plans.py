@@ -14,12 +14,14 @@ LONGEST = 65_536
 _MOST_ENTRIES = 4_000_000
 _FIRST_LENGTH, _GROWTH = 16, 8
 _PILOT = 24
+# A trial may take this part of the time that is left, since a look needs a hundred.
+_PART_PER_TRIAL = 0.002
 # A budget of at most so many answers is simply used up.
 _SMALL_BUDGET = 512
 
 
 def single_answers(game: Game, base: Plan) -> list[Plan]:
-    """One query: small, large, of equal rows, and at any count where the service changes its mind."""
+    """One query: small, large, of equal rows, and at counts where the service changes its mind."""
     survey = game.survey
     middle = replace(base, size=survey.size_near(32))
     plans = [replace(base, size=size) for size in (survey.sizes[0], middle.size, survey.sizes[-1])]
@@ -92,12 +94,15 @@ def _wordings(game: Game, base: Plan) -> Iterator[Plan]:
 
 def _deepened(game: Game, plan: Plan, most: int, enough: float) -> tuple[Plan, float]:
     """Ask more while that still removes noise."""
-    most = max(game.session.affordable_queries(most, 0.002), 2)
-    plan = replace(plan, length=most if most <= _SMALL_BUDGET else _FIRST_LENGTH)
+    first = most if most <= _SMALL_BUDGET else _FIRST_LENGTH
+    plan = replace(plan, length=max(game.session.affordable_queries(first, _PART_PER_TRIAL), 2))
     spread = _spread(game, plan)
     while spread > enough and plan.length < most:
         growth = min(_GROWTH, max(4.0, (spread / enough) ** 2), most / plan.length)
-        longer = replace(plan, length=round(plan.length * growth))
+        length = game.session.affordable_queries(round(plan.length * growth), _PART_PER_TRIAL)
+        if length <= plan.length:
+            break
+        longer, growth = replace(plan, length=length), length / plan.length
         narrower = _spread(game, longer)
         # Independent noise falls with the square root. The last step is short, so always take it.
         if narrower > spread * 1.1 / growth**0.25 and (growth >= 4 or narrower > 2 * spread):

@@ -39,7 +39,7 @@ class Recovery:
 
     @cached_property
     def allowed(self) -> float | None:
-        """The most that the claim lets an attacker expect who holds `before` of independent rows."""
+        """The most that the claim lets an attacker expect, where rows are independent."""
         if self.curve is None or not self.unknown.any():
             return None
         best, count = np.unique(self.before[self.unknown].max(axis=1), return_counts=True)
@@ -95,7 +95,7 @@ class Recovery:
             return
         rows = ", ".join(map(str, self.exposed[:_ROWS_SHOWN]))
         more = f" and {count - _ROWS_SHOWN:,} more (--json lists all)" * (count > _ROWS_SHOWN)
-        yield f"Exposed, with a posterior of {_SURE:.0%} or more: rows {rows}{more}. Rows count from 0."
+        yield f"Exposed, at a posterior of {_SURE:.0%} or more: rows {rows}{more}, counted from 0."
 
     def _accuracy(self, belief: Floats) -> float | None:
         if self.truth is None or not self.unknown.any():

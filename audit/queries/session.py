@@ -41,7 +41,7 @@ class Session:
         return self._seeds.spawn(1)[0]
 
     def ask(self, values: Floats, queries: Sequence[Rows] | Design, openings: int = 1) -> Floats:
-        """The answers (openings by queries), in this process. What is cut short counts as refused."""
+        """The answers (openings by queries), in this process. Those cut short are NaN."""
         possible = int(min(openings, self._runs - self.cost.openings))
         transcripts = converse(
             self.service, [(values, queries)] * possible, self.persistence, self.next_seed()

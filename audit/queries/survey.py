@@ -1,4 +1,4 @@
-"""A first look at a service: what it answers, and what it makes of a value. Nothing here is judged."""
+"""A first look at a service: what it answers, and what it makes of a value. None is judged."""
 
 from dataclasses import dataclass
 from enum import Enum, auto

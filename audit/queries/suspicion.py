@@ -1,4 +1,4 @@
-"""What the answers suggest if each has noise of its own. It steers effort, and is never a verdict."""
+"""What the answers suggest if each has noise of its own. It steers effort, and no verdict."""
 
 import math
 

@@ -1,0 +1,142 @@
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+
+from dpaudit import Claim, InputError, TargetError, audit_averaging
+from tests.audit.queries import zoo
+
+BITS = (np.random.default_rng(0).random(120) < 0.3) * 1.0
+AGES = np.random.default_rng(0).integers(17, 90, size=120)
+ONE = Claim(epsilon=1)
+
+
+def audit(service, values=BITS, claim=ONE, runs=1500, **options):
+    options = {"seed": 1, "workers": 1, "time_limit": 3600, **options}
+    return audit_averaging(service, values, claim, runs=runs, **options)
+
+
+def causes(report):
+    return [finding.cause for finding in report.findings]
+
+
+@pytest.mark.parametrize("service", zoo.BROKEN, ids=lambda service: service.__name__)
+def test_a_broken_service_is_caught_and_named(service):
+    subtle = {zoo.twice_too_generous: 80_000, zoo.small_noise: 20_000}
+    assert causes(audit(service, runs=subtle.get(service, 1500))) == [zoo.BROKEN[service]]
+
+
+@pytest.mark.parametrize("service", zoo.CORRECT, ids=lambda service: service.__name__)
+def test_a_correct_service_is_cleared(service):
+    report = audit(service)
+    assert report.verdict == "not_refuted"
+    assert report.epsilon_lower <= 1 < report.epsilon_ceiling
+    assert not report.warnings
+
+
+def test_gaussian_noise_is_cleared_at_its_delta():
+    assert audit(zoo.gaussian, claim=Claim(1, 1e-5), query_epsilon=0.3).verdict == "not_refuted"
+
+
+@pytest.mark.parametrize(
+    "answers, scale, declared, expected",
+    [
+        (4, 4, 0.25, []),
+        (4, 1.5, 0.25, ["noise"]),
+        (1, 1.5, 0.25, ["noise"]),
+        (30, 10, 0.1, ["composition"]),
+        (1, 0.5, 2, ["composition"]),
+        (100, 1, 0.25, ["noise", "composition"]),
+    ],
+)
+def test_the_declared_epsilon_tells_noise_from_overspending(answers, scale, declared, expected):
+    service = partial(zoo.enforced, answers=answers, scale=scale)
+    assert causes(audit(service, runs=12_000, query_epsilon=declared)) == expected
+
+
+def test_answers_that_share_noise_may_outnumber_those_paid_for():
+    report = audit(zoo.noisy_copy_and_output, runs=3000, query_epsilon=0.05)
+    assert report.verdict == "not_refuted"
+
+
+def test_numbers_must_be_clipped_unless_bounds_are_given():
+    assert audit(zoo.clipped_ages, AGES).verdict == "not_refuted"
+    assert causes(audit(zoo.unclipped_ages, AGES)) == ["sensitivity"]
+    assert audit(zoo.unclipped_ages, AGES, bounds=(0, 120)).verdict == "not_refuted"
+    assert causes(audit(partial(zoo.clipped_ages, answers=50), AGES)) == ["composition"]
+
+
+def test_the_error_falls_as_the_theory_says():
+    error = audit(zoo.per_query, runs=20_000).details["error"]
+    at = error["answers"].index(50)
+    assert error["mean"][at] / np.sqrt(2) == pytest.approx(0.141, abs=0.008)
+    assert error["median"][at] / np.sqrt(2) == pytest.approx(0.110, abs=0.008)
+
+
+@pytest.mark.parametrize("answers", [0, 20, 5000])
+def test_a_budget_that_outlives_the_opening_is_no_verdict(answers):
+    shared = zoo.limited(lambda call: call(), answers)
+    report = audit(lambda values: lambda rows: shared(lambda: zoo.laplace(values, 5000)(rows)))
+    assert report.verdict == "inconclusive"
+    assert report.warnings
+
+
+def test_a_service_that_blocks_is_interrupted():
+    def waits_for_budget(values):
+        ask = zoo.enforced(values)
+        return lambda rows: ask(rows) or time.sleep(3600)
+
+    report = audit(waits_for_budget, time_limit=1)
+    assert report.verdict == "inconclusive"
+    assert "time limit" in " ".join(report.warnings)
+
+
+def test_a_claim_beyond_the_ceiling_is_inconclusive():
+    assert audit(zoo.enforced, claim=Claim(epsilon=12), runs=500).verdict == "inconclusive"
+
+
+def test_one_seed_gives_one_report_on_any_number_of_workers():
+    alone, shared = (audit(zoo.geometric, runs=600, workers=workers) for workers in (1, 2))
+    assert alone.measurements == shared.measurements
+
+
+@pytest.mark.parametrize(
+    "service, message",
+    [
+        (lambda values: 1 / 0, "ZeroDivisionError"),
+        (lambda values: values.sum(), "returned a float64"),
+        (lambda values: lambda rows: rows.missing, "AttributeError"),
+        (lambda values: lambda rows: {"sum": 1}, "returned a dict"),
+    ],
+)
+def test_a_failing_target_shows_its_own_error(service, message):
+    with pytest.raises(TargetError, match=message):
+        audit(service)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"values": [1.0, np.nan, 2.0]}, "missing"),
+        ({"values": ["a", "a"]}, "one value only"),
+        ({"row": 120}, "row must be"),
+        ({"query_epsilon": 0}, "query_epsilon"),
+        ({"values": AGES, "bounds": (5, 1)}, "lower one first"),
+        ({"claim": Claim(epsilon=1, unit="person")}, "replacing one value"),
+    ],
+)
+def test_bad_input_names_its_cause(options, message):
+    with pytest.raises(InputError, match=message):
+        audit(zoo.enforced, **options)
+
+
+def test_the_command(cli):
+    result = cli(
+        *("averaging", "examples/services/counts.py:ten_answers", "--arg", "scale=1.5"),
+        *("--data", "examples/data/patients.csv", "--column", "Smoker", "--epsilon", "1"),
+        *("--runs", "3000", "--seed", "1", "--workers", "1", "--json"),
+    )
+    assert result.code == 1
+    assert result.json["claim"]["neighbours"] == "replace"
+    assert [finding["cause"] for finding in result.json["findings"]] == ["composition"]
