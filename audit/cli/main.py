@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import audits, calibrate, ledger, options, replay, risk
+from dpaudit.audit.cli import audits, calibrate, demo, ledger, options, replay, risk
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.jobs import JOBS
 from dpaudit.audit.render.wording import printable
@@ -28,6 +28,7 @@ app.command()(replay.replay)
 app.command()(risk.risk)
 app.command()(calibrate.calibrate)
 app.add_typer(ledger.app, name="ledger")
+app.command()(demo.demo)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,49 @@
+import json
+import subprocess
+import sys
+
+import dpaudit
+from dpaudit.audit.jobs import JOBS
+
+HEAVY = {"torch", "pandas", "sklearn", "matplotlib", "distributed", "scipy.stats"}
+
+
+def test_the_demo_clears_the_correct_programs_and_names_the_bugs(cli):
+    outcome = cli("demo")
+    lines = [line.split("  ") for line in outcome.out.splitlines()]
+    verdicts = [parts[0] for parts in lines if parts[0].isupper() and len(parts[0]) > 3]
+    assert (outcome.code, verdicts) == (0, ["NOT REFUTED", "VIOLATED"] * 2)
+    assert "sampling:" in outcome.out
+
+
+def test_help_loads_nothing_heavy():
+    program = (
+        "import sys; from dpaudit.audit.cli.main import run; run(['--help']); print(*sys.modules)"
+    )
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+    assert set(JOBS) <= set(printed.split())
+    assert not HEAVY & set(printed.split())
+
+
+def test_every_public_name_exists():
+    assert all(getattr(dpaudit, name) is not None for name in dpaudit.__all__)
+
+
+def test_a_usage_error_exits_2(cli):
+    assert [
+        cli(*words).code for words in (["scores"], ["nonsense"], ["scores", "--epsilon", "x"])
+    ] == [2] * 3
+
+
+def test_json_is_alone_on_standard_output_whatever_the_target_prints(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import atexit, ctypes, os\n"
+        "print('on import'); atexit.register(print, 'at exit')\n"
+        "def count(values, rng, size):\n"
+        "    print('python'); os.write(1, b'descriptor'); ctypes.CDLL(None).puts(b'C')\n"
+        "    return len(values) + rng.laplace(size=size)\n"
+    )
+    (tmp_path / "ages.csv").write_text("age\n30\n40\n")
+    command = "-m dpaudit mechanism noisy.py:count --data ages.csv --epsilon 1 --runs 2000 --json"
+    done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True)
+    assert dpaudit.Report.from_dict(json.loads(done.stdout)).exit_code == done.returncode == 0
