@@ -63,7 +63,8 @@ class Canary:
             # Only the record's own tokens are sure to be in the vocabulary.
             repeated = self.change in ("repeat", "fill")
             return np.full_like(field, field.flat[min(1, field.size - 1)]) if repeated else field
-        rng = np.random.default_rng(self.row)
+        # Not default_rng, into which trials mix their own seed.
+        rng = np.random.Generator(np.random.PCG64(self.row))
         if self.change == "scale":
             return np.asarray(field * self.amount, field.dtype)
         if self.change == "fill":

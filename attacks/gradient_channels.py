@@ -28,7 +28,7 @@ class Channels:
 
     def wobble(self, channels: Iterable[Channel]) -> float:
         """How far the effect differs between the seeds, as a share of its size."""
-        channels = list(channels)
+        channels = [channel for channel in channels if channel.kind is not Kind.CLIP_NORM]
         gap = math.hypot(*(self._gap[channel] for channel in channels))
         return gap / max(math.hypot(*(self._signal[channel] for channel in channels)), 1e-300)
 
@@ -42,7 +42,7 @@ class Channels:
             trained = state
         if steady := self._steady(trained):
             trained = [c for c in trained if self.wobble([c]) < 10 * STEADY] or steady
-        clip_norms = [channel for channel in usable if channel.kind is Kind.CLIP_NORM]
+        clip_norms = [c for c in usable if c.kind is Kind.CLIP_NORM and self._noise[c].dof >= 30]
         return self._without_copies(trained) + (clip_norms if trained else [])
 
     def _steady(self, channels: list[Channel]) -> list[Channel]:

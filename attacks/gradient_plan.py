@@ -8,6 +8,7 @@ from dpaudit.attacks.gradient_step import Kind, Update
 
 # This many draws of single coordinates bound the noise to about 1.5%.
 _COORDINATES = 40_000
+_CLIP_NORM_DRAWS = 120
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Effort:
 
     def draws_for(self, update: Update) -> int:
         if any(channel.kind is Kind.CLIP_NORM for channel in update):
-            return self.most_draws
+            return min(self.most_draws, _CLIP_NORM_DRAWS)
         size = max(sum(v.size for c, v in update.items() if c.kind is kind) for kind in Kind)
         return min(self.most_draws, 3 + _COORDINATES // max(size, 1))
 
@@ -59,7 +60,7 @@ class Effort:
         )
 
 
-QUICK_STEP = Effort(240, 15, 2, 100, 800, 24, 12, 256, 64)
+QUICK_STEP = Effort(240, 15, 2, 50, 800, 24, 12, 256, 64)
 SLOW_STEP = Effort(40, 15, 1, 25, 80, 12, 8, 256, 32)
 VERY_SLOW_STEP = Effort(4, 4, 0, 0, 0, 4, 4, 8, 2)
 

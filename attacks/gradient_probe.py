@@ -27,6 +27,7 @@ from dpaudit.attacks.gradient_step import (
 )
 
 _MOST_COPIES = 256
+_FAINT, _CLEAR = 1e-5, 0.02
 
 
 @dataclass(frozen=True)
@@ -56,11 +57,14 @@ def probe_step(step: Step, plan: Plan) -> Probe:
 class _Prober:
     def __init__(self, step: Step, plan: Plan) -> None:
         self._step, self._plan, self._effort = step, plan, plan.effort
-        self._rng = np.random.default_rng(plan.seed)
+        self._rng = np.random.Generator(np.random.PCG64(plan.seed))
         self._seeds: Iterator[int] = count(int(self._rng.integers(2**31)))
         self._base = self._rows(plan.batch_size)
         self._pair = next(self._seeds), next(self._seeds)
         self._without = [step(self._base, seed) for seed in self._pair]
+        if any(channel.kind is Kind.CLIP_NORM for channel in self._without[0]):
+            self._base = self._unclipped_batch()
+            self._without = [step(self._base, seed) for seed in self._pair]
         draws = self._effort.draws_for(self._without[0])
         self._noise = self._measure_noise(self._base, self._without, draws)
         self._exposures = ExposureSearch(self._noise)
@@ -100,6 +104,16 @@ class _Prober:
         records = self._plan.records
         return Batch(tuple(self._rng.choice(records, min(size, records), replace=False).tolist()))
 
+    def _unclipped_batch(self) -> Batch:
+        """An adaptive clip norm tells most of a clipped canary among records that are not."""
+
+        def growth(batch: Batch) -> float:
+            update = self._step(batch, self._pair[0])
+            return sum(float(v.sum()) for c, v in update.items() if c.kind is Kind.CLIP_NORM)
+
+        rows = self._base.rows
+        return min((Batch((row,) * len(rows)) for row in rows[: self._effort.canaries]), key=growth)
+
     def _measure_noise(self, base: Batch, done: list[Update], draws: int) -> dict[Channel, Noise]:
         noise = {channel: Noise(values) for channel, values in done[0].items()}
         for draw in range(1, draws):
@@ -116,19 +130,25 @@ class _Prober:
 
     def _first_telling_canary(self) -> list[Update] | None:
         """Its updates under both seeds. A canary that the model already fits has no gradient."""
+        best: tuple[float, Canary, Update] | None = None
         for canary in self._canaries[: self._effort.canaries + 2]:
             with suppress(StepFailedError):
                 update = self._present(canary, self._pair[0])
-                if self._tells(update):
+                if (size := self._size_of_change(update)) > (best[0] if best else _FAINT):
+                    best = size, canary, update
+                if best is not None and size > _CLEAR:
                     return [update, self._present(canary, self._pair[1])]
+        with suppress(StepFailedError):
+            return None if best is None else [best[2], self._present(best[1], self._pair[1])]
         return None
 
-    def _tells(self, update: Update) -> bool:
-        noisy = {c: one.deviation for c, one in self._noise.items() if one.deviation > 0}
-        return any(
-            norm(update[channel] - self._without[0][channel]) > 0.02 * noisy.get(channel, 0)
-            for channel in noisy or update
-        )
+    def _size_of_change(self, update: Update) -> float:
+        """In standard deviations of the noise. Without any noise, every change is clear."""
+        without = self._without[0]
+        weights = {c: one for c, one in self._noise.items() if c.kind is not Kind.CLIP_NORM}
+        if noisy := {c: one.deviation for c, one in weights.items() if one.deviation > 0}:
+            return max(norm(update[c] - without[c]) / deviation for c, deviation in noisy.items())
+        return math.inf if any((update[c] != without[c]).any() for c in update) else 0.0
 
     def _noise_ratio(self, present: list[Update]) -> float | None:
         for kind in (Kind.GRADIENT, Kind.WEIGHT, Kind.VARIABLE):
@@ -159,7 +179,7 @@ class _Prober:
             parts, lower = contrast.shift_along(direction, canary, self._seeds, level, pairs)
             mu = sum(parts.values())
             shifts = {c: abs(part) / max(norm(direction[c]), 1e-300) for c, part in parts.items()}
-        if mu <= 0:
+        if not (0 < mu < math.inf and math.isfinite(lower)):
             return probe
         suspect = mu > self._plan.bar
         additive = self._additive(canary, change, ruler) if exact and suspect else None
@@ -195,6 +215,9 @@ class _Prober:
         attempt(self._canaries[: self._effort.canaries])
         if best is None:
             raise StepFailedError("The step ran on no canary.")
+        if best[0] > self._plan.bar and self._effort.most_games:
+            # Naming the cause needs to know whether unlike canaries level off together.
+            attempt(self._canaries[:10])
         for _ in range(self._effort.climbs):
             attempt(variations(best[1], self._plan.records, self._rng))
         return best[1], best[2], profiles

@@ -127,7 +127,7 @@ def _report(
 
 
 def _weigh_unclaimed(other: Inquiry, judged: list[Inquiry]) -> Iterator[str]:
-    """Training without noise is public pre-training or a baseline, unless it joins a private fit."""
+    """Training without noise is pre-training or a baseline, unless it joins a private fit."""
     first, last = (other.fit.steps[end].index + 1 for end in (0, -1))
     steps = f"Steps {first:,} to {last:,}"
     sharing = [one for one in judged if any(map(one.fit.shares_records, other.fit.populations))]

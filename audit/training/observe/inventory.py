@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import CellType, FrameType, FunctionType, MethodType, ModuleType
@@ -68,7 +69,9 @@ class Inventory:
             self._add_frame(frame)
         self._queue.extend(("step", root, None) for root in roots)
         while self._queue and len(self._seen) < _MOST_OBJECTS:
-            self._visit(*self._queue.popleft())
+            # An object that resists inspection must not break the user's run.
+            with suppress(Exception):
+                self._visit(*self._queue.popleft())
         self._name_models()
 
     def _add_frame(self, frame: FrameType) -> None:

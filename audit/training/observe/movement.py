@@ -32,6 +32,13 @@ def sketch(samples: Iterable[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(parts).astype(np.float32) if parts else np.zeros(0, dtype=np.float32)
 
 
+def _may_be_weights(tensor: torch.Tensor | None) -> bool:
+    """Not a running total, nor a large view of the data, which sampling would copy."""
+    if tensor is None or tensor.ndim == 0 or tensor.numel() == 0:
+        return False
+    return tensor.is_contiguous() or tensor.numel() < 2**16
+
+
 @dataclass(frozen=True)
 class Move:
     """A tensor that changed. Its `owner` is a parameter, or the name of a variable."""
@@ -58,8 +65,8 @@ class Movement:
         """Start from here, at the first batch of a pass."""
         self._variables = set(inventory.variables)
         self._watched = [(p, partial(torch.detach, p)) for p in inventory.parameters.values()]
-        for name, read in inventory.variables.items():
-            if name not in self.temporaries and read().ndim and len(read()):
+        for name, read in () if inventory.optimizers else inventory.variables.items():
+            if name not in self.temporaries and _may_be_weights(as_tensor(read())):
                 self._watched.append((name, read))
         self.reset()
 

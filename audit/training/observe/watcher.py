@@ -121,7 +121,7 @@ class Watcher:
         last = self.log.steps[-1] if self.log.steps else None
         previous = self._passes[-1] if self._passes else None
         by_batch = previous is not None and previous.handed == 1 and not previous.pending
-        if last is not None and last.population is current.population and last.setting:
+        if (current.handed or by_batch) and last is not None and last.by_optimizer:
             self.movement.follow(Inventory())
         elif current.handed == 0 and not (by_batch and len(self.log.steps) % 64 > 1):
             inventory = Inventory(script_frames())
@@ -137,8 +137,8 @@ class Watcher:
         moves, current = self.movement.moves(), self._passes[-1]
         if not moves or self._unsettled or current.exhausted or not current.pending:
             return
-        # Once an optimizer has trained the model, other changes are reloads and swaps.
-        if self._parameter_sets and any(isinstance(move.owner, str) for move in moves):
+        # Where parameters are what is trained, variables that change are sums and metrics.
+        if len(self._serials) and any(isinstance(move.owner, str) for move in moves):
             return
         owners = [m.owner if isinstance(m.owner, str) else self._serial(m.owner) for m in moves]
         sizes = [len(m.after) if isinstance(m.owner, str) else m.owner.numel() for m in moves]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dpaudit.attacks.gradient_plan import Effort, Plan
 from dpaudit.audit.training.observe.log import Step
-from dpaudit.audit.training.probe.orders import Order, Outcome
+from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
 from dpaudit.audit.training.probe.points import effort_of, strangest_unprobed
 from dpaudit.audit.training.verdict.charges import TOLERANCE
 from dpaudit.audit.training.verdict.inquiry import Inquiry
@@ -17,7 +17,8 @@ from dpaudit.audit.training.verdict.steps import BOUND_SHARE
 if TYPE_CHECKING:
     from dpaudit.audit.training.session import Session
 
-_MOST_REHEARSALS, _MOST_DEEP_FITS, _LEAST_PATIENCE = 3, 3, 60
+_MOST_REHEARSALS, _MOST_DEEP_FITS, _MOST_FAILURES = 3, 3, 3
+_LEAST_PATIENCE, _LONGEST_SECOND_RUN = 60, 60
 
 
 class Campaign:
@@ -35,15 +36,23 @@ class Campaign:
         for rank, inquiry in enumerate(largest):
             steps = self._steps[inquiry]
             for step in steps:
-                deep = rank < _MOST_DEEP_FITS and step in (steps[0], steps[-1])
+                if len(inquiry.failures) >= _MOST_FAILURES and not inquiry.outcomes:
+                    break
+                deep = rank < _MOST_DEEP_FITS and (not inquiry.outcomes or step is steps[-1])
                 self._probe(inquiry, step, self._effort_for(inquiry, deep=deep, games=rank == 0))
-            probed = {step.index for step in steps}
             if inquiry.outcomes and rank == 0 and not _suspect(inquiry):
-                strange = strangest_unprobed(inquiry.fit.steps, probed)
-                if strange is not None and self._starts_with_batch(strange):
-                    self._probe(
-                        inquiry, strange, self._effort_for(inquiry, deep=False, games=False)
-                    )
+                self._probe_strangest(inquiry)
+
+    def _probe_strangest(self, inquiry: Inquiry) -> None:
+        """No copy waits before a lone odd step, so reaching it takes a second run."""
+        step = strangest_unprobed(inquiry.fit.steps, {one.index for one in self._steps[inquiry]})
+        if step is None or not self._starts_with_batch(step):
+            return
+        if step.index * statistics.median(self._log.step_seconds) > _LONGEST_SECOND_RUN:
+            reason = "it lies too far into the run, although the size of its update stands out"
+            inquiry.failures.append(Failure(step.index, reason))
+        else:
+            self._probe(inquiry, step, self._effort_for(inquiry, deep=False, games=False))
 
     def _probeable(self, inquiry: Inquiry) -> list[Step]:
         session = self._session
@@ -68,7 +77,8 @@ class Campaign:
             effort = replace(effort, games=0)
         if _suspect(inquiry):
             effort = replace(effort.brief(), most_games=0, proofs=min(effort.proofs, 6))
-        return replace(effort, most_games=0) if len(played) > 1 else effort
+        confirmed = any(_exceeds(inquiry, outcome) for outcome in played)
+        return replace(effort, most_games=0) if confirmed or len(played) > 1 else effort
 
     def _probe(self, inquiry: Inquiry, step: Step, effort: Effort) -> None:
         total = sum(map(len, self._steps.values()))
@@ -83,7 +93,7 @@ class Campaign:
             after_pass=step.after_pass,
             by_optimizer=step.by_optimizer,
             patience=_LEAST_PATIENCE + int(50 * max(self._log.step_seconds, default=0)),
-            fork_each_trial=any(outcome.forked for outcome in inquiry.outcomes),
+            fork_each_trial=sum(outcome.forked for outcome in inquiry.outcomes) > 1,
         )
         if isinstance(result := self._session.probe(order), Outcome):
             inquiry.outcomes.append(result)
@@ -113,9 +123,17 @@ def _suspect(inquiry: Inquiry) -> bool:
     """Whether a fault has been seen, which further probes need only place."""
     for outcome in inquiry.outcomes:
         probe = outcome.probe
-        excess = probe.effect and probe.effect.mu_lower > TOLERANCE * inquiry.expected_bar(
-            outcome.step
-        )
-        if probe.exposure or probe.sharing or (excess and inquiry.declared):
+        uneven = probe.noise_ratio and not (inquiry.sampling and inquiry.sampling.fixed_size)
+        if (
+            probe.exposure
+            or probe.sharing
+            or uneven
+            or (inquiry.declared and _exceeds(inquiry, outcome))
+        ):
             return True
     return False
+
+
+def _exceeds(inquiry: Inquiry, outcome: Outcome) -> bool:
+    effect = outcome.probe.effect
+    return effect is not None and effect.mu_lower > TOLERANCE * inquiry.expected_bar(outcome.step)

@@ -107,6 +107,7 @@ class Forking:
 
     def __init__(self, stage: Stage, file: Path) -> None:
         self._stage, self._file, self._pipe = stage, file, -1
+        self._dying: list[int] = []
 
     def start(self) -> Any:
         """Returns only in the process of a trial, with its batch."""
@@ -147,7 +148,10 @@ class Forking:
                 result: Result | StepFailedError = pickle.load(stream)
             except (EOFError, pickle.UnpicklingError):
                 result = StepFailedError("the loop hung or died on a probing batch")
-        os.waitpid(process, 0)
+        # Tearing a process down takes as long as its trial, and need not be waited for.
+        self._dying.append(process)
+        if len(self._dying) > 1:
+            os.waitpid(self._dying.pop(0), 0)
         if isinstance(result, StepFailedError):
             raise result
         return result

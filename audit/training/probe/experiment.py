@@ -1,4 +1,4 @@
-"""Runs the attacks through whatever carries out single trials, and checks that they can be trusted."""
+"""Runs the attacks through whatever carries out single trials, and checks those trials."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,6 +1,7 @@
 """Puts a script back as it was before a step, and reads what a step changed."""
 
 import ctypes
+import gc
 import math
 import sys
 from collections.abc import Callable, Mapping
@@ -31,7 +32,7 @@ _LARGEST_VARIABLE = 2**21
 class Snapshot:
     """Tensors, containers, attributes and local variables.
 
-    Counters inside `enumerate` or `range` are beyond it, so callers check that a trial repeats.
+    State inside compiled code is mostly beyond it, so callers check that a trial repeats.
     """
 
     def __init__(self, inventory: Inventory, temporaries: set[str]) -> None:
@@ -56,6 +57,7 @@ class Snapshot:
             for frame in inventory.frames
             if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
         }
+        self._counters = _enumerate_counters(inventory.frames)
         self._clip_norms = self._read_clip_norms()
 
     def restore(self) -> None:
@@ -63,6 +65,8 @@ class Snapshot:
             _refill(container, saved)
         for cell, contents in self._cells:
             cell.cell_contents = contents
+        for _, counter, count in self._counters:
+            counter.value = count
         for frame in script_frames():
             if frame in self._locals:
                 _set_locals(frame, self._locals[frame])
@@ -138,6 +142,20 @@ class Snapshot:
     def _read_clip_norms(self) -> list[float]:
         private: list[Any] = list(filter(is_private_optimizer, self._inventory.optimizers))
         return [float(optimizer.max_grad_norm) for optimizer in private]
+
+
+def _enumerate_counters(frames: list[FrameType]) -> list[tuple[object, ctypes.c_ssize_t, int]]:
+    """Loops branch on `enumerate`'s count, which Python offers no way to set back."""
+    if not any("enumerate" in f.f_code.co_names for f in frames if is_users(f.f_code.co_filename)):
+        return []
+    gc.unfreeze()
+    loops = [one for one in gc.get_objects() if type(one) is enumerate]
+    gc.freeze()
+    counters = [
+        (one, ctypes.c_ssize_t.from_address(id(one) + object.__basicsize__)) for one in loops
+    ]
+    # The count is used only where it is found to lie there.
+    return [(one, at, at.value) for one, at in counters if one.__reduce__()[1][1] == at.value]
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:

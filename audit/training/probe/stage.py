@@ -42,6 +42,7 @@ class Stage:
 
     def __init__(self, watcher: Watcher, current: Pass, real_batch: Any, order: Order) -> None:
         self.watcher, self.order, self._population = watcher, order, current.population
+        _die_after(3 * order.patience)
         self.inventory = Inventory(script_frames())
         self._chance = Chance(self.inventory.generators)
         self._patches = ExitStack()
@@ -64,6 +65,7 @@ class Stage:
 
     def make(self, trial: Trial) -> Any:
         """The trial's seed also covers a random `collate_fn`, which then shows as unsteadiness."""
+        _die_after(3 * self.order.patience)
         try:
             if trial.seed is None:
                 with self._chance.set_aside():
@@ -78,8 +80,7 @@ class Stage:
     def begin(self, trial: Trial) -> None:
         self._trial, self._lag = trial, trial.lag
         self._start(0 if trial.lag else trial.seed)
-        if hasattr(signal, "alarm"):
-            signal.alarm(self.order.patience)
+        _die_after(self.order.patience)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._optimizer_steps += 1
@@ -103,8 +104,7 @@ class Stage:
             self._start(0 if self._lag else self._trial.seed)
             self._result.batches = 0
             return None
-        if hasattr(signal, "alarm"):
-            signal.alarm(0)
+        _die_after(3 * self.order.patience)
         update = self._snapshot.changes(self._gradients)
         # Weights that were stepped twice would show two releases as one larger one.
         for name in self._stepped_twice:
@@ -130,3 +130,9 @@ class Stage:
             self.watcher.movement.reset()
         if seed is not None:
             self._chance.reseed(seed)
+
+
+def _die_after(seconds: int) -> None:
+    """A lock that another thread held at the fork would hang the copy for ever."""
+    if hasattr(signal, "alarm"):
+        signal.alarm(seconds)

@@ -94,9 +94,9 @@ def rate_charge(sampling: Sampling, accounted: float, spent: float, claimed: flo
     who = "Some records are" if uneven else "Records are"
     usual = "the average" if uneven and sampling.mean_rate == accounted else "the accounted"
     message = (
-        f"{who} drawn with chance {rate.estimate:.3g} per step (at least {rate.lower:.3g}), against "
-        f"{usual} {accounted:.3g}. This sampler supports no ε below {spent:.3g}, against the "
-        f"claimed {claimed:.3g}."
+        f"{who} drawn with chance {rate.estimate:.3g} per step (at least {rate.lower:.3g}), "
+        f"against {usual} {accounted:.3g}. This sampler supports no ε below {spent:.3g}, "
+        f"against the claimed {claimed:.3g}."
     )
     witness = {
         "summary": f"The row numbers in the batches of {len(sampling.steps):,} steps.",
@@ -124,7 +124,7 @@ def _explain(fit: Fit, promise: Promise) -> tuple[str, str]:
         )
     if len(fit.accountants) > 1:
         return (
-            f"They are split over {len(fit.accountants)} accountants, and the last has {recorded:,}.",
+            f"They are split over {len(fit.accountants)} accountants. The last has {recorded:,}.",
             "Keep one PrivacyEngine for all of training, and restore its accountant on resuming.",
         )
     if recorded < taken and (promise.history or promise.source is not Source.USER):

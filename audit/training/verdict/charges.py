@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpaudit.audit.evidence import Counts, PValue
+from dpaudit.audit.evidence import Counts, PValue, Scores
 from dpaudit.audit.judge import Judge, Premise, Ruling
 from dpaudit.audit.report import Cause
 
@@ -42,6 +42,7 @@ class Docket:
         self._judge, self._budget = Judge(None, confidence=confidence), budget
         self._evidence: list[tuple[Ruling, Counts | PValue, dict[str, Any]]] = []
         self._charges: list[tuple[Ruling, Charge]] = []
+        self._scores: dict[int, Scores] = {}
         self.untested: list[str] = []
         self.notes: list[str] = []
         self.complete = True
@@ -65,6 +66,9 @@ class Docket:
         self._evidence.append((ruling, evidence, terms))
         return ruling
 
+    def illustrate(self, ruling: Ruling, scores: Scores) -> None:
+        self._scores[id(ruling)] = scores
+
     def weigh_bound(self, exceeded: bool, share: float, attack: str) -> Ruling:
         """For a confidence bound made at `level(share)`, or for a certain fact at share 0."""
         return self.weigh(PValue(self.level(share) if exceeded else 1.0), share, attack)
@@ -81,6 +85,8 @@ class Docket:
         rulings = {
             id(own): judge.weigh(evidence, **terms) for own, evidence, terms in self._evidence
         }
+        for key, scores in self._scores.items():
+            judge.illustrate(rulings[key], scores)
         for own, charge in sorted(self._charges, key=lambda one: _GRAVITY.index(one[1].cause)):
             judge.accuse(
                 rulings[id(own)], charge.cause, charge.message, charge.remedy, charge.witness

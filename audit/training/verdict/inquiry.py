@@ -110,7 +110,7 @@ class Inquiry:
         self, mus: list[float], rate: float | None = None
     ) -> list[tuple[float, float, int]]:
         rate = rate or (self.sampling.rate.lower if self.sampling else 0.0)
-        return phases_of([1 / mu for mu in mus], [rate] * len(mus))
+        return phases_of([1 / min(max(mu, 1e-3), 1e3) for mu in mus], [rate] * len(mus))
 
     def _measured_mus(self) -> list[float] | None:
         """A lower bound at each step, taking μ not to dip between two probes."""

@@ -57,9 +57,9 @@ def promise_for(
         return target and Promise(target.epsilon, Source.TARGET)
     mechanism = accountant.mechanism()
     readings = [reading for reading in log.readings if reading.accountant is accountant]
-    if not log.stopped_early and (early := _early_reading(readings, history, log)):
-        if (value := epsilon_of(accountant, early.history, delta)) is not None:
-            return Promise(value, Source.EARLY_READING, early.history, mechanism)
+    early = None if log.stopped_early else _early_reading(readings, history, log)
+    if early and (value := epsilon_of(accountant, early.history, delta)) is not None:
+        return Promise(value, Source.EARLY_READING, early.history, mechanism)
     if (value := epsilon_of(accountant, history, delta)) is None or not math.isfinite(value):
         return None
     if target is not None and not readings and value > 1.01 * target.epsilon:

@@ -46,7 +46,11 @@ def read_sampling(fit: Fit, docket: Docket) -> Sampling | None:
     """None where the records of a step cannot be told."""
     if fit.identities is None or fit.unfed > 0.4:
         return None
-    batches = [fit.records_in(step) for step in fit.steps]
+    try:
+        batches = [fit.records_in(step) for step in fit.steps]
+    except IndexError:
+        # The data set is indexed by keys of its own, and not by position.
+        return None
     steps = [np.concatenate([_NO_ROWS, *own]) for own in batches]
     if not any(map(len, steps)):
         return None

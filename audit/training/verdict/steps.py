@@ -8,7 +8,7 @@ from dpaudit import theory
 from dpaudit.attacks.gradient_effect import Effect
 from dpaudit.attacks.gradient_exposure import Exposure
 from dpaudit.attacks.gradient_step import Array, Kind, cosine
-from dpaudit.audit.evidence import Counts, PValue
+from dpaudit.audit.evidence import Counts, PValue, Scores
 from dpaudit.audit.judge import Premise, Ruling
 from dpaudit.audit.report import Cause
 from dpaudit.audit.training.probe.orders import Outcome
@@ -252,5 +252,6 @@ def _weigh_games(docket: Docket, probes: Sequence[Probed]) -> tuple[Probed, Ruli
         counts = Counts(hits[0], len(sides[0]), hits[1], len(sides[1]))
         attack = f"step {probed.number:,} moves the weights along the canary's gradient"
         ruling = docket.weigh(counts, share, attack, _step_premise(allowed, game.copies))
+        docket.illustrate(ruling, Scores(*sides))
         won = won or ((probed, ruling) if ruling.refuted else None)
     return won

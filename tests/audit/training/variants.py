@@ -15,7 +15,8 @@ VARIANTS = {
         "clipping": "standardised_batch expanded_records",
         "randomness": "reseeded_each_epoch",
         "unprotected-state": "batch_norm extra_head",
-        "sampling": "shuffled original_loader duplicated two_steps_a_batch stored_batches",
+        "sampling": "shuffled original_loader duplicated oversampled two_steps_a_batch "
+        "stored_batches",
         "accounting": "detached_accountant new_engine_each_epoch epsilon_read_early more_epochs "
         "gdp_accountant",
     },

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 warnings.simplefilter("ignore")
 torch.manual_seed(int(os.environ.get("ZOO_SEED", "0")))
 VARIANT = sys.argv[1]
+DEVICE = os.environ.get("ZOO_DEVICE", "cpu")
 RECORDS, FEATURES, CLASSES, BATCH = 400, 48, 4, 40
 
 inputs = torch.randn(RECORDS, FEATURES)
@@ -23,4 +24,5 @@ def on(*variants):
 
 
 def network(*middle):
-    return nn.Sequential(nn.Linear(FEATURES, 64), *middle, nn.ReLU(), nn.Linear(64, CLASSES))
+    layers = nn.Linear(FEATURES, 64), *middle, nn.ReLU(), nn.Linear(64, CLASSES)
+    return nn.Sequential(*layers).to(DEVICE)

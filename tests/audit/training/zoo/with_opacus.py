@@ -3,12 +3,12 @@
 import copy
 
 import torch
-from common import BATCH, CLASSES, data, inputs, labels, network, on
+from common import BATCH, CLASSES, DEVICE, data, inputs, labels, network, on
 from opacus import PrivacyEngine
 from opacus.schedulers import ExponentialGradClip, ExponentialNoise
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import nn
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 EPOCHS, DELTA = 3, 1e-5
 model = network(*[nn.Dropout(0.3)] * on("adam_dropout_frozen_ema"))
@@ -25,6 +25,8 @@ if on("public_pretraining"):
         nn.functional.cross_entropy(model(x), y).backward()
         plain.step()
     data = Subset(data, range(100, 400))
+if on("oversampled"):
+    data = TensorDataset(*(torch.cat([column, column[labels == 0]]) for column in data.tensors))
 if on("duplicated"):
     data = ConcatDataset([data, Subset(data, range(200))])
 
@@ -84,6 +86,7 @@ def scale_noise(factor):
 
 
 def train_on(x, y):
+    x, y = x.to(DEVICE), y.to(DEVICE)
     if on("standardised_batch"):
         x = (x - x.mean(dim=0)) / (x.std(dim=0) + 1e-3)
     if on("expanded_records"):
