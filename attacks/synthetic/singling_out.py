@@ -51,7 +51,7 @@ def singled_out(
 ) -> Iterator[Flags]:
     """For each person of each group, whether a description fits them and nobody beside them.
 
-    It is easier to be alone among few, so every group is cut into crowds of the smallest one's size.
+    It is easier to be alone among few, so each group is cut into crowds as large as the smallest.
     """
     released, crowd = family.keys(synthetic), min(map(len, groups))
     for group in groups:

@@ -37,6 +37,7 @@ class Of(StrEnum):
     LIKE = "the share of rows like the target in {}"
     NEAR = "the share of rows near the target in {}"
     EQUAL = "the share of rows equal to the target in {}"
+    PILED = "the share of rows equal to most other records in {}"
     USUAL = "the share of rows like most other records in {}"
     OUTSIDE = "the share of {} beyond the other records' range"
     MISSING = "the share of {} that is missing"
@@ -179,13 +180,14 @@ class Summary:
         }
         yield from _by_column(for_all, present)
         if (ordered := present & self._ordered).any():
-            yield from _by_column(self._of_numbers(ascending, gaps), ordered)
+            yield from _by_column(self._of_numbers(ascending, all_gaps), ordered)
         yield from self._of_rows(gaps[present])
         yield from self._counted(counts, present)
         if self.relations:
             yield from self._related(values, like, np.flatnonzero(present)[:_MOST_RELATED])
 
-    def _of_numbers(self, ascending: Floats, gaps: Floats) -> dict[Of, Floats]:
+    def _of_numbers(self, ascending: Floats, all_gaps: Floats) -> dict[Of, Floats]:
+        usual, gaps = all_gaps[:2]
         low, high = (end[:, None] for end in self._range)
         margin = _MARGIN * (high - low) + _ROUNDING * self._span
         origin = np.where(np.isnan(self.target), self._usual, self.target)[:, None]
@@ -195,6 +197,7 @@ class Summary:
         return {
             Of.NEAR: (gaps <= _WIDE).mean(axis=1),
             Of.EQUAL: (gaps <= _ROUNDING).mean(axis=1),
+            Of.PILED: (usual <= _ROUNDING).mean(axis=1),
             Of.CLOSEST: gaps.min(axis=1),
             Of.OUTSIDE: ((ascending < low - margin) | (ascending > high + margin)).mean(axis=1),
             Of.MEAN: mean,
@@ -213,7 +216,7 @@ class Summary:
         yield Statistic(Of.ENDS), float(distances[0] - distances[-1])
 
     def _counted(self, seen: Floats, present: Flags) -> Iterator[tuple[Statistic, float]]:
-        """Under Laplace noise on counts, the log likelihood ratio is the count clipped to [0, 1]."""
+        """Under Laplace noise, the log likelihood ratio follows the count clipped to [0, 1]."""
         known = self._known_counts
         extra = (seen * known[:, :1] / (seen[:, :1] + 0.5) - known)[:, 1:, present]
         signs = np.array([1, -1])[: extra.shape[1]]

@@ -1,4 +1,4 @@
-"""Names a leak by how the synthetic tables behave. The judge has already ruled that there is one."""
+"""Names a leak by how the synthetic tables behave. Only the judge says whether there is one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from dpaudit.audit.synthetic.stock import MadeUp
 COPIES = Statistic(Of.COPIES)
 
 _HARDLY_EVER = 0.02
-_CAUTION = 2.0
+_CAUTION = 3.0
 _EDGES = (Of.LEAST, Of.GREATEST, Of.CLOSEST, Of.EQUAL, Of.DISTINCT)
 _RELATIONS = (Of.BOTH, Of.CORRELATION)
 
@@ -30,6 +30,7 @@ def diagnose(readings: Readings, goal: Goal, used: Sequence[Statistic] = ()) -> 
         case.size,
         case.whole_rows,
         case.fixed_seed,
+        case.votes,
         case.values_appear,
         case.no_fresh_noise,
         case.one_column,
@@ -94,11 +95,22 @@ class _Case:
     def whole_rows(self) -> Diagnosis | None:
         if not travels_whole(self.readings):
             return None
-        return Diagnosis(Leak.CELLS if self._scatters(COPIES, 0) else Leak.COPIED_ROWS)
+        # Rows that are copied need no company, and their count carries no noise.
+        company = any(record == self.readings.pair.target for record, _ in self.readings.pair.crowd)
+        return Diagnosis(Leak.CELLS if company or self._scatters(COPIES, 0) else Leak.COPIED_ROWS)
 
     def fixed_seed(self) -> Diagnosis | None:
         if self.readings.is_constant and not self._appearing:
             return Diagnosis(Leak.FIXED_SEED)
+        return None
+
+    def votes(self) -> Diagnosis | None:
+        """Public rows with one private column, as PATE releases."""
+        varying = {s.columns[0] for s in self._single if np.ptp(np.hstack(self.readings[s])) != 0}
+        if len(varying) == 1 < len(self.readings.of(Of.LIKE)) and not varying & {*self._outlying}:
+            others = [s for s in self.readings.of(Of.DISTINCT) if s.columns[0] not in varying]
+            if any(self.readings.mean(statistic)[0] > 1 for statistic in others):
+                return Diagnosis.among(Leak.VOTES, varying)
         return None
 
     def values_appear(self) -> Diagnosis | None:
@@ -119,7 +131,7 @@ class _Case:
         return Diagnosis.among(Leak.UNBOUNDED, appearing) if self._outlying else None
 
     def no_fresh_noise(self) -> Diagnosis | None:
-        """Only where the output is far larger than the input, so that noise on counts would show."""
+        """Only where the output is far larger than the input, so that noise would show."""
         readings = self.readings
         if readings.mean(ROWS)[0] < 4 * readings.summary.others.shape[1]:
             return None
@@ -137,6 +149,7 @@ class _Case:
 
     def one_column(self) -> Diagnosis | None:
         alone = [s for s in self._single if self._merits[s] > self.goal.bar]
+        alone = alone or [s for s in self.used if len(self.used) == len(s.columns) == 1]
         if not alone:
             return None
         if all(statistic.of is Of.MISSING for statistic in alone) or self._missing:
@@ -144,6 +157,8 @@ class _Case:
         numbers = [s for s in alone if self._is_ordered(s.columns[0])]
         if edged := [s.columns[0] for s in numbers if s.of in _EDGES and self._is_rigid(s)]:
             return Diagnosis.among(Leak.RANGE, edged)
+        if piled := [s.columns[0] for s in numbers if self._piles_up(s.columns[0])]:
+            return Diagnosis.among(Leak.RANGE, piled)
         if numbers and self._outlying:
             return Diagnosis.among(Leak.UNBOUNDED, (s.columns[0] for s in numbers))
         return Diagnosis.among(Leak.TOO_LITTLE_NOISE, (s.columns[0] for s in alone))
@@ -207,6 +222,13 @@ class _Case:
         """Whether a statistic keeps to one value on each side, as an edge does, and they differ."""
         low, high = np.nanquantile(np.array(self.readings[statistic]), [0.3, 0.7], axis=1)
         return bool((high - low).max() < 0.1 * abs(low[0] - low[1]))
+
+    def _piles_up(self, at: int) -> bool:
+        """Whether continuous values pile up on a real one, as they do in bins cut at quantiles."""
+        piled, distinct = (
+            self.readings.mean(Statistic(of, (at,))) for of in (Of.PILED, Of.DISTINCT)
+        )
+        return max(piled) > 0.2 and max(distinct) > 0.1 * self.readings.mean(ROWS)[0] > 2
 
     def _scatters(self, share: Statistic, side: int) -> bool:
         """Whether a share varies between fits by more than the sampling of rows explains."""

@@ -25,10 +25,11 @@ from dpaudit.audit.synthetic.domain import Declaration, read_domain
 from dpaudit.audit.synthetic.frames import checked_column, checked_table, listing
 from dpaudit.audit.synthetic.leaks import Leak
 from dpaudit.audit.synthetic.neighbours import Fit, Neighbours
-from dpaudit.audit.synthetic.probing import Prober, Proof, fits_to_refute
+from dpaudit.audit.synthetic.probing import Prober, Proof
 from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.section import Section
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
+from dpaudit.audit.synthetic.signs import fits_to_refute
 from dpaudit.audit.synthetic.stock import MadeUp, Stock
 from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
@@ -39,6 +40,7 @@ _FITS_WORTH_WAITING_FOR = 1000
 _MOST_FITS = 60_000
 _QUICK_FIT_SECONDS = 0.02
 _ROWS_WORTH_REPEATING = 1000
+_TRIES = 4
 _SEARCHING = 0.9
 _DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
 _PLACE = re.compile(r"output\[<(.*?)>\]", re.DOTALL)
@@ -69,7 +71,7 @@ def audit_synthetic(
         table: The real rows. They are a starting point: any two neighbours count.
         domain: The values that the claim covers: for each column a list, or `(low, high)`. With
             "observed", just those in `table`. Other columns may hold any finite value.
-        holdout: Real rows outside `table`, for utility. By default a quarter is held out of one fit.
+        holdout: Real rows outside `table`, for utility. By default one fit leaves some out.
         label: The column that models predict to measure utility.
         arguments: Further keyword arguments of `generate`.
         missing_values: Try them even in columns that have none.
@@ -83,7 +85,7 @@ def audit_synthetic(
     progress("fitting your table", 0, None)
     with preserved_random_state():
         usefulness = trials.utility(trials.on_own_table(), holdout, label)
-        fewest = trials.fewest_rows()
+        fewest = trials.fewest_rows(_TRIES if runs is None or runs > 100 else 1)
     quick = runs is None and trials.seconds < _QUICK_FIT_SECONDS
     most = len(table) if quick else max(fewest, min(len(table), _ROWS_WORTH_REPEATING))
     targets = Targets(stock, claim.neighbours == "replace", fewest, most)
@@ -92,14 +94,14 @@ def audit_synthetic(
         fit,
         stock,
         judge,
-        own_data=replace(small, table=trials.small_table(fewest)),
+        own_data=replace(small, table=trials.small_table(fewest), tries=_TRIES),
         runs=runs,
         workers=workers,
         scheduler=scheduler,
         progress=progress,
     ) as session:
         _set_budget(session, trials.count)
-        section = _attack(session, targets, trials.seconds) + usefulness
+        section = _attack(session, claim, targets, trials.seconds) + usefulness
     report = judge.report(
         "synthetic",
         runs=session.spent,
@@ -133,7 +135,7 @@ def checked_input(
         )
     if claim.unit is not None:
         raise InputError(
-            "This audit changes one record. For all rows of a person, use `dpaudit mechanism --unit`."
+            "This audit changes one record. For a whole person, use `dpaudit mechanism --unit`."
         )
     check_runs(runs)
     table = checked_table(table, "real")
@@ -160,16 +162,16 @@ def _set_budget(session: Session, spent: int) -> None:
         session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline)
 
 
-def _attack(session: Session, targets: Targets, own_seconds: float) -> Section:
+def _attack(session: Session, claim: Claim, targets: Targets, own_seconds: float) -> Section:
     """Probe for gross leaks, search for subtle ones if there are none, and measure sensitivity."""
-    prober = Prober(session, targets)
+    prober = Prober(session, claim, targets)
     prober.run()
     proofs = prober.proofs or list(_search(session, targets, prober.leads))
     refuting = [proof for proof in proofs if proof.ruling.refuted]
     gravest = {proof.diagnosis.leak: proof for proof in reversed(refuting)}
     for leak in filter(gravest.__contains__, Leak):
         _accuse(session.judge, gravest[leak])
-    pairs = {"worst case": proof.readings for proof in (refuting or proofs)[:1]}
+    pairs = {"worst case": (refuting or proofs)[0].readings} if proofs else {}
     fits = min(
         _OWN_TABLE_FITS, session.left(session.part(0.5 if not refuting else 0.1), own_seconds)
     )
@@ -214,7 +216,7 @@ def _accuse(judge: Judge, proof: Proof) -> None:
 
 def _untested(stock: Stock, fewest: int) -> Iterator[str]:
     yield "The fitted model, if you release it too. Only the synthetic rows were attacked."
-    yield "What was read from the data before the call: a schema, a tuned setting, a column's dtype."
+    yield "What was read from the data before the call: a schema, a setting, a column's dtype."
     yield "The empty table." if fewest <= 8 else f"Tables of under {fewest:,} rows, where it fails."
     if declared := [shelf.column.name for shelf in stock.shelves if shelf.declared]:
         yield f"Values outside the declared domain of {listing(declared)}."

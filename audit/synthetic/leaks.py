@@ -19,6 +19,7 @@ class Leak(StrEnum):
     FIXED_SEED = "fixed-seed"
     STALE_NOISE = "stale-noise"
     UNNOISED_COLUMN = "unnoised-column"
+    VOTES = "votes"
     STRUCTURE = "structure"
     CORRELATION = "correlation"
     UNBOUNDED = "unbounded"
@@ -36,12 +37,12 @@ _FRESH = "Draw fresh noise at each fit, from a generator that the operating syst
 _WORDS = {
     Leak.COPIED_ROWS: (
         Cause.UNPROTECTED_STATE,
-        "Real rows are copied: the target comes out whole, or lightly changed, only when it went in.",
+        "Real rows are copied: the target comes out whole or lightly changed, only if it went in.",
         "Make every synthetic row from noisy statistics. Never resample or jitter real rows.",
     ),
     Leak.CATEGORIES: (
         Cause.DOMAIN,
-        "The categories of {} are read from the data: one appears only if enough records have it.",
+        "The categories of {} are read from the data: one appears only if records have it.",
         "List the categories in advance and add noise to every count, the empty ones too. Or keep "
         "only those whose noisy count passes a threshold set by δ.",
     ),
@@ -52,7 +53,7 @@ _WORDS = {
     ),
     Leak.CELLS: (
         Cause.DOMAIN,
-        "A combination of values in {} appears only if a record has it, so the domain is read from "
+        "A combination of values in {} appears only if records have it, so the domain is read from "
         "the data: only cells that are not empty get noise.",
         "Add noise to every cell of a public domain, or keep only the cells whose noisy count "
         "passes a threshold set by δ.",
@@ -78,6 +79,12 @@ _WORDS = {
         Cause.NOISE,
         "The shares in {} follow the real ones as closely as sampling allows, so they get no noise.",
         "Give every column a part of the budget, and sample it from noisy counts.",
+    ),
+    Leak.VOTES: (
+        Cause.SENSITIVITY,
+        "The rows are the same at every fit but for {}, and there one record sways more than the "
+        "noise hides, as when teachers share rows.",
+        "Give each record to one teacher only, and count every label in the budget.",
     ),
     Leak.STRUCTURE: (
         Cause.NOISE,
@@ -129,8 +136,8 @@ _WORDS = {
     Leak.SIZE: (
         Cause.NOISE,
         "The number of synthetic rows gives away the number of real ones.",
-        "This witness rests on the size of the table alone. If that is public, --neighbours replace "
-        "may be what you mean. Otherwise return a fixed or a noisy number of rows.",
+        "This witness rests on the size of the table alone. If that is public, "
+        "--neighbours replace may be what you mean. Otherwise return a fixed or a noisy number of rows.",
     ),
     Leak.FILTERED_SIZE: (
         Cause.NOISE,

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ class Side:
 
     table: pd.DataFrame
     summary: Summary
+    tries: int = 1
+    """More than one only for rehearsals, which a generator that fails at random must pass."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Side":
         """`Fit` copies the table, and nothing else here can change."""
@@ -40,9 +43,18 @@ class Fit:
 
     def output(self, table: pd.DataFrame, rng: np.random.Generator) -> Any:
         """What the generator returns for a copy of `table`, which it is free to change."""
-        return self.generate(table.copy(), **({"rng": rng} if self.takes_rng else {}))
+        try:
+            return self.generate(table.copy(), **({"rng": rng} if self.takes_rng else {}))
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":
+                raise
+            # A panic in a Rust library would pass through every `except Exception`.
+            raise RuntimeError(f"PanicException: {error}") from error
 
     def __call__(self, side: Side, rng: np.random.Generator) -> dict[Statistic, float] | Special:
+        for _ in range(side.tries - 1):
+            with suppress(Exception):
+                return self(replace(side, tries=1), rng)
         output = self.output(side.table, rng)
         synthetic = as_table(output, tuple(side.table.columns))
         if synthetic is None:
@@ -82,11 +94,11 @@ class Neighbours:
     def witness(self, stock: Stock) -> dict[str, Any]:
         """The recipe as data. It names the user's rows by number, counted from 1."""
         count, rows = len(self._others(stock)), self._real_rows(stock)
-        change = "with and without" if self.rival is None else "one more, which is or is not"
+        others = f"{count:,} {'real' if len(rows) else 'made-up'} record{'s' * (count != 1)}"
+        change = "alone" if self.rival is None else "with an ordinary record in its place"
         few = len(rows) <= _ROWS_LISTED
         return {
-            "summary": f"{count:,} {'real' if len(rows) else 'made-up'} "
-            f"record{'s' * (count != 1)} {'' if self.rival is None else 'and '}{change} {self.idea}",
+            "summary": f"{others} with {self.idea}, against the same {change}",
             "target": stock.describe(self.target),
             "replaces": self.rival and stock.describe(self.rival),
             "others": [{"record": stock.describe(r), "copies": n} for r, n in self.crowd],

@@ -16,7 +16,9 @@ Record = tuple[int, ...]
 """For each column, a place on its shelf."""
 
 # Far enough to leave any range read from the data, and nowhere near overflow.
-_SPANS_ABOVE, _SPANS_BELOW = 10, 3
+_SPANS_ABOVE, _SPANS_BELOW = 1000, 3
+# A generator may keep a count for every whole number up to the largest.
+_LARGEST_STEP = 1e7
 _DAY = 86_400
 _MOST_DAYS = 7_300
 _NEW_CATEGORY = "unseen category"
@@ -179,7 +181,8 @@ def _invented(column: Column, real: pd.Series, seen: Floats) -> dict[MadeUp, pd.
         (MadeUp.HIGH, np.nanmax(seen), _SPANS_ABOVE),
         (MadeUp.LOW, np.nanmin(seen), -_SPANS_BELOW),
     ):
-        step = spans * (np.nanmax(seen) - np.nanmin(seen) or max(abs(end), 1))
+        span = np.nanmax(seen) - np.nanmin(seen) or max(abs(end), 1)
+        step = min(spans * span, max(_LARGEST_STEP, 10 * span))
         with suppress(OverflowError, ValueError), np.errstate(all="ignore"):
             value = typed([_moved(column, real, end, step)], real, column)
             if (column.read(value)[0] - end) * step > 0:

@@ -7,6 +7,7 @@ Attacks on typical rows of a large table are very loose (Annamalai, Ganev and De
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -59,9 +60,13 @@ class Targets:
         """Copies of one record, and a target that differs from it in every column."""
         return self._among_copies("a record that differs in every column", self._other, copies)
 
+    def alone(self, target: Record) -> Neighbours:
+        """The target beside a single other record."""
+        return self._among_copies("a record that differs in every column", target, 1)
+
     def dose(self, target: Record, copies: int) -> Neighbours:
         """A table that holds `copies` of the target already, for rules such as "at least five"."""
-        crowd = (self._usual, max(_MEDIUM, self.fewest)), (target, copies)
+        crowd = (self._usual, max(_LARGE // 2, self.fewest)), (target, copies)
         idea = f"a record whose values {copies:,} others have"
         return Neighbours(idea, target, self._rival(self._usual), crowd[: 1 + bool(copies)])
 
@@ -73,7 +78,8 @@ class Targets:
 
     def probes(self) -> list[Neighbours]:
         """The pairs on which a gross leak shows within a few fits, the likeliest first."""
-        pairs = [self.odd_one(), *self._made_up(), self.own(rows=SMALL)]
+        pairs = [self.odd_one(), self.alone(self._other), *self._made_up(), self.own(rows=SMALL)]
+        pairs += [*self._crossings(1, 1), *islice(self._balanced(), 1)]
         if self.stranger and self.most > SMALL:
             pairs.append(self._among_real("a record of made-up values", self.stranger, self.most))
         return pairs
@@ -88,7 +94,7 @@ class Targets:
             self.own(rows=SMALL),
             self.own(rows=self.most),
             *self._crossings(SMALL, 3),
-            self.odd_one(1),
+            self.alone(self._other),
             self._among_copies("a common record among rare ones", self._usual, SMALL, self._other),
             self._among_real("a record of high values", self._other, SMALL),
             self.odd_one(_LARGE),

@@ -1,4 +1,4 @@
-"""The few fits that come before the attack: on the user's table, for utility, and on tiny tables."""
+"""The few fits before the attack: on the user's table, for utility, and on tiny tables."""
 
 import time
 from collections.abc import Hashable
@@ -36,9 +36,9 @@ class TrialFits:
 
     def on_own_table(self) -> pd.DataFrame:
         """The synthetic table. A generator that cannot make one is the user's to fix."""
-        subject = Subject(self.fit.generate, None, takes_rng=self.fit.takes_rng)
+        subject = Subject(self.fit.output, None, takes_rng=True)
         started = time.perf_counter()
-        output, tries = rehearse(subject, self.table, self.seed)
+        output, tries = rehearse(subject, self.table, self.seed, size=1)
         self.count, self.seconds = self.count + tries, (time.perf_counter() - started) / tries
         synthetic = as_table(output, tuple(self.table.columns))
         if synthetic is None:
@@ -72,11 +72,11 @@ class TrialFits:
             return _no_utility(f"the tables cannot be compared. {str(error).rstrip('.')}")
         return utility(tables, label, rng) + Section(notes=(*notes, *tables.warnings))
 
-    def fewest_rows(self) -> int:
+    def fewest_rows(self, tries: int) -> int:
         """The size of a small table on which the generator works."""
         rows = SMALL
         while rows < len(self.table):
-            if self._attempt(self.small_table(rows)) is not None:
+            if any(self._attempt(self.small_table(rows)) is not None for _ in range(tries)):
                 return rows
             rows *= _GROWTH
         return len(self.table)

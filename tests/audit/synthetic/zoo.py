@@ -1,0 +1,226 @@
+"""Small generators that claim ε = 1, some rightly. Each works on the columns that it is given."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+CATEGORIES = {"colour": ["red", "green", "blue"], "kind": ["cat", "dog"], "side": ["left", "right"]}
+RANGES = {"age": (0, 100), "weight": (0, 200)}
+ROWS = 300
+BINS = 5
+
+
+def people(*names, rows=200, seed=0):
+    rng = np.random.default_rng(seed)
+    age = rng.integers(18, 80, rows)
+    table = {
+        "colour": rng.choice(CATEGORIES["colour"], rows, p=[0.6, 0.3, 0.1]),
+        "kind": rng.choice(CATEGORIES["kind"], rows, p=[0.7, 0.3]),
+        "side": rng.choice(CATEGORIES["side"], rows, p=[0.6, 0.4]),
+        "age": age,
+        "weight": np.round(50 + age / 2 + rng.normal(0, 8, rows), 3),
+    }
+    return pd.DataFrame({name: table[name] for name in names})
+
+
+def _cells(column):
+    if column.name in CATEGORIES:
+        codes = {value: code for code, value in enumerate(CATEGORIES[column.name])}
+        return np.array([codes.get(value, -1) for value in column.tolist()], dtype=int)
+    low, high = RANGES[column.name]
+    return np.clip((column.to_numpy() - low) * BINS // (high - low), 0, BINS - 1).astype(int)
+
+
+def _size(name):
+    return len(CATEGORIES[name]) if name in CATEGORIES else BINS
+
+
+def _counts(column):
+    return np.bincount(_cells(column) + 1, minlength=_size(column.name) + 1)[1:]
+
+
+def _values(name, cells, rng):
+    if name in CATEGORIES:
+        return np.array(CATEGORIES[name])[cells]
+    low, high = RANGES[name]
+    return low + (cells + rng.random(len(cells))) * (high - low) / BINS
+
+
+def _draw(weights, rng, rows=ROWS):
+    ends = np.cumsum(np.maximum(weights, 1e-9))
+    return np.searchsorted(ends, rng.random(rows) * ends[-1])
+
+
+def _noisy(counts, scale, rng):
+    return counts + rng.laplace(scale=scale, size=np.shape(counts))
+
+
+def _columns(table, rng, scale, rows=ROWS, noise=None):
+    return {
+        name: _values(name, _draw(_noisy(_counts(column), scale, noise or rng), rng, rows), rng)
+        for name, column in table.items()
+    }
+
+
+def _joint(table):
+    cells = np.array([_cells(column) for _, column in table.items()])
+    counts = np.zeros([_size(name) for name in table])
+    np.add.at(counts, tuple(cells[:, (cells >= 0).all(axis=0)]), 1)
+    return counts
+
+
+def _from_joint(table, weights, rng):
+    cells = np.unravel_index(_draw(weights.ravel(), rng), weights.shape)
+    return {name: _values(name, at, rng) for name, at in zip(table, cells, strict=True)}
+
+
+# Correct.
+
+
+def marginals(table, rng, epsilon=1.0):
+    """Ignores unknown categories and clips numbers."""
+    return pd.DataFrame(_columns(table, rng, table.shape[1] / epsilon))
+
+
+def buckets_and_mutates(table, rng):
+    for name in set(table) & set(CATEGORIES):
+        table.loc[~table[name].isin(CATEGORIES[name]), name] = CATEGORIES[name][0]
+    synthetic = marginals(table, rng)
+    table.drop(index=table.index[:1], inplace=True)
+    return synthetic
+
+
+def refuses_unknown_values(table, rng):
+    for name in table:
+        if not set(table[name].tolist()) <= set(CATEGORIES[name]):
+            raise ValueError(f"unexpected value in {name}")
+    return marginals(table, rng)
+
+
+def same_size(table, rng):
+    """Correct for replacing a record. Its index is the real table's."""
+    return pd.DataFrame(_columns(table, rng, 2 * table.shape[1], len(table)), index=table.index)
+
+
+def noisy_size(table, rng):
+    rows = max(0, round(len(table) + rng.laplace(scale=2)))
+    return pd.DataFrame(_columns(table, rng, 2 * table.shape[1], rows))
+
+
+def stable_histogram(table, rng, threshold=15.0, scale=1.0):
+    """(1, 1e-6)-DP with no public domain: a row is kept if its noisy count passes a threshold."""
+    rows = list(zip(*(column.tolist() for _, column in table.items()), strict=True))
+    seen = sorted(set(rows))
+    counts = _noisy(np.array([rows.count(row) for row in seen]), scale, rng)
+    kept = np.flatnonzero(counts > threshold)
+    chosen = kept[_draw(counts[kept], rng, 100)] if len(kept) else []
+    return pd.DataFrame([seen[at] for at in chosen], columns=table.columns)
+
+
+def fixed_seed_for_sampling(table, rng):
+    """Only the noise has to be secret."""
+    return pd.DataFrame(_columns(table, np.random.default_rng(0), table.shape[1], noise=rng))
+
+
+def ignores_the_data(table):
+    return pd.DataFrame({"other": [1, 2, 3]})
+
+
+# Broken.
+
+
+def categories_from_data(table, rng):
+    columns = {}
+    for name, column in table.items():
+        values, counts = np.unique(column.tolist(), return_counts=True)
+        columns[name] = values[_draw(_noisy(counts, table.shape[1], rng), rng)]
+    return pd.DataFrame(columns)
+
+
+def range_from_data(table, rng):
+    counts, edges = np.histogram(table["age"], BINS)
+    cells = _draw(_noisy(counts, 2, rng), rng)
+    ages = rng.uniform(edges[cells], edges[cells + 1])
+    return pd.DataFrame(_columns(table.drop(columns="age"), rng, 2) | {"age": ages})
+
+
+def bins_from_data(table, rng):
+    """The ends are public, but the inner edges are quantiles."""
+    ages = np.clip(table["age"].to_numpy(), 0, 100)
+    edges = np.concatenate([[0], np.quantile(ages, [0.25, 0.5, 0.75]), [100]])
+    counts = np.bincount(np.searchsorted(edges[1:-1], ages), minlength=4)
+    cells = _draw(_noisy(counts, 1, rng), rng)
+    return pd.DataFrame({"age": rng.uniform(edges[cells], edges[cells + 1])})
+
+
+def resamples(table, rng):
+    return table.iloc[rng.integers(len(table), size=ROWS)]
+
+
+def jitters(table, rng):
+    return table.assign(age=table["age"] + rng.normal(0, 0.5, len(table)))
+
+
+def copies_a_few(table, rng):
+    return pd.concat([marginals(table, rng), table.iloc[rng.integers(len(table), size=3)]])
+
+
+def copies_rarely(table, rng):
+    """Each real row slips through once in 25 fits."""
+    synthetic, leaked = marginals(table, rng), table[rng.random(len(table)) < 0.04]
+    return pd.concat([synthetic[len(leaked) :], leaked]) if len(leaked) else synthetic
+
+
+def fixed_seed(table):
+    return marginals(table, np.random.default_rng(7))
+
+
+def fixed_seed_for_noise(table, rng):
+    return pd.DataFrame(_columns(table, rng, table.shape[1], noise=np.random.default_rng(4)))
+
+
+def whole_budget_per_column(table, rng):
+    return marginals(table, rng, epsilon=table.shape[1])
+
+
+def one_column_without_noise(table, rng):
+    kinds = _values("kind", _draw(_counts(table["kind"]), rng), rng)
+    return pd.DataFrame(_columns(table, rng, table.shape[1]) | {"kind": kinds})
+
+
+def correlation_without_noise(table, rng):
+    columns = _columns(table, rng, 2)
+    with np.errstate(all="ignore"):
+        rho = np.clip(np.nan_to_num(np.corrcoef(table["age"], table["weight"])[0, 1]), -1, 1)
+    normal = rng.normal(size=(2, ROWS))
+    normal[1] = rho * normal[0] + np.sqrt(1 - rho**2) * normal[1]
+    ranks = normal.argsort(axis=1).argsort(axis=1)
+    return pd.DataFrame({n: np.sort(columns[n])[r] for n, r in zip(table, ranks, strict=True)})
+
+
+def noise_on_filled_cells(table, rng):
+    counts = _joint(table)
+    return pd.DataFrame(_from_joint(table, _noisy(counts, 1, rng) * (counts > 0), rng))
+
+
+def structure_without_noise(table, rng):
+    """Keeps the pair of columns that agree most often, and leaves the third on its own."""
+    cells = {name: np.minimum(_cells(column), 1) for name, column in table.items()}
+    names = list(table)
+    pairs = [[a, b] for at, a in enumerate(names) for b in names[at + 1 :]]
+    pair = max(pairs, key=lambda both: np.sum(cells[both[0]] == cells[both[1]]))
+    joint = _from_joint(table[pair], _noisy(_joint(table[pair]), 2, rng), rng)
+    return pd.DataFrame(joint | _columns(table.drop(columns=pair), rng, 2))[names]
+
+
+def unclipped_mean(table, rng):
+    mean = (table["age"].sum() + rng.laplace(scale=200)) / max(len(table) + rng.laplace(0, 2), 1)
+    return pd.DataFrame({"age": rng.normal(mean, 15, ROWS)})
+
+
+def one_hot_from_data(table, rng):
+    return pd.DataFrame({value: rng.random(20) < 0.5 for value in set(table["colour"])})
+
+
+threshold_without_noise = partial(stable_histogram, threshold=20.5, scale=1e-6)
