@@ -11,7 +11,7 @@ from dpaudit.attacks.features import Feature, Floats, Kind, Sample, features_of,
 from dpaudit.attacks.views import Column, Sides, View, fit_views
 
 _MOST_COLUMNS = 8
-_KEPT_RULERS = 4
+_KEPT_RULERS, _KEPT_RUNS = 4, 20_000
 _STORED_VALUES = 1 << 20
 _RANKING_VALUES = 1 << 19
 _FEWEST_TO_FIT = 8
@@ -85,20 +85,21 @@ def exact_shifts(paired: Sides) -> dict[Feature, float]:
 class Distinguisher:
     """What is known of one pair of neighbours.
 
-    It stores outputs and learns from them until its memory is `full`. From then on its rulers stay
+    It stores outputs and learns from them until it has no more room. From then on its rulers stay
     fixed, and it needs only their tallies.
     """
 
     def __init__(self, shifts: dict[Feature, float] | None = None) -> None:
         self.shifts = shifts or {}
         self.sides: Sides = Sample(0, {}), Sample(0, {})
+        self.frozen = False
         self.rulers: list[Ruler] = []
         self.tallies: list[Tally] = []
 
     def room(self, features: int) -> int:
         """How many more runs a side can store, with outputs of about this many features."""
-        most = min(_STORED_VALUES // 4, _STORED_VALUES // max(features, 1))
-        return max(0, max(most, 1024) - self.sides[0].runs)
+        most = max(_STORED_VALUES // max(features, 8), 1024)
+        return 0 if self.frozen else max(0, most - self.sides[0].runs)
 
     def learn(self, batches: Iterable[Sides]) -> None:
         """Store these outputs, and fit every view again."""
@@ -117,8 +118,10 @@ class Distinguisher:
         if not self.rulers:
             self._add(Column(Feature((), Kind.NUMBER)), self.sides)
 
-    def narrow(self, merit: Merit) -> None:
-        """Keep only the most promising rulers, since each costs time on every further run."""
+    def freeze(self, merit: Merit) -> None:
+        """Keep only the most promising rulers, and enough outputs for a diagnosis."""
+        first, second = (side.take(np.arange(min(side.runs, _KEPT_RUNS))) for side in self.sides)
+        self.sides, self.frozen = (first, second), True
         merits = [choice.merit for choice in self._choices(merit, 1.5)]
         kept = sorted(np.argsort(-np.array(merits), kind="stable")[:_KEPT_RULERS])
         self.rulers = [self.rulers[i] for i in kept]

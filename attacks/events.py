@@ -64,12 +64,25 @@ def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Speci
     atoms = atoms[np.diff(atoms, prepend=-np.inf) > 2 * step]
     cuts = [atoms - step, atoms + step]
     if not is_label:
-        units = 10.0 ** np.floor(np.log10(np.diff(atoms) / 2))
-        middles = np.round((atoms[1:] + atoms[:-1]) / 2 / units) * units
-        plain = np.concatenate([middles, *(_round_quantiles(values) for values in sides)]) + step
+        plain = np.concatenate([_between(atoms), *_apart(sides), *map(_round_quantiles, sides)])
+        plain += step
         cuts.append(plain[np.abs(plain[:, None] - atoms).min(axis=1, initial=np.inf) > 2 * step])
     known = {code: labels[code] for code in atoms.tolist() if is_label and code in labels}
     return Ruler(view, np.unique(np.concatenate(cuts)), atoms, step, known)
+
+
+def _between(ordered: Floats) -> Floats:
+    """A round number near the middle of each gap."""
+    units = 10.0 ** np.floor(np.log10(np.diff(ordered) / 2))
+    return np.asarray(np.round((ordered[1:] + ordered[:-1]) / 2 / units) * units)
+
+
+def _apart(sides: list[Floats]) -> list[Floats]:
+    """A cut between the sides, if they do not overlap."""
+    if len(sides) < 2:
+        return []
+    low, high = sorted(sides, key=lambda values: values[0])
+    return [_between(np.array([low[-1], high[0]]))] if low[-1] < high[0] else []
 
 
 def _atoms(ordered: Floats, step: float) -> Floats:
@@ -181,10 +194,11 @@ def best_event(ruler: Ruler, tallies: Tally, merit: Merit, caution: float) -> Ch
     lower, upper = _wilson(hits, runs, errors)
     rates = hits / runs
     merits = np.where(rates > rates[::-1], merit(lower, upper[::-1]), -np.inf)
-    # Of events that hold the same outputs, one with round ends reads best.
-    near = np.abs(ruler.cuts[:, None] - ruler.atoms).min(axis=1, initial=np.inf) < 1.5 * ruler.step
-    awkward = np.concatenate([[0], near, [0, 0]])
-    merits -= 1e-9 * np.tile((awkward[start] + awkward[stop]) * (stop - start > 1), 2)
+    # Of events that hold the same outputs, one whose ends are clear of them holds up best.
+    gaps = np.diff(ruler.cuts, prepend=-np.inf, append=np.inf)
+    room = np.minimum(gaps[:-1], gaps[1:]) / ruler.step
+    tight = np.concatenate([[0], 1 / np.log(3 + np.minimum(room, 1e30)), [0, 0]])
+    merits -= 1e-9 * np.tile((tight[start] + tight[stop]) * (stop - start > 1), 2)
     side, at = map(int, np.unravel_index(np.argmax(merits), merits.shape))
     span = at % len(start)
     event = Event(ruler, int(start[span]), int(stop[span]), at < len(start), side)

@@ -4,25 +4,22 @@ A whole batch is taken apart at once, level by level, since a Python call for ea
 more than a fast target does. What is read from one output never depends on the others.
 """
 
-import dataclasses
 import datetime
 import decimal
 import enum
-import logging
 import numbers
-import random
 import re
 import types
-import uuid
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpaudit.attacks.features import MOST_FEATURES, Feature, Key, Kind, Path, Sample, Special
+from dpaudit.attacks.objects import CONVERSIONS, MACHINERY, attributes, seconds
 
 Rows = NDArray[np.intp]
 
@@ -30,22 +27,6 @@ _DEEPEST = 12
 _MOST_ITEMS = 1024
 _MOST_LABELS = 512
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?(?!\w)")
-_MACHINERY = (
-    np.random.Generator,
-    np.random.RandomState,
-    np.random.BitGenerator,
-    np.random.SeedSequence,
-    random.Random,
-    logging.Logger,
-    uuid.UUID,
-    type,
-    types.ModuleType,
-    types.FunctionType,
-    types.BuiltinFunctionType,
-    types.MethodType,
-)
-# A model's running time and its count of iterations belong to the timing attack.
-_BOOKKEEPING = re.compile(r"accountant|random_state|(fit|score)_times?_?$|^n_iter_$")
 
 
 def flatten(outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
@@ -106,7 +87,7 @@ class _Reader:
             (Mapping, self.mappings),
             (Set, self.sets),
             (Sequence, self.sequences),
-            (_MACHINERY, self.nothing),
+            (MACHINERY, self.nothing),
         ):
             if issubclass(kind, kinds):
                 return reader
@@ -132,7 +113,7 @@ class _Reader:
         self.put(path, Kind.FLAG, rows, values)
 
     def times(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
-        self.numbers(path, [_seconds(value) for value in values], rows)
+        self.numbers(path, [seconds(value) for value in values], rows)
 
     def numbers(self, path: Path, values: Any, rows: Rows) -> None:
         try:
@@ -194,7 +175,7 @@ class _Reader:
         if flat.shape[1] > 2:
             whole = items if flat.shape[1] <= _MOST_ITEMS else flat.T
             for kind, summary in (
-                (Kind.TOTAL, whole.sum(axis=0, dtype=np.float64)),
+                (Kind.TOTAL, _total(whole)),
                 (Kind.LEAST, whole.min(axis=0)),
                 (Kind.GREATEST, whole.max(axis=0)),
             ):
@@ -260,7 +241,7 @@ class _Reader:
 
     def objects(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         first = values[0]
-        for applies, convert in _CONVERSIONS:
+        for applies, convert in CONVERSIONS:
             if applies(first):
                 self.read(path, [convert(value) for value in values], rows)
                 return
@@ -270,7 +251,7 @@ class _Reader:
             if not seen:
                 entered = set(map(id, group))
                 self.within |= entered
-                self._fields(path, [_attributes(value) for value in group], where)
+                self._fields(path, [attributes(value) for value in group], where)
                 self.within -= entered
 
 
@@ -284,6 +265,14 @@ def _grouped(
     for place, found in enumerate(keys):
         places[found].append(place)
     return [(found, [values[i] for i in at], rows[at]) for found, at in places.items()]
+
+
+def _total(items: NDArray[Any]) -> NDArray[np.float64]:
+    """The sum of each column, in single precision where its terms are, so that it is seen to be."""
+    total = items.sum(axis=0, dtype=np.float64)
+    with np.errstate(over="ignore"):
+        single = (items[:8].astype(np.float32) == items[:8]).all(axis=0)
+        return np.where(single, total.astype(np.float32), total)
 
 
 def _is_numeric(array: NDArray[Any]) -> bool:
@@ -303,56 +292,3 @@ def _plain_key(key: Any) -> Any:
         # Keys that differ by rounding alone are one key.
         return float(f"{key:.11g}") if key == key else "NaN"
     return key if isinstance(key, int) else str(key)
-
-
-def _seconds(value: Any) -> float:
-    if isinstance(value, datetime.datetime):
-        value = value.replace(tzinfo=None)
-    if value != value:
-        return np.nan
-    if isinstance(value, datetime.timedelta | np.timedelta64):
-        return float(np.timedelta64(value) / np.timedelta64(1, "s"))
-    return float((np.datetime64(value, "us") - np.datetime64(0, "us")) / np.timedelta64(1, "s"))
-
-
-def _from_pandas(value: Any) -> Any:
-    if hasattr(value, "columns"):
-        return {name: _from_pandas(column) for name, column in value.items()}
-    if not hasattr(value, "to_numpy"):
-        return str(value)
-    index = getattr(value, "index", None)
-    if index is None or type(index).__name__ == "RangeIndex" or not index.is_unique:
-        return value.to_numpy()
-    return dict(zip(index.tolist(), value.tolist(), strict=True))
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """What an object publishes. A model also carries its private arrays wherever it is saved."""
-    names: Iterable[str]
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-    elif hasattr(value, "__dict__"):
-        names = list(vars(value))
-    elif hasattr(value, "__slots__"):
-        names = value.__slots__
-    else:
-        state = value.__getstate__()
-        return state if isinstance(state, dict) else {}
-    found = {name: getattr(value, name, None) for name in names if not _BOOKKEEPING.search(name)}
-    return {
-        name: item
-        for name, item in found.items()
-        if not name.startswith("_") or (hasattr(value, "fit") and isinstance(item, np.ndarray))
-    }
-
-
-_CONVERSIONS: tuple[tuple[Callable[[Any], bool], Callable[[Any], Any]], ...] = (
-    (lambda v: type(v).__module__.startswith("pandas"), _from_pandas),
-    (lambda v: isinstance(v, numbers.Complex), lambda v: (v.real, v.imag)),
-    (lambda v: isinstance(v, np.generic), lambda v: v.item()),
-    (lambda v: hasattr(v, "state_dict"), lambda v: v.state_dict()),
-    (lambda v: hasattr(v, "detach"), lambda v: v.detach().cpu().numpy()),
-    (lambda v: hasattr(v, "toarray"), lambda v: v.toarray()),
-    (lambda v: hasattr(v, "__array__"), np.asarray),
-    (lambda v: isinstance(v, Collection) and not hasattr(v, "__dict__"), list),
-)

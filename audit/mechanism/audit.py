@@ -92,6 +92,7 @@ def run_tracks(
         setting.domain,
         judge,
         own_data=setting.data,
+        typical=setting.short_table,
         runs=runs,
         workers=workers,
         scheduler=scheduler,

@@ -1,7 +1,7 @@
 """A pair of neighbours in the running, with all that has been seen of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +31,8 @@ class Contender:
     features: int = 1
     strength: float = 0.0
     """How far apart its sides looked in the first few runs."""
+    failed_at_first: bool = False
+    rows: int = 0
     runs: int = 0
     """On each side, since those first few."""
     distinguisher: Distinguisher = field(default_factory=Distinguisher)
@@ -46,6 +48,7 @@ class Contender:
         strength = math.hypot(*strengths[:2], *(strengths[2:] / 2))
         contender = cls(pair, lens, 1.0, drawn.seconds / drawn.runs, strength=strength)
         contender.distinguisher.shifts = exact_shifts(drawn.sides)
+        contender.failed_at_first, contender.rows = one_side_fails(drawn.sides), drawn.rows
         contender.note(drawn)
         return contender
 
@@ -76,9 +79,13 @@ class Contender:
 
     @property
     def fails_on_one_side(self) -> bool:
-        """Whether one side mostly gives an exception, None or NaN, and the other never does."""
-        rates = sorted(failure(side)[1] for side in self.distinguisher.sides)
-        return rates[0] == 0 and rates[1] > 0.5
+        return one_side_fails(self.distinguisher.sides)
+
+
+def one_side_fails(sides: Sides) -> bool:
+    """Whether one side mostly gives an exception, None or NaN, and the other never does."""
+    rates = sorted(failure(side)[1] for side in sides)
+    return rates[0] == 0 and rates[1] > 0.5
 
 
 def failure(sample: Sample) -> tuple[str, float]:
@@ -104,17 +111,23 @@ def advance(session: Session, contenders: Sequence[Contender], runs: int, goal: 
         min(count, contender.distinguisher.room(contender.features))
         for contender, count in zip(contenders, wanted, strict=True)
     ]
-    _run(session, contenders, [c.task(n) for c, n in zip(contenders, stored, strict=True)])
-    tallied = []
-    for contender, count, done in zip(contenders, wanted, stored, strict=True):
-        if count > done:
-            contender.distinguisher.narrow(goal.merit)
-        task = contender.task(contender.affordable(count - done, session))
-        tallied.append(replace(task, rulers=tuple(contender.distinguisher.rulers)))
-    _run(session, contenders, tallied)
+    storing = [contender.task(n) for contender, n in zip(contenders, stored, strict=True)]
+    for contender, count, done in zip(
+        _run(session, contenders, storing), wanted, stored, strict=True
+    ):
+        if count > done and not contender.distinguisher.frozen:
+            contender.distinguisher.freeze(goal.merit)
+    tallying = [
+        replace(c.task(c.affordable(count - done, session)), rulers=tuple(c.distinguisher.rulers))
+        for c, count, done in zip(contenders, wanted, stored, strict=True)
+    ]
+    list(_run(session, contenders, tallying))
 
 
-def _run(session: Session, contenders: Sequence[Contender], tasks: Sequence[Task]) -> None:
+def _run(
+    session: Session, contenders: Sequence[Contender], tasks: Sequence[Task]
+) -> Iterator[Contender]:
+    """Each contender, as soon as it has taken in the runs of its task."""
     pieces = [
         session.split(task, contender.size, len(contenders)) if task.runs else []
         for contender, task in zip(contenders, tasks, strict=True)
@@ -123,6 +136,7 @@ def _run(session: Session, contenders: Sequence[Contender], tasks: Sequence[Task
     for contender, own in zip(contenders, pieces, strict=True):
         if own:
             _absorb(contender, [next(results) for _ in own])
+        yield contender
     next(results, None)
 
 
@@ -136,7 +150,6 @@ def _absorb(contender: Contender, results: list[Drawn]) -> None:
             batches.append(drawn.sides)
     if batches:
         contender.distinguisher.learn(batches)
-    runs = sum(drawn.runs for drawn in results)
-    contender.runs += runs // 2
-    contender.seconds_per_run = sum(drawn.seconds for drawn in results) / runs
+    contender.runs += sum(drawn.runs for drawn in results) // 2
+    contender.seconds_per_run = float(np.median([drawn.seconds / drawn.runs for drawn in results]))
     contender.forget_choices()

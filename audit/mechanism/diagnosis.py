@@ -221,6 +221,14 @@ class Case:
                     "has on others. Its scale, its range or a branch is set from the data.",
                     _FROM_PUBLIC_BOUNDS,
                 )
+        for noise in self.noises[:1]:
+            if self._is_continuous(noise) and symptoms.is_clamped(self.trial.sides, noise.feature):
+                return Diagnosis(
+                    Cause.SENSITIVITY,
+                    f"On one table {self._name(noise.feature)} stops at a limit that it passes on "
+                    "the neighbour, so it is clamped to a range that depends on the data.",
+                    _FROM_PUBLIC_BOUNDS,
+                )
         noise = next((noise for noise in self.noises if noise.rescaled), None)
         if noise is None or not self._is_continuous(noise):
             return None
@@ -307,8 +315,8 @@ class Case:
         return Diagnosis(
             Cause.NOISE,
             f"There is too little noise in {name}. One change moves it by "
-            f"{self._figure(abs(noise.shift))}, and the noise has a scale of about {figure(scale)}, "
-            f"where the claim needs about {figure(scale * strain)}.",
+            f"{self._figure(abs(noise.shift))}, and the noise has a scale of about "
+            f"{figure(scale)}, where the claim needs about {figure(scale * strain)}.",
             "Work out the sensitivity again, for these neighbours, and scale the noise to it.",
         )
 

@@ -1,6 +1,7 @@
 """The user's data as columns, what each may hold, and how tables are built in the same form."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -14,6 +15,12 @@ from dpaudit.audit.errors import InputError
 
 Bounds = tuple[float, float] | Mapping[str, tuple[float, float]]
 _FEWEST_IDENTIFIERS = 20
+_TEXTS_SAMPLED = 200
+_TEXT_FORMS = (
+    (r"\d{4}([-/.])\d\d?[-/.]\d\d?(.*)", "2100{0}01{0}01{1}"),
+    (r"\d\d?([-/.])\d\d?[-/.]\d{4}(.*)", "01{0}01{0}2100{1}"),
+    (r"-?\d+(?:\.\d+)?", "999999"),
+)
 
 
 class Sort(Enum):
@@ -53,6 +60,15 @@ class Column:
         span = np.iinfo(dtype)
         low, high = max(low, span.min, -(2**53)), min(high, span.max, 2**53)
         return min(max(round(value), math.ceil(low)), math.floor(high))
+
+    def like_its_texts(self) -> str | None:
+        """A far-out date or number, if all texts are such, since code is right to parse them."""
+        texts = [str(text) for text in self.values[:_TEXTS_SAMPLED]]
+        for pattern, form in _TEXT_FORMS:
+            if all(found := [re.fullmatch(pattern, text) for text in texts]):
+                assert found[0] is not None
+                return form.format(*(re.sub(r"\d", "0", part) for part in found[0].groups()))
+        return None
 
     def fresh(self, count: int) -> list[Any]:
         """Identifiers that no row has."""
@@ -125,8 +141,8 @@ def starting_table(domain: Domain) -> Domain:
     columns, warnings = {}, []
     for name, column in domain.columns.items():
         values = column.values.copy()
-        if name == domain.unit and isinstance(values, pd.Categorical):
-            values = _plain(pd.Series(np.asarray(values)))
+        if name == domain.unit:
+            values = _with_room_for_people(values)
         gaps = np.asarray(pd.isna(values))
         if column.sort is Sort.NUMBER:
             gaps = ~np.isfinite(_floats(values))
@@ -149,6 +165,13 @@ def starting_table(domain: Domain) -> Domain:
         identifies = len(domain.columns) > 1 and _identifies(column)
         columns[name] = replace(column, identifies=identifies)
     return replace(domain, columns=columns, warnings=tuple(warnings))
+
+
+def _with_room_for_people(values: Any) -> Any:
+    if isinstance(values, pd.Categorical):
+        values = _plain(pd.Series(np.asarray(values)))
+    narrow = isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.itemsize < 4
+    return values.astype(np.int64) if narrow else values
 
 
 def outside_bounds(column: Column) -> Any:
@@ -202,8 +225,10 @@ def _identifies(column: Column) -> bool:
     series = pd.Series(column.values, copy=False)
     if column.bounds or len(series) < _FEWEST_IDENTIFIERS or not series.is_unique:
         return False
-    counts_up = column.is_whole and column.values.dtype.itemsize >= 4
-    return column.sort is Sort.TEXT or bool(counts_up and series.is_monotonic_increasing)
+    if column.sort is Sort.TEXT:
+        return column.like_its_texts() is None
+    serial = column.is_whole and column.values.dtype.itemsize >= 4 and not 1 < series[0] < 1000
+    return bool(serial and series.is_monotonic_increasing)
 
 
 def _bounds_by_column(

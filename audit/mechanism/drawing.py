@@ -9,6 +9,7 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
+from operator import length_hint
 from typing import Any, Protocol
 
 import numpy as np
@@ -89,6 +90,7 @@ class Drawn:
     seconds: float
     singly: bool
     overflowed: bool
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,8 @@ class BatchError(Exception):
 
 def draw(subject: Subject, task: Task) -> Drawn:
     """Run one task."""
-    started = time.perf_counter()
     tables = task.pair.tables(subject.data)
+    started = time.perf_counter()
     batched = subject.takes_size and not task.singly and task.lens is not Lens.TIME
     singly, runs, wasted, times = task.singly, task.runs, 0, None
     overflows: set[str] = set()
@@ -137,7 +139,8 @@ def draw(subject: Subject, task: Task) -> Drawn:
     total = min(2 * runs + wasted, 2 * task.runs)
     sides = None if task.rulers else (first, second)
     overflowed = bool(overflows) or _OVERFLOW in (*first.labels.values(), *second.labels.values())
-    return Drawn(sides, tallies, total, time.perf_counter() - started, singly, overflowed)
+    seconds, rows = time.perf_counter() - started, max(map(length_hint, tables))
+    return Drawn(sides, tallies, total, seconds, singly, overflowed, rows)
 
 
 def _wanted(task: Task) -> Collection[Feature] | None:

@@ -49,7 +49,8 @@ def _rounded(numbers: Any) -> Any:
 def _numbers_in(value: Any) -> list[float]:
     if isinstance(value, Real):
         return [float(value)]
-    return [float(text) for text in re.findall(r"\d+(?:\.\d+)?", str(value))]
+    found = re.findall(r"\d+(?:\.\d+)?", str(value))
+    return [float(text) for text in found if len(text) > _SHORTEST_FRAGMENT or text == value]
 
 
 def _repeats(value: Any, text: str) -> bool:
@@ -60,4 +61,6 @@ def _repeats(value: Any, text: str) -> bool:
     if shown.strip("# ") == "":
         return str(value) == text
     shorter, longer = sorted((shown, real), key=len)
-    return shown == real or (len(shorter) >= _SHORTEST_FRAGMENT and shorter in longer)
+    if len(shorter) < _SHORTEST_FRAGMENT or shorter not in longer:
+        return shown == real
+    return re.search(rf"(?<![^\W_]){re.escape(shorter)}(?![^\W_])", longer) is not None

@@ -10,12 +10,12 @@ import numpy as np
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.drawing import Pair
 from dpaudit.audit.mechanism.recipes import Edit, Record
-from dpaudit.audit.mechanism.records import NEW_CATEGORY, Records
+from dpaudit.audit.mechanism.records import Records, new_category
 from dpaudit.audit.mechanism.screening import Candidates, Chain
 
 # A short table is quicker to run, and any two neighbours count.
 _USUAL_ROWS = 256
-_QUICK_ROWS = 5000
+_LONGEST_CHAIN = 5000
 _CONSTANT_SIZES = (1, 2, 4, 9, 3, 19, 5, 10, 49, 99, 20, 100)
 _ROWS_OF_A_PERSON = (50, 2, 5, 1000)
 _CHAIN_LINKS = 1024
@@ -50,8 +50,7 @@ class Neighbours:
     def candidates(self) -> Candidates:
         """Everything that the ordinary search tries."""
         whole = self._extremes(self.all_rows)
-        quick = self.all_rows <= _QUICK_ROWS
-        core = _distinct([*self._core(), *whole[:quick]])
+        core = _distinct([*self._core(), *whole[:1]])
         groups = (self._columns(), self._small(), self._kinds(), self._ladder(), self._people())
         mixed = (pair for pairs in zip_longest(*groups) for pair in pairs if pair)
         return Candidates(
@@ -108,7 +107,7 @@ class Neighbours:
                     yield self.pair(high, low, rows)
                     yield self.pair(low, Record(0), rows)
                 elif column.sort is Sort.TEXT and not column.identifies:
-                    yield self.pair(changed(name, NEW_CATEGORY), Record(0), rows)
+                    yield self.pair(changed(name, new_category(column)), Record(0), rows)
 
     def _small(self) -> Iterator[Edit]:
         """Tiny, constant and evenly split tables, where one record counts most."""
@@ -173,7 +172,7 @@ class Neighbours:
             return [Chain(partial(self._turning, size, *pair), size) for pair in ends]
         records = (self.high, self.low, self.ordinary)
         chains = [Chain(partial(self._growing, record), _CHAIN_LINKS) for record in records]
-        rows = min(len(self.domain), _QUICK_ROWS)
+        rows = min(len(self.domain), _LONGEST_CHAIN)
         return [Chain(lambda k: self.pair(Record(k), self.low, k), rows), *chains]
 
     def _growing(self, record: Record, size: int) -> Edit:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -83,7 +84,7 @@ def rehearse(
     raise AssertionError
 
 
-def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None) -> Pilot:
+def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None, typical: Any) -> Pilot:
     """Try the target on `data`. With a `cap` on runs, nothing here depends on the clock."""
     flight = _Flight(subject, data, seed)
     size = min(_BATCH, max(2, (cap or _BATCH * 100) // 100)) if subject.takes_size else 1
@@ -109,6 +110,8 @@ def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None) -> Pilot:
         outputs = [flight.call(2 + attempt, 1) for attempt in range(_CALLS * ample)]
         seen.append(flight.sample(outputs))
         singly, drifting = False, _rising(seen[-1])
+    if cap is None and typical is not None:
+        flight.time_on(typical, 1 if singly else size)
     repeatable = without(seen[0], drifting).same_as(without(seen[1], drifting))
     everything = joined([before, *seen])
     noisy = frozenset(() if singly else _varying(everything))
@@ -143,6 +146,12 @@ class _Flight:
         self.pace = min(self.pace if size == self._size else np.inf, self.seconds / size)
         self._size = size
         return self.subject.keep(result) if self.subject.keep else result
+
+    def time_on(self, table: Any, size: int) -> None:
+        self._data = table
+        with suppress(TargetError):
+            for attempt in range(3):
+                self.call(attempt, size)
 
     def sample(self, results: list[Any]) -> Sample:
         return flatten(results[0] if self.subject.takes_size else results)

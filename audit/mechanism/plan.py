@@ -76,6 +76,13 @@ class Setting:
         neighbours = Neighbours(domain, claim.neighbours) if of_records else None
         return cls(claim, own.table(), domain, bounds, given, neighbours, RowMask(seen))
 
+    @property
+    def short_table(self) -> Any:
+        """The rows that most pairs start from, where the data has many more."""
+        if self.given or not self.neighbours or len(self.domain) < 2 * self.neighbours.rows + 2:
+            return None
+        return self.domain.table()[: self.neighbours.rows + 1]
+
     def track(self, attack: str) -> Track:
         """The pairs that suit an attack."""
         neighbours = self.neighbours

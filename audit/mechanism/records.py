@@ -11,7 +11,6 @@ import pandas as pd
 from dpaudit.audit.mechanism.domain import Column, Domain, Sort
 from dpaudit.audit.mechanism.recipes import Record, Row
 
-NEW_CATEGORY = "a new value"
 _MOST_CATEGORIES = 48
 _DATES = "1900-01-01", "2100-01-01"
 # Beyond this, a square no longer fits in 64 bits, and a sum starts to lose its small terms.
@@ -69,7 +68,7 @@ class Records:
 
     def novel(self) -> Record | None:
         """In a category that nobody has, wherever one can be made up."""
-        new = {n: NEW_CATEGORY for n, c in self.columns.items() if c.sort is Sort.TEXT}
+        new = {n: new_category(c) for n, c in self.columns.items() if c.sort is Sort.TEXT}
         return self.of_kind(0, self.ordinary().values | new) if new else None
 
     def of_kind(self, kind: int, values: dict[str, Any]) -> Record:
@@ -113,6 +112,11 @@ class Records:
     def _numbers(self, value_of: Any) -> dict[str, Any]:
         numeric = {name: column for name, column in self.columns.items() if name in self.numeric}
         return {name: column.allowed(value_of(column)) for name, column in numeric.items()}
+
+
+def new_category(column: Column) -> str:
+    """A text that no row has. Where the texts are dates or numbers, it is one too."""
+    return column.like_its_texts() or "a new value"
 
 
 def _scale(column: Column) -> float:

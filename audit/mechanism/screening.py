@@ -15,6 +15,7 @@ from dpaudit.audit.mechanism.session import Budget, Session
 
 GROSS = 3.0
 """A strength that hardly any noise at all could explain."""
+LONG_TABLE = 2000
 _FEWEST_RUNS = 4
 _MOST_CONTENDERS = 32
 _CHAIN_RUNS = 12
@@ -67,6 +68,9 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
         field += _screened(session, later, runs, lens, session.part(0.1, budget))
     if not candidates.may_overflow:
         field = [contender for contender in field if not contender.overflowed] or field
+    # A long table slows every later round, so it stays only if it shows what no short one does.
+    short = max((c.strength for c in field if c.rows <= LONG_TABLE), default=-1.0)
+    field = [c for c in field if c.rows <= LONG_TABLE or c.strength > min(1.05 * short, GROSS)]
     places = int(np.clip(math.sqrt(total) / 14, 2, _MOST_CONTENDERS))
     return _chosen(field, min(len(candidates.core), places // 3), places)
 
@@ -87,7 +91,7 @@ def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:
     seen: set[str] = set()
     repeated = set()
     for contender in field:
-        signature = f"{contender.strength:.6g}"
+        signature = "failure" if contender.failed_at_first else f"{contender.strength:.6g}"
         if signature in seen:
             repeated.add(contender)
         seen.add(signature)
@@ -97,6 +101,7 @@ def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:
     surplus = gross[max(2, places // 2) :]
     ranked = [contender for contender in ranked if contender not in surplus] + surplus
     chosen = set(list(dict.fromkeys([*field[:core], *ranked]))[:places])
+    chosen.update([contender for contender in field if contender.failed_at_first][:1])
     return [contender for contender in field if contender in chosen]
 
 

@@ -26,6 +26,7 @@ from dpaudit.audit.mechanism.session import Budget, Session
 # end the search.
 _BOLD, _HOPEFUL, _CAREFUL, _SURE = 0.9, 1.3, 2.6, 3.6
 _LONG_SHOT_LEAD, _LONG_SHOT_SHARE = 0.3, 0.25
+_CHOOSING = 2.2
 _HALVING = 2.2
 _CONFIRMING = 0.55
 _EARLY_SHARE = 0.4
@@ -76,6 +77,7 @@ class _Search:
         self.lens, self.budget = lens, budget
         self.goal: Goal = goal_for(session.judge.claim)
         self.failing: Contender | None = None
+        self.owed = int((budget.floor - session.spent) * _CONFIRMING)
 
     def run(self, share: float) -> list[Trial]:
         field = screen(self.session, self.candidates, self.lens, self.budget)
@@ -136,9 +138,11 @@ class _Search:
         if self.failing is not None and not leader.fails_on_one_side:
             finalists = [leader, self.failing] if self._is_clear(leader) else [self.failing]
         finalists = [self._shrunk(c) if self._is_clear(c) else c for c in finalists]
+        # However long the search took, the verdict gets its part of the runs.
+        budget = replace(self.budget, floor=self.session.spent + self.owed)
         trials = []
         for contender in finalists:
-            left = self.session.left(self.budget, contender.seconds_per_run) // 2
+            left = self.session.left(budget, contender.seconds_per_run) // 2
             runs = left if contender is finalists[-1] else int(left * 0.8)
             if early:
                 runs = min(runs, max(4 * contender.runs, left // (8 * len(finalists))))
@@ -151,9 +155,9 @@ class _Search:
 
     def _shrunk(self, contender: Contender) -> Contender:
         """The smallest form of the pair that leaks about as clearly, in the same way."""
-        budget = self.session.part(0.12, self.budget)
         choice = contender.best(self.goal, _CAREFUL)
         blatant = choice.tpr > 0.3 and choice.fpr < 0.003
+        budget = self.session.part(0.25 if blatant else 0.1, self.budget)
         runs = min(contender.runs, _MOST_TO_SHRINK // 20 if blatant else _MOST_TO_SHRINK)
         # Fewer runs show less, above all where an event never happens on one side.
         rates = np.array([choice.tpr * 0.7]), np.array([max(choice.fpr, 12 / runs)])
@@ -211,7 +215,7 @@ class _Search:
     def _caution(self, contender: Contender, runs: int, share: float) -> float:
         """Doubt for having chosen among many events, plus the margin that the judge will take."""
         margin = -float(ndtri(self.session.judge.level(share) / 2))
-        return round(1.5 + margin * min(1.0, math.sqrt(contender.runs / runs)), 1)
+        return round(_CHOOSING + margin * min(1.0, math.sqrt(contender.runs / runs)), 1)
 
 
 def _check_independent(hits: np.ndarray, trials: np.ndarray) -> None:

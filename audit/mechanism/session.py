@@ -22,6 +22,7 @@ FEWEST_RUNS = 20
 _MOST_RUNS = 40_000_000
 _SECONDS = 7.5, 50.0
 _RUNS_WORTH_WAITING_FOR = 150_000
+_LATEST_SECONDS = 70.0
 _SLOW_RUNS = 200
 _OVERHEAD_SECONDS = 1.5e-6, 5e-8
 _TASKS_PER_STAGE = 24
@@ -36,6 +37,9 @@ class Budget:
 
     runs: int
     deadline: float | None
+    floor: int = 0
+    """Short of this total it goes on until `latest`, so a busy machine costs time and not power."""
+    latest: float = 0.0
 
 
 class Session:
@@ -57,21 +61,32 @@ class Session:
         deadline = self._started + seconds if runs is None else None
         cap = runs or _MOST_RUNS
         self.checks_again = cap >= _SLOW_RUNS and (runs is not None or wanted < 1000 * seconds)
-        self.budget = Budget(cap - _LAST_CHECK * self.checks_again, deadline)
+        floor = min(int(0.6 * seconds / self.seconds_per_run), _RUNS_WORTH_WAITING_FOR)
+        latest = self._started + min(4 * seconds, _LATEST_SECONDS)
+        self.budget = Budget(cap - _LAST_CHECK * self.checks_again, deadline, floor, latest)
 
     def left(self, budget: Budget, seconds_per_run: float | None = None) -> int:
         """How many more runs fit in `budget`."""
         runs = budget.runs - self.spent
         if budget.deadline is not None:
-            seconds = (budget.deadline - time.monotonic()) * self._speedup
-            runs = min(runs, int(seconds / (seconds_per_run or self.seconds_per_run)))
+            rate = self._speedup / (seconds_per_run or self.seconds_per_run)
+            timely, late = (
+                (end - time.monotonic()) * rate for end in (budget.deadline, budget.latest)
+            )
+            runs = min(runs, int(max(timely, min(late, budget.floor - self.spent))))
         return max(0, runs)
 
     def part(self, fraction: float, budget: Budget | None = None) -> Budget:
         """A fraction of what is left of `budget`, or of the whole audit's."""
         budget, now = budget or self.budget, time.monotonic()
-        runs = self.spent + int(max(0, budget.runs - self.spent) * fraction)
-        return Budget(runs, budget.deadline and now + max(0, budget.deadline - now) * fraction)
+        runs, floor = (
+            self.spent + int(max(0, end - self.spent) * fraction)
+            for end in (budget.runs, budget.floor)
+        )
+        deadline, latest = (
+            now + max(0.0, end - now) * fraction for end in (budget.deadline or 0, budget.latest)
+        )
+        return Budget(runs, budget.deadline and deadline, floor, latest)
 
     def split(self, task: Task, size: float, among: int = 1) -> list[Task]:
         """`task` in pieces that fit in memory, for one of `among` pairs that run together."""
@@ -100,7 +115,7 @@ class Session:
             self._tell(stage)
             yield self._without_clocks(drawn)
         if (elapsed := time.monotonic() - started) > 0.2:
-            self._speedup = max(0.5, working / elapsed)
+            self._speedup = max(0.7, working / elapsed)
 
     def compare(self, stage: str, pairs: Iterable[Pair], runs: int, lens: Lens) -> Iterator[Drawn]:
         """A few runs of each pair from one random state, so that noise cancels where it can."""
@@ -108,8 +123,8 @@ class Session:
         return self.draw(stage, [Task(pair, runs, (), lens, paired) for pair in pairs])
 
     def probe(self, pair: Pair, runs: int) -> Sides | None:
-        """Paired outputs for a diagnosis, or None where the audit's runs are spent."""
-        if self.budget.runs - self.spent < 2 * runs:
+        """Paired outputs for a diagnosis, or None where the audit's runs or time are spent."""
+        if self.left(replace(self.budget, floor=self.budget.runs)) < 2 * runs:
             return None
         (drawn,) = self.compare("diagnosing", [pair], runs, Lens.VALUES)
         return drawn.sides
@@ -135,6 +150,7 @@ def open_session(
     judge: Judge,
     *,
     own_data: Any = None,
+    typical: Any = None,
     summarise: Callable[[Any, Any], Any] | None = None,
     runs: int | None = None,
     workers: int | None = None,
@@ -146,6 +162,7 @@ def open_session(
     Args:
         data: What each pair's `tables` receives.
         own_data: The user's data in the form that the target takes, if `data` is not that.
+        typical: A table like those of most pairs, by which to judge the speed of the target.
         summarise: `summarise(output, pair)` gives what the attack sees in place of an output.
         runs: Caps the total. Without it, the session lasts about 10 s for a fast target and about
             a minute for a slow one.
@@ -153,7 +170,7 @@ def open_session(
     check_runs(runs)
     own_data = data if own_data is None else own_data
     with preserved_random_state():
-        pilot = run_pilot(subject_for(target, data, summarise), own_data, judge.seed, runs)
+        pilot = run_pilot(subject_for(target, data, summarise), own_data, judge.seed, runs, typical)
     check = partial(_rehearse, own_data, judge.seed)
     with open_pool(pilot.subject, workers=workers, scheduler=scheduler, rehearse=check) as pool:
         session = Session(pool, pilot, judge, runs, progress)

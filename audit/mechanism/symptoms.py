@@ -120,6 +120,21 @@ def _has_own_value(values: list[Floats], often: int, kind: Kind) -> bool:
     return False
 
 
+def is_clamped(sides: Sides, feature: Feature) -> bool:
+    """Whether one side's values pile up at an edge that the other side's pass."""
+    values = [side.present(feature) for side in sides]
+    step = 2 * resolution(*values)
+    for sign in (1, -1):
+        inner, outer = sorted((sign * side for side in values), key=np.max)
+        if (
+            0.03 < (inner > inner.max() - step).mean() < 1
+            and len(inner) > 60
+            and (outer > inner.max() + step).mean() > 0.02
+        ):
+            return True
+    return False
+
+
 def is_constant(sides: Sides) -> bool:
     """Whether every call on a table gave the same output."""
     return all(

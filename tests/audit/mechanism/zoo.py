@@ -28,6 +28,7 @@ PEOPLE = pd.DataFrame(
     }
 )
 WIDE = pd.DataFrame(_rng.random((30, 16)), columns=[f"x{i}" for i in range(16)])
+RUNS = 10_000
 CORRECT, BROKEN = {}, {}
 
 
@@ -40,7 +41,7 @@ class Animal:
     options: dict = field(default_factory=dict)
 
     def audit(self, **changes):
-        options = {"runs": 12_000, "seed": 1, "workers": 1, "confidence": 0.999}
+        options = {"runs": RUNS, "seed": 1, "workers": 1, "confidence": 0.999}
         return audit_mechanism(
             self.release, self.data, self.claim, **options | self.options | changes
         )

@@ -1,0 +1,263 @@
+import itertools
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dpaudit import AuditError, Claim, InputError, TargetError, Verdict, audit_mechanism
+from tests.audit.mechanism import zoo
+from tests.audit.mechanism.zoo import AGES, total
+
+PURE = Claim(epsilon=1)
+
+
+def audit(release, data=AGES, claim=PURE, **options):
+    return audit_mechanism(
+        release, data, claim, **{"runs": 4000, "seed": 0, "workers": 1} | options
+    )
+
+
+def count(values, size, rng):
+    return len(values) + rng.laplace(size=size)
+
+
+def test_an_exact_claim_is_refuted_no_more_often_than_the_confidence_allows():
+    def answer(answers, size, rng):
+        return answers[0] + rng.laplace(size=size)
+
+    claim = Claim(epsilon=1, neighbours="one-answer")
+    reports = [audit(answer, [1], claim, confidence=0.8, seed=seed) for seed in range(80)]
+    assert sum(report.verdict is Verdict.VIOLATED for report in reports) <= 16
+    assert np.median([report.epsilon_lower for report in reports]) > 0.8
+
+
+def test_a_tight_mean_gets_a_bound_near_its_claim_and_true_estimates():
+    report = zoo.CORRECT["mean_of_public_size"].audit(runs=60_000, confidence=0.95)
+    assert 0.9 < report.epsilon_lower <= 1
+    figures = report.details["strongest"]
+    assert figures["sensitivity"] == pytest.approx(100 / figures["rows"][0], rel=1e-3)
+    assert figures["noise_scale"] == pytest.approx(figures["sensitivity"], rel=0.05)
+
+
+def test_one_seed_gives_one_report_on_any_number_of_workers():
+    animal = zoo.BROKEN["reuses_its_output_buffer"]
+    alone, together = (animal.audit(runs=4000, workers=workers) for workers in (1, 2))
+    assert alone.to_dict() == together.to_dict()
+    assert animal.audit(runs=4000, seed=2).epsilon_lower != alone.epsilon_lower
+
+
+@pytest.mark.parametrize("runs", [20, 33, 100, 450])
+@pytest.mark.parametrize("batched", [False, True])
+def test_runs_caps_the_outputs_really_drawn(runs, batched):
+    drawn = []
+
+    def many(values, size, rng):
+        drawn.append(size)
+        return values.sum() + rng.laplace(size=size)
+
+    release = many if batched else lambda values, rng: many(values, 1, rng)[0]
+    report = audit(release, runs=runs, missing_values=runs > 30)
+    assert sum(drawn) == report.runs <= runs
+
+
+def test_a_claim_beyond_the_ceiling_is_inconclusive():
+    report = audit(lambda values: values.sum(), claim=Claim(epsilon=12))
+    assert report.verdict is Verdict.INCONCLUSIVE
+    assert report.epsilon_ceiling < 12
+
+
+def test_without_a_cap_a_plain_violation_ends_the_audit_early():
+    stages = []
+    report = audit(
+        lambda values, rng: values.sum() + rng.laplace(),
+        runs=None,
+        progress=lambda stage, done, total: stages.append(stage),
+    )
+    assert report.verdict is Verdict.VIOLATED
+    assert [stage for stage, _ in itertools.groupby(stages)].count("confirming") == 1
+    assert report.runs < 1_000_000
+
+
+def test_the_witness_is_shrunk_to_a_small_pair_in_one_column():
+    def release(table, rng):
+        return table.to_numpy()[:, 2].sum() + rng.laplace(scale=5)
+
+    (finding,) = audit(release, zoo.WIDE.iloc[:, :4], runs=30_000).findings
+    assert finding.witness["rows"] == [0, 1]
+    assert list(finding.witness["pair"]["second"][0]["values"]) == ["x2"]
+    assert "'x2'" in finding.message
+
+
+def test_a_witness_that_rests_on_the_size_suggests_replace():
+    def clamped_count(values, rng):
+        return np.clip(len(values) + rng.laplace(), 0, len(values))
+
+    assert "--neighbours replace" in audit(clamped_count).findings[0].remedy
+    assert "--neighbours replace" not in zoo.BROKEN["unclipped_sum"].audit().findings[0].remedy
+
+
+def test_a_failure_on_an_empty_table_does_not_hide_a_deeper_fault():
+    def release(values, rng):
+        return values.sum() + 0 * min(values) + rng.laplace(scale=100)
+
+    assert [finding.cause for finding in audit(release).findings] == ["sensitivity", "domain"]
+
+
+def test_a_report_holds_no_value_of_the_data():
+    table = pd.DataFrame({"name": ["Zelda Quux", "Yuri Blorp"] * 3, "pay": [73519.25, 48267.5] * 3})
+    for release in (
+        lambda t: dict(zip(t["name"], t["pay"], strict=True)),
+        lambda t: t["name"].iloc[-1],
+        lambda t: f"Highest: {t['pay'].max()}",
+        lambda t: set(t["pay"]),
+    ):
+        for neighbour in (None, table[:5]):
+            report = audit(
+                release, table[: 6 if neighbour is not None else 5], neighbour=neighbour, runs=400
+            )
+            text = report.to_json() + str(report)
+            assert not any(part in text for part in ("Zelda", "Blorp", "73519.2", "48267.5"))
+
+
+def test_the_users_data_and_random_state_are_left_alone():
+    data = AGES.copy()
+    np.random.seed(5)
+    audit(zoo.sum_that_edits_its_input, data, runs=300)
+    assert np.random.random() == np.random.RandomState(5).random()
+    assert (data == AGES).all()
+
+
+def test_gaps_in_the_users_data_are_no_attack():
+    def release(values, rng):
+        return total(values) + rng.laplace(scale=100)
+
+    report = audit(release, np.append(AGES, [np.nan, np.inf]))
+    assert report.verdict is Verdict.NOT_REFUTED
+    assert "2 values" in report.warnings[0]
+    assert any("--missing-values" in line for line in report.untested)
+
+
+def test_work_that_depends_on_a_record_fails_the_timing_attack_only():
+    def release(values, rng):
+        if (values > 95).any():
+            time.sleep(0.002)
+        return len(values) + rng.laplace(scale=2)
+
+    options = {"neighbour": np.append(AGES, 99), "runs": 1200, "confidence": 0.999}
+    assert [finding.cause for finding in audit(release, timing=True, **options).findings] == [
+        "timing"
+    ]
+    assert audit(release, **options).verdict is Verdict.NOT_REFUTED
+
+
+def test_equal_work_passes_the_timing_attack():
+    claim = Claim(epsilon=1, neighbours="replace")
+    report = audit(count, claim=claim, timing=True, neighbour=[99, *AGES[1:]], confidence=0.999)
+    assert report.verdict is Verdict.NOT_REFUTED
+
+
+def test_a_fitted_scikit_learn_model_is_an_output():
+    from sklearn.preprocessing import MinMaxScaler
+
+    report = audit(
+        lambda values: MinMaxScaler().fit(values[:, None]),
+        claim=Claim(1, neighbours="replace"),
+        runs=400,
+    )
+    assert report.verdict is Verdict.VIOLATED
+    assert report.findings[0].witness["event"].startswith("output.")
+
+
+def test_a_private_model_is_not_accused_for_its_bookkeeping():
+    diffprivlib = pytest.importorskip("diffprivlib")
+
+    def release(values):
+        scaler = diffprivlib.models.StandardScaler(
+            epsilon=1, bounds=(0, 100), with_std=False, accountant=diffprivlib.BudgetAccountant()
+        )
+        return scaler.fit(values[:, None])
+
+    report = audit(release, claim=Claim(1, neighbours="replace"), runs=800, confidence=0.999)
+    assert report.verdict is Verdict.NOT_REFUTED
+
+
+def test_opendp_passes_the_floating_point_attack():
+    dp = pytest.importorskip("opendp.prelude")
+    dp.enable_features("contrib")
+    space = dp.vector_domain(dp.atom_domain(T=float, nan=False)), dp.l1_distance(T=float)
+    noise = dp.m.make_laplace(*space, scale=1.0)
+
+    def textbook(answers, size, rng):
+        return answers[0] + rng.laplace(size=size)
+
+    options = {"floating_point": True, "runs": 8000, "confidence": 0.9999}
+    claim = Claim(epsilon=1, neighbours="one-answer")
+    safe = audit(lambda answers, size: noise([answers[0]] * size), [1], claim, **options)
+    assert safe.verdict is Verdict.NOT_REFUTED
+    assert audit(textbook, [1], claim, **options).findings[0].cause == "floating-point"
+
+
+def test_a_target_that_fails_on_the_users_data_is_bad_input():
+    with pytest.raises(TargetError, match="ZeroDivisionError"):
+        audit(lambda values: 1 // 0)
+
+
+def test_a_target_that_runs_out_of_budget_is_not_cleared():
+    calls = itertools.count()
+
+    def release(values, rng):
+        if next(calls) > 30:
+            raise RuntimeError("budget spent")
+        return values.sum()
+
+    with pytest.raises(TargetError, match="keeps state"):
+        audit(release)
+
+
+def test_an_audit_error_inside_the_target_is_never_an_output():
+    def release(values):
+        if len(values) != len(AGES):
+            raise AuditError("the process died")
+        return 0.0
+
+    with pytest.raises(AuditError, match="the process died"):
+        audit(release)
+
+
+def test_a_batch_of_the_wrong_length_is_explained():
+    with pytest.raises(TargetError, match="parameter `size`"):
+        audit(lambda values, size=5: 1.0)
+
+
+def test_outputs_that_share_noise_within_a_batch_are_no_evidence():
+    def release(values, size, rng):
+        return len(values) + rng.laplace() + rng.laplace(scale=0.01, size=size)
+
+    with pytest.raises(TargetError, match="not independent"):
+        audit(release, runs=100_000)
+
+
+def test_a_size_that_the_user_binds_is_an_ordinary_argument():
+    report = audit(
+        lambda values, size, rng: len(values) + rng.laplace(scale=size), arguments={"size": 0.2}
+    )
+    assert report.verdict is Verdict.VIOLATED
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"data": []}, "no rows"),
+        ({"data": {"a": 1}}, "one record to a row"),
+        ({"bounds": (5, 1)}, "must be below"),
+        ({"bounds": (0, float("nan"))}, "two finite numbers"),
+        ({"runs": 3}, "at least 20"),
+        ({"claim": Claim(epsilon=1, unit="person")}, "not a column"),
+        ({"claim": Claim(epsilon=1, neighbours="one-answer"), "data": zoo.PEOPLE}, "one numeric"),
+        ({"claim": None}, "Give a Claim"),
+    ],
+)
+def test_bad_input_is_named(options, words):
+    with pytest.raises(InputError, match=words):
+        audit(count, **options)
