@@ -19,7 +19,7 @@ def patched(target: Any, sites: Iterable[Site]) -> Iterator[None]:
     for home, name, make in sites:
         original = getattr(home, name)
         stand_ins[id(original)] = make(original)
-        namespaces.append(vars(home))
+        namespaces.append(home.__dict__)
     replaced = [
         (namespace, name, value)
         for namespace in {id(namespace): namespace for namespace in namespaces}.values()

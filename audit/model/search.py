@@ -17,12 +17,13 @@ from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
 
 PILOT, JUDGED, CONTROL = range(3)
-# What a game with one canary may watch. The last two show a canary that upsets the whole model.
+# What a game with one canary may watch. The last three show a canary that upsets the whole model.
 READINGS = (
     "the canary's margin",
     "the size of the canary's margin",
     "the mean margin of real rows",
     "the size of real rows' margins",
+    "the spread of real rows' margins",
 )
 _PAIRS_OF_MANY, _PAIRS_OF_ONE = 2, 4
 _SURE = 8.0
@@ -140,7 +141,8 @@ def readings(outcome: Outcome) -> Floats:
     """The values of `READINGS`, on a scale that tames heavy tails."""
     canary, real = (np.arcsinh(np.clip(m, -1e12, 1e12)) for m in (outcome.margins, outcome.probes))
     sizes = [np.log(np.mean(np.abs(values)) + 1e-12) for values in (canary[0], real)]
-    return np.array([canary[0, 0] - canary[1:].sum(), sizes[0], real.mean(), sizes[1]])
+    spread = np.log(np.abs(real).std() + 1e-12)
+    return np.array([canary[0, 0] - canary[1:].sum(), sizes[0], real.mean(), sizes[1], spread])
 
 
 def _filled(values: Floats) -> Floats:

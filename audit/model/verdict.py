@@ -33,6 +33,7 @@ from dpaudit.audit.progress import Progress
 _SEARCH_SHARE = 0.4
 # An early look, after this part of the runs, may end the game. It spends this part of the budget.
 _EARLY_RUNS, _EARLY_SHARE = 0.125, 0.25
+_PROMISING = 0.5
 _CALIBRATION_RUNS = 16
 _CONTROL_RUNS = 8
 
@@ -132,7 +133,7 @@ class Contest:
                 continue
             pilots.append(pilot)
             if (
-                pilot.strength > 1
+                pilot.strength > _PROMISING
                 and pilot.forecast(claim, confidence, self._first_look(game)).refuted
             ):
                 return [(pilot, True), *((other, True) for other in pilots[:-1])]
