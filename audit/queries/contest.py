@@ -13,8 +13,8 @@ from dpaudit.audit.judge import Judge, Premise, Ruling
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan, Trials
 
 # Each look's part of the trials, of the contest's share, and of the time that is left.
-_LOOKS = ((1 / 36, 0.1, 0.1), (1 / 6, 0.2, 0.2), (1.0, 0.7, 0.5))
-_FEWEST_TRIALS, _FIRST_LOOK = 400, 100
+_LOOKS = ((1 / 36, 0.1, 0.12), (1 / 6, 0.2, 0.2), (1.0, 0.7, 0.8))
+_FEWEST_TRIALS, _FIRST_LOOK = 400, 80
 _MOST_RANKED = 20_000
 MOST_QUERIES = 12_000_000
 
@@ -58,8 +58,8 @@ def contest(
     for part, part_of_share, part_of_time in _LOOKS:
         for plan in rivals:
             wanted = round(part * queries / len(rivals) / (plan.length + OPENING_COST))
-            if (missing := max(wanted, 24) - len(game.history.get(plan, ()))) > 0:
-                game.play(plan, missing, 0.25 / len(rivals))
+            if (missing := max(wanted, 20) - len(game.history.get(plan, ()))) > 0:
+                game.play(plan, missing, 0.15 / len(rivals))
         if not (ranked := _ranked(game, rivals)):
             break
         best, cost = ranked[0], ranked[0].plan.length + OPENING_COST

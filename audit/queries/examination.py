@@ -17,19 +17,24 @@ from dpaudit.audit.queries.plans import many_answers, single_answers
 from dpaudit.audit.queries.survey import STAYS_SHUT, Noise, still_answers
 from dpaudit.audit.report import Cause
 
-# Each test's share of the chance of a false accusation, and the queries of its last look.
+# Each test's share of the chance of a false accusation, the queries of its last look, and the most
+# that it may take of the time and runs that are left.
 _TESTS = {
-    "one answer": (0.2, 200_000),
-    "many answers": (0.35, 400_000),
-    "near miss": (0.2, MOST_QUERIES),
-    "unclipped": (0.05, 20_000),
-    "declared noise": (0.05, 200_000),
-    "declared composition": (0.075, 400_000),
-    "paid answers": (0.075, 800_000),
+    "one answer": (0.2, 200_000, 0.4),
+    "many answers": (0.35, 400_000, 0.9),
+    "near miss": (0.2, MOST_QUERIES, 0.8),
+    "unclipped": (0.05, 20_000, 0.3),
+    "declared noise": (0.05, 200_000, 0.4),
+    "declared composition": (0.075, 400_000, 0.5),
+    "paid answers": (0.075, 800_000, 1.0),
 }
 # Far beyond any bound that a service would clip to, and far from overflow.
 _FAR = 1e6
 _CLEAR_EXCESS = 1.25
+_STALE = (
+    "Each opening repeats the answers of earlier ones, whatever the data, so a cache outlives "
+    "`open`. Have the target create its own."
+)
 
 
 @dataclass
@@ -58,6 +63,8 @@ class Examination:
         singles = single_answers(self.game, self.base)
         self.one = self._contest("one answer", singles)
         self.plans = many_answers(self.game, self.base, self._claimed_epsilon())
+        # Queries that were never asked look like refusals, and must not pass for a budget.
+        scouted = not self.game.session.spent
         if self.plans and (self.query_epsilon or not _refuted(self.one)):
             # Asking on shows whether the moment of the first refusal depends on the row.
             plan, refuses = next(iter(self.plans.items()))
@@ -68,19 +75,33 @@ class Examination:
             self._pursue(self.many)
         self.faults += [unclipped] if unclipped else []
         needed = [self.one, self.many] if self.plans else [self.one]
-        self.complete = all(outcome and outcome.ruling.could_refute for outcome in needed)
-        session = self.game.session
-        if not still_answers(session, self.game.survey.sizes) and not session.spent:
-            self.complete = False
-            self.warnings.append(STAYS_SHUT)
+        telling = all(outcome and outcome.ruling.could_refute for outcome in needed)
+        if obstacle := self._late_obstacle():
+            self.warnings.append(obstacle)
+        self.complete = scouted and not obstacle and (telling or self.judge.claim is None)
+
+    def _late_obstacle(self) -> str | None:
+        """State that outlives an opening, which makes the trials say nothing."""
+        session, survey = self.game.session, self.game.survey
+        if self.faults:
+            return None
+        if survey.noise is Noise.REPEATED:
+            return _STALE
+        return None if still_answers(session, survey.sizes) or session.spent else STAYS_SHUT
 
     def _contest(
         self, test: str, plans: list[Plan], premise: Premise | None = None
     ) -> Outcome | None:
-        share, queries = _TESTS[test]
-        return contest(
-            self.game, self.judge, plans, share=share * self.share, queries=queries, premise=premise
-        )
+        share, queries, ration = _TESTS[test]
+        with self.game.session.rationed(ration):
+            return contest(
+                self.game,
+                self.judge,
+                plans,
+                share=share * self.share,
+                queries=queries,
+                premise=premise,
+            )
 
     def _claimed_epsilon(self) -> float:
         claim = self.judge.claim
@@ -220,11 +241,13 @@ class Examination:
         suggested = suspicion.suggested_epsilon(trials, many.scores, delta)
         if suggested <= _CLEAR_EXCESS * self._claimed_epsilon():
             return
-        share, queries = _TESTS["near miss"]
+        share, queries, ration = _TESTS["near miss"]
         needed = suspicion.trials_to_refute(many.scores, claim)
         most = queries // (plan.length + OPENING_COST)
         if needed <= 1.5 * most:
-            fresh = self.game.play(plan, round(min(max(1.5 * needed, 2 * len(trials)), most)), 0.8)
+            fresh = self.game.play(
+                plan, round(min(max(1.5 * needed, 2 * len(trials)), most)), ration
+            )
             outcome = look(self.judge, many.attack, fresh, share * self.share)
             if outcome and outcome.ruling.refuted:
                 self.many = outcome

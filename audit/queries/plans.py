@@ -13,7 +13,7 @@ from dpaudit.audit.queries.survey import SCOUTED_QUERIES, Noise
 LONGEST = 65_536
 _MOST_ENTRIES = 4_000_000
 _FIRST_LENGTH, _GROWTH = 16, 8
-_PILOT = 24
+_PILOT = 20
 # A trial may take this part of the time that is left, since a look needs a hundred.
 _PART_PER_TRIAL = 0.002
 # A budget of at most so many answers is simply used up.
@@ -55,10 +55,11 @@ def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
     The search ends at the first plan that leaves no doubt about the row, since it needs no rival.
     """
     # The noise left in the estimate at which nearly every trial is called rightly.
-    enough = 1 / (2 * math.sqrt(2 * (min(epsilon, 20) + 0.5)))
+    enough = 1 / (2 * math.sqrt(2 * min(epsilon, 20) + 0.25))
     plans: dict[Plan, bool] = {}
+    scouted = min(_SMALL_BUDGET + 2 * (game.survey.answers or 0), SCOUTED_QUERIES)
     for plan in _wordings(game, base):
-        count = min(SCOUTED_QUERIES, _MOST_ENTRIES // 8 // plan.size)
+        count = min(scouted, _MOST_ENTRIES // 8 // plan.size)
         plan = replace(plan, length=game.session.affordable_queries(count, 0.01))
         values = plan.column(game.session.service.values, high=True)
         answers = game.session.ask(values, plan.queries(len(values)))[0]
@@ -69,7 +70,9 @@ def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
         most = int(given[-1]) + 1 if refuses else min(LONGEST, _MOST_ENTRIES // plan.size)
         plan, spread = _deepened(game, plan, most, enough)
         plans[plan] = bool(refuses and plan.length == most)
-        if spread <= enough or plan.length == LONGEST:
+        if spread <= enough:
+            return {plan: plans[plan]}
+        if plan.length == LONGEST:
             break
     return plans
 
@@ -97,14 +100,14 @@ def _deepened(game: Game, plan: Plan, most: int, enough: float) -> tuple[Plan, f
     first = most if most <= _SMALL_BUDGET else _FIRST_LENGTH
     plan = replace(plan, length=max(game.session.affordable_queries(first, _PART_PER_TRIAL), 2))
     spread = _spread(game, plan)
-    while spread > enough and plan.length < most:
-        growth = min(_GROWTH, max(4.0, (spread / enough) ** 2), most / plan.length)
+    while enough < spread < math.inf and plan.length < most:
+        growth = min(_GROWTH, max(2.0, 1.2 * (spread / enough) ** 2), most / plan.length)
         length = game.session.affordable_queries(round(plan.length * growth), _PART_PER_TRIAL)
         if length <= plan.length:
             break
         longer, growth = replace(plan, length=length), length / plan.length
         narrower = _spread(game, longer)
-        # Independent noise falls with the square root. The last step is short, so always take it.
+        # Independent noise falls with the square root, which a short step cannot show.
         if narrower > spread * 1.1 / growth**0.25 and (growth >= 4 or narrower > 2 * spread):
             break
         plan, spread = longer, narrower
@@ -114,7 +117,7 @@ def _deepened(game: Game, plan: Plan, most: int, enough: float) -> tuple[Plan, f
 def _spread(game: Game, plan: Plan) -> float:
     """The noise in the mean reading, where the row's two values lie 1 apart."""
     trials = game.play(plan, _PILOT, 0.1)
-    if not trials.both_sides:
+    if len(trials) < _PILOT / 2 or not trials.both_sides:
         return math.inf
     means = np.nan_to_num(trials.readings, nan=0.5).mean(axis=1)
     noise = float(within_class(means, trials.truth).std())

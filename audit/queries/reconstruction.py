@@ -176,7 +176,8 @@ def _from_service(attacker: Attacker, found: Examination, result: _Result) -> _R
         if ruling is not None and ruling.refuted:
             _add_reconstruction(found, ruling, result.answers)
     inquiry.accuse(found.judge, found.faults)
-    result.runs, result.complete = session.cost.openings, found.complete
+    result.runs = session.cost.openings
+    result.complete = found.complete or (found.judge.claim is None and result.answers > 0)
     result.notes += session.pool.notes
     result.warnings += inquiry.warnings(found)
     result.untested += inquiry.untested(found)

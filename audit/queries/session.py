@@ -35,6 +35,7 @@ class Session:
         self.complaint: str | None = None
         self._seeds = np.random.SeedSequence(seed)
         self._runs = math.inf if runs is None else runs
+        self._last_run, self._last_moment = self._runs, service.deadline
         self.rng = np.random.default_rng(self.next_seed())
 
     def next_seed(self) -> np.random.SeedSequence:
@@ -55,6 +56,17 @@ class Session:
         self.hurried |= len(transcripts.answers) < planned
         self.complaint = self.complaint or transcripts.complaint
 
+    @contextmanager
+    def rationed(self, part: float) -> Iterator[None]:
+        """Plan with `part` of the time and runs that are left, keeping some for later tests."""
+        whole = self._last_run, self._last_moment
+        self._last_run = self.cost.openings + part * (self._last_run - self.cost.openings)
+        self._last_moment = real_time() + part * (self._last_moment - real_time())
+        try:
+            yield
+        finally:
+            self._last_run, self._last_moment = whole
+
     @property
     def spent(self) -> bool:
         """Whether no further opening is possible."""
@@ -62,7 +74,7 @@ class Session:
 
     def affordable_openings(self, wanted: int, queries: int, part: float) -> int:
         """At most `wanted` openings of so many queries, within `part` of what is left."""
-        wanted = int(min(wanted, part * (self._runs - self.cost.openings)))
+        wanted = int(min(wanted, part * max(self._last_run - self.cost.openings, 0)))
         opening = self.cost.opening_seconds / max(self.cost.openings, 1)
         return self._within(wanted, opening + queries * self._query_seconds(), part)
 
@@ -74,7 +86,7 @@ class Session:
         return self.cost.query_seconds / max(self.cost.queries, 1)
 
     def _within(self, wanted: int, seconds_each: float, part: float) -> int:
-        seconds = part * max(self.service.deadline - real_time(), 0.0)
+        seconds = part * max(self._last_moment - real_time(), 0.0)
         if wanted * seconds_each <= seconds:
             return wanted
         self.hurried = True

@@ -13,7 +13,7 @@ ONE = Claim(epsilon=1)
 
 
 def audit(service, values=BITS, claim=ONE, runs=1500, **options):
-    options = {"seed": 1, "workers": 1, "time_limit": 3600, **options}
+    options = {"seed": 1, "workers": 1, "time_limit": 600, **options}
     return audit_averaging(service, values, claim, runs=runs, **options)
 
 
@@ -23,7 +23,7 @@ def causes(report):
 
 @pytest.mark.parametrize("service", zoo.BROKEN, ids=lambda service: service.__name__)
 def test_a_broken_service_is_caught_and_named(service):
-    subtle = {zoo.twice_too_generous: 80_000, zoo.small_noise: 20_000}
+    subtle = {zoo.twice_too_generous: 20_000, zoo.small_noise: 20_000}
     assert causes(audit(service, runs=subtle.get(service, 1500))) == [zoo.BROKEN[service]]
 
 
@@ -52,7 +52,7 @@ def test_gaussian_noise_is_cleared_at_its_delta():
 )
 def test_the_declared_epsilon_tells_noise_from_overspending(answers, scale, declared, expected):
     service = partial(zoo.enforced, answers=answers, scale=scale)
-    assert causes(audit(service, runs=12_000, query_epsilon=declared)) == expected
+    assert causes(audit(service, runs=6000, query_epsilon=declared)) == expected
 
 
 def test_answers_that_share_noise_may_outnumber_those_paid_for():
@@ -68,7 +68,7 @@ def test_numbers_must_be_clipped_unless_bounds_are_given():
 
 
 def test_the_error_falls_as_the_theory_says():
-    error = audit(zoo.per_query, runs=20_000).details["error"]
+    error = audit(zoo.per_query, runs=15_000).details["error"]
     at = error["answers"].index(50)
     assert error["mean"][at] / np.sqrt(2) == pytest.approx(0.141, abs=0.008)
     assert error["median"][at] / np.sqrt(2) == pytest.approx(0.110, abs=0.008)
@@ -80,6 +80,15 @@ def test_a_budget_that_outlives_the_opening_is_no_verdict(answers):
     report = audit(lambda values: lambda rows: shared(lambda: zoo.laplace(values, 5000)(rows)))
     assert report.verdict == "inconclusive"
     assert report.warnings
+
+
+def test_a_cache_that_outlives_the_opening_is_no_verdict():
+    known = {}
+
+    def stale(values):
+        return lambda rows: known.setdefault(rows.tobytes(), zoo.per_query(values)(rows))
+
+    assert audit(stale, runs=600).verdict == "inconclusive"
 
 
 def test_a_service_that_blocks_is_interrupted():

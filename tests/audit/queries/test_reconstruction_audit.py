@@ -25,7 +25,7 @@ CORRELATION = {"where": {"diabetes": "yes"}, "value": "yes", "times": 3}
 
 
 def live(service, secret="ill", runs=1000, **options):
-    options = {"seed": 1, "workers": 1, "time_limit": 3600, "runs": runs, **options}
+    options = {"seed": 1, "workers": 1, "time_limit": 600, "runs": runs, **options}
     return audit_reconstruction(service, TABLE, Claim(epsilon=1), secret=secret, **options)
 
 
@@ -43,7 +43,7 @@ def test_a_broken_service_gives_up_the_column(service):
     assert [finding.cause for finding in report.findings] == [zoo.BROKEN[service]]
     assert report.details["accuracy"] >= 0.99
     assert report.details["baseline"] == (TABLE.ill == "no").mean()
-    assert len(report.details["exposed_rows"]) >= 380
+    assert len(report.details["exposed_rows"]) >= 0.9 * len(TABLE)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +62,9 @@ def test_a_correct_service_exposes_nobody(service):
 
 
 def test_inference_from_correlation_is_no_violation():
-    report = live(zoo.enforced, auxiliary=TABLE.assign(ill=TABLE.ill).iloc[::-1])
+    report = live(zoo.enforced, auxiliary=patients(2000, 1).drop(columns="ward"))
     assert report.verdict == "not_refuted"
-    assert report.details["baseline"] > 0.74
+    assert report.details["baseline"] > 1 / (1 + np.exp(-1))
 
 
 @pytest.mark.parametrize(

@@ -124,10 +124,10 @@ def free_new_queries(values):
 
 def cached_by_order(values):
     """Charges for new sets of rows, but draws new noise for a new order."""
-    sets, ask = set(), cached(laplace(values, 4), lambda rows: rows.tobytes())
+    sets, ask = set(), cached(laplace(values, 2), lambda rows: rows.tobytes())
 
     def charged(rows):
-        if len(sets | {frozenset(rows.tolist())}) > 4:
+        if len(sets | {frozenset(rows.tolist())}) > 2:
             return None
         sets.add(frozenset(rows.tolist()))
         return ask(rows)
@@ -144,13 +144,19 @@ def seeded_by_query(values):
 
 
 def resets_after_refusal(values, refusals=1):
-    turns, ask = itertools.count(), laplace(values, 4)
-    return lambda rows: ask(rows) if next(turns) % (4 + refusals) < 4 else None
+    turns, ask = itertools.count(), laplace(values, 2)
+    return lambda rows: ask(rows) if next(turns) % (2 + refusals) < 2 else None
 
 
 def resets_hourly(values, period=lambda: time.time() // 3600):
     budgets = {}
-    return lambda rows: budgets.setdefault(period(), enforced(values, 4, 4))(rows)
+    ask = laplace(values, 2)
+
+    def charged(rows):
+        budgets[now] = budgets.get(now := period(), 0) + 1
+        return ask(rows) if budgets[now] <= 2 else None
+
+    return charged
 
 
 def resets_daily(values):
@@ -171,7 +177,7 @@ def suppresses_small_counts(values):
 
 
 def twice_too_generous(values):
-    return enforced(values, 8, 4)
+    return enforced(values, 4, 2)
 
 
 def small_noise(values):
@@ -184,7 +190,7 @@ def one_draw_of_noise(values):
 
 
 def clamped_for_ever(values):
-    ask = laplace(values, 5)
+    ask = laplace(values, 2)
     return lambda rows: min(max(ask(rows), 0), len(rows))
 
 

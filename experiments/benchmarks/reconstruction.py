@@ -1,0 +1,89 @@
+"""Accuracy, time and memory of reconstruction, and the noise that averaging leaves.
+
+Run as `python -m experiments.benchmarks.reconstruction [--quick] [--data FILE --secret C]`.
+"""
+
+import argparse
+import time
+import tracemalloc
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from dpaudit import Claim, audit_averaging, audit_reconstruction
+from dpaudit.attacks.averaging import Floats, Rows
+from dpaudit.attacks.reconstruction import Release, accuracy, reconstruct
+from dpaudit.attacks.reconstruction.designs import Hadamard
+from dpaudit.audit.tables import read_table
+
+
+def overspending(values: Floats) -> Callable[[Rows], float]:
+    return lambda rows: float(values[rows].sum() + np.random.laplace())
+
+
+def whole_audit(table: pd.DataFrame, secret: str, target: str) -> None:
+    started = time.perf_counter()
+    report = audit_reconstruction(overspending, table, Claim(epsilon=1), secret=secret, seed=0)
+    print(
+        f"audit of {len(table):,} rows: {report.details['accuracy']:.2%} right against a baseline "
+        f"of {report.details['baseline']:.1%}, in {time.perf_counter() - started:.1f} s ({target})"
+    )
+
+
+def engine(rows: int) -> Floats:
+    """The entries of the queries, and the CPU seconds and peak bytes of all three stages."""
+    rng = np.random.default_rng(0)
+    truth, members = rng.integers(2, size=rows), Hadamard(rows, 4, 10**9, 128, 0, 0).members()
+    answers = members @ truth + rng.laplace(size=members.shape[0])
+    release, prior = Release.of_sums(members, [0, 1], answers, np.sqrt(2)), np.full((rows, 2), 0.5)
+    started = time.process_time()
+    right = accuracy(reconstruct(release, prior), truth).mean()
+    seconds = time.process_time() - started
+    tracemalloc.start()
+    reconstruct(release, prior)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    print(
+        f"engine on {rows:,} rows: {members.nnz:,} entries, {right:.2%} right, {seconds:.1f} s, "
+        f"{peak / 1e6:.0f} MB of arrays"
+    )
+    return np.array([members.nnz, seconds, peak])
+
+
+def averaging() -> None:
+    error = audit_averaging(overspending, [0, 1] * 50, Claim(epsilon=1), seed=0).details["error"]
+    left = {
+        name: error[name][error["answers"].index(50)] / np.sqrt(2) for name in ("mean", "median")
+    }
+    print(
+        f"noise left by 50 answers: mean {left['mean']:.1%} (target 14.1%), "
+        f"median {left['median']:.1%} (target about 11%)"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--data", help="A table. The default is simulated, with 24%% ones.")
+    parser.add_argument("--secret", default="income")
+    options = parser.parse_args()
+    if options.data:
+        table = read_table(options.data).frame
+    else:
+        table = pd.DataFrame({options.secret: np.random.default_rng(0).random(10_000) < 0.24})
+    small, large = (125, 500) if options.quick else (1000, 10_000)
+    whole_audit(table[:small], options.secret, "target at 1,000 rows: 99% in 60 s")
+    if not options.quick:
+        whole_audit(table[:large], options.secret, "no target")
+    before = engine(small)
+    entries, seconds, memory = engine(large) / before
+    print(
+        f"growth: time {seconds:.1f}x and memory {memory:.1f}x (target: no more than the queries' "
+        f"{entries:.1f}x)"
+    )
+    averaging()
+
+
+if __name__ == "__main__":
+    main()
