@@ -52,7 +52,6 @@ class Of(StrEnum):
     CORRELATION = "the correlation of {} and {}"
     COPIES = "the share of near copies of the target"
     NEAREST = "the distance from the target to the nearest row"
-    ENDS = "the target's likeness to the last row, less that to the first"
     COUNTED = "the estimated count of the target, summed over columns"
     COUNTED_WIDELY = "the estimated count near the target, summed over columns"
     COUNTED_FREELY = "the unclipped count near the target, summed over columns"
@@ -209,11 +208,9 @@ class Summary:
 
     def _of_rows(self, gaps: Floats) -> Iterator[tuple[Statistic, float]]:
         matches = (gaps <= _WIDE).sum(axis=0)
-        distances = gaps.mean(axis=0)
         copies = matches >= math.ceil(_MOST_OF_A_ROW * len(gaps))
         yield Statistic(Of.COPIES), float(copies.mean())
-        yield Statistic(Of.NEAREST), float(distances.min())
-        yield Statistic(Of.ENDS), float(distances[0] - distances[-1])
+        yield Statistic(Of.NEAREST), float(gaps.mean(axis=0).min())
 
     def _counted(self, seen: Floats, present: Flags) -> Iterator[tuple[Statistic, float]]:
         """Under Laplace noise, the log likelihood ratio follows the count clipped to [0, 1]."""

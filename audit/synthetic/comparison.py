@@ -10,7 +10,7 @@ from scipy.special import chdtrc
 from dpaudit.attacks.synthetic.coding import MOST_CELLS, Coded, Coding, occurrences, row_keys
 from dpaudit.attacks.synthetic.columns import UNKNOWN
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.synthetic.frames import listing
+from dpaudit.audit.synthetic.frames import checked_holdout, listing
 
 _SHIFT_LEVEL = 1e-4
 _SUSPECT_OVERLAP, _GROSS_OVERLAP = 0.05, 0.5
@@ -41,8 +41,7 @@ def compare(
             f"The synthetic table has none of the real table's columns, {listing(real)}. "
             "Give its columns the same names."
         )
-    if absent := [name for name in names if name not in holdout.columns]:
-        raise InputError(f"The held-out table lacks {listing(absent)}. Give it the real columns.")
+    holdout = checked_holdout(holdout, names)
     coding = Coding.fit(pd.concat([real[names], holdout[names]], ignore_index=True))
     coded = [coding(table) for table in (real, holdout, synthetic)]
     warnings = (

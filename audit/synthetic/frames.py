@@ -1,6 +1,6 @@
 """Checks the tables that users give, and reads whatever a generator returns as a table."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,14 @@ def checked_table(table: Any, role: str) -> pd.DataFrame:
         twice = table.columns[table.columns.duplicated()][0]
         raise InputError(f"The {role} table has two columns named {twice!r}. Rename one.")
     return table.reset_index(drop=True)
+
+
+def checked_holdout(holdout: Any, names: Iterable[Hashable]) -> pd.DataFrame:
+    """The held-out table, if it has these columns."""
+    holdout = checked_table(holdout, "held-out")
+    if absent := [name for name in names if name not in holdout.columns]:
+        raise InputError(f"The held-out table lacks {listing(absent)}. Give it the real columns.")
+    return holdout
 
 
 def checked_column(name: Hashable, table: pd.DataFrame, role: str) -> Hashable:

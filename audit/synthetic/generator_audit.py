@@ -22,7 +22,7 @@ from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Report, Verdict
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.domain import Declaration, read_domain
-from dpaudit.audit.synthetic.frames import checked_column, checked_table, listing
+from dpaudit.audit.synthetic.frames import checked_column, checked_holdout, checked_table, listing
 from dpaudit.audit.synthetic.leaks import Leak
 from dpaudit.audit.synthetic.neighbours import Fit, Neighbours
 from dpaudit.audit.synthetic.probing import Prober, Proof
@@ -38,7 +38,6 @@ from dpaudit.audit.targets import bind
 _SECONDS = 30.0, 60.0
 _FITS_WORTH_WAITING_FOR = 1000
 _MOST_FITS = 60_000
-_QUICK_FIT_SECONDS = 0.02
 _ROWS_WORTH_REPEATING = 1000
 _TRIES = 4
 _SEARCHING = 0.9
@@ -79,15 +78,15 @@ def audit_synthetic(
     """
     fit = Fit(bind(generate, arguments))
     table, stock = checked_input(table, claim, domain, label, missing_values, runs)
-    holdout = None if holdout is None else checked_table(holdout, "held-out")
+    holdout = None if holdout is None else checked_holdout(holdout, table.columns)
     judge = _Judge(claim, confidence=confidence, seed=seed)
     trials = TrialFits(fit, table, judge.seed)
     progress("fitting your table", 0, None)
     with preserved_random_state():
         usefulness = trials.utility(trials.on_own_table(), holdout, label)
         fewest = trials.fewest_rows(_TRIES if runs is None or runs > 100 else 1)
-    quick = runs is None and trials.seconds < _QUICK_FIT_SECONDS
-    most = len(table) if quick else max(fewest, min(len(table), _ROWS_WORTH_REPEATING))
+    # With a cap on runs, no choice may depend on the clock.
+    most = trials.affordable_rows() if runs is None else _ROWS_WORTH_REPEATING
     targets = Targets(stock, claim.neighbours == "replace", fewest, most)
     small = Neighbours("", stock.row(0), None, real_rows=fewest).tables(stock)[0]
     with open_session(
@@ -150,7 +149,7 @@ class _Judge(Judge):
     def weigh(
         self, evidence: Evidence, *, share: float, attack: str, premise: Premise | None = None
     ) -> Ruling:
-        attack = _PLACE.sub(r"\1", attack)
+        attack = _PLACE.sub(r"\1", attack).replace("length of output", "number of statistics")
         return super().weigh(evidence, share=share, attack=attack, premise=premise)
 
 
@@ -222,7 +221,7 @@ def _untested(stock: Stock, fewest: int) -> Iterator[str]:
         yield f"Values outside the declared domain of {listing(declared)}."
     if full := [s.column.name for s in stock.shelves if MadeUp.MISSING not in s.made_up]:
         yield f"Missing values in {listing(full)}. --missing-values tries those that can hold them."
-    yield "Floating-point and timing attacks."
+    yield "The order and the index of the synthetic rows; floating-point and timing attacks."
 
 
 def _advice(report: Report, judge: Judge) -> Iterator[str]:

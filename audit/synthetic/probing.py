@@ -141,6 +141,7 @@ class Prober:
         fresh = read(self.session, pair, fits, "confirming")
         counts, attack = sign.counts(fresh), sign.describe(fresh)
         ruling = self.session.judge.weigh(counts, share=share, attack=attack, premise=self._premise)
+        self.session.judge.illustrate(ruling, sign.scores(fresh))
         used = [] if sign.kind == "failure" else [sign.statistic]
         if sign.kind == "seed" and fresh.is_constant:
             diagnosis = Diagnosis(Leak.FIXED_SEED)

@@ -16,8 +16,7 @@ from dpaudit.audit.synthetic.section import Section
 FEWEST_FITS = 6
 _SHOWN = 3
 _ROUNDING = 1e-9
-_MEANINGFUL = (Of.ROWS, Of.LIKE, Of.MISSING, Of.MEAN, Of.SPREAD, Of.LEAST, Of.GREATEST)
-_MEANINGFUL += (Of.COPIES, Of.BOTH, Of.CORRELATION, Of.FOREIGN)  # type: ignore[assignment]
+_OF_COLUMNS = (Of.LIKE, Of.MISSING, Of.MEAN, Of.SPREAD, Of.LEAST, Of.GREATEST, Of.FOREIGN)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def sensitivity(pairs: dict[str, Readings], level: float) -> Section:
 
 def _most_moved(readings: Readings) -> list[Statistic]:
     ratios = {}
-    for statistic in readings.of(*_MEANINGFUL):
+    for statistic in readings.of(*_OF_COLUMNS, Of.ROWS, Of.COPIES, Of.CORRELATION):
         shift, spread, _ = _moments(*(side[::2] for side in readings[statistic]))
         if abs(shift) > _ROUNDING:
             ratios[statistic] = abs(shift) / max(spread, _ROUNDING)

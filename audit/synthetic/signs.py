@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.evidence import Counts
+from dpaudit.audit.evidence import Counts, Scores
 from dpaudit.audit.mechanism.goal import Goal
 from dpaudit.audit.synthetic.diagnosis import COPIES, travels_whole
 from dpaudit.audit.synthetic.readings import ROWS, Readings
@@ -39,6 +39,12 @@ class Sign:
     def counts(self, readings: Readings) -> Counts:
         hits = [int(np.sum((side > self.cut) == self.above)) for side in readings[self.statistic]]
         return Counts(hits[self.side], readings.fits, hits[1 - self.side], readings.fits)
+
+    def scores(self, readings: Readings) -> Scores:
+        """The statistic at every cut, for a picture."""
+        sides = [np.nan_to_num(side, nan=self.cut) for side in readings[self.statistic]]
+        first, second = (side if self.above else -side for side in sides)
+        return Scores(second, first) if self.side else Scores(first, second)
 
     def describe(self, readings: Readings) -> str:
         if self.kind == "failure":

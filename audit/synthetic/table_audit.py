@@ -68,7 +68,6 @@ def audit_synthetic_table(
         raise InputError("These figures count rows, not people. Give a claim without a unit.")
     rng = np.random.default_rng(judge.seed)
     synthetic, real = checked_table(synthetic, "synthetic"), checked_table(real, "real")
-    holdout = checked_table(holdout, "held-out")
     tables = compare(real, holdout, synthetic, rng)
     shared = real[[column.name for column in tables.coding.columns]]
     guessed, left_out = _secrets(shared, secrets, rng)

@@ -33,7 +33,7 @@ class Targets:
     fewest: int
     """The size of the smallest table on which the generator was seen to work."""
     most: int
-    """The most real rows that are worth fitting again and again."""
+    """The size of the largest table that is worth fitting again and again."""
 
     @cached_property
     def exposed(self) -> list[int]:
@@ -66,7 +66,7 @@ class Targets:
 
     def dose(self, target: Record, copies: int) -> Neighbours:
         """A table that holds `copies` of the target already, for rules such as "at least five"."""
-        crowd = (self._usual, max(_LARGE // 2, self.fewest)), (target, copies)
+        crowd = (self._usual, max(min(_LARGE // 2, self.most), self.fewest)), (target, copies)
         idea = f"a record whose values {copies:,} others have"
         return Neighbours(idea, target, self._rival(self._usual), crowd[: 1 + bool(copies)])
 
@@ -74,7 +74,9 @@ class Targets:
         """The user's table, or part of it, and one of its most exposed rows."""
         row = self.exposed[rank % len(self.exposed)]
         idea = f"row {row + 1}, one of the most exposed"
-        return self._among_real(idea, self.stock.row(row), rows or self.stock.rows)
+        return self._among_real(
+            idea, self.stock.row(row), self.stock.rows if rows is None else rows
+        )
 
     def probes(self) -> list[Neighbours]:
         """The pairs on which a gross leak shows within a few fits, the likeliest first."""
@@ -82,7 +84,7 @@ class Targets:
         pairs += [*self._crossings(1, 1), *islice(self._balanced(), 1)]
         if self.stranger and self.most > SMALL:
             pairs.append(self._among_real("a record of made-up values", self.stranger, self.most))
-        return pairs
+        return self._affordable(pairs)
 
     def candidates(self, first: list[Neighbours]) -> Candidates:
         """All pairs for the search. `first` are those that the probes made interesting."""
@@ -100,7 +102,7 @@ class Targets:
             self.odd_one(_LARGE),
             *(self.own(rank, _MEDIUM) for rank in range(1, _EXPOSED)),
         ]
-        unique = list(dict.fromkeys([*core, *others]))
+        unique = list(dict.fromkeys([*core, *self._affordable(others)]))
         return Candidates(unique[: len(set(core))], unique[len(set(core)) :])
 
     @property
@@ -110,6 +112,10 @@ class Targets:
     @property
     def _other(self) -> Record:
         return self.stock.typical(1)
+
+    def _affordable(self, pairs: list[Neighbours]) -> list[Neighbours]:
+        most = max(self.most, self.fewest + _MEDIUM)
+        return [pair for pair in pairs if sum(copies for _, copies in pair.crowd) <= most]
 
     def _rival(self, record: Record) -> Record | None:
         return record if self.replace else None
@@ -121,7 +127,7 @@ class Targets:
         return Neighbours(idea, target, self._rival(usual or self.stock.typical(2)), crowd)
 
     def _among_real(self, idea: str, target: Record, rows: int) -> Neighbours:
-        rows = max(rows, self.fewest)
+        rows = min(max(rows, self.fewest), self.stock.rows)
         return Neighbours(idea, target, self._rival(self._usual), real_rows=rows, relations=True)
 
     def _made_up(self) -> Iterator[Neighbours]:

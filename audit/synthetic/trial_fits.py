@@ -21,6 +21,7 @@ from dpaudit.audit.synthetic.utility import utility
 _HELD_OUT = 0.25
 _FEWEST_TO_SPLIT = 20
 _GROWTH = 8
+_QUICK_SECONDS = 0.02
 
 
 @dataclass
@@ -32,7 +33,8 @@ class TrialFits:
     seed: int
     count: int = 0
     seconds: float = 0.0
-    """Of the quickest fit on most of the user's table."""
+    """Of a fit on the user's table."""
+    _last_seconds: float = 0.0
 
     def on_own_table(self) -> pd.DataFrame:
         """The synthetic table. A generator that cannot make one is the user's to fix."""
@@ -58,9 +60,8 @@ class TrialFits:
                 return _no_utility("the table is too small to hold rows out")
             held = rng.permutation(len(real)) < _HELD_OUT * len(real)
             real, holdout = real[~held].reset_index(drop=True), real[held]
-            started = time.perf_counter()
             synthetic = self._attempt(real)
-            self.seconds = min(self.seconds, (time.perf_counter() - started) / (1 - _HELD_OUT))
+            self.seconds = min(self.seconds, self._last_seconds / (1 - _HELD_OUT))
             notes.append("Utility is that of one fit on three quarters of the rows.")
         if synthetic is None or not len(synthetic):
             return _no_utility("the generator gave no rows")
@@ -81,6 +82,11 @@ class TrialFits:
             rows *= _GROWTH
         return len(self.table)
 
+    def affordable_rows(self) -> int:
+        """After `fewest_rows`: the size up to which a fit is quick, or not much slower than there."""
+        extra = max(self.seconds - self._last_seconds, 1e-9) / len(self.table)
+        return int(max(_QUICK_SECONDS, 2 * self._last_seconds) / extra)
+
     def small_table(self, rows: int) -> pd.DataFrame:
         """Evenly spaced rows, so that a sorted table gives more than its first class."""
         chosen = np.linspace(0, len(self.table) - 1, rows).round().astype(int)
@@ -89,6 +95,7 @@ class TrialFits:
     def _attempt(self, table: pd.DataFrame) -> pd.DataFrame | None:
         self.count += 1
         rng = reseed(self.fit, np.random.SeedSequence((self.seed, 0, self.count)))
+        started = time.perf_counter()
         try:
             with hushed():
                 return as_table(self.fit.output(table, rng), tuple(table.columns))
@@ -96,6 +103,8 @@ class TrialFits:
             raise
         except (Exception, SystemExit):
             return None
+        finally:
+            self._last_seconds = time.perf_counter() - started
 
 
 def _no_utility(reason: str) -> Section:
