@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from dpaudit.audit.claim import Claim
 from dpaudit.audit.cli import options, output
-from dpaudit.audit.cli.risk import rounded_up
+from dpaudit.audit.cli.risk import SAMPLING
 from dpaudit.audit.render.wording import percent
+from dpaudit.audit.risk_rounding import percent_up, rounded_down, rounded_up
 
 if TYPE_CHECKING:
     from dpaudit.theory import NoiseCalibration
@@ -42,6 +44,7 @@ def calibrate(
 ) -> None:
     """Find the least DP-SGD noise that meets a goal for risk."""
     from dpaudit.audit.render.terminal import labelled
+    from dpaudit.audit.risk import certainty_warning
     from dpaudit.theory import calibrate_dpsgd
     from dpaudit.theory.saving import epsilon_route
 
@@ -56,8 +59,11 @@ def calibrate(
     )
     delta = _DELTA if delta is None else delta
     route = epsilon_route(found, sample_rate, steps, delta)
+    claim = Claim(dpsgd=(found.noise_multiplier, sample_rate, steps))
+    warnings = [warning] if (warning := certainty_warning(claim, found.curve)) else []
     if not as_json:
-        output.show(labelled(_sentences(found, route, delta)))
+        rows = [("Warning", warning.message) for warning in warnings]
+        output.show(labelled([*_sentences(found, route, delta), *rows]))
         return
     at_fpr = {} if fpr is None else {"fpr": fpr, "tpr": found.achieved}
     output.print_json(
@@ -73,6 +79,7 @@ def calibrate(
             "epsilon": found.curve.epsilon(delta),
             "delta": delta,
             "epsilon_route": route,
+            "warnings": [warning._asdict() for warning in warnings],
         }
     )
 
@@ -88,7 +95,7 @@ def _sentences(
         ("Noise", noise),
         (
             "Achieves",
-            f"Advantage {percent(curve.advantage())}, TPR {percent(curve.tpr(fpr))} at FPR "
+            f"Advantage {percent_up(curve.advantage())}, TPR {percent_up(curve.tpr(fpr))} at FPR "
             f"{percent(fpr)}, and ε = {rounded_up(curve.epsilon(delta))} at δ = {delta:g}.",
         ),
     ]
@@ -97,7 +104,7 @@ def _sentences(
             (
                 "Saves",
                 f"{route.saving:.0%} of the noise. To promise the same through ε takes ε = "
-                f"{route.epsilon:.4g} at δ = {delta:g}, and a noise multiplier of "
+                f"{rounded_down(route.epsilon)} at δ = {delta:g}, and a noise multiplier of "
                 f"{rounded_up(route.noise_multiplier, 5)}.",
             )
         )
@@ -105,4 +112,4 @@ def _sentences(
         rows.append(
             ("Saves", f"No ε at δ = {delta:g} compares with this goal. Try another --delta.")
         )
-    return [*rows, ("Assumes", "Poisson sampling, and adding or removing one record.")]
+    return [*rows, ("Assumes", SAMPLING.format(unit="record"))]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from decimal import ROUND_CEILING, Context
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -11,6 +10,7 @@ from dpaudit.audit.cli import options, output
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
 from dpaudit.audit.render.wording import percent
+from dpaudit.audit.risk_rounding import percent_down, percent_up, rounded_up
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from dpaudit.audit.risk import Risk
 
 _ASK, _DATA = "Questions", "Your data"
+SAMPLING = (
+    "Poisson sampling (each step takes each record independently), and adding or removing one "
+    "{unit}. The figures do not hold for shuffled batches."
+)
 
 
 def risk(
@@ -99,14 +103,6 @@ def risk(
         output.show(_explanation(result))
 
 
-def rounded_up(value: float, digits: int = 4) -> str:
-    """An upper bound in a few digits, which stays one."""
-    if math.isinf(value):
-        return "unbounded"
-    ceiling = Context(digits, ROUND_CEILING).create_decimal(f"{value:.14g}")
-    return f"{float(ceiling):.{max(digits, 6)}g}"
-
-
 def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> "RenderableType":
     """Columns of plain text, in line with the text beside the labels."""
     from rich import box
@@ -128,16 +124,16 @@ def _explanation(risk: "Risk") -> "RenderableType":
     from dpaudit.audit.render.terminal import labelled
 
     parts: list[RenderableType] = [
-        labelled([("Guarantee", _subject(risk))]),
+        labelled([("Guarantee", _subject(risk)), ("Assumes", _assumptions(risk))]),
         "",
         labelled(_sentences(risk)),
         table(
             ["Non-members wrongly flagged (FPR)", "Members caught, at most (TPR)"],
-            [map(percent, row) for row in risk.tpr_table],
+            [(percent(fpr), percent_up(tpr)) for fpr, tpr in risk.tpr_table],
         ),
         table(
             ["Success without the release", "Reconstruction, inference or singling out, at most"],
-            [map(percent, row) for row in risk.success_table],
+            [(percent(blind), percent_up(success)) for blind, success in risk.success_table],
         ),
     ]
     if risk.epsilon_table:
@@ -154,19 +150,29 @@ def _explanation(risk: "Risk") -> "RenderableType":
 
 
 def _subject(risk: "Risk") -> str:
-    subject = f"{risk.claim.guarantee}, for one {risk.unit}."
+    subject = f"{risk.claim.guarantee.removeprefix('the ')}, for one {risk.unit}."
     scope = [f"{risk.releases:,} such releases together"] if risk.releases > 1 else []
     scope += [f"a group of {risk.group:,} at once"] if risk.group > 1 else []
     cover = f"cover {' and '.join(scope)}, and " if scope else ""
     return f"{subject} The figures {cover}bound an attacker who knows all the other records."
 
 
+def _assumptions(risk: "Risk") -> str:
+    sampling = "" if risk.claim.dpsgd is None else f"{SAMPLING.format(unit=risk.unit)} "
+    return (
+        f"{sampling}The guarantee is taken as true: no code was tested. Each figure is for one "
+        "chosen target, so an attacker who tries many has many chances."
+    )
+
+
 def _sentences(risk: "Risk") -> list[tuple[str, str]]:
     rows = [
         (
             "Advantage",
-            f"TPR exceeds FPR by at most {percent(risk.advantage)}. From even odds, a guess at "
-            f"membership is right at most {percent((1 + risk.advantage) / 2)} of the time.",
+            "An attack on membership guesses whether someone is in the data. The share of members "
+            "that it catches (TPR) exceeds the share of non-members that it wrongly flags (FPR) "
+            f"by at most {percent_up(risk.advantage)}. From even odds, a guess is right at most "
+            f"{percent_up((1 + risk.advantage) / 2)} of the time.",
         )
     ]
     if risk.prior is not None and risk.bayes_risk is not None:
@@ -175,7 +181,8 @@ def _sentences(risk: "Risk") -> list[tuple[str, str]]:
             (
                 "Bayes risk",
                 f"From a prior of {percent(risk.prior)}, the best guess is wrong at least "
-                f"{percent(risk.bayes_risk)} of the time, against {blind} without the release.",
+                f"{percent_down(risk.bayes_risk)} of the time, against {blind} without the "
+                "release.",
             )
         )
     return [*rows, ("Posterior", _belief(risk))]
@@ -186,17 +193,19 @@ def _belief(risk: "Risk") -> str:
     start = f"A belief of {percent(posterior.prior)} that someone is in the data"
     if any(delta == 0 and math.isfinite(epsilon) for delta, epsilon in risk.epsilon_table):
         return (
-            f"{start} can rise to at most {percent(posterior.any_output)}, whatever is released. "
-            "Such a bound holds only where δ = 0."
+            f"{start} can rise to at most {percent_up(posterior.any_output)}, whatever the output "
+            "turns out to be. Such a bound holds only where δ = 0."
         )
     text = (
-        f"{start} has no bound for every output: one holds only where δ = 0, and here a rare "
-        "output may be conclusive. "
+        f"{start} can become certainty, since a rare output may be conclusive. A bound for every "
+        "output holds only where δ = 0. "
     )
     if risk.claim.epsilon is not None and risk.group == risk.releases == 1:
         odds = (1 - posterior.prior) * math.exp(-min(risk.claim.epsilon, 700))
-        text += f"With δ = 0 it would be {percent(posterior.prior / (posterior.prior + odds))}. "
+        pure = posterior.prior / (posterior.prior + odds)
+        text += f"With δ = 0 it would be {percent_up(pure)}. "
     return (
-        f"{text}An attack that flags at least {percent(posterior.fpr)} of non-members is right "
-        f"about at most {percent(posterior.precision)} of those it flags."
+        f"{text}If an attack flags at least {percent(posterior.fpr)} of non-members, at most "
+        f"{percent_up(posterior.precision)} of those it flags are members. One that flags fewer "
+        "may be surer."
     )

@@ -36,3 +36,10 @@ def test_the_printed_noise_meets_the_goal_too(calibrate):
 def test_an_unreachable_goal_exits_2(calibrate, goal, message):
     outcome = calibrate(goal)
     assert outcome.code == 2 and message in outcome.err
+
+
+@pytest.mark.parametrize(("goal", "kinds"), [(0.015, ["certainty"]), (1e-3, [])])
+def test_noise_that_leaves_a_few_members_exposed_comes_with_a_warning(cli, goal, kinds):
+    flags = "calibrate", "--sample-rate", 0.002, "--steps", 10, "--advantage", goal
+    assert [warning["kind"] for warning in cli(*flags, "--json").json["warnings"]] == kinds
+    assert ("Warning" in cli(*flags).out) == bool(kinds)

@@ -100,3 +100,17 @@ print(json.dumps(list(sys.modules)))
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     loaded = set(json.loads(done.stdout.splitlines()[-1]))
     assert not loaded & {"torch", "pandas", "scipy.stats", "sklearn", "matplotlib"}
+
+
+def test_dpsgd_is_said_to_need_poisson_sampling(risk):
+    assert "shuffled" in risk("--noise-multiplier 1 --sample-rate 0.01 --steps 10").out
+    assert "shuffled" not in risk("--epsilon 1").out
+
+
+def test_a_small_advantage_does_not_read_as_a_coin_toss(risk):
+    assert "right at most 50.1%" in " ".join(risk("--epsilon 0.001").out.split())
+
+
+def test_the_bound_on_precision_names_its_limit(risk):
+    text = " ".join(risk("--epsilon 1000 --delta 1e-5").out.split())
+    assert "One that flags fewer may be surer" in text
