@@ -12,11 +12,14 @@ from dpaudit.audit.cli.risk import table
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
 from dpaudit.audit.render.wording import printable
+from dpaudit.audit.risk_rounding import rounded_up
 
 if TYPE_CHECKING:
     from dpaudit.audit.ledger import Entry, Ledger
 
 app = typer.Typer(no_args_is_help=True, help="Keep a data set's lifetime privacy budget.")
+
+_DELTA = 1e-5
 
 File = Annotated[Path, Argument(help="The ledger's SQLite file.")]
 
@@ -43,6 +46,8 @@ def create(
     """Make a ledger. The kind of its total fixes how spends add up."""
     from dpaudit.audit.ledger import Ledger
 
+    # As in `dpaudit risk`, the unit "record" names no column.
+    unit = None if unit == "record" else unit
     total = flags.claim_from_flags(
         epsilon=epsilon, delta=delta, gdp=gdp, zcdp=zcdp, rdp=rdp, neighbours=neighbours, unit=unit
     )
@@ -103,8 +108,13 @@ def spend(
     else:
         output.show(
             f"Entry {entry.number}: spent {describe(entry.cost)}. "
-            f"The budget {budget!r} has {describe(remaining)} left."
+            f"The budget {budget!r} has {describe(remaining, allowance=True)} left."
         )
+        if claim.unit is not None:
+            output.show(
+                "This ledger protects people. The entry holds only if its guarantee covers all of "
+                "one person's records together."
+            )
 
 
 @app.command()
@@ -154,11 +164,24 @@ def _print_status(ledger: "Ledger", as_json: bool) -> None:
         output.print_json({"total": ledger.total.to_dict(), **vars(whole), "budgets": balances})
         return
     rows = [
-        [printable(name), *map(describe, (balance.limit, balance.spent, balance.remaining))]
+        [
+            printable(name),
+            describe(balance.limit, allowance=True),
+            describe(balance.spent),
+            describe(balance.remaining, allowance=True),
+        ]
         for name, balance in [*balances.items(), ("(all)", whole)]
     ]
-    heading = labelled([("Total", str(ledger.total))])
+    heading = labelled([("Total", str(ledger.total)), *_as_epsilon(ledger.total)])
     output.show(Group(heading, table(["Budget", "Limit", "Spent", "Left"], rows)))
+
+
+def _as_epsilon(total: Claim) -> list[tuple[str, str]]:
+    """What a total of another kind means in ε. The amount spent so far has no such meaning."""
+    if total.epsilon is not None:
+        return []
+    delta = total.delta or _DELTA
+    return [("Implies", f"ε = {rounded_up(total.curve.epsilon(delta))} at δ = {delta:g}")]
 
 
 def _history_row(entry: "Entry") -> list[str]:

@@ -57,6 +57,7 @@ class Ledger:
         if not isinstance(total, Claim):
             raise InputError(f"total must be a Claim, such as Claim(epsilon=1), not {total!r}.")
         limits, shares = filters.limits(total), _shares(budgets or {}, reserve)
+        _ = total.curve  # A total beyond the range of the theory is refused before a file exists.
         nothing = _dump(dict.fromkeys(limits, Fraction()))
         ledger = cls.__new__(cls)
         ledger.total = total
@@ -131,6 +132,12 @@ class Ledger:
             raise InputError(
                 f"Spend a Claim, such as Claim(epsilon=0.1), or a curve, not {guarantee!r}."
             )
+        if self.total.neighbours != "add-remove" and filters.needs_add_remove(guarantee):
+            raise InputError(
+                "The curve of DP-SGD, or of any Poisson sample, holds for add-remove neighbours, "
+                f"but the ledger keeps {self.total}. A ledger of ε and δ takes the curve's "
+                "group(2), which covers replacing a record: `dpaudit risk --group 2` gives its ε."
+            )
         return filters.cost(self.total, guarantee, delta)
 
     def _check_neighbours(self, claim: Claim) -> None:
@@ -139,11 +146,6 @@ class Ledger:
                 f"Guarantees for different neighbours do not add up. This one is {claim}, but the "
                 f"ledger keeps {self.total}. Work out the guarantee for those, and state them: "
                 f"neighbours={self.total.neighbours!r}, unit={self.total.unit!r}."
-            )
-        if claim.dpsgd is not None and claim.neighbours != "add-remove":
-            raise InputError(
-                "The curve of DP-SGD holds for add-remove neighbours, but the ledger keeps "
-                f"{self.total}. Spend its curve's group(2), which covers replacing a record."
             )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpaudit.audit.errors import AuditError
+from dpaudit.audit.risk_rounding import rounded_down, rounded_up
 
 Amounts = Mapping[str, float]
 
@@ -17,9 +18,10 @@ _SYMBOLS = {
 }
 
 
-def describe(amounts: Amounts) -> str:
-    """Amounts in a few words, such as "ε = 0.5, δ = 0"."""
-    return ", ".join(f"{_SYMBOLS[unit]} = {value:.6g}" for unit, value in amounts.items())
+def describe(amounts: Amounts, *, allowance: bool = False) -> str:
+    """Amounts such as "ε = 0.5, δ = 0". An allowance rounds down, so that it can be spent."""
+    rounded = rounded_down if allowance else rounded_up
+    return ", ".join(f"{_SYMBOLS[unit]} = {rounded(value, 6)}" for unit, value in amounts.items())
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,10 @@ class BudgetExceededError(AuditError):
         self.entry, self.remaining = entry, remaining
 
     def __str__(self) -> str:
+        short = [unit for unit, cost in self.entry.cost.items() if cost > self.remaining[unit]]
+        remedy = "Spend a smaller δ" if short == ["delta"] else "Add more noise"
         return (
             f"Refused: this costs {describe(self.entry.cost)}, but the budget "
-            f"{self.entry.budget!r} has {describe(self.remaining)} left. Nothing was spent, so "
-            "release nothing. Add more noise, or draw on another budget."
+            f"{self.entry.budget!r} has {describe(self.remaining, allowance=True)} left. Nothing "
+            f"was spent, so release nothing. {remedy}, or draw on another budget."
         )

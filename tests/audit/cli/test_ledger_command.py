@@ -46,3 +46,30 @@ def test_notes_stay_text(cli, file):
 def test_a_bad_plan_exits_2(cli, tmp_path, flags, message):
     outcome = cli("ledger", "create", tmp_path / "new.db", *flags.split())
     assert outcome.code == 2 and message in outcome.err
+
+
+def test_what_is_shown_as_left_can_be_spent(cli, file):
+    shown = cli("ledger", "spend", file, "--epsilon", 1 / 3).out
+    left = shown.split("has ε = ")[1].split(",")[0]
+    assert cli("ledger", "spend", file, "--epsilon", left).code == 0
+
+
+def test_a_refusal_for_delta_does_not_advise_noise(cli, file):
+    refused = cli("ledger", "spend", file, "--gdp", 0.001, "--delta", 1e-5)
+    assert "Spend a smaller δ" in " ".join(refused.err.split())
+
+
+def test_a_total_of_another_kind_is_shown_as_epsilon(cli, tmp_path):
+    assert "ε = 4.378 at δ = 1e-05" in cli("ledger", "create", tmp_path / "a", "--gdp", 1).out
+
+
+@pytest.mark.parametrize(("unit", "people"), [("record", False), ("patient", True)])
+def test_a_ledger_of_people_says_what_a_spend_must_cover(cli, tmp_path, unit, people):
+    cli("ledger", "create", tmp_path / "a", "--epsilon", 1, "--unit", unit)
+    spent = cli("ledger", "spend", tmp_path / "a", "--epsilon", 0.1)
+    assert spent.code == 0 and ("protects people" in spent.out) == people
+
+
+def test_a_total_out_of_range_leaves_no_file(cli, tmp_path):
+    assert cli("ledger", "create", tmp_path / "a", "--zcdp", 1e13).code == 2
+    assert not (tmp_path / "a").exists()

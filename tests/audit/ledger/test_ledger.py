@@ -226,3 +226,15 @@ def test_a_later_format_is_refused(format_1):
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         Ledger(format_1)
+
+
+def test_a_sampled_curve_is_not_charged_as_if_it_covered_replacement():
+    ledger = Ledger.create(None, Claim(epsilon=10, delta=1e-5, neighbours="replace"))
+    training, survey = theory.dpsgd(2, 0.01, 100), theory.randomized_response(0.5)
+    sampled = theory.subsample(theory.laplace(1), 0.1)
+    for curve in (training, sampled, theory.compose([training, survey])):
+        with pytest.raises(InputError, match="add-remove"):
+            ledger.spend(curve, delta=1e-6)
+        assert ledger.cost(curve.group(2), delta=1e-6)["epsilon"] > curve.epsilon(1e-6)
+    assert ledger.history() == []
+    assert ledger.spend(theory.compose([survey, theory.discrete_gaussian(4)]), delta=1e-6).accepted
