@@ -65,7 +65,16 @@ def calibrate(
         low, high = math.ceil(low), math.floor(high)
     if low > high:
         raise ParameterError(f"The range from {low:g} to {high:g} holds no value to try.")
-    curve_at = cache(mechanism)
+
+    @cache
+    def curve_at(value: float) -> Curve:
+        if not isinstance(curve := mechanism(value), Curve):
+            raise ParameterError(
+                f"The mechanism must return a curve, such as laplace(1), but at {value:g} it "
+                f"returned {curve!r}."
+            )
+        return curve
+
     safe, risky = sorted((low, high), key=lambda end: goal.ranking(curve_at(end)))
     if not goal.met_by(curve_at(safe)):
         raise ParameterError(

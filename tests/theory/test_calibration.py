@@ -79,3 +79,8 @@ def test_the_route_through_epsilon_promises_the_same_with_more_noise(goal):
     assert promised == pytest.approx(direct.goal.limit)
     assert theory.dpsgd(route.noise_multiplier, 0.05, 200).epsilon(1e-5) <= route.epsilon
     assert route.saving == 1 - direct.noise_multiplier / route.noise_multiplier > 0.1
+
+
+def test_a_mechanism_that_returns_no_curve_is_refused():
+    with pytest.raises(theory.ParameterError, match="must return a curve"):
+        theory.calibrate(lambda scale: 1 / scale, 1, 10, advantage=0.1)
