@@ -32,7 +32,7 @@ _UNTESTED = (
 def examine(request: Request, session: "Session | None") -> Report:
     """`session` is None if the script never imported torch."""
     if session is None:
-        return _nothing_private(request, Log(), 0)
+        return _nothing_private(request, Log(), [])
     watcher, log = session.watcher, session.watcher.log
     watcher.settle()
     watcher.accountants.listening = False
@@ -45,7 +45,7 @@ def examine(request: Request, session: "Session | None") -> Report:
         Campaign(session, inquiries, request.seed).run()
         judged = _those_with_a_claim(request, inquiries, delta)
         if not judged or delta is None:
-            return _nothing_private(request, log, _trials(inquiries))
+            return _nothing_private(request, log, inquiries)
         return _report(request, log, inquiries, judged, delta)
 
 
@@ -189,13 +189,14 @@ def _details(log: Log, main: Inquiry) -> dict[str, Any]:
     }
 
 
-def _nothing_private(request: Request, log: Log, trials: int) -> Report:
+def _nothing_private(request: Request, log: Log, inquiries: list[Inquiry]) -> Report:
     claim = None if request.epsilon is None else Claim(request.epsilon, request.delta or 0.0)
+    failures = [line for inquiry in inquiries for line in inquiry.lost_probes()]
     seen = f"{len(log.steps):,} updates and {log.batches:,} batches from a torch DataLoader"
     return Judge(claim, confidence=request.confidence, seed=request.seed).report(
         "training",
-        runs=trials,
-        untested=["Noise, clipping, sampling and accounting."],
+        runs=_trials(inquiries),
+        untested=["Noise, clipping, sampling and accounting.", *failures],
         notes=[f"No private step was seen in {seen}. {USE_AUDIT_STEP}"],
         details={"steps": len(log.steps), "stopped_early": log.stopped_early},
         provenance=_provenance(request),

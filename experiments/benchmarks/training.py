@@ -90,7 +90,7 @@ def distilbert() -> None:
     )
     extra = (cost.megabytes - alone.megabytes) / DISTILBERT_MEGABYTES
     print(
-        f"DistilBERT: peak memory {cost.megabytes:,.0f} MB, the script alone {alone.megabytes:,.0f} "
+        f"DistilBERT: peak {cost.megabytes:,.0f} MB, the script alone {alone.megabytes:,.0f} "
         f"MB, so {extra:.1f} more copies of the model (target: a few)"
     )
 

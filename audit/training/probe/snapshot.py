@@ -73,7 +73,8 @@ class Snapshot:
         for tensor, saved in self._values.values():
             # Expanded views cannot be written to, and so cannot have changed either.
             with suppress(RuntimeError):
-                tensor.data.copy_(saved)
+                if tensor.requires_grad or _may_differ(tensor, saved):
+                    tensor.data.copy_(saved)
         for leaf, gradient, requires_grad in self._gradients:
             leaf.requires_grad_(requires_grad).grad = gradient
 
@@ -85,10 +86,11 @@ class Snapshot:
                 continue
             now = read()
             now = now.detach() if isinstance(now, torch.Tensor) else as_tensor(now)
-            if now is None or now.shape != saved.shape or torch.equal(now, saved):
+            if now is None or now.shape != saved.shape or not _may_differ(now, saved):
                 continue
             view = _view if gradients else to_array
-            update[channel] = np.asarray(view(now) - view(saved))
+            if (change := np.asarray(view(now) - view(saved))).any():
+                update[channel] = change
         for optimizer in self._inventory.optimizers:
             if not is_private_optimizer(optimizer):
                 update |= self._optimizer_state(optimizer)
@@ -160,6 +162,11 @@ def _enumerate_counters(frames: list[FrameType]) -> list[tuple[object, ctypes.c_
 
 def _is_weight(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and is_dense(tensor)
+
+
+def _may_differ(now: torch.Tensor, saved: torch.Tensor) -> bool:
+    """A sample spares copying a large frozen layer at every trial."""
+    return now.numel() <= _MOST_COORDINATES or not np.array_equal(sample(now), sample(saved))
 
 
 def _view(tensor: torch.Tensor) -> Array:

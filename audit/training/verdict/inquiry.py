@@ -1,6 +1,7 @@
 """All the tests of one fit, and the bar that each of its steps is held to."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -197,11 +198,14 @@ class Inquiry:
         self.docket.charge(ruling, Charge(Cause.SAMPLING, message, POISSON_REMEDY, witness))
         return True
 
-    def _note_gaps(self, measured: bool) -> None:
-        docket = self.docket
+    def lost_probes(self) -> Iterator[str]:
         for reason in dict.fromkeys(failure.reason for failure in self.failures):
             steps = [f"{one.step + 1:,}" for one in self.failures if one.reason == reason]
-            docket.untested.append(f"The probe of step {listing(steps)}, because {reason}.")
+            yield f"The probe of step {listing(steps)}, because {reason}."
+
+    def _note_gaps(self, measured: bool) -> None:
+        docket = self.docket
+        docket.untested += self.lost_probes()
         unmeasured = [o for o in self.outcomes if trusted_effect(o, self.outcomes) is None]
         if docket.causes:
             return

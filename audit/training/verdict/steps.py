@@ -83,8 +83,8 @@ def _weigh_exposure(docket: Docket, probes: Sequence[Probed]) -> bool:
 
 
 def _exposure_charge(probed: Probed, exposure: Exposure) -> Charge:
-    # A parameter's momentum is bare because the parameter is, and adds nothing to its name.
-    whole = [c for c in exposure.whole if c.kind is not Kind.OPTIMIZER] or list(exposure.whole)
+    # Momentum and aliases are bare because their parameter is, and add nothing to its name.
+    whole = [c for c in exposure.whole if c.kind in (Kind.WEIGHT, Kind.BUFFER)] or [*exposure.whole]
     names = list(dict.fromkeys(channel.name for channel in whole or exposure.partial))
     witness = probed.witness(exposure.canary, tensors=names[:20], noise_multiplier=0)
     start = f"At step {probed.number:,},"

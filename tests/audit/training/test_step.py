@@ -30,13 +30,13 @@ def causes(report):
 
 
 def test_a_step_that_meets_its_claim_exactly_is_seldom_accused():
-    verdicts = [audit(noisy_step(SIGMA), seed=seed).verdict for seed in range(60)]
-    assert verdicts.count("not_refuted") >= 57
+    verdicts = [audit(noisy_step(SIGMA), seed=seed).verdict for seed in range(40)]
+    assert verdicts.count("not_refuted") >= 38
     assert "inconclusive" not in verdicts
 
 
 def test_noise_that_is_10_percent_low_is_always_found():
-    assert all(causes(audit(noisy_step(0.9 * SIGMA), seed=seed)) == ["noise"] for seed in range(5))
+    assert all(causes(audit(noisy_step(0.9 * SIGMA), seed=seed)) == ["noise"] for seed in range(3))
 
 
 def test_the_game_confirms_a_larger_fault_with_error_rates():

@@ -20,6 +20,7 @@ VARIANTS = {
         "accounting": "detached_accountant new_engine_each_epoch epsilon_read_early more_epochs "
         "gdp_accountant",
     },
+    "assorted": {None: "resumed", "accounting": "resumed_without_accountant"},
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
         "noise_schedule read_ahead honest_shuffle",
