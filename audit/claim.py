@@ -63,6 +63,11 @@ class Claim:
                 f"A vector of answers has no people, so {self.neighbours} neighbours take no unit. "
                 "Use add-remove or replace."
             )
+        if self.dpsgd is not None and self.neighbours != "add-remove":
+            raise InputError(
+                f"The curve of DP-SGD holds for add-remove neighbours, not for {self.neighbours}. "
+                "Use those, or claim an ε. In a risk assessment, group=2 covers a replaced record."
+            )
         (name,) = given
         value = getattr(self, name)
         if name == "rdp":
@@ -106,9 +111,9 @@ class Claim:
         if self.dpsgd is not None:
             if len(self.dpsgd) > 1:
                 return f"DP-SGD in {len(self.dpsgd):,} phases"
-            return "DP-SGD with noise multiplier {:g}, sample rate {:g} and {:,} steps".format(
-                *self.dpsgd[0]
-            )
+            sigma, rate, steps = self.dpsgd[0]
+            length = "1 step" if steps == 1 else f"{steps:,} steps"
+            return f"DP-SGD with noise multiplier {sigma:g}, sample rate {rate:g} and {length}"
         return f"ε = {self.epsilon:.4g}, δ = {self.delta:g}"
 
     def __str__(self) -> str:

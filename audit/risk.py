@@ -105,11 +105,6 @@ def assess_risk(
         group: Give the risks for so many units at once, such as relatives.
         releases: Give the risks of so many releases, each with this guarantee.
     """
-    if claim.dpsgd is not None and claim.neighbours != "add-remove":
-        raise InputError(
-            f"The curve of DP-SGD holds for add-remove neighbours, not for {claim.neighbours}. "
-            "Claim those and pass group=2, which covers replacing a record."
-        )
     unit = _checked_unit(claim, unit)
     records = None if records is None else checks.count("records", records, 1)
     releases, group = checks.count("releases", releases, 1), checks.count("group", group, 1)

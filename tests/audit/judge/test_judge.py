@@ -63,6 +63,7 @@ def test_there_is_no_finding_without_a_refutation():
         {"epsilon": 1, "neighbours": "swap"},
         {"rdp": (1, 2)},
         {"dpsgd": (1, 2, 10)},
+        {"dpsgd": (1, 0.1, 10), "neighbours": "replace"},
     ],
 )
 def test_a_claim_that_makes_no_sense_is_refused(fields):

@@ -126,11 +126,6 @@ def test_all_that_is_accepted_composes_to_within_the_total(total):
         (Claim(rdp=(8, 1)), Claim(rdp=(2, 0.1)), "no finite amount"),
         (Claim(epsilon=1, neighbours="replace"), TENTH, "different neighbours"),
         (Claim(epsilon=1, unit="patient"), TENTH, "different neighbours"),
-        (
-            Claim(zcdp=1, neighbours="replace"),
-            Claim(dpsgd=(9, 0.1, 1), neighbours="replace"),
-            "add-remove",
-        ),
         (Claim(epsilon=1), 0.1, "Spend a Claim"),
     ],
 )
