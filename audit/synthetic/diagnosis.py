@@ -16,7 +16,7 @@ from dpaudit.audit.synthetic.stock import MadeUp
 
 COPIES = Statistic(Of.COPIES)
 
-_HARDLY_EVER = 0.02
+_HARDLY_EVER = 0.04
 _CAUTION = 3.0
 _EDGES = (Of.LEAST, Of.GREATEST, Of.CLOSEST, Of.EQUAL, Of.DISTINCT)
 _RELATIONS = (Of.BOTH, Of.CORRELATION)

@@ -77,7 +77,7 @@ _WORDS = {
     ),
     Leak.UNNOISED_COLUMN: (
         Cause.NOISE,
-        "The shares in {} follow the real ones as closely as sampling allows, so they get no noise.",
+        "The shares in {} follow the real ones as closely as sampling allows: they get no noise.",
         "Give every column a part of the budget, and sample it from noisy counts.",
     ),
     Leak.VOTES: (
@@ -137,7 +137,7 @@ _WORDS = {
         Cause.NOISE,
         "The number of synthetic rows gives away the number of real ones.",
         "This witness rests on the size of the table alone. If that is public, "
-        "--neighbours replace may be what you mean. Otherwise return a fixed or a noisy number of rows.",
+        "--neighbours replace may be what you mean. Otherwise fix the size, or add noise to it.",
     ),
     Leak.FILTERED_SIZE: (
         Cause.NOISE,

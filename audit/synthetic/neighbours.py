@@ -83,6 +83,12 @@ class Neighbours:
 
     def tables(self, stock: Stock, /) -> tuple[Side, Side]:
         """With the target, then without."""
+        if self not in stock.built:
+            stock.built[self] = self._build(stock)
+        member, other = stock.built[self]
+        return member, other
+
+    def _build(self, stock: Stock) -> tuple[Side, Side]:
         others = self._others(stock)
         member = np.vstack([others, self.target])
         other = others if self.rival is None else np.vstack([others, self.rival])

@@ -195,7 +195,7 @@ class Prober:
 
     def _count_target(self) -> None:
         """The best attack on noisy counts is known, so it need not pay for a search."""
-        pair = self.targets.odd_one(2 * SMALL)
+        pair = self.targets.odd_one()
         if fits := min(self._left // 8, 3 * _USEFUL_FITS):
             look = read(self.session, pair, fits, "probing")
             if sign := counting_sign(look, goal_for(self.claim)):

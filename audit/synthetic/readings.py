@@ -16,6 +16,8 @@ from dpaudit.audit.synthetic.stock import Stock
 
 ROWS = Statistic(Of.ROWS)
 _ROUNDING = 1e-6
+_MOST_TASKS, _FITS_PER_TASK = 64, 16
+_SLOW_SECONDS = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +74,9 @@ class Readings:
 
 def read(session: Session, pair: Neighbours, fits: int, stage: str) -> Readings:
     """Fresh, independent fits: this many on each table."""
-    tasks = session.split(Task(pair, fits, ()), session.pilot.size)
+    slow = session.budget.deadline is not None and session.seconds_per_run > _SLOW_SECONDS
+    pieces = min(fits, _MOST_TASKS, _MOST_TASKS if slow else 2 + fits // _FITS_PER_TASK)
+    tasks = [Task(pair, (fits + piece) // pieces, ()) for piece in range(pieces)]
     drawn = [one.sides for one in session.draw(stage, tasks) if one.sides]
     first, second = (joined(side) for side in zip(*drawn, strict=True))
     return Readings(pair, session.pilot.subject.data, (first, second))

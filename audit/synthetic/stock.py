@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -53,6 +53,8 @@ class Stock:
 
     shelves: tuple[Shelf, ...]
     rows: int
+    built: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    """What each recipe came to, since building it costs more than a quick fit."""
 
     @classmethod
     def of(

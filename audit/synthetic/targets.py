@@ -56,7 +56,7 @@ class Targets:
         """A record of made-up values, as far as the domain allows any."""
         return self.stock.made_up(self.stock.typical(1), MadeUp.NEW, MadeUp.HIGH)
 
-    def odd_one(self, copies: int = SMALL) -> Neighbours:
+    def odd_one(self, copies: int = 2 * SMALL) -> Neighbours:
         """Copies of one record, and a target that differs from it in every column."""
         return self._among_copies("a record that differs in every column", self._other, copies)
 
@@ -88,7 +88,7 @@ class Targets:
 
     def candidates(self, first: list[Neighbours]) -> Candidates:
         """All pairs for the search. `first` are those that the probes made interesting."""
-        core = [*first, self.odd_one(2 * SMALL), self.odd_one(2), *self._crossings(1, 1)]
+        core = [*first, self.odd_one(), self.odd_one(2), *self._crossings(1, 1)]
         others = [
             *self._made_up(),
             *self._balanced(),

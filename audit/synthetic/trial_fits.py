@@ -83,7 +83,7 @@ class TrialFits:
         return len(self.table)
 
     def affordable_rows(self) -> int:
-        """After `fewest_rows`: the size up to which a fit is quick, or not much slower than there."""
+        """After `fewest_rows`: the size up to which a fit is quick, or little slower than that."""
         extra = max(self.seconds - self._last_seconds, 1e-9) / len(self.table)
         return int(max(_QUICK_SECONDS, 2 * self._last_seconds) / extra)
 

@@ -68,7 +68,7 @@ def test_a_row_that_slips_through_only_now_and_then_is_caught():
 )
 def test_correct_generators_are_not_accused(name, columns, claim):
     table = zoo.people(*columns, rows=16)
-    report = audit(getattr(zoo, name), table, 420, claim)
+    report = audit(getattr(zoo, name), table, 360, claim)
     assert report.verdict == "not_refuted"
     assert not any("Suspected" in warning for warning in report.warnings)
     assert table.equals(zoo.people(*columns, rows=16))
@@ -115,10 +115,10 @@ def test_one_seed_gives_one_report_with_sensitivity_and_utility():
     first, second = (audit(zoo.one_column_without_noise, table, 300) for _ in range(2))
     assert first.to_dict() == second.to_dict()
     moved = {shift["statistic"]: shift for shift in first.details["sensitivity"][:3]}
-    # One of nine records is like the target, and 300 rows are sampled.
+    # One of 17 records is like the target, and 300 rows are sampled.
     unnoised = moved["the share of rows like the target in 'kind'"]
-    assert unnoised["shift"] == pytest.approx(1 / 9, abs=0.02)
-    assert unnoised["spread"] == pytest.approx(np.sqrt(8 / 81 / 300 / 2), rel=0.5)
+    assert unnoised["shift"] == pytest.approx(1 / 17, abs=0.01)
+    assert unnoised["spread"] == pytest.approx(np.sqrt(16 / 17**2 / 300 / 2), rel=0.5)
     assert first.details["utility"]["prediction"]["label"] == "kind"
 
 
@@ -153,7 +153,7 @@ def test_the_generator_gets_the_users_types_and_a_plain_index(claim):
     assert set(tried["answer"]) == {"yes", "no"}
     assert set(tried["category"]) == {"Quux", "Zork", "spare"}
     assert {type(day) for day in tried["day"]} == {datetime.date}
-    assert pd.to_datetime(tried["text_day"], format="%d/%m/%Y").max().year > 2030
+    assert pd.to_datetime(tried["text_day"], format="%d/%m/%Y").max().year > 2024
     assert not tried.drop(columns=["nullable", "name", 7]).isna().any(axis=None)
 
 

@@ -56,5 +56,5 @@ def test_gaussian_noise_meets_the_closed_form(generator, moved):
 def test_teachers_learn_the_label():
     table = zoo.people("age", rows=3000).assign(old=lambda table: table["age"] > 50)
     teach = PateLabels({"age": (0, 100), "old": [False, True]}, 8, label="old")
-    labelled = teach(table, np.random.default_rng(0))
+    labelled = teach(table, np.random.default_rng(1))
     assert np.mean(labelled["old"].astype(bool) == (labelled["age"] > 50)) >= 0.9

@@ -75,8 +75,8 @@ def test_a_copy_written_another_way_is_at_full_risk_and_still_gets_no_verdict():
 
 def test_a_few_lightly_changed_rows_show_at_a_low_false_positive_rate():
     leaked = REAL[:120].assign(weight=REAL["weight"][:120] + 0.05, score=REAL["score"][:120] + 1)
-    strict = audit(pd.concat([FRESH, leaked])).measurements[1]
-    assert strict.tpr == pytest.approx(0.1, abs=0.02)
+    loose, strict = audit(pd.concat([FRESH, leaked])).measurements
+    assert loose.tpr == pytest.approx(0.11, abs=0.02)
     assert strict.tpr_interval[0] > strict.allowed_tpr
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 CATEGORIES = {"colour": ["red", "green", "blue"], "kind": ["cat", "dog"], "side": ["left", "right"]}
 RANGES = {"age": (0, 100), "weight": (0, 200)}
+_ARRAYS = {name: pd.Series(values).array for name, values in CATEGORIES.items()}
 ROWS = 300
 BINS = 5
 
@@ -42,7 +43,7 @@ def _counts(column):
 
 def _values(name, cells, rng):
     if name in CATEGORIES:
-        return np.array(CATEGORIES[name])[cells]
+        return _ARRAYS[name].take(cells)
     low, high = RANGES[name]
     return low + (cells + rng.random(len(cells))) * (high - low) / BINS
 
