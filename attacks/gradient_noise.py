@@ -164,7 +164,7 @@ def find_sharing(
 def noise_ratio(without: Update, with_canary: Update) -> float | None:
     """λ ≠ 1, if the canary multiplies the very same noise by λ. Each is a gap between two seeds."""
     ratio = with_canary.along(without) / max(without.along(without), 1e-300)
-    if ratio <= 0 or abs(ratio - 1) < 1e-3:
+    if ratio <= 0 or abs(ratio - 1) < 1e-5:
         return None
     rest = with_canary.minus(without, without, ratio)
     unexplained = math.sqrt(rest.along(rest) / without.along(without))

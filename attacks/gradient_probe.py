@@ -84,7 +84,10 @@ class _Prober:
             for one, other in zip(present, self._without, strict=True)
         )
         del present
-        channels = Channels(self._noise, first, second)
+        # Rescaling would also stretch the momentum and decay in a weight's change.
+        rescaled = ratio is not None and any(c.kind is Kind.GRADIENT for c in self._noise)
+        views = {c: n for c, n in self._noise.items() if c.kind is Kind.GRADIENT or not rescaled}
+        channels = Channels(views, first, second)
         white = channels.released()
         noisy = channels.released(white=False)
         steady = channels.wobble(noisy) < STEADY
@@ -181,7 +184,7 @@ class _Prober:
             shifts = {c: abs(part) / max(norm(direction[c]), 1e-300) for c, part in parts.items()}
         if not (0 < mu < math.inf and math.isfinite(lower)):
             return probe
-        suspect = mu > self._plan.bar
+        suspect = mu > self._plan.bar and probe.noise_ratio is None
         additive = self._additive(canary, change, ruler) if exact and suspect else None
         del change, again
         effect = Effect(
@@ -191,7 +194,7 @@ class _Prober:
             tuple(Tensor(c, shifts[c], ruler.scales[c].estimate) for c in released),
             exact,
             *plateau(profiles),
-            additive and not probe.noise_ratio,
+            additive,
         )
         return replace(probe, effect=effect, game=self._play(effect, direction))
 

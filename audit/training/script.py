@@ -55,7 +55,7 @@ def audit_training(
         request = Request(
             script=file,
             arguments=tuple(map(str, arguments)),
-            epsilon=claim and claim.epsilon,
+            epsilon=claim.epsilon if claim else None,
             delta=delta,
             confidence=confidence,
             seed=seed,

@@ -75,11 +75,12 @@ def audit_step(
         level=docket.level(BOUND_SHARE) / 2,
         seed=judge.seed,
         bar=TOLERANCE * allowed,
+        fixed_size=rate == 1,
     )
     with function.chance.set_aside(), function.chance.in_control(), no_dropout(function.models):
         outcomes = list(_probe_twice(function, plan, effort, progress))
     probes = [Probed(outcome, allowed) for outcome in outcomes]
-    weigh_steps(docket, probes, fixed_size=False)
+    weigh_steps(docket, probes, fixed_size=plan.fixed_size)
     if not docket.causes and not any(trusted_effect(one, outcomes) for one in outcomes):
         docket.give_up(f"Noise and clipping, because {why_unmeasured(outcomes)}.")
     docket.file(judge)

@@ -51,7 +51,7 @@ def wrap_loaders(request: Callable[[Pass, Fetch], Any]) -> None:
 
     def wrapped_reset(self: Any, *arguments: Any, **keywords: Any) -> None:
         self._dpaudit_drawn = deque()
-        reset(self, *arguments, **keywords)  # type: ignore[no-untyped-call]
+        reset(self, *arguments, **keywords)
 
     def fetch(self: Any) -> tuple[Any, Rows]:
         batch = advance(self)
@@ -77,7 +77,7 @@ def forgo_workers() -> None:
 
     def single_process(self: DataLoader[Any]) -> Any:
         vars(self).update(num_workers=0, timeout=0, pin_memory=False, persistent_workers=False)
-        return dataloader._SingleProcessDataLoaderIter(self)  # type: ignore[no-untyped-call]
+        return dataloader._SingleProcessDataLoaderIter(self)
 
     workers: Any = dataloader._MultiProcessingDataLoaderIter
     workers._shutdown_workers = lambda self: None

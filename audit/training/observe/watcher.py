@@ -48,7 +48,7 @@ class Watcher:
         self.takeover: Takeover | None = None
         self._opening, self._process = opening, os.getpid()
         self._unseeded = torch.initial_seed()
-        self._serials, self._next_serial = WeakIdKeyDictionary(), count()  # type: ignore[no-untyped-call]
+        self._serials, self._next_serial = WeakIdKeyDictionary(), count()
         self._parameter_sets: dict[frozenset[object], frozenset[object]] = {}
         self._passes: list[Pass] = []
         self._unsettled: list[Step] = []
@@ -163,7 +163,7 @@ class Watcher:
         if not parameters:
             return
         self.log.parameters = max(self.log.parameters, sum(p.numel() for p in parameters))
-        serials = frozenset(map(self._serial, parameters))
+        serials = frozenset[object](map(self._serial, parameters))
         serials = self._parameter_sets.setdefault(serials, serials)
         marked = _marked(optimizer)
         mark = Mark(self._serial(marked), before, sample(marked, _MARK))
@@ -187,7 +187,7 @@ class Watcher:
         fresh = current is not None and not (again and current.exhausted)
         step = Step(
             index=len(self.log.steps),
-            population=current and current.population,
+            population=current.population if current else None,
             batches=list(current.pending) if current and fresh else [],
             parameters=parameters,
             mark=mark,

@@ -25,7 +25,8 @@ class Collated:
     """Alters records before the loader's `collate_fn`, which may itself mix them."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self._dataset: Any = loader.dataset
+        dataset: Any = loader.dataset
+        self._dataset = dataset
         self._collate = loader.collate_fn
         self.records = len(self._dataset)
         self._fetched: dict[int, Any] = {}

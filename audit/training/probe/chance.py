@@ -20,7 +20,7 @@ class Chance:
     """Seeds the global generators and `generators`, and outlasts the script's own seeding."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
-        self._generators = [*_torch_generators(), np.random, random, *generators]
+        self._generators: list[Any] = [*_torch_generators(), np.random, random, *generators]
         self._seed: int | None = None
         self._entropy = random.Random()
 

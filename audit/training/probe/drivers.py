@@ -76,9 +76,9 @@ class Restoring:
         step = self._stage.order.step
         if error is None:
             answer(self._file, Failure(step, "the loop ended during the trials"))
-        canary = self._running and self._running.batch.canary
+        canary = self._running.batch.canary if self._running else None
         reason = f"the loop raised {type(error).__name__} on a probing batch"
-        answer(self._file, Failure(step, reason, canary and kind_of(canary)))
+        answer(self._file, Failure(step, reason, kind_of(canary) if canary else None))
 
     def _run(self, trial: Trial) -> Result:
         self._trials.put(trial)

@@ -126,7 +126,7 @@ class Snapshot:
 
     def _keep(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in self._values:
-            if tensor.device.type == "cpu" and tensor.is_shared() and _is_weight(tensor):
+            if _is_weight(tensor) and tensor.is_cpu and tensor.untyped_storage().is_shared():
                 # The real run sees shared memory too.
                 tensor.data = tensor.data.clone()
             self._values[id(tensor)] = tensor, tensor.detach().clone()

@@ -47,7 +47,8 @@ class Inquiry:
     def __post_init__(self) -> None:
         self.sampling = read_sampling(self.fit, self.docket)
         self._places = {step.index: place for place, step in enumerate(self.fit.steps)}
-        self.declared = self.promise and declared_for(self.fit, self.promise, self.sampling)
+        promise = self.promise
+        self.declared = declared_for(self.fit, promise, self.sampling) if promise else None
         self.companions: dict[int, float] = {}
         """By step: the μ of other private optimizers that train on the same batch."""
 
@@ -119,6 +120,9 @@ class Inquiry:
         if not effects:
             return None
         indices = [step.index for step in self.fit.steps]
+        if any(outcome.probe.noise_ratio for outcome in self.outcomes):
+            # Rescaled measurements may be too high where there is momentum.
+            return [min(steady_bounds(list(effects.values())))] * len(indices)
         return spread_over_steps(indices, list(effects), steady_bounds(list(effects.values())))
 
     def _bars(self, measured: list[float] | None) -> dict[int, float]:

@@ -54,7 +54,7 @@ def promise_for(
         return Promise(epsilon, Source.USER, history)
     target = _target_of(fit, log, delta)
     if accountant is None:
-        return target and Promise(target.epsilon, Source.TARGET)
+        return Promise(target.epsilon, Source.TARGET) if target else None
     mechanism = accountant.mechanism()
     readings = [reading for reading in log.readings if reading.accountant is accountant]
     early = None if log.stopped_early else _early_reading(readings, history, log)

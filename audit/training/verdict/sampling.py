@@ -34,6 +34,7 @@ class Sampling:
     departure: Departure | None
     """The most specific one that is significant."""
     fixed_size: bool
+    """Whether the sizes of batches are public, so that a step may divide by them."""
     pooled: bool
     """Whether steps join several Poisson batches, so that a record may enter one twice."""
 
@@ -68,7 +69,8 @@ def read_sampling(fit: Fit, docket: Docket) -> Sampling | None:
         records,
         sample_rate(steps + skipped, records, docket.level(RATE_SHARE)),
         found[0] if found else None,
-        any(one.flaw is Flaw.FIXED_SIZE for one in found),
+        len(set(map(len, steps))) == 1
+        or any(one.flaw in (Flaw.FIXED_SIZE, Flaw.SHUFFLED) for one in found),
         pooled and sum(len(own) > 1 for own in batches) > len(steps) / 2,
     )
 

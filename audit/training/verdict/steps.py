@@ -185,7 +185,7 @@ def _echo(probes: Sequence[Probed]) -> tuple[float, tuple[str, list[int]] | None
 def _weigh_noise_ratio(docket: Docket, probes: Sequence[Probed]) -> bool:
     for probed in probes:
         probe = probed.outcome.probe
-        if (ratio := probe.noise_ratio) is None:
+        if (ratio := probe.noise_ratio) is None or abs(ratio - 1) < 1e-3:
             continue
         by_size = ratio < 1 and abs(1 / (1 - ratio) - probed.outcome.batch_size - 1) < 0.5
         message = (
@@ -226,8 +226,15 @@ def _weigh_effects(docket: Docket, probes: Sequence[Probed]) -> None:
 
 
 def _tolerance(probed: Probed) -> float:
-    """A step that takes the mean of a fixed-size batch was measured by rescaling, only roughly."""
-    return 1.25 if probed.outcome.probe.noise_ratio else TOLERANCE + probed.outcome.rounding
+    """A mean over a batch of fixed size is measured by rescaling, which stretches momentum too."""
+    probe = probed.outcome.probe
+    if (
+        probe.noise_ratio
+        and probe.effect
+        and probe.effect.tensors[0].channel.kind is not Kind.GRADIENT
+    ):
+        return 1.25 if probed.outcome.step == 0 else math.inf
+    return TOLERANCE + probed.outcome.rounding
 
 
 def _weigh_games(docket: Docket, probes: Sequence[Probed]) -> tuple[Probed, Ruling] | None:
@@ -237,7 +244,14 @@ def _weigh_games(docket: Docket, probes: Sequence[Probed]) -> tuple[Probed, Ruli
         effect = probed.outcome.probe.effect
         return effect.mu_lower / probed.allowed if effect else 0.0
 
-    played = [one for one in probes if one.outcome.probe.game and math.isfinite(one.allowed)]
+    # Rescaled noise differs between the sides of a game, which then follows no Gaussian curve.
+    played = [
+        one
+        for one in probes
+        if one.outcome.probe.game
+        and math.isfinite(one.allowed)
+        and not one.outcome.probe.noise_ratio
+    ]
     won = None
     for probed, share in zip(
         sorted(played, key=suspicion, reverse=True), _GAME_SHARES, strict=False

@@ -23,7 +23,7 @@ VARIANTS = {
     "assorted": {None: "resumed", "accounting": "resumed_without_accountant"},
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
-        "noise_schedule read_ahead honest_shuffle",
+        "noise_schedule read_ahead honest_shuffle full_batch_mean",
         "noise": "low_noise noise_on_mean no_noise noise_where_gradient actual_batch_size "
         "brief_silence",
         "clipping": "clipped_per_tensor clipped_by_value clipped_microbatches outliers_unclipped",

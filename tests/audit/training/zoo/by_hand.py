@@ -16,6 +16,7 @@ if on("plain_tensors_secure_noise"):
     del model
 by_hand = on("no_optimizer", "plain_tensors_secure_noise", "noise_on_weights", "bias_without_noise")
 optimizer = None if by_hand else torch.optim.Adam(model.parameters(), lr=0.01)
+takes_mean = on("actual_batch_size", "honest_shuffle", "shuffled", "full_batch_mean")
 momentum = [torch.zeros_like(weight) for weight in weights]
 generator = np.random.default_rng(3)
 fixed = [torch.randn_like(weight) for weight in weights]
@@ -85,6 +86,8 @@ def standard_noise(place, total, step):
 
 
 def noise_multiplier(step):
+    if on("full_batch_mean"):
+        return 1.9
     if on("noise_schedule"):
         return 2.0 if step < 20 else 1.12
     factors = {"low_noise": 0.9, "noise_on_mean": 1 / BATCH, "no_noise": 0, "honest_shuffle": 2.5}
@@ -95,6 +98,9 @@ def batches():
     if on("honest_shuffle", "shuffled"):
         for _ in range(4):
             yield from DataLoader(data, batch_size=BATCH, shuffle=True)
+    elif on("full_batch_mean"):
+        for _ in range(2):
+            yield from DataLoader(data, batch_size=RECORDS)
     elif on("read_ahead"):
         source = iter(DataLoader(data, batch_sampler=Batches(STEPS)))
         held = next(source)
@@ -119,7 +125,7 @@ for step, (x, y) in enumerate(batches()):
     ]
     if on("reseeded_each_step"):
         torch.set_rng_state(state)
-    divisor = len(x) if on("actual_batch_size", "honest_shuffle", "shuffled") else BATCH
+    divisor = len(x) if takes_mean else BATCH
     noisy = [(total + noise) / divisor for total, noise in zip(totals, noises, strict=True)]
     if on("plain_tensors_secure_noise"):
         momentum = [0.9 * old + new for old, new in zip(momentum, noisy, strict=True)]
