@@ -44,7 +44,7 @@ def propagate(release: Release, allowed: Flags, risk: float = 1e-6) -> Flags:
         bottom = row_high - (ceiling - low)[cell] - _ROUNDING
         fits = (release.features <= top[:, None]) & (release.features >= bottom[:, None])
         allowed = allowed & fits.all(axis=2)
-        stuck = ~allowed.any(axis=1) | (low > high + _ROUNDING).any(axis=1)[cell]
+        stuck = ~allowed.any(axis=1) | (low > high + _ROUNDING)[cell].any(axis=1)
         if stuck.any():
             raise ImpossibleAnswerError(_tightest(release, int(np.argmax(stuck))))
         if all(map(np.allclose, before, (allowed, low, high))):

@@ -154,7 +154,9 @@ class _System:
 
     def cavities(self, rows: _Gaussians, noise: _Gaussians) -> tuple[Floats, Floats, _Gaussians]:
         """What all else says of each variable (precision, and that times the mean) and answer."""
-        means, variances = (np.bincount(self._cell, part) for part in (rows.mean, rows.variance))
+        means, variances = (
+            np.bincount(self._cell, part).astype(np.float64) for part in (rows.mean, rows.variance)
+        )
         curvature, slope = np.zeros(len(means)), np.zeros(len(means))
         weight, surprise = np.zeros(len(noise.mean)), np.zeros(len(noise.mean))
         for answers, cells, matrix in self._blocks:

@@ -93,6 +93,8 @@ class Examination:
         self, test: str, plans: list[Plan], premise: Premise | None = None
     ) -> Outcome | None:
         share, queries, ration = _TESTS[test]
+        if test == "many answers" and self.query_epsilon is not None:
+            ration /= 2
         with self.game.session.rationed(ration):
             return contest(
                 self.game,

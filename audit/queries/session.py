@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
+from statistics import median
 from time import time as real_time
 
 import numpy as np
@@ -33,6 +34,7 @@ class Session:
         self.hurried = False
         """Whether the time limit cut any work short."""
         self.complaint: str | None = None
+        self._paces: list[float] = []
         self._seeds = np.random.SeedSequence(seed)
         self._runs = math.inf if runs is None else runs
         self._last_run, self._last_moment = self._runs, service.deadline
@@ -52,7 +54,9 @@ class Session:
         return np.array([*transcripts.answers, *missing])
 
     def record(self, transcripts: Transcripts, planned: int) -> None:
-        self.cost.add(transcripts.cost)
+        self.cost.add(cost := transcripts.cost)
+        if cost.queries:
+            self._paces.append(cost.query_seconds / cost.queries)
         self.hurried |= len(transcripts.answers) < planned
         self.complaint = self.complaint or transcripts.complaint
 
@@ -83,7 +87,9 @@ class Session:
         return max(self._within(wanted, self._query_seconds(), part), 1)
 
     def _query_seconds(self) -> float:
-        return self.cost.query_seconds / max(self.cost.queries, 1)
+        mean = self.cost.query_seconds / max(self.cost.queries, 1)
+        # Early on, one pause of a busy machine would make a quick service look slow.
+        return min(mean, median(self._paces or [0.0])) if self.cost.query_seconds < 1 else mean
 
     def _within(self, wanted: int, seconds_each: float, part: float) -> int:
         seconds = part * max(self._last_moment - real_time(), 0.0)

@@ -19,7 +19,7 @@ class LaplaceNoise:
     def draw(self, scale: float, count: int) -> Floats:
         if not self._correlation:
             return self._rng.laplace(scale=scale, size=count)
-        return scale * np.array([self._next() for _ in range(count)])
+        return np.array([scale * self._next() for _ in range(count)])
 
     def _next(self) -> float:
         fresh = math.sqrt(1 - self._correlation**2) * self._rng.standard_normal()

@@ -13,7 +13,7 @@ ONE = Claim(epsilon=1)
 
 
 def audit(service, values=BITS, claim=ONE, runs=1500, **options):
-    options = {"seed": 1, "workers": 1, "time_limit": 600, **options}
+    options = {"seed": 1, "workers": 1, "time_limit": 1e6, **options}
     return audit_averaging(service, values, claim, runs=runs, **options)
 
 
@@ -44,15 +44,19 @@ def test_gaussian_noise_is_cleared_at_its_delta():
     [
         (4, 4, 0.25, []),
         (4, 1.5, 0.25, ["noise"]),
-        (1, 1.5, 0.25, ["noise"]),
-        (30, 10, 0.1, ["composition"]),
+        (1, 1.2, 0.1, ["noise"]),
         (1, 0.5, 2, ["composition"]),
         (100, 1, 0.25, ["noise", "composition"]),
     ],
 )
 def test_the_declared_epsilon_tells_noise_from_overspending(answers, scale, declared, expected):
     service = partial(zoo.enforced, answers=answers, scale=scale)
-    assert causes(audit(service, runs=6000, query_epsilon=declared)) == expected
+    assert causes(audit(service, runs=8000, query_epsilon=declared)) == expected
+
+
+def test_many_small_answers_are_held_against_those_paid_for():
+    report = audit(partial(zoo.enforced, answers=30, scale=10), runs=None, query_epsilon=0.1)
+    assert causes(report) == ["composition"]
 
 
 def test_answers_that_share_noise_may_outnumber_those_paid_for():

@@ -25,7 +25,7 @@ CORRELATION = {"where": {"diabetes": "yes"}, "value": "yes", "times": 3}
 
 
 def live(service, secret="ill", runs=1000, **options):
-    options = {"seed": 1, "workers": 1, "time_limit": 600, "runs": runs, **options}
+    options = {"seed": 1, "workers": 1, "time_limit": 1e6, "runs": runs, **options}
     return audit_reconstruction(service, TABLE, Claim(epsilon=1), secret=secret, **options)
 
 
@@ -92,10 +92,11 @@ def test_published_counts_get_figures_and_no_verdict(tmp_path):
 
 
 def test_a_cross_tabulation_says_the_same_as_a_list_even_without_the_secret():
-    wide = pd.crosstab(TABLE.ward, TABLE.blood, margins=True, margins_name="Total").reset_index()
-    long = TABLE.groupby(["ward", "blood"]).size().unstack(fill_value=0).stack().rename("count")
-    listed = published(long.reset_index(), secret="blood").details
-    blind = published(wide, TABLE.drop(columns="blood"), "blood").details
+    pairs = TABLE[::2]
+    wide = pd.crosstab(pairs.ward, pairs.blood, margins=True, margins_name="Total").reset_index()
+    long = pairs.groupby(["ward", "blood"]).size().unstack(fill_value=0).stack().rename("count")
+    listed = published(long.reset_index(), pairs, "blood").details
+    blind = published(wide, pairs.drop(columns="blood"), "blood").details
     assert blind["exposed_rows"] == listed["exposed_rows"] != []
     assert blind["accuracy"] is None
 

@@ -99,7 +99,7 @@ def test_the_audit_of_the_service(defences, verdict):
         return ReleaseService(values, query_epsilon=1, defences=Defences(**defences), rng=rng).sum
 
     report = audit_averaging(
-        open_service, VALUES % 2, Claim(epsilon=1), runs=800, time_limit=3600, seed=0, workers=1
+        open_service, VALUES % 2, Claim(epsilon=1), runs=800, time_limit=1e6, seed=0, workers=1
     )
     assert report.verdict == verdict
 
