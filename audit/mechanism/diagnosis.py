@@ -73,6 +73,7 @@ class Case:
     trial: Trial
     claim: Claim
     mask: Mask
+    shift_mask: Mask
     probes: Probes | None
     """None for a vector of answers, which has no records to vary."""
     noisy: frozenset[Feature]
@@ -103,10 +104,6 @@ class Case:
 
     def _name(self, feature: Feature) -> str:
         return feature.place(self.mask) if feature.path else "the output"
-
-    def _figure(self, value: float) -> str:
-        hidden = self.mask(value)
-        return figure(value) if hidden is None else f"as much as {hidden}"
 
     def _fails(self) -> Diagnosis | None:
         outcomes = [failure(side) for side in self.trial.sides]
@@ -312,11 +309,13 @@ class Case:
         if strain < 1:
             return None
         scale = noise.deviation if noise.shape == "Gaussian" else noise.scale
+        hidden = self.shift_mask(abs(noise.shift))
+        move = f"as much as {hidden}" if hidden else figure(abs(noise.shift))
+        need = "more" if hidden else f"about {figure(scale * strain)}"
         return Diagnosis(
             Cause.NOISE,
-            f"There is too little noise in {name}. One change moves it by "
-            f"{self._figure(abs(noise.shift))}, and the noise has a scale of about "
-            f"{figure(scale)}, where the claim needs about {figure(scale * strain)}.",
+            f"There is too little noise in {name}. One change moves it by {move}, and the noise "
+            f"has a scale of about {figure(scale)}, where the claim needs {need}.",
             "Work out the sensitivity again, for these neighbours, and scale the noise to it.",
         )
 

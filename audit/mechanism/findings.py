@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dpaudit.attacks.features import Kind, Mask
+from dpaudit.attacks.features import Kind
 from dpaudit.audit.figures import Plot, histogram_plot
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis, figure
 from dpaudit.audit.mechanism.domain import Domain
+from dpaudit.audit.mechanism.masking import RowMask, shift_mask
 from dpaudit.audit.mechanism.neighbours import Neighbours
 from dpaudit.audit.mechanism.probes import Probes, seeds_itself
 from dpaudit.audit.mechanism.recipes import Recipe
@@ -30,7 +31,7 @@ class Narrator:
     session: Session
     domain: Domain
     neighbours: Neighbours | None
-    mask: Mask
+    mask: RowMask
 
     def accuse(self, trials: list[tuple[Trial, Diagnosis | None]]) -> None:
         """One finding for each fault. A refuting trial without a diagnosis gets one here."""
@@ -53,7 +54,8 @@ class Narrator:
         assert claim is not None
         table = _recipe(trial).tables(self.domain)[1]
         reseeds = partial(seeds_itself, self.session, table)
-        return Case(trial, claim, self.mask, probes, self.session.pilot.noisy, reseeds).diagnosis()
+        masks = self.mask, shift_mask(self.mask, _recipe(trial))
+        return Case(trial, claim, *masks, probes, self.session.pilot.noisy, reseeds).diagnosis()
 
     def witness(self, trial: Trial) -> dict[str, Any]:
         """The pair as a recipe, and the event in words."""
@@ -75,9 +77,10 @@ class Narrator:
         if not found or not found[0].moved:
             return {}
         noise, shift = found[0], abs(found[0].shift)
+        hidden = shift_mask(self.mask, _recipe(trial))(shift)
         return {
             "measured_on": noise.feature.place(self.mask),
-            "sensitivity": None if self.mask(shift) else float(f"{shift:.4g}"),
+            "sensitivity": None if hidden else float(f"{shift:.4g}"),
             "noise_scale": float(f"{noise.scale:.4g}"),
             "noise_deviation": float(f"{noise.deviation:.4g}"),
         }

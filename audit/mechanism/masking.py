@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dpaudit.attacks.features import Mask
 from dpaudit.audit.mechanism.domain import Column, Domain, Sort
+from dpaudit.audit.mechanism.recipes import Edit, Given, Recipe
 
 _SHORTEST_FRAGMENT = 3
 _DIGITS = re.compile(r"[-+]?[\d#]+(?:\.\d+)?")
@@ -30,6 +32,25 @@ class RowMask:
                 if (found := _rows_with(value, column)).any():
                     return f"the {name} in row {np.argmax(found) + 1}{whose}"
         return None
+
+
+def shift_mask(mask: RowMask, recipe: Recipe) -> Mask:
+    """For how far a pair moves the output, which can repeat only a record that differs."""
+    if isinstance(recipe, Given):
+        return mask
+    records = (*recipe.first, *recipe.second) if isinstance(recipe, Edit) else ()
+    real = [
+        (name, column, record.like)
+        for record in records
+        for name, column in mask.domains[0].columns.items()
+        if column.sort is Sort.NUMBER and name not in record.values
+    ]
+
+    def hidden(value: Any) -> str | None:
+        found = (f"the {n} in row {row + 1}" for n, c, row in real if _rows_with(value, c)[row])
+        return mask(value) and next(found, None)
+
+    return hidden
 
 
 def _rows_with(value: Any, column: Column) -> Any:

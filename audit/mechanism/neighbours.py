@@ -64,7 +64,8 @@ class Neighbours:
     def with_missing_values(self) -> Candidates:
         """One record has a missing or an infinite value."""
         records = [
-            replace(self.ordinary, values=self.ordinary.values | v) for v in self.records.missing()
+            replace(self.ordinary, values={**self.ordinary.values, **v})
+            for v in self.records.missing()
         ]
         pairs = _distinct(self.pair(r, self.ordinary) for r in records if r != self.ordinary)
         return Candidates(pairs[:3], pairs[3:], simpler=self.simpler, may_overflow=True)

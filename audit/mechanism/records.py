@@ -69,7 +69,7 @@ class Records:
     def novel(self) -> Record | None:
         """In a category that nobody has, wherever one can be made up."""
         new = {n: new_category(c) for n, c in self.columns.items() if c.sort is Sort.TEXT}
-        return self.of_kind(0, self.ordinary().values | new) if new else None
+        return self.of_kind(0, {**self.ordinary().values, **new}) if new else None
 
     def of_kind(self, kind: int, values: dict[str, Any]) -> Record:
         """Together the kinds cover every category of every column."""
@@ -102,9 +102,9 @@ class Records:
             name: math.nan if name in self.numeric and isinstance(c.values, np.ndarray) else None
             for name, c in self.columns.items()
         }
-        for value in (math.inf, -math.inf):
+        for infinity in (math.inf, -math.inf):
             yield gaps
-            yield {name: value for name in self.columns if name in self.numeric}
+            yield {name: infinity for name in self.columns if name in self.numeric}
         for name, gap in gaps.items():
             for value in (gap, math.inf, -math.inf) if name in self.numeric else (gap,):
                 yield {name: value}

@@ -50,6 +50,8 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     """The pairs that deserve more runs, most promising first."""
     total = session.left(budget)
     pairs = [*candidates.core, *candidates.others]
+    if len(pairs) == 1 and total >= 100 * _FEWEST_RUNS:
+        return _screened(session, pairs, _FEWEST_RUNS, lens, budget)
     if len(pairs) == 1:
         size, pace = session.pilot.size, session.seconds_per_run
         return [Contender(pairs[0], lens, size, pace, features=math.ceil(size))]

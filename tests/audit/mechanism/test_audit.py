@@ -261,3 +261,14 @@ def test_a_size_that_the_user_binds_is_an_ordinary_argument():
 def test_bad_input_is_named(options, words):
     with pytest.raises(InputError, match=words):
         audit(count, **options)
+
+
+def test_a_sensitivity_is_withheld_only_where_it_is_a_real_records_value():
+    def release(values, rng):
+        return np.clip(values, 0, 45).sum() + rng.laplace(scale=10)
+
+    made_up = audit(release, [31.0] * 300 + [45.0], bounds=(0, 45), runs=2000).findings[0]
+    assert made_up.witness["sensitivity"] == 45
+    real = audit(release, [45.0], neighbour=[45.0, 37.0], runs=2000).findings[0]
+    assert real.witness["sensitivity"] is None
+    assert "37" not in real.message
