@@ -154,7 +154,7 @@ class Clipper:
             return self._loss(outputs, label.unsqueeze(0)).sum()
 
         each = vmap(grad(loss), in_dims=(None, 0, 0), randomness="different")(parameters, x, y)
-        squares = [g.reshape(len(x), -1).square().sum(1) for g in each.values()]
+        squares = [_squared_norms(g.reshape(len(x), -1)) for g in each.values()]
         weights = self._weights(squares, drawn)
         return {name: torch.tensordot(weights, g, dims=1) for name, g in each.items()}
 
@@ -176,7 +176,7 @@ class Clipper:
         zeros = {n: x.new_zeros(len(x), layer.out_features) for n, layer in self._linear.items()}
         slopes, inputs = grad(loss, has_aux=True)(zeros)
         squares = [
-            slopes[name].square().sum(1) * (inputs[name].square().sum(1) + (layer.bias is not None))
+            _squared_norms(slopes[name]) * (_squared_norms(inputs[name]) + (layer.bias is not None))
             for name, layer in self._linear.items()
         ]
         weights = self._weights(squares, drawn).unsqueeze(1)
@@ -248,6 +248,11 @@ def _parameter_uses(outputs: Tensor) -> int:
             seen.add(node)
             waiting += [source for source, _ in node.next_functions]
     return uses
+
+
+def _squared_norms(rows: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.square()
 
 
 def _trainable(module: nn.Module) -> Parameters:

@@ -89,8 +89,10 @@ def _arrays(path: Path) -> dict[str, Any] | None:
 
 def _read(path: Path, suffix: str, allow_pickle: bool) -> Any:
     if suffix == ".safetensors":
-        from safetensors.torch import load_file
-
+        try:
+            from safetensors.torch import load_file
+        except ImportError:
+            raise InputError(f"Reading {path} needs a library: pip install safetensors.") from None
         return load_file(path)
     if suffix == ".pt2" or _holds(path, "/archive_format"):
         return _exported(path, allow_pickle)

@@ -62,6 +62,7 @@ class Records:
 def as_records(data: Any, label: str | None, group: Any = None) -> Records:
     """A table and the name of its label, or a pair `(x, y)`, whose arrays stay as they are."""
     features, labels = features_and_labels(data, label)
+    groups: Partition | None
     if isinstance(group, str):
         groups = partition(group, column_of(data if label else features, group))
     else:

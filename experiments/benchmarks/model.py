@@ -152,7 +152,7 @@ def trainer(quick: bool) -> None:
 
     torch.set_num_threads(1)
     x, y = digits()
-    half, models, epochs, loops = len(y) // 2, 256, 2 if quick else 10, 4
+    half, models, epochs, loops = len(y) // 2, 256, 1 if quick else 5, 4
     members = np.random.default_rng(0).random((models, len(y))).argsort(axis=1) < half
     batches = -(-half // 64)
     recipe = BatchedDpsgd(network, 1.0, 1.0, 1 / batches, epochs * batches, 0.5)
