@@ -43,7 +43,7 @@ Opener = Callable[[Floats], ReleaseService]
 
 def run(*, quick: bool, seed: int) -> pd.DataFrame:
     """One row per defence. Attack columns are accuracies on fair bits, where guessing gives 0.5."""
-    trials, tables = (10, 1) if quick else (500, 6)
+    trials, tables = (30, 1) if quick else (300, 4)
     results = []
     for number, (name, defences) in enumerate(DEFENCES.items()):
         rng = np.random.default_rng([seed, number])
