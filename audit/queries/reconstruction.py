@@ -125,7 +125,8 @@ def audit_reconstruction(
     if posteriors is not None:
         _write_posteriors(result.belief, attacker.labels, Path(posteriors))
     curve = judge.claim.curve.group(result.releases_per_row) if judge.claim else None
-    recovery = Recovery(before, result.belief, attacker.column and attacker.column.codes, curve)
+    truth = attacker.column.codes if attacker.column else None
+    recovery = Recovery(before, result.belief, truth, curve)
     return judge.report(
         "reconstruct",
         runs=result.runs,

@@ -103,12 +103,10 @@ class ReleaseService:
         if defences.input_noise:
             noisy = (noisy - (1 - self._kept) * len(query.rows) * weights.mean(axis=1)) / self._kept
         if defences.consistency:
-            noisy = defences.consistency.review(
-                query, self.domain, noisy, self._last.get(query.key)
-            )
-            if noisy is None:
+            last = self._last.get(query.key)
+            if (reviewed := defences.consistency.review(query, self.domain, noisy, last)) is None:
                 return None
-            self._last[query.key] = noisy.copy()
+            noisy, self._last[query.key] = reviewed, reviewed.copy()
         return noisy if query.kind == "histogram" else float(noisy[0])
 
     def _charge(self, query: Query, epsilon: float, urgent: bool) -> bool:

@@ -54,9 +54,10 @@ def test_the_declared_epsilon_tells_noise_from_overspending(answers, scale, decl
     assert causes(audit(service, runs=8000, query_epsilon=declared)) == expected
 
 
-def test_many_small_answers_are_held_against_those_paid_for():
-    report = audit(partial(zoo.enforced, answers=30, scale=10), runs=None, query_epsilon=0.1)
-    assert causes(report) == ["composition"]
+def test_many_answers_are_held_against_those_paid_for():
+    service = partial(zoo.enforced, answers=16, scale=1)
+    report = audit(service, claim=Claim(epsilon=4), runs=7000, query_epsilon=1)
+    assert [(found.cause, found.basis) for found in report.findings] == [("composition", "premise")]
 
 
 def test_answers_that_share_noise_may_outnumber_those_paid_for():
