@@ -35,7 +35,7 @@ from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
 from dpaudit.audit.targets import bind
 
-_SECONDS = 30.0, 60.0
+_SECONDS = 33.0, 60.0
 _FITS_WORTH_WAITING_FOR = 1000
 _MOST_FITS = 60_000
 _ROWS_WORTH_REPEATING = 1000
@@ -76,6 +76,7 @@ def audit_synthetic(
         missing_values: Try them even in columns that have none.
         runs: Caps the fits. Without it, the audit takes half a minute to a minute.
     """
+    started = time.monotonic()
     fit = Fit(bind(generate, arguments))
     table, stock = checked_input(table, claim, domain, label, missing_values, runs)
     holdout = None if holdout is None else checked_holdout(holdout, table.columns)
@@ -99,7 +100,7 @@ def audit_synthetic(
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        _set_budget(session, trials.count)
+        _set_budget(session, trials.count, started)
         section = _attack(session, claim, targets, trials.seconds) + usefulness
     report = judge.report(
         "synthetic",
@@ -153,11 +154,13 @@ class _Judge(Judge):
         return super().weigh(evidence, share=share, attack=attack, premise=premise)
 
 
-def _set_budget(session: Session, spent: int) -> None:
+def _set_budget(session: Session, spent: int, started: float) -> None:
+    """The trial fits count, but never take more than half of the time from the attack."""
     session.spent += spent
     if session.budget.deadline is not None:
         wanted = session.seconds_per_run * _FITS_WORTH_WAITING_FOR
-        deadline = time.monotonic() + min(max(wanted, _SECONDS[0]), _SECONDS[1])
+        seconds = min(max(wanted, _SECONDS[0]), _SECONDS[1])
+        deadline = max(started + seconds, time.monotonic() + seconds / 2)
         session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline)
 
 

@@ -73,8 +73,12 @@ def gross_signs(readings: Readings) -> Iterator[Sign]:
         yield Sign("value", max(appearing, key=lambda statistic: readings.seen(statistic)[0]))
     if readings.is_constant:
         yield from _apart(readings, "seed", [s for s in readings.statistics if s != ROWS])
-    else:
-        yield from _parted(readings)
+        return
+    for statistic in readings.of(Of.PILED):
+        # Bins that are cut at quantiles collapse on a constant table, until the target comes.
+        if not readings.seen(statistic)[0] and readings.mean(statistic)[1] > 0.1:
+            yield Sign("value", statistic, side=1)
+    yield from _parted(readings)
 
 
 def counting_sign(readings: Readings, goal: Goal) -> Sign | None:
