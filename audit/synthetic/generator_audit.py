@@ -101,7 +101,8 @@ def audit_synthetic(
         progress=progress,
     ) as session:
         _set_budget(session, trials.count, started)
-        section = _attack(session, claim, targets, trials.seconds) + usefulness
+        prober = Prober(session, claim, targets)
+        section = _attack(prober, trials.seconds) + usefulness
     report = judge.report(
         "synthetic",
         runs=session.spent,
@@ -111,6 +112,7 @@ def audit_synthetic(
         details=section.details,
         grids=section.grids,
         plots=section.plots,
+        complete=not prober.undecided,
         provenance=record(
             target=fit.generate, data=table, label=label, missing_values=missing_values, runs=runs
         ),
@@ -164,9 +166,9 @@ def _set_budget(session: Session, spent: int, started: float) -> None:
         session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline)
 
 
-def _attack(session: Session, claim: Claim, targets: Targets, own_seconds: float) -> Section:
+def _attack(prober: Prober, own_seconds: float) -> Section:
     """Probe for gross leaks, search for subtle ones if there are none, and measure sensitivity."""
-    prober = Prober(session, claim, targets)
+    session, targets = prober.session, prober.targets
     prober.run()
     proofs = prober.proofs or list(_search(session, targets, prober.leads))
     refuting = [proof for proof in proofs if proof.ruling.refuted]
@@ -180,7 +182,7 @@ def _attack(session: Session, claim: Claim, targets: Targets, own_seconds: float
     if fits >= FEWEST_FITS and fits <= (session.budget.runs - session.spent) // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
     details = {"most_exposed_rows": [row + 1 for row in targets.exposed]}
-    found = Section(details, warnings=tuple(prober.doubts))
+    found = Section(details, warnings=tuple(prober.doubts[:1]))
     return found + sensitivity(pairs, session.judge.level(1))
 
 

@@ -26,7 +26,7 @@ from dpaudit.theory import Curve
 _SHORTEST_LOOK, _LONGEST_LOOK = 3, 48
 _CONVINCING_HITS = 12
 _USEFUL_FITS = 200
-_FITS_WORTH_OVERRUNNING = 24
+_FITS_WORTH_OVERRUNNING = 50
 _FEW_FITS = 300
 _LARGEST_DOSE = 128
 
@@ -53,6 +53,8 @@ class Prober:
     """Pairs that deserve a place in the search."""
     doubts: list[str] = field(default_factory=list)
     """Leaks that were seen, with too few fits to refute the claim."""
+    undecided: bool = False
+    """Whether such a leak showed in most fits, so that the audit must not clear the generator."""
     _settled: set[str] = field(default_factory=set)
     _premise: Premise | None = None
     _scarce: bool = False
@@ -128,7 +130,9 @@ class Prober:
         """With as many fits as a sign needs that shows at this rate, and on one table alone."""
         judge, left = self.session.judge, self._left
         share = judge.unspent * (0.8 if self._scarce else 0.2)
-        needed = fits_to_refute(self._curve, 1.0 if rate == 1 else 0.6 * rate, judge.level(share))
+        # A short look flatters a sign that depends on the noise.
+        certain = rate == 1 and sign.kind not in ("value", "shift")
+        needed = fits_to_refute(self._curve, 1.0 if certain else 0.6 * rate, judge.level(share))
         # A mere shift may be within the claim, and must leave enough for the search.
         most = left // 4 if sign.kind == "shift" and not self._scarce else left * 3 // 4
         fits = max(min(needed * 5 // 4, most), min(_USEFUL_FITS, left // 8))
@@ -160,6 +164,7 @@ class Prober:
         if rate <= 2 * self.claim.delta:
             return
         needed = fits_to_refute(self._curve, rate, self.session.judge.level(share))
+        self.undecided |= rate >= 0.5
         remedy = f"about --runs {6 * needed}" if needed < HOPELESS else "more than can be drawn"
         self.doubts.append(
             f"Suspected, but not proved: {diagnosis.explain(self.targets.stock.names)[1]} That "

@@ -208,3 +208,9 @@ def test_a_rust_panic_is_an_output():
 def test_bad_input_names_its_cause(generate, options, error, words):
     with pytest.raises(error, match=words):
         audit(generate, TWO, 100, **options)
+
+
+def test_a_leak_that_shows_in_most_fits_is_never_cleared_for_want_of_fits():
+    report = audit(zoo.categories_from_data, TWO, 300, Claim(epsilon=2.7))
+    assert report.epsilon_ceiling > 2.7
+    assert report.verdict != "not_refuted"
