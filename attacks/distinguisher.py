@@ -8,6 +8,7 @@ import numpy as np
 
 from dpaudit.attacks.events import Choice, Merit, Ruler, Tally, best_event, ruler_for
 from dpaudit.attacks.features import Feature, Floats, Kind, Sample, features_of, joined, resolution
+from dpaudit.attacks.increments import increment_views
 from dpaudit.attacks.views import Column, Sides, View, fit_views
 
 _MOST_COLUMNS = 8
@@ -114,6 +115,8 @@ class Distinguisher:
                 # A fitted view is measured on runs that it has not seen.
                 fitting, testing = (self._half(start) for start in (0, 1))
                 for view in fit_views(fitting, features, self.shifts):
+                    self._add(view, testing)
+                for view in increment_views(fitting, features_of(fitting)):
                     self._add(view, testing)
         if not self.rulers:
             self._add(Column(Feature((), Kind.NUMBER)), self.sides)
