@@ -272,7 +272,7 @@ def _total(items: NDArray[Any]) -> NDArray[np.float64]:
     total = items.sum(axis=0, dtype=np.float64)
     with np.errstate(over="ignore"):
         single = (items[:8].astype(np.float32) == items[:8]).all(axis=0)
-        return np.where(single, total.astype(np.float32), total)
+        return np.asarray(np.where(single, total.astype(np.float32), total))
 
 
 def _is_numeric(array: NDArray[Any]) -> bool:

@@ -102,7 +102,7 @@ def row_keys(values: NDArray[np.generic]) -> NDArray[np.uint64]:
 def occurrences(keys: NDArray[np.uint64], among: NDArray[np.uint64]) -> NDArray[np.intp]:
     """How often each key occurs among the others."""
     places, _ = pd.factorize(np.concatenate([keys, among]))
-    return np.bincount(places[len(keys) :], minlength=len(places))[places[: len(keys)]]
+    return np.asarray(np.bincount(places[len(keys) :], minlength=len(places))[places[: len(keys)]])
 
 
 def _knots(ordered: Floats) -> tuple[Floats, Floats]:

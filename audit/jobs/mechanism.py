@@ -117,15 +117,17 @@ class MechanismJob(CurveJob):
         if changes.get("arg"):
             arguments = [*(source.get("arg") or ()), *changes["arg"]]
             changes["arg"] = list({one.partition("=")[0]: one for one in arguments}.values())
-        values = {k: v for k, v in (*source.items(), *changes.items()) if v is not None}
+        values: dict[str, Any] = {
+            k: v for k, v in (*source.items(), *changes.items()) if v is not None
+        }
         if program is not None and not {"command", "target"} & set(values):
             raise InputError(
                 f"That audit ran a program. To run it, add --command {shlex.quote(str(program))}."
             )
         if "data" not in values or not {"command", "target"} & set(values):
             raise InputError("This report does not name its files. Give --target and --data.")
-        paths = {name: Path(values[name]) for name in ("data", "neighbour") if name in values}
-        return cls(**(values | paths), unit=report.claim.unit if report.claim else None)
+        values |= {name: Path(values[name]) for name in ("data", "neighbour") if name in values}
+        return cls(**values, unit=report.claim.unit if report.claim else None)
 
     def load(self) -> Loaded:
         """Read the tables and load the target."""

@@ -218,16 +218,16 @@ class Case:
                     "has on others. Its scale, its range or a branch is set from the data.",
                     _FROM_PUBLIC_BOUNDS,
                 )
-        for noise in self.noises[:1]:
-            if self._is_continuous(noise) and symptoms.is_clamped(self.trial.sides, noise.feature):
+        for first in self.noises[:1]:
+            if self._is_continuous(first) and symptoms.is_clamped(self.trial.sides, first.feature):
                 return Diagnosis(
                     Cause.SENSITIVITY,
-                    f"On one table {self._name(noise.feature)} stops at a limit that it passes on "
+                    f"On one table {self._name(first.feature)} stops at a limit that it passes on "
                     "the neighbour, so it is clamped to a range that depends on the data.",
                     _FROM_PUBLIC_BOUNDS,
                 )
-        noise = next((noise for noise in self.noises if noise.rescaled), None)
-        if noise is None or not self._is_continuous(noise):
+        rescaled = [noise for noise in self.noises if noise.rescaled]
+        if not rescaled or not self._is_continuous(noise := rescaled[0]):
             return None
         narrow, wide = sorted(noise.scales)
         return Diagnosis(

@@ -37,7 +37,7 @@ class Narrator:
         """One finding for each fault. A refuting trial without a diagnosis gets one here."""
         judge, said = self.session.judge, set()
         for trial, known in trials:
-            probes = self.neighbours and Probes(self.session, self.neighbours, trial)
+            probes = Probes(self.session, self.neighbours, trial) if self.neighbours else None
             diagnosis = known or self._diagnosis(trial, probes)
             if diagnosis in said:
                 continue

@@ -32,10 +32,10 @@ def given_pair(
     rows = check(first, second, claim)
     if not any(rows) and not may_be_equal:
         raise InputError("The neighbour is the same as the data. Give a table that differs.")
-    tables = (
+    one, other = (
         domain.assemble([_array(t[name]) for name in domain.columns]) for t in (first, second)
     )
-    return Given(*tables, rows)
+    return Given(one, other, rows)
 
 
 def _array(column: Any) -> Any:

@@ -37,4 +37,4 @@ def _separation(allowed: Floats, tpr: Floats, fpr: Floats) -> Floats:
     # The curve is symmetric and complements are tried too, so FPRs up to a half suffice.
     start = ndtri(fpr)
     ratio = (ndtri(np.maximum(tpr, 1e-300)) - start) / np.interp(start, _PROBITS, allowed)
-    return np.where(start <= 0, ratio, np.minimum(ratio, 0.0))
+    return np.asarray(np.where(start <= 0, ratio, np.minimum(ratio, 0.0)))

@@ -92,7 +92,7 @@ class ExportedModel:
         size = rows or max(2, min(len(x), _BATCH))
         filled = torch.cat([inputs, inputs[:1].expand(-len(x) % size, *inputs.shape[1:])])
         with torch.no_grad():
-            outputs = [self._run(batch).reshape(size, -1) for batch in filled.split(size)]
+            outputs = [self._run(batch).reshape(size, -1) for batch in torch.split(filled, size)]
         return torch.cat(outputs)[: len(x)].double()
 
     def _run(self, batch: torch.Tensor) -> torch.Tensor:

@@ -90,7 +90,7 @@ def audit_model(
         *risk.attack_shadows(found, classification=classification),
         records.partitions(classification=classification),
         measure=task.measure,
-        curve=claim and claim.curve,
+        curve=claim.curve if claim else None,
         level=judge.level(1),
     )
     risk.save(risk.exposure_by_record(found, records.positions, figures), risk_table)
@@ -143,11 +143,6 @@ def checked_game(
         raise InputError(
             f"A model trains on records, so {claim.neighbours} neighbours do not apply. "
             "Use add-remove or replace."
-        )
-    if claim is not None and claim.dpsgd is not None and claim.neighbours == "replace":
-        raise InputError(
-            "The DP-SGD curve holds for adding or removing a record, and correct training may "
-            "exceed it when one is replaced. Use add-remove neighbours, or claim an ε."
         )
     if bounds is not None:
         if len(bounds) != 2 or not -math.inf < bounds[0] < bounds[1] < math.inf:

@@ -232,4 +232,4 @@ def _unlike(
     low, high = seen.min(), seen.max()
     overshoot = _REACH_OF_MANY * (high - low) * beyond
     ends = np.where(labels > (low + high) / 2, low - overshoot, high + overshoot)
-    return ends.astype(seen.dtype)
+    return np.asarray(ends, dtype=seen.dtype)

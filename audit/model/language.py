@@ -68,7 +68,7 @@ def load_language_model(name: str | Path) -> tuple[Any, Any]:
             "Language models need transformers: pip install 'dpaudit[frameworks]'."
         ) from None
     try:
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             str(name), trust_remote_code=False, weights_only=True, output_loading_info=True
         )
         tokenizer = transformers.AutoTokenizer.from_pretrained(str(name), trust_remote_code=False)
@@ -78,6 +78,7 @@ def load_language_model(name: str | Path) -> tuple[Any, Any]:
             "Give a name on Hugging Face, or a folder in which save_pretrained put both the model "
             "and its tokenizer."
         ) from error
+    model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
             f"{name} has no weights for {missing[0]}, which would be random. If Opacus wrapped the "

@@ -114,7 +114,7 @@ def report_on(
         non_members,
         seen.partitions,
         measure=seen.measure,
-        curve=judge.claim and judge.claim.curve,
+        curve=judge.claim.curve if judge.claim else None,
         level=judge.level(1),
     )
     by_row = risk.exposure_by_member(members, non_members, seen.positions[seen.member], figures)

@@ -72,12 +72,14 @@ class _Task:
         }
 
     def inputs(self, table: Coded) -> Floats:
-        return np.where(self.unordered[:, None], table.cells, table.positions)[self.others].T
+        return np.asarray(
+            np.where(self.unordered[:, None], table.cells, table.positions)[self.others].T
+        )
 
 
 class _Numbers(_Task):
     def usable(self, table: Coded) -> NDArray[np.bool_]:
-        return ~np.isnan(table.values[self.label])
+        return np.asarray(~np.isnan(table.values[self.label]))
 
     def train(self, table: Coded) -> Model:
         trees = HistGradientBoostingRegressor(**self.settings)

@@ -73,7 +73,7 @@ def audit_synthetic_table(
     guessed, left_out = _secrets(shared, secrets, rng)
     if label is not None:
         checked_column(label, shared, "label")
-    scale = risks.Scale(claim and claim.curve, judge.level(1))
+    scale = risks.Scale(claim.curve if claim else None, judge.level(1))
 
     progress("membership inference", 0, 4)
     members, scores = risks.membership(tables, scale, rng)
@@ -98,7 +98,7 @@ def audit_synthetic_table(
         details=section.details,
         grids=section.grids,
         plots=(
-            roc_plot(claim and claim.curve, measured_roc(scores[best], judge.level(1))),
+            roc_plot(claim.curve if claim else None, measured_roc(scores[best], judge.level(1))),
             histogram_plot("Membership scores", f"rank by {best}", sides),
             *section.plots,
         ),

@@ -1,13 +1,16 @@
 """Curves and calibration beside riskcal, in one process, and the cost of extreme parameters.
 
-Run `python -m experiments.benchmarks.theory`. `--quick` leaves out riskcal's calibration to a TPR,
-which takes minutes. Times are CPU seconds.
+Run `python -m experiments.benchmarks.theory`. riskcal's calibration to a TPR takes many minutes,
+so it is stopped once it has taken 300 times as long as ours, and `--quick` leaves it out. Times are
+CPU seconds.
 """
 
 import argparse
+import signal
 import time
 import tracemalloc
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from riskcal import analysis
@@ -17,6 +20,7 @@ from dpaudit import theory
 
 SIGMA, RATE, STEPS = 0.5, 0.002, 10_000
 DELTA = 1e-12
+PATIENCE = 300
 
 EXTREMES: dict[str, Callable[[], theory.Curve]] = {
     "ε = 1000": partial(theory.approximate_dp, 1000, DELTA),
@@ -75,13 +79,30 @@ def beside_riskcal(quick: bool) -> None:
         "100×",
     )
     if not quick:
-        compare(
-            "Calibration to TPR 0.05 at FPR 0.01",
-            lambda: theory.calibrate_dpsgd(RATE, STEPS, fpr=0.01, tpr=0.05).noise_multiplier,
-            lambda: peer.find_noise_multiplier_for_err_rates(0.01, 0.95, RATE, STEPS),
-            1,
-            "100×",
-        )
+        calibration_to_a_tpr()
+
+
+def calibration_to_a_tpr() -> None:
+    """The same comparison, with a limit on how long riskcal may take."""
+
+    def stop(*_: object) -> None:
+        raise KeyboardInterrupt  # No library catches this one.
+
+    name = "Calibration to TPR 0.05 at FPR 0.01"
+    ours = partial(theory.calibrate_dpsgd, RATE, STEPS, fpr=0.01, tpr=0.05)
+    answer, seconds = timed(lambda: ours().noise_multiplier, 5)
+    signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, PATIENCE * seconds)
+    started, outcome = time.process_time(), "unfinished"
+    with suppress(KeyboardInterrupt):
+        outcome = f"{peer.find_noise_multiplier_for_err_rates(0.01, 0.95, RATE, STEPS):.5g}"
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    peer_seconds = time.process_time() - started
+    print(
+        f"{name}: at least {peer_seconds / seconds:,.0f}× (target: 100×). dpaudit {answer:.5g} in "
+        f"{seconds:.3f} s, riskcal {outcome} after {peer_seconds:.2f} s",
+        flush=True,
+    )
 
 
 def extreme(name: str, make: Callable[[], theory.Curve]) -> None:
