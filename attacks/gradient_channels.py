@@ -24,7 +24,9 @@ class Channels:
         for channel in self._noisy:
             deviation = noise[channel].deviation
             self._signal[channel] = norm(first[channel] + second[channel]) / 2 / deviation
-            self._gap[channel] = norm(first[channel] - second[channel]) / deviation
+            # On a coarse grid, two seeds may give the very same effect by chance.
+            gap = norm(first[channel] - second[channel]) / deviation
+            self._gap[channel] = max(gap, noise[channel].grain)
 
     def wobble(self, channels: Iterable[Channel]) -> float:
         """How far the effect differs between the seeds, as a share of its size."""

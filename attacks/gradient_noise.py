@@ -32,6 +32,7 @@ class Noise:
         self.constant = np.ones(first.shape, dtype=bool)
         self.samples: list[Array] = []
         """The first coordinates of independent draws of the noise."""
+        self._drawn = [first.ravel()[:_PREFIX].copy()]
         self.dof = 0
         self._trials, self._squares, self._fourths = 1, 0.0, 0.0
         self._adjacent = np.zeros((first.ndim, 3))
@@ -49,6 +50,7 @@ class Noise:
         self._fourths += float(np.einsum("i,i,i,i", flat, flat, flat, flat, dtype=np.float64))
         if len(self.samples) < _MOST_SAMPLES:
             self.samples.append(flat[:_PREFIX].copy())
+            self._drawn.append(np.broadcast_to(values, residual.shape).ravel()[:_PREFIX].copy())
             for axis in range(residual.ndim):
                 even, odd = adjacent_slices(residual, axis)
                 self._adjacent[axis] += (
@@ -60,6 +62,19 @@ class Noise:
     @property
     def deviation(self) -> float:
         return math.sqrt(self._squares / self.dof) if self.dof else 0.0
+
+    @property
+    def grain(self) -> float:
+        """The gap between the values that it can take, in deviations, or 0 if that is too fine.
+
+        Rounding under a tiny learning rate makes it coarse, as does a step by the gradient's sign.
+        Two Gaussian draws on such a grid are equal with chance grain / (2√π).
+        """
+        drawn = np.array(self._drawn)[:, ~self.constant.ravel()[:_PREFIX]]
+        if not drawn.size:
+            return 0.0
+        ties = float(((drawn[:, None] == drawn).sum(axis=0) - 1).mean()) / (len(drawn) - 1)
+        return 2 * math.sqrt(math.pi) * ties if ties > 0.01 else 0.0
 
     def adjacent_correlation(self) -> tuple[float, int, int]:
         """The strongest correlation between neighbouring slices, its axis, and its sample size."""
@@ -113,7 +128,7 @@ def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, 
         <= 3.5 * math.sqrt(0.5 / one.dof + 0.5 / largest.dof)
     ]
     groups = [group for group in [alike, *([c] for c in noise if c not in alike)] if group]
-    scales = {}
+    scales: dict[Channel, Scale] = {}
     for group in groups:
         dof = sum(noise[channel].dof for channel in group)
         squares = sum(noise[channel].deviation ** 2 * noise[channel].dof for channel in group)
