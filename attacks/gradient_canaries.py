@@ -104,6 +104,15 @@ def opening_canaries(records: int, rng: np.random.Generator) -> list[Canary]:
     ]
 
 
+def unusual_canaries(rows: Sequence[int]) -> list[Canary]:
+    """Each keeps its own label. A model that fits a row at one sign seldom does at the other."""
+    return [
+        canary
+        for row in rows
+        for canary in (Canary(row), Canary(row, "scale", 30), Canary(row, "scale", -30))
+    ]
+
+
 def variations(best: Canary, records: int, rng: np.random.Generator) -> list[Canary]:
     """Neighbours of the canary whose gradient has moved the update most so far."""
     rows = rng.integers(records, size=4).tolist()

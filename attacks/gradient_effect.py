@@ -77,8 +77,18 @@ def plateau(profiles: Mapping[Canary, Array]) -> tuple[bool, bool]:
     top = max(profiles.values(), key=norm)
     level = {c: one for c, one in profiles.items() if norm(one) > 0.995 * norm(top)}
     saturated = len({canary.row for canary in level}) >= min(3, max(2, len(profiles) // 2))
+    saturated = saturated and not _level_off_below(profiles, 0.9 * norm(top))
     alike = all(norm(one - top) < 0.005 * norm(top) for one in level.values())
-    return saturated, saturated and alike and np.count_nonzero(top) > 1
+    return saturated, saturated and alike and int(np.count_nonzero(top)) > 1
+
+
+def _level_off_below(profiles: Mapping[Canary, Array], ceiling: float) -> bool:
+    """Whether many canaries share a lower clip norm, which those at the top then escape."""
+    sizes = {canary: size for canary, one in profiles.items() if 0 < (size := norm(one)) < ceiling}
+    return any(
+        len({canary.row for canary, size in sizes.items() if abs(size / level - 1) < 1e-3}) >= 4
+        for level in sizes.values()
+    )
 
 
 class Contrast:

@@ -88,3 +88,5 @@ class Plan:
     fixed_size: bool = False
     """Whether the step is only ever given batches of one size."""
     favourites: tuple[Canary, ...] = ()
+    unusual: tuple[int, ...] = ()
+    """Rows that stand out from the rest, which a random choice would miss."""

@@ -8,7 +8,7 @@ from itertools import count
 
 import numpy as np
 
-from dpaudit.attacks.gradient_canaries import Canary, opening_canaries, variations
+from dpaudit.attacks.gradient_canaries import Canary, opening_canaries, unusual_canaries, variations
 from dpaudit.attacks.gradient_channels import STEADY, Channels
 from dpaudit.attacks.gradient_effect import Contrast, Effect, Ruler, Tensor, plateau
 from dpaudit.attacks.gradient_exposure import Exposure, ExposureSearch
@@ -216,6 +216,7 @@ class _Prober:
                         best = norm(profiles[canary]), canary, change
 
         attempt(self._canaries[: self._effort.canaries])
+        attempt(unusual_canaries(self._plan.unusual))
         if best is None:
             raise StepFailedError("The step ran on no canary.")
         if best[0] > self._plan.bar and self._effort.most_games:
@@ -277,5 +278,5 @@ class _Prober:
                 once, twice = (self._step(Batch((row,) * n), 0)[channel] for n in (1, 2))
                 rest = 2 * once - twice
                 if 1e-4 * norm(rest) < norm(twice - once) < 0.5 * norm(rest):
-                    return rest.ravel()[:256].copy()
+                    return np.array(rest.ravel()[:256])
         return None

@@ -62,6 +62,8 @@ class Step:
     mark: Mark
     setting: Setting | None = None
     entry: Entry | None = None
+    entries: tuple[Entry, ...] = ()
+    """All that were recorded for it, where that is more than one."""
     opening: int = 0
     """The number of its first batch, among all that might have begun a step."""
     by_optimizer: bool = False

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dpaudit.audit.training.observe.inventory import Inventory, Read, as_tensor
+from dpaudit.audit.training.observe.inventory import Inventory, Read, as_tensor, is_dense
 
 _SAMPLE, _SKETCHED_TENSORS = 512, 12
 
@@ -39,6 +39,17 @@ def _may_be_weights(tensor: torch.Tensor | None) -> bool:
     return tensor.is_contiguous() or tensor.numel() < 2**16
 
 
+def _views_of_parameters(inventory: Inventory) -> set[str]:
+    """A torch.func loop trains a dict of detached parameters, whatever optimizers lie about."""
+    memory = {p.data_ptr() for p in inventory.parameters.values() if is_dense(p)}
+    items = ((name, read()) for name, read in inventory.variables.items() if name.endswith("]"))
+    return {
+        name
+        for name, item in items
+        if type(item) is torch.Tensor and is_dense(item) and item.data_ptr() in memory
+    }
+
+
 @dataclass(frozen=True)
 class Move:
     """A tensor that changed. Its `owner` is a parameter, or the name of a variable."""
@@ -59,14 +70,17 @@ class Movement:
         self._watched: list[tuple[Any, Read]] = []
         self._samples: list[NDArray[Any] | None] = []
         self._variables: set[str] = set()
+        self._views: set[str] = set()
         self.temporaries: set[str] = set()
 
     def follow(self, inventory: Inventory) -> None:
         """Start from here, at the first batch of a pass."""
         self._variables = set(inventory.variables)
         self._watched = [(p, partial(torch.detach, p)) for p in inventory.parameters.values()]
-        for name, read in () if inventory.optimizers else inventory.variables.items():
-            if name not in self.temporaries and _may_be_weights(as_tensor(read())):
+        self._views |= _views_of_parameters(inventory)
+        for name, read in inventory.variables.items():
+            eligible = name in self._views or not inventory.optimizers
+            if eligible and name not in self.temporaries and _may_be_weights(as_tensor(read())):
                 self._watched.append((name, read))
         self.reset()
 

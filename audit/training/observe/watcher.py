@@ -76,6 +76,8 @@ class Watcher:
         private = [step for step in self._unsettled if step.setting] or self._unsettled
         for step, entry in zip(private, entries, strict=False):
             step.entry = entry
+        if len(private) == 1 < len(entries):
+            private[0].entries = tuple(entries)
         entries.clear()
         if len(self.log.step_seconds) < 50:
             self.log.step_seconds.append(time.process_time() - self._handed_at)

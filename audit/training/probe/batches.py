@@ -19,6 +19,7 @@ class Maker(Protocol):
     records: int
 
     def make(self, batch: Batch) -> Any: ...
+    def read(self, row: int) -> Any: ...
 
 
 class Collated:
@@ -40,16 +41,18 @@ class Collated:
         # Some collate functions change their records in place.
         return self._collate([map_arrays(_same, record) for record in records])
 
+    def read(self, row: int) -> Any:
+        if not (many := getattr(self._dataset, "__getitems__", None)):
+            return self._dataset[row]
+        records = many([row])
+        if type(records) is not list or len(records) != 1:
+            raise TypeError("The data set gives whole batches.")
+        return records[0]
+
     def _record(self, row: int) -> Any:
         """Read once, so that random augmentation gives every trial the same record."""
         if row not in self._fetched:
-            if many := getattr(self._dataset, "__getitems__", None):
-                records = many([row])
-                if type(records) is not list or len(records) != 1:
-                    raise TypeError("The data set gives whole batches.")
-                self._fetched[row] = records[0]
-            else:
-                self._fetched[row] = self._dataset[row]
+            self._fetched[row] = self.read(row)
         return self._fetched[row]
 
 
@@ -78,6 +81,9 @@ class Sliced:
 
         return map_arrays(join, self._take(rows))
 
+    def read(self, row: int) -> Any:
+        return self._take(row)
+
     def _take(self, rows: int | list[int]) -> Any:
         index = rows if isinstance(rows, int) else np.array(rows, dtype=np.int64)
         return map_arrays(lambda one: one[index] if np.ndim(one) else one, self._stacked)
@@ -96,7 +102,7 @@ def maker_for(loader: DataLoader[Any], real_batch: Any) -> Maker:
 
 
 def altered(record: Any, donor: Any, canary: Canary) -> Any:
-    own, donated = (list(map(_to_numpy, arrays_in(one))) for one in (record, donor))
+    own, donated = (list(map(to_numpy, arrays_in(one))) for one in (record, donor))
     changed = iter(canary.alter(own, donated if len(donated) == len(own) else []))
     return map_arrays(lambda original: _like(original, next(changed)), record)
 
@@ -144,7 +150,7 @@ def _all_numbers(values: Sequence[Any]) -> bool:
     return all(type(value) is type(values[0]) for value in values)
 
 
-def _to_numpy(value: Any) -> Array:
+def to_numpy(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         return np.asarray((value.float() if value.dtype is torch.bfloat16 else value).numpy())

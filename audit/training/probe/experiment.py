@@ -27,7 +27,8 @@ class Experiment:
     def __init__(self, stage: Stage, run: Callable[[Trial], Result], *, restoring: bool) -> None:
         self._stage, self._run, self._restoring = stage, run, restoring
         plan, records = stage.order.plan, stage.maker.records
-        self._plan = replace(plan, records=records, batch_size=min(plan.batch_size, records))
+        size = min(plan.batch_size, records)
+        self._plan = replace(plan, records=records, batch_size=size, unusual=stage.unusual)
         if records != plan.records:
             self._plan = replace(self._plan, favourites=())
         self._base = Batch(tuple(range(self._plan.batch_size)))

@@ -16,6 +16,7 @@ from dpaudit.audit.training.probe.batches import maker_for
 from dpaudit.audit.training.probe.chance import Chance, no_dropout
 from dpaudit.audit.training.probe.orders import Order
 from dpaudit.audit.training.probe.snapshot import Snapshot
+from dpaudit.audit.training.probe.unusual import unusual_rows
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Stage:
         self._stepped_twice: set[str] = set()
         with self._chance.set_aside():
             self.maker = maker_for(current.loader, real_batch)
+            self.unusual = unusual_rows(self.maker) if order.plan.effort.climbs else ()
 
     def serves(self, current: Pass) -> bool:
         return current.population is self._population

@@ -1,10 +1,11 @@
 """Recomputes ε from the steps that were taken, and holds the claim against it."""
 
+import math
 import statistics
 from dataclasses import dataclass
 
 from dpaudit.audit.report import Cause
-from dpaudit.audit.training.observe.log import Step
+from dpaudit.audit.training.observe.log import Entry, Step
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket
 from dpaudit.audit.training.verdict.fits import Fit
 from dpaudit.audit.training.verdict.promises import Promise, Source
@@ -18,6 +19,26 @@ class Declared:
 
     noise_multipliers: list[float]
     rates: list[float]
+
+
+def pool_entries(fit: Fit, sampling: Sampling | None) -> None:
+    """A loop may noise and account for each of the batches that it accumulates into one update.
+
+    The update then has the sum of their rates and of their variances. The sampler tells this from
+    a loop that records one batch several times, which only overstates ε.
+    """
+    steps = [step for step in fit.steps if step.entries and step.setting is None]
+    if sampling is None or not steps:
+        return
+    drawn = statistics.fmean(sum(map(len, step.batches)) for step in steps) / sampling.records
+    one_each = statistics.fmean(step.entries[0].sample_rate for step in steps)
+    for step in steps if drawn > 1.4 * one_each else ():
+        entries = step.entries[: max(1, len(step.batches))]
+        step.entry = Entry(
+            entries[0].accountant,
+            math.hypot(*(entry.noise_multiplier for entry in entries)),
+            sum(entry.sample_rate for entry in entries),
+        )
 
 
 def declared_for(fit: Fit, promise: Promise, sampling: Sampling | None) -> Declared | None:

@@ -8,7 +8,12 @@ from functools import cached_property
 from dpaudit.audit.report import Cause
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Outcome
-from dpaudit.audit.training.verdict.accounting import declared_for, rate_charge, weigh_accounts
+from dpaudit.audit.training.verdict.accounting import (
+    declared_for,
+    pool_entries,
+    rate_charge,
+    weigh_accounts,
+)
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, listing
 from dpaudit.audit.training.verdict.diagnosis import Probed
 from dpaudit.audit.training.verdict.fits import Fit
@@ -46,6 +51,7 @@ class Inquiry:
 
     def __post_init__(self) -> None:
         self.sampling = read_sampling(self.fit, self.docket)
+        pool_entries(self.fit, self.sampling)
         self._places = {step.index: place for place, step in enumerate(self.fit.steps)}
         promise = self.promise
         self.declared = declared_for(self.fit, promise, self.sampling) if promise else None

@@ -11,6 +11,8 @@ MENTIONS = {
     "batch_norm": "running_mean",
     "extra_head": "head.weight",
     "bias_without_noise": "2.bias",
+    "weighted_after_clipping": "row 123",
+    "long_records_split": "row 321",
     "shuffled": "This sampler supports ε",
     "actual_batch_size": "actual number of records",
     "adaptive": "adaptive clip norm",

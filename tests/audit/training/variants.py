@@ -21,6 +21,11 @@ VARIANTS = {
         "gdp_accountant",
     },
     "assorted": {None: "resumed", "accounting": "resumed_without_accountant"},
+    "functional": {
+        None: "rebound_weights accounted_per_draw",
+        "noise": "noised_once_for_two_draws",
+        "clipping": "weighted_after_clipping long_records_split",
+    },
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
         "noise_schedule read_ahead honest_shuffle full_batch_mean",
