@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -87,7 +87,7 @@ def _delimiter(content: bytes) -> str:
     best = max(fits, key=fits.__getitem__)
     if fits[best] <= len(lines) / 3:
         return " " if _is_spaced_numbers(lines) else _NO_DELIMITER
-    headings = [line for line in lines if not _COMMA_NUMBER.fullmatch(line)]
+    headings = list(takewhile(lambda line: not _COMMA_NUMBER.fullmatch(line), lines))
     if best == "," and 0 < len(headings) < len(lines) and "," not in headings[-1]:
         return _NO_DELIMITER  # One named column of numbers with commas in them.
     return best

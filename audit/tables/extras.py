@@ -1,4 +1,4 @@
-"""Takes out the rows that are no records: repeated headers, a row of units, a row of totals."""
+"""Takes out the rows that are no records: repeated headers, units, totals and footnotes."""
 
 import math
 import re
@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 from dpaudit.audit.tables import cells
 from dpaudit.audit.tables.sheet import Sheet
 
-_UNIT = re.compile(r"-*|\(\D+\)|\[\D+\]")
+_UNIT = re.compile(r"[-+:=]*|\(\D+\)|\[\D+\]")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale):?", re.IGNORECASE)
+_ROW_COUNT = re.compile(r"\(\d+ rows?( affected)?\)")
+_MOST_NOTES = 20
 
 
 def only_records(sheet: Sheet, mark: str | None) -> Sheet:
@@ -23,6 +25,7 @@ def only_records(sheet: Sheet, mark: str | None) -> Sheet:
     is_text = not any(isinstance(column, pd.Series) for column in sheet.columns)
     if not is_text or not sheet.has_header or len(sheet.columns[0]) < 3:
         return sheet
+    sheet = _without_footnotes(sheet)
     dropped, warnings = _repeated_headers(sheet), list(sheet.warnings)
     for index, found, what in (
         (0, _starts_with_units(sheet), "units"),
@@ -40,6 +43,22 @@ def only_records(sheet: Sheet, mark: str | None) -> Sheet:
         row_number=lambda index: sheet.row_number(int(kept[index])),
         warnings=warnings,
     )
+
+
+def _without_footnotes(sheet: Sheet) -> Sheet:
+    """Lines of words in the first column alone, below an empty row, or a database's row count."""
+    rows = start = len(sheet.columns[0])
+    for index in range(rows - 1, max(1, rows - 1 - _MOST_NOTES), -1):
+        first, *others = _row(sheet, index)
+        if not others or any(others) or len(first.split()) < 2:
+            break
+        if _ROW_COUNT.fullmatch(first) or sheet.row_number(index) > sheet.row_number(index - 1) + 1:
+            start = index
+    if start == rows:
+        return sheet
+    warning = f"The notes from row {sheet.row_number(start)} on were left out."
+    columns = [column.slice(0, start) for column in sheet.columns]
+    return replace(sheet, columns=columns, warnings=[*sheet.warnings, warning])
 
 
 def _repeated_headers(sheet: Sheet) -> NDArray[np.bool_]:

@@ -38,6 +38,8 @@ SAVED_AS = {
     "header again": CLEAN.replace("\nAna", f"\n{HEADER}\nAna").encode(),
     "units": f"{HEADER}\n,(years),[EUR],-\n{BODY}".encode(),
     "totals": f"{CLEAN}Total,113,52890.25,\n".encode(),
+    "footnotes": f"{CLEAN}Total,113,52890.25,\n\nSource: payroll,,,\n* Before tax,,,\n".encode(),
+    "psql": (GERMAN.replace("\nZ", "\n--+--+--+--\nZ").replace(";", " | ") + "(3 rows)").encode(),
     "accounting": CLEAN.replace("52000.25", '"$52,000.25"').replace("-310.5", "(310.5)").encode(),
     "full width": CLEAN.replace("34", "３４").replace("-310.5", "310.5-").encode(),
     "Markdown": f"```csv\n{CLEAN}```\n".encode(),
@@ -108,6 +110,7 @@ def test_flags_in_any_spelling(file, words):
     ("content", "values"),
     [
         ("x\n1,5\n2,25\n3\n", [1.5, 2.25, 3]),
+        ("x,y\n1,2\n3,4\n5,6\n\nSource: a survey\n", [1, 3, 5]),
         ("1.5\n2.25\n3\n", [1.5, 2.25, 3]),
         ("Ages\n\nx\n1\n   \n2\n", [1, 2]),
         ("x;y\n1.234;0,5\n2.000;1,5\n", [1234, 2000]),
@@ -119,6 +122,10 @@ def test_flags_in_any_spelling(file, words):
 )
 def test_numbers_in_any_convention(file, content, values):
     assert read_table(file(content), ["x"]).numbers("x").tolist() == values
+
+
+def test_a_last_record_with_only_a_name_is_no_footnote(file):
+    assert len(read_table(file(f"{CLEAN}Jo Doe,,,\n")).frame) == 4
 
 
 def test_text_stays_text(file):
