@@ -24,6 +24,10 @@ _LONGEST_REPLY = 2**30
 _SHOWN = 600
 _SECONDS_TO_EXIT = 1.0
 _PROTOCOL = 'Each request needs one line in reply: {"outputs": [...]} or {"error": "..."}.'
+_EMPTY_HINT = (
+    " That request held an empty table, which the audit tries too. Answer it like any other, or "
+    'with {"error": "..."}.'
+)
 # A string is matched first, so that the words inside one are left alone.
 _NON_FINITE = re.compile(r'"(?:[^"\\]|\\.)*"|NaN|Infinity')
 
@@ -68,7 +72,8 @@ class CommandTarget:
         except _ProtocolError as problem:
             last_words = self._process.last_words()
             self.close()
-            raise TargetError(f"`{shlex.join(self.command)}` {problem}{last_words}") from None
+            hint = _EMPTY_HINT * (len(data) == 0)
+            raise TargetError(f"`{shlex.join(self.command)}` {problem}{hint}{last_words}") from None
 
     def close(self) -> None:
         """End the process. A later call starts another."""

@@ -92,3 +92,11 @@ def test_a_process_that_misbehaves_is_named_and_ended(program, timeout, message)
 def test_a_program_that_does_not_exist():
     with pytest.raises(TargetError, match="cannot be started"):
         draw(CommandTarget("no-such-program --flag"))
+
+
+def test_a_program_that_dies_on_an_empty_table_is_told_so():
+    with python("input()") as target:
+        for data in ([], [1.0]):
+            with pytest.raises(TargetError, match="ended with exit code") as caught:
+                draw(target, data)
+            assert ("empty table" in str(caught.value)) == (not data)
