@@ -34,6 +34,14 @@ class Kind(Enum):
     MICROSECONDS = "the running time in µs"
 
 
+class Unread(Enum):
+    """A part of an output that no feature covers."""
+
+    ORDER = "order"
+    LATE_ITEMS = "late items"
+    PRIVATE = "private"
+
+
 class Key(NamedTuple):
     """A step into a mapping. In a path, an int is a position and a str is shown as it is."""
 
@@ -90,6 +98,7 @@ class Sample:
     """What the codes in label columns stand for."""
     size: float = 1.0
     """How many values an output holds on average, including those that were left out."""
+    unread: frozenset[Unread] = frozenset()
 
     def column(self, feature: Feature) -> Floats:
         found = self.columns.get(feature)

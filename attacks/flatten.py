@@ -18,15 +18,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks.features import MOST_FEATURES, Feature, Key, Kind, Path, Sample, Special
-from dpaudit.attacks.objects import CONVERSIONS, MACHINERY, attributes, seconds
+from dpaudit.attacks.features import (
+    MOST_FEATURES,
+    Feature,
+    Key,
+    Kind,
+    Path,
+    Sample,
+    Special,
+    Unread,
+)
+from dpaudit.attacks.objects import CONVERSIONS, MACHINERY, attributes, has_private, seconds
 
 Rows = NDArray[np.intp]
 
 _DEEPEST = 12
 _MOST_ITEMS = 1024
 _MOST_LABELS = 512
-_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?(?!\w)")
+# Commas group thousands unless the number stands in a list. A short unit may follow, as in 41k.
+_GROUPED = r"(?<![,\[-])-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?![\d\]]|[,.]\d)"
+_PLAIN = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
+_NUMBER = re.compile(rf"(?<![\w.])(?:{_GROUPED}|{_PLAIN})(?=[^\W\d_]{{0,3}}(?!\w))")
 
 
 def flatten(outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
@@ -46,6 +58,7 @@ class _Reader:
         self.labels: dict[float, str | Special] = {}
         self.values = 0
         self.within: set[int] = set()
+        self.unread: set[Unread] = set()
 
     def sample(self, runs: int, wanted: Collection[Feature] | None) -> Sample:
         features = [f for f in self.parts if wanted is None or f in wanted]
@@ -53,7 +66,8 @@ class _Reader:
             features.sort(key=lambda f: -sum(len(rows) for rows, _ in self.parts[f]))
             del features[MOST_FEATURES:]
         columns = {feature: self._column(feature, runs) for feature in features}
-        return Sample(runs, columns, self.labels, max(1.0, self.values / max(runs, 1)))
+        size = max(1.0, self.values / max(runs, 1))
+        return Sample(runs, columns, self.labels, size, frozenset(self.unread))
 
     def _column(self, feature: Feature, runs: int) -> NDArray[np.float64]:
         parts = self.parts[feature]
@@ -140,7 +154,8 @@ class _Reader:
         for value in values:
             if value not in parsed:
                 text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-                parsed[value] = _NUMBER.sub("#", text), list(map(float, _NUMBER.findall(text)))
+                figures = [float(one.replace(",", "")) for one in _NUMBER.findall(text)]
+                parsed[value] = _NUMBER.sub("#", text), figures
             wordings.append(parsed[value][0])
             found.append(parsed[value][1])
         whole = next((i for i in reversed(range(len(path))) if isinstance(path[i], int)), None)
@@ -168,7 +183,9 @@ class _Reader:
             return
         self.put(path, Kind.LENGTH, rows, block.shape[1])
         flat = block.reshape(len(rows), -1)
-        self.values += flat[:, _MOST_ITEMS:].size
+        if flat.shape[1] > _MOST_ITEMS:
+            self.values += flat[:, _MOST_ITEMS:].size
+            self.unread.add(Unread.LATE_ITEMS)
         items = np.ascontiguousarray(flat[:, :_MOST_ITEMS].T)
         for index, item in zip(np.ndindex(block.shape[1:]), items, strict=False):
             leaf((*path, *index), item, rows)
@@ -187,6 +204,8 @@ class _Reader:
             return
         for length, group, where in _grouped(len, values, rows):
             self.put(path, Kind.LENGTH, where, length)
+            if length > _MOST_ITEMS:
+                self.unread.add(Unread.LATE_ITEMS)
             if length > 2:
                 group, where = self._without_numeric_lists(path, group, where)
             for index, items in zip(range(_MOST_ITEMS), zip(*group, strict=True), strict=False):
@@ -208,15 +227,18 @@ class _Reader:
         return others
 
     def mappings(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
-        """The order of keys is not read: it follows the order of the rows, which is arbitrary."""
+        """The order of keys is not read: it often follows the rows, whose order is arbitrary."""
+        if any(len(value) > 1 for value in values):
+            self.unread.add(Unread.ORDER)
+        self._keyed(path, values, rows)
+
+    def _keyed(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         self.put(path, Kind.LENGTH, rows, list(map(len, values)))
         self._entries(path, values, rows, _key)
 
     def sets(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         # A set of strings has another order in each process.
-        self.mappings(
-            path, [dict.fromkeys(sorted(value, key=repr), True) for value in values], rows
-        )
+        self._keyed(path, [dict.fromkeys(sorted(value, key=repr), True) for value in values], rows)
 
     def _fields(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         self._entries(path, values, rows, ".{}".format)
@@ -246,6 +268,8 @@ class _Reader:
                 self.read(path, [convert(value) for value in values], rows)
                 return
         self.label(path, Special(f"a {type(first).__name__}", failed=False), rows)
+        if has_private(first):
+            self.unread.add(Unread.PRIVATE)
         # An object may point back to one that holds it.
         for seen, group, where in _grouped(lambda value: id(value) in self.within, values, rows):
             if not seen:

@@ -72,6 +72,11 @@ def attributes(value: Any) -> dict[str, Any]:
     }
 
 
+def has_private(value: Any) -> bool:
+    """Whether an object holds more than it publishes."""
+    return bool(getattr(value, "__dict__", {}).keys() - attributes(value).keys())
+
+
 def _state(value: Any) -> dict[str, Any]:
     """That of an extension type, such as scikit-learn's trees."""
     try:

@@ -106,7 +106,7 @@ def run_tracks(
     return judge.report(
         "mechanism",
         runs=session.spent,
-        untested=untested,
+        untested=[*untested, *narrator.unread()],
         notes=[*(narrator.notes(shown) if shown and stood else ()), *session.pool.notes],
         warnings=() if setting.given else setting.domain.warnings,
         details={"strongest": narrator.witness(shown)} if shown else {},

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from dpaudit.attacks.features import Feature, Key, Kind, Mask
+from dpaudit.attacks.features import Feature, Floats, Key, Kind, Mask
 from dpaudit.attacks.views import Remainder, listed
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.mechanism import symptoms
@@ -20,6 +20,7 @@ from dpaudit.audit.mechanism.symptoms import Noise
 from dpaudit.audit.report import Cause
 
 _TOLERANCE = 1.04
+_FEWEST_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,6 @@ class Diagnosis:
     remedy: str
 
 
-FLOATING_POINT = Diagnosis(
-    Cause.FLOATING_POINT,
-    "The low bits of the output tell the two tables apart: noise added in floating point reaches "
-    "different sets of numbers from different true values.",
-    "Use a sampler that is safe in floating point, such as OpenDP's, or the snapping mechanism.",
-)
-MISSING_VALUES = Diagnosis(
-    Cause.MISSING_VALUES,
-    "One record with a missing or infinite value shows in the output.",
-    "Drop such values or replace them with a public constant before clipping. NaN survives a clip.",
-)
-TIMING = Diagnosis(
-    Cause.TIMING,
-    "The running time, with the output, tells the two tables apart.",
-    "Hide the time from whoever receives the output, or pad each call to a fixed duration.",
-)
 _UNEXPLAINED = Diagnosis(
     Cause.UNEXPLAINED,
     "An attack tells the two tables apart better than the claim allows.",
@@ -97,6 +82,7 @@ class Case:
             self._exact_at_times,
             self._adds_up,
             self._too_little_noise,
+            self._too_faithful,
         ):
             if (found := test()) is not None:
                 return found
@@ -238,8 +224,18 @@ class Case:
         )
 
     def _is_continuous(self, noise: Noise) -> bool:
-        values = np.concatenate([side.present(noise.feature)[:200] for side in self.trial.sides])
+        values = self._first_values(noise)
         return len(np.unique(values)) > len(values) / 10
+
+    def _is_additive(self, noise: Noise) -> bool:
+        """Whether it may be a true value plus noise, perhaps rounded, and not one of a few."""
+        if self._is_continuous(noise):
+            return True
+        steps = len(np.unique(self._first_values(noise)))
+        return steps >= _FEWEST_STEPS and not noise.rescaled and self.probes is not None
+
+    def _first_values(self, noise: Noise) -> Floats:
+        return np.concatenate([side.present(noise.feature)[:200] for side in self.trial.sides])
 
     def _exact_at_times(self) -> Diagnosis | None:
         event = self.trial.event
@@ -296,7 +292,7 @@ class Case:
 
     def _too_little_noise(self) -> Diagnosis | None:
         noise = next((noise for noise in self.noises if noise.moved), None)
-        if noise is None or not self._is_continuous(noise):
+        if noise is None or not self._is_additive(noise):
             return None
         name, strain = self._name(noise.feature), self._strain(noise.shift, noise)
         pure = self.claim.epsilon is not None and self.claim.delta == 0
@@ -317,6 +313,22 @@ class Case:
             f"There is too little noise in {name}. One change moves it by {move}, and the noise "
             f"has a scale of about {figure(scale)}, where the claim needs {need}.",
             "Work out the sensitivity again, for these neighbours, and scale the noise to it.",
+        )
+
+    def _too_faithful(self) -> Diagnosis | None:
+        """A choice among a few values, as in randomized response or a noisy argmax."""
+        feature, *others = self.trial.event.ruler.view.features
+        if others or feature.kind not in (Kind.NUMBER, Kind.FLAG, Kind.LABEL):
+            return None
+        values = [side.column(feature) for side in self.trial.sides]
+        if not all(np.isfinite(side).all() and 1 < len(np.unique(side)) <= 40 for side in values):
+            return None
+        return Diagnosis(
+            Cause.NOISE,
+            f"There is too little randomness in {self._name(feature)}: one change moves the odds "
+            "of its values further than the claim allows.",
+            "Work out the sensitivity again, for these neighbours, and set the noise or the "
+            "probabilities from it.",
         )
 
 

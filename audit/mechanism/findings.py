@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dpaudit.attacks.features import Kind
+from dpaudit.attacks.features import Kind, Unread
+from dpaudit.attacks.views import listed
 from dpaudit.audit.figures import Plot, histogram_plot
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis, figure
@@ -22,6 +23,12 @@ _SIZE_HINT = (
     " This witness rests on the size of the table alone. If that is public, --neighbours replace "
     "may be what you mean."
 )
+_UNREAD = {
+    Unread.ORDER: "The order of keys, which leaks if the data sets it, as in value_counts() "
+    "(return list(output.items()) to attack it).",
+    Unread.LATE_ITEMS: "Single items far into a long array or list.",
+    Unread.PRIVATE: "The output's private attributes and bookkeeping.",
+}
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,14 @@ class Narrator:
                 f"It moves {figures['measured_on']} by {figure(figures['sensitivity'])}, and the "
                 f"noise there has a scale of about {figure(figures['noise_scale'])}."
             )
+
+    def unread(self) -> Iterator[str]:
+        """The parts of these outputs that the attack passed over."""
+        yield from (words for part, words in _UNREAD.items() if part in self.session.unread)
+        numbers = [f for f in self.session.pilot.drifting if f.kind is Kind.NUMBER]
+        if numbers:
+            names = listed(sorted(numbers, key=repr), self.mask)
+            yield f"What rises at each call, like a clock or a counter: {names}."
 
     def plots(self, trial: Trial) -> Iterator[Plot]:
         """What the attack looks at, on both tables."""

@@ -13,6 +13,8 @@ from dpaudit.audit.mechanism.domain import Column, Domain, Sort
 from dpaudit.audit.mechanism.recipes import Edit, Given, Recipe
 
 _SHORTEST_FRAGMENT = 3
+_DAY = 86_400
+_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}"
 _DIGITS = re.compile(r"[-+]?[\d#]+(?:\.\d+)?")
 
 
@@ -59,7 +61,21 @@ def _rows_with(value: Any, column: Column) -> Any:
         numbers = series.to_numpy(dtype=np.float64, na_value=np.nan)
         return np.isin(_rounded(np.abs(numbers)), _rounded(np.abs(_numbers_in(value))))
     codes, texts = pd.factorize(series.astype(str))
-    return np.isin(codes, [code for code, text in enumerate(texts) if _repeats(value, text)])
+    found = [_repeats(value, text) for text in texts] | _same_day(value, texts)
+    return np.isin(codes, np.flatnonzero(found))
+
+
+def _same_day(value: Any, texts: pd.Index) -> Any:
+    """The attack reads a date as seconds since 1970, in whichever time zone it has."""
+    found = np.zeros(len(texts), dtype=bool)
+    if not isinstance(value, Real) or abs(float(value)) < _DAY:
+        return found
+    dates = texts.where(texts.str.match(_DATE))
+    for dayfirst in (False, True):
+        read = pd.to_datetime(dates, errors="coerce", format="mixed", dayfirst=dayfirst, utc=True)
+        seconds = (read - pd.Timestamp(0, unit="s", tz="UTC")).total_seconds().to_numpy()
+        found |= np.abs(seconds - float(value)) < _DAY
+    return found
 
 
 def _rounded(numbers: Any) -> Any:
@@ -70,7 +86,7 @@ def _rounded(numbers: Any) -> Any:
 def _numbers_in(value: Any) -> list[float]:
     if isinstance(value, Real):
         return [float(value)]
-    found = re.findall(r"\d+(?:\.\d+)?", str(value))
+    found = re.findall(r"\d+(?:\.\d+)?", f"{value} {str(value).replace(',', '')}")
     return [float(text) for text in found if len(text) > _SHORTEST_FRAGMENT or text == value]
 
 
@@ -80,7 +96,7 @@ def _repeats(value: Any, text: str) -> bool:
         return digits == text or (len(digits) > _SHORTEST_FRAGMENT and digits in text)
     shown, real = (_DIGITS.sub("#", str(part)).casefold() for part in (value, text))
     if shown.strip("# ") == "":
-        return str(value) == text
+        return str(value) == text or (len(str(value)) > _SHORTEST_FRAGMENT and str(value) in text)
     shorter, longer = sorted((shown, real), key=len)
     if len(shorter) < _SHORTEST_FRAGMENT or shorter not in longer:
         return shown == real

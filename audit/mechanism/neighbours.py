@@ -20,6 +20,7 @@ _CONSTANT_SIZES = (1, 2, 4, 9, 3, 19, 5, 10, 49, 99, 20, 100)
 _ROWS_OF_A_PERSON = (50, 2, 5, 1000)
 _CHAIN_LINKS = 1024
 _RANDOM_CORNERS = 12
+_GAPPED_ROWS = 20
 BEYOND = 1e5
 """Times the size of the data: past any bound that code is likely to clip to."""
 
@@ -62,13 +63,17 @@ class Neighbours:
         )
 
     def with_missing_values(self) -> Candidates:
-        """One record has a missing or an infinite value."""
+        """One record has a missing or an infinite value, or joins many that have gaps."""
         records = [
             replace(self.ordinary, values={**self.ordinary.values, **v})
             for v in self.records.missing()
         ]
         pairs = _distinct(self.pair(r, self.ordinary) for r in records if r != self.ordinary)
-        return Candidates(pairs[:3], pairs[3:], simpler=self.simpler, may_overflow=True)
+        # Gaps that are filled from the other records multiply the effect of each.
+        crowds = [(r.times(_GAPPED_ROWS),) for r in records if r != self.ordinary]
+        crowded = [self.pair(self.high, self.low, 0, (self.low, *crowd)) for crowd in crowds]
+        others = _distinct([*crowded[:1], *pairs[3:], *crowded[1:]])
+        return Candidates(pairs[:3], others, simpler=self.simpler, may_overflow=True)
 
     def near_zero(self) -> Candidates:
         """Tables whose true answer is 0 or close to it, where doubles are densest."""

@@ -6,7 +6,6 @@ from typing import Any
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.mechanism import diagnosis
 from dpaudit.audit.mechanism.answers import answer_candidates, answers_near_zero
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import Bounds, Domain, read_domain, starting_table
@@ -16,6 +15,7 @@ from dpaudit.audit.mechanism.masking import RowMask
 from dpaudit.audit.mechanism.neighbours import Neighbours
 from dpaudit.audit.mechanism.recipes import Given
 from dpaudit.audit.mechanism.screening import Candidates
+from dpaudit.audit.report import Cause
 
 VALUES = "values"
 SIDE_CHANNELS = {
@@ -25,9 +25,22 @@ SIDE_CHANNELS = {
 }
 _LENSES = {"floating-point": Lens.BITS, "timing": Lens.TIME}
 _DIAGNOSES = {
-    "floating-point": diagnosis.FLOATING_POINT,
-    "missing-values": diagnosis.MISSING_VALUES,
-    "timing": diagnosis.TIMING,
+    "floating-point": Diagnosis(
+        Cause.FLOATING_POINT,
+        "The low bits of the output tell the two tables apart: noise added in floating point "
+        "reaches different sets of numbers from different true values.",
+        "Use a sampler that is safe in floating point, such as OpenDP's or the snapping mechanism.",
+    ),
+    "missing-values": Diagnosis(
+        Cause.MISSING_VALUES,
+        "With missing or infinite values in the table, one record shows in the output.",
+        "Drop such values, or fill them with a public constant. NaN survives a clip.",
+    ),
+    "timing": Diagnosis(
+        Cause.TIMING,
+        "The running time, with the output, tells the two tables apart.",
+        "Hide the time from whoever receives the output, or pad each call to a fixed duration.",
+    ),
 }
 
 

@@ -118,7 +118,7 @@ class Edit:
 
     def _roomy(self, name: str, column: Column) -> Any:
         """The column in a type that holds both sides' values, so that the type tells nothing."""
-        given = [record.values.get(name, 0) for record in (*self.first, *self.second)]
+        given = [record.values.get(name, 0) for record in (*self.filler, *self.first, *self.second)]
         kind = column.values.dtype.kind
         if column.is_whole and any(isinstance(value, float) for value in given):
             return np.asarray(column.values, dtype=np.float64)

@@ -9,6 +9,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
+from dpaudit.attacks.features import Unread
 from dpaudit.attacks.views import Sides
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.execution import Pool, open_pool, preserved_random_state
@@ -50,6 +51,7 @@ class Session:
     ) -> None:
         self.pool, self.pilot, self.judge = pool, pilot, judge
         self.spent = pilot.runs
+        self.unread: set[Unread] = set()
         self.batched = pilot.subject.takes_size and not pilot.singly
         self.seconds_per_run = pilot.seconds_per_run + _OVERHEAD_SECONDS[self.batched]
         self._progress = progress
@@ -111,6 +113,7 @@ class Session:
         started, working = time.monotonic(), 0.0
         for drawn in self.pool.map(draw, seeded):
             self.spent += drawn.runs
+            self.unread.update(*(side.unread for side in drawn.sides or ()))
             working += drawn.seconds
             self._tell(stage)
             yield self._without_clocks(drawn)

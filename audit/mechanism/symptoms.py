@@ -29,10 +29,16 @@ class Noise:
     """Whether the shift is more than chance."""
     rescaled: bool
     """Whether the difference in scale is."""
+    grid: float
+    """The least distance between two of its values."""
 
     @property
     def scale(self) -> float:
-        return sum(self.scales) / 2
+        """That of Laplace noise, or of geometric noise on the grid, with these deviations."""
+        deviation = sum(self.scales) / 2
+        if not 0 < self.grid < math.inf or not 0 < deviation < 100 * self.grid:
+            return deviation
+        return self.grid / math.asinh(self.grid / deviation)
 
     @property
     def is_exact(self) -> bool:
@@ -75,7 +81,13 @@ def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise
         _shape(np.concatenate(centred)),
         moved=abs(shift) > margin + 2 * step,
         rescaled=ratio > max(0.1, 1.5 * _SIGNIFICANT * error),
+        grid=_grid(values, step),
     )
+
+
+def _grid(values: list[Floats], step: float) -> float:
+    gaps = np.concatenate([np.diff(np.unique(side)) for side in values])
+    return float(gaps[gaps > 2 * step].min(initial=math.inf))
 
 
 def _shape(centred: Floats) -> str:

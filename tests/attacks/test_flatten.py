@@ -2,6 +2,7 @@ import datetime
 import decimal
 import enum
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpaudit.attacks.features import Feature, Kind, low_bits
+from dpaudit.attacks.features import Feature, Kind, Unread, low_bits
 from dpaudit.attacks.flatten import flatten
 
 
@@ -47,6 +48,10 @@ class Colour(enum.Enum):
         ({"b", "a"}, "output['a']", 1),
         (["x", "y", "x"], "the count of output[:]['x']", 2),
         ("mean: -3.5e2 of 10", "output.numbers[0]", -350),
+        ("Total: £-1,234,567.50, or so", "output.numbers[0]", -1234567.5),
+        ("[120,340,560]", "output.numbers[1]", 340),
+        ("[-120,340,560,7]", "output.numbers[1]", 340),
+        ("about 41.5k", "output.numbers[0]", 41.5),
         (pd.Series({"a": 1.5}), "output['a']", 1.5),
         (pd.DataFrame({"n": [4, 5]}), "output['n'][1]", 5),
         (datetime.date(1970, 1, 2), "output", 86400),
@@ -69,6 +74,19 @@ def test_outputs_that_differ_are_told_apart():
 
 def test_order_of_keys_and_number_type_tell_nothing():
     assert read({"a": 1, "b": 2}) == read({"b": 2.0, "a": np.int8(1)})
+
+
+@pytest.mark.parametrize(
+    ("output", "parts"),
+    [
+        (pd.Series({"a": 1, "b": 2}), {Unread.ORDER}),
+        (np.zeros(2000), {Unread.LATE_ITEMS}),
+        (SimpleNamespace(noisy=1, _exact=2), {Unread.PRIVATE}),
+        ([{"a", "b"}, {"a": 1}, Box(1), np.zeros(9)], set()),
+    ],
+)
+def test_what_is_passed_over_is_noted(output, parts):
+    assert flatten([output]).unread == parts
 
 
 def test_an_object_that_holds_itself_is_read_once():

@@ -1,11 +1,15 @@
 import itertools
 import time
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from dpaudit import AuditError, Claim, InputError, TargetError, Verdict, audit_mechanism
+from dpaudit.attacks.objects import seconds
+from dpaudit.audit.mechanism.domain import read_domain
+from dpaudit.audit.mechanism.masking import RowMask
 from tests.audit.mechanism import zoo
 from tests.audit.mechanism.zoo import AGES, total
 
@@ -272,3 +276,30 @@ def test_a_sensitivity_is_withheld_only_where_it_is_a_real_records_value():
     real = audit(release, [45.0], neighbour=[45.0, 37.0], runs=2000).findings[0]
     assert real.witness["sensitivity"] is None
     assert "37" not in real.message
+
+
+def test_the_parts_of_the_output_that_are_not_read_are_listed_as_untested():
+    calls = itertools.count()
+
+    def ranked(values, rng):
+        counts = Counter({"young": (values < 50).sum(), "old": (values >= 50).sum()})
+        return {group: n + rng.laplace() for group, n in counts.most_common()}
+
+    def untested(release):
+        return " ".join(audit(release, runs=400).untested)
+
+    assert "order of keys" in untested(ranked)
+    numbered = untested(lambda values, rng: (len(values) + rng.laplace(), next(calls)))
+    assert "counter: output[1]." in numbered
+    assert "order of keys" not in numbered
+    report = audit(lambda values, rng: list(ranked(values, rng).items()))
+    assert report.verdict is Verdict.VIOLATED
+
+
+@pytest.mark.parametrize("form", [pd.to_datetime, list])
+def test_a_report_holds_no_date_of_the_data(form):
+    table = pd.DataFrame({"day": form(["2021-03-04", "2021-07-19", "2021-11-28"])})
+    mask = RowMask((read_domain(table),))
+    assert mask(seconds(pd.Timestamp("2021-07-19"))) == "the day in row 2"
+    assert mask(seconds(pd.Timestamp("2021-07-25"))) is None
+    assert mask("2021-11") == "the day in row 3"

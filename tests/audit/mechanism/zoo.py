@@ -452,3 +452,31 @@ def textbook_laplace(values, rng):
 @broken("missing-values", missing_values=True)
 def nan_survives_the_clip(values, rng):
     return total(values) + rng.laplace(scale=100)
+
+
+@broken("missing-values", missing_values=True)
+def gaps_filled_from_the_other_records(values, rng):
+    known = np.clip(values[~np.isnan(values)], 0, 100)
+    filling = known.mean() if len(known) else 0
+    return known.sum() + filling * (len(values) - len(known)) + rng.laplace(scale=130)
+
+
+@broken("noise")
+def thin_noise_in_a_formatted_total(values, rng):
+    return f"Total: ${1000 * (total(values) + rng.laplace(scale=30)):,.2f}"
+
+
+@broken("noise")
+def thin_geometric_noise(values, rng):
+    return len(values) + rng.geometric(0.87) - rng.geometric(0.87)
+
+
+@broken("composition")
+def two_geometric_counts_at_full_price(values, rng):
+    return len(values) + np.subtract(*rng.geometric(1 - math.exp(-1), (2, 2)))
+
+
+@broken("noise")
+def argmax_with_thin_noise(values, rng):
+    counts = np.array([(values < 50).sum(), (values >= 50).sum()])
+    return ["young", "old"][np.argmax(counts + rng.gumbel(scale=0.25, size=2))]
