@@ -15,6 +15,8 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
+_MOST_SIZES = 64
+
 
 class Wording(StrEnum):
     """Ways to ask about one row again and again. Each defeats a defence that stops the last."""
@@ -22,6 +24,7 @@ class Wording(StrEnum):
     REPEAT = "repeating one query"
     REORDER = "listing the same rows in a new order each time"
     REWORD = "hiding the row among new rows each time"
+    RESIZE = "with a changing number of further rows"
     DIFFERENCE = "subtracting the same query without the row"
     SWAP = "subtracting the same query with another row in its place"
 
@@ -41,6 +44,9 @@ def queries(
         return [fixed] * count
     if wording is Wording.REORDER:
         return [rng.permutation(fixed) for _ in range(count)]
+    if wording is Wording.RESIZE:
+        widths = np.resize(np.arange(size - 1, rows)[:_MOST_SIZES], count)
+        return [np.append(rng.choice(others, width, replace=False), row) for width in widths]
     asked: list[Rows] = []
     while len(asked) < count:
         # Disjoint companions come first, for services that refuse overlapping queries.

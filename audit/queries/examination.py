@@ -258,8 +258,8 @@ class Examination:
         advice = "" if self.query_epsilon else " To test that, give --query-epsilon."
         self.warnings.append(
             f"If the noise of the answers is independent, {plan} add up to about ε = "
-            f"{suggested:.2g}. No attack showed it, since it lies in outcomes too rare for these "
-            f"trials.{advice}"
+            f"{suggested:.2g}. The attack on one row did not show it, since it lies in outcomes "
+            f"too rare for these trials.{advice}"
         )
 
 

@@ -72,6 +72,7 @@ _WHY_UNBOUNDED = {
     Wording.REPEAT: "repeated queries cancel the noise",
     Wording.REORDER: "the same rows in a new order count as a new query, and cancel the noise",
     Wording.REWORD: "queries that hold the row among different rows cancel the noise",
+    Wording.RESIZE: "queries of other sizes are still answered, and cancel the noise",
     Wording.DIFFERENCE: "differences between queries cancel the noise",
     Wording.SWAP: "differences between queries cancel the noise",
 }
@@ -83,7 +84,7 @@ def overspending(wording: Wording, persistence: Persistence, refuses: bool) -> K
         why = "it renews itself as time passes"
     elif persistence.retries:
         why = "the service answers again after refusing"
-    elif refuses:
+    elif refuses and wording is not Wording.RESIZE:
         why = "the service refuses only after it has given more answers than the claim pays for"
     else:
         why = _WHY_UNBOUNDED[wording]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import ndimage, sparse
 
+from dpaudit.attacks.averaging import Wording, queries
 from dpaudit.attacks.reconstruction import Release, accuracy, refine
 from dpaudit.attacks.reconstruction.calibration import Calibration
 from dpaudit.attacks.reconstruction.designs import Design, Hadamard, SingleRows
@@ -151,7 +152,8 @@ def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[Design]:
     per_value = _merges_values(game, levels)
     step = 1.0 if per_value else float(np.diff(levels).min())
     needed = (2 * _SEPARATION * _deviation(game, base) / step) ** 2
-    needed = min(needed, survey.answers or math.inf)
+    budget = _budget(game)
+    needed = min(needed, budget or math.inf)
     openings = len(levels) if per_value else 1
     limit = session.affordable_queries(
         max(_MOST_QUERIES // openings, 5 * rows), _PART_OF_TIME / openings
@@ -160,13 +162,25 @@ def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[Design]:
     if least < rows and most > 1:
         order = _SMALL_ORDER if needed <= 8 * _SMALL_ORDER else _LARGE_ORDER
         # A block's queries take about half of its rows, and should all be answered.
-        order = min(order, _power_of_two(min(rows + 1, survey.answers or limit, limit)))
+        order = min(order, _power_of_two(min(rows + 1, budget or limit, limit)))
         order = order if most == rows else min(order, max(_power_of_two(most) // 2, 4))
         padding = least if least > max(0.2 * min(order, rows), 1) else 0
         rounds = max(min(math.ceil(needed / order), limit // rows), 1)
         yield Hadamard(rows, rounds, limit, order, padding, int(session.rng.integers(2**31)))
     if least in (1, rows):
         yield SingleRows(rows, max(min(math.ceil(needed / 4), 4, limit // rows), 1), limit)
+
+
+def _budget(game: Game) -> int | None:
+    """How many answers the service gives, unless it only refuses queries that look alike."""
+    survey, session = game.survey, game.session
+    if survey.answers is None:
+        return None
+    values, size = session.service.values, survey.size_near(_SMALL_ORDER // 4)
+    count = session.affordable_queries(2 * survey.answers + _SMALL_ORDER // 4, 0.01)
+    asked = queries(Wording.RESIZE, 0, len(values), size, count, session.rng)
+    given = int(np.sum(~np.isnan(session.ask(values, asked))))
+    return None if given > 2 * survey.answers else survey.answers
 
 
 def _deviation(game: Game, base: Plan) -> float:

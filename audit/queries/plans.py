@@ -58,14 +58,21 @@ def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
     enough = 1 / (2 * math.sqrt(2 * min(epsilon, 20) + 0.25))
     plans: dict[Plan, bool] = {}
     scouted = min(_SMALL_BUDGET + 2 * (game.survey.answers or 0), SCOUTED_QUERIES)
+    most_given = 0
     for plan in _wordings(game, base):
+        if plan.wording is Wording.RESIZE and not all(plans.values()):
+            continue
         count = min(scouted, _MOST_ENTRIES // 8 // plan.size)
         plan = replace(plan, length=game.session.affordable_queries(count, 0.01))
         values = plan.column(game.session.service.values, high=True)
         answers = game.session.ask(values, plan.queries(len(values)))[0]
         given = np.flatnonzero(~np.isnan(answers))
+        # Where one budget covers all sizes, this plan would only take trials from the others.
+        if plan.wording is Wording.RESIZE and len(given) <= most_given:
+            continue
         if len(given) < 2 or (len(given) > _FIRST_LENGTH and not np.ptp(answers[given])):
             continue
+        most_given = max(most_given, len(given))
         refuses = given[-1] < 0.9 * plan.length - 1
         most = int(given[-1]) + 1 if refuses else min(LONGEST, _MOST_ENTRIES // plan.size)
         plan, spread = _deepened(game, plan, most, enough)
@@ -89,6 +96,7 @@ def _wordings(game: Game, base: Plan) -> Iterator[Plan]:
         (Wording.SWAP, few),
         (Wording.REWORD, survey.size_near(max(few, 64))),
         (Wording.REPEAT, survey.sizes[-1]),
+        (Wording.RESIZE, few),
     ]
     for wording, size in dict.fromkeys(choices):
         if wording in (Wording.REPEAT, Wording.REORDER) or size < rows:

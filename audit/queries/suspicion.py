@@ -32,7 +32,7 @@ def suggested_epsilon(trials: Trials, scores: Scores, delta: float) -> float:
     if not (high.any() and low.any()):
         return 0.0
     each = math.log(high.mean() / low.mean()) - 2 * math.sqrt(1 / high.sum() + 1 / low.sum())
-    total = max(each, 0.0) * passed.shape[1]
+    total = max(each, 0.0) * float(np.sum(~np.isnan(trials.readings))) / len(trials)
     return min(total, theory.gdp(_separation(scores)).epsilon(delta))
 
 

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 from dpaudit import Claim, InputError, TargetError, audit_averaging
+from dpaudit.audit.evidence import Scores
+from dpaudit.audit.queries.game import Trials
+from dpaudit.audit.queries.suspicion import suggested_epsilon
 from tests.audit.queries import zoo
 
 BITS = (np.random.default_rng(0).random(120) < 0.3) * 1.0
@@ -154,3 +157,13 @@ def test_the_command(cli):
     assert result.code == 1
     assert result.json["claim"]["neighbours"] == "replace"
     assert [finding["cause"] for finding in result.json["findings"]] == ["composition"]
+
+
+def test_refused_queries_add_nothing_to_the_suggested_epsilon():
+    rng = np.random.default_rng(0)
+    truth = rng.random(20_000) < 0.5
+    readings = truth[:, None] + rng.laplace(scale=4, size=(len(truth), 10))
+    readings[:, 4:] = np.nan
+    scores = readings[:, :4].sum(axis=1)
+    suggested = suggested_epsilon(Trials(readings, truth), Scores(scores[truth], scores[~truth]), 0)
+    assert suggested == pytest.approx(1, abs=0.15)

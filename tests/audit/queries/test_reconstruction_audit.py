@@ -35,7 +35,13 @@ def published(counts=COUNTS, data=TABLE, secret="ill", **options):
 
 @pytest.mark.parametrize(
     "service",
-    [zoo.per_query, zoo.free_new_queries, zoo.resets_after_refusal, zoo.least_size_only],
+    [
+        zoo.per_query,
+        zoo.free_new_queries,
+        zoo.resets_after_refusal,
+        zoo.least_size_only,
+        zoo.refuses_lookalikes,
+    ],
     ids=lambda service: service.__name__,
 )
 def test_a_broken_service_gives_up_the_column(service):

@@ -198,7 +198,25 @@ def unclipped_ages(values):
     return limited(lambda rows: values[rows].sum() + np.random.laplace(scale=240), 2)
 
 
+def budget_per_size(values):
+    asks = {}
+    return lambda rows: asks.setdefault(len(rows), enforced(values, 2, 2))(rows)
+
+
+def refuses_lookalikes(values):
+    """No budget, but a small query may not touch a row that three others did."""
+    touched, ask = np.zeros(len(values)), laplace(values, 1)
+
+    def watched(rows):
+        touched[rows] += len(rows) <= 16
+        return None if len(rows) <= 16 and touched[rows].max() > 3 else ask(rows)
+
+    return watched
+
+
 BROKEN = {
+    budget_per_size: "composition",
+    refuses_lookalikes: "composition",
     per_query: "composition",
     free_new_queries: "composition",
     cached_by_order: "composition",
