@@ -25,6 +25,7 @@ from dpaudit.audit.targets import failure
 Result = TypeVar("Result")
 _LEAST_RECORDS = 8
 _PROBES = 200
+_CROSSINGS, _HALVINGS = 8, 20
 
 
 class Stream(IntEnum):
@@ -113,6 +114,9 @@ def trial(trainer: Trainer, number: int) -> Trial:
         with suppress(Exception):
             elsewhere = canaries.scattered(records.x, _PROBES, trainer.rng(Stream.TRIAL))
             answers.append(task.predict(model, elsewhere, records.y))
+            if task.classes is not None and records.x.dtype.kind == "f":
+                asked = np.concatenate([records.x, elsewhere])
+                answers += _boundary(task, model, records, asked, np.concatenate(answers))
         return task, task.fit(answers[0], records.y), provenance.data_hash(answers)
 
     try:
@@ -129,6 +133,23 @@ def trial(trainer: Trainer, number: int) -> Trial:
         ) from error
     refuse_nan(fit.margin, records.positions)
     return Trial(task, fit, behaviour, seeds)
+
+
+def _boundary(
+    task: Task, model: Any, records: Records, x: NDArray[Any], answers: NDArray[Any]
+) -> list[NDArray[Any]]:
+    """Points where bare labels change. Noise moves them, even if it changes no label of `x`."""
+    if not np.isin(answers, (0, -np.inf)).all():
+        return []
+    labels = answers.argmax(axis=1)
+    inside, outside = x[labels == labels[0]], x[labels != labels[0]]
+    count = min(len(inside), len(outside), _CROSSINGS)
+    inside, outside = inside[:count], outside[:count]
+    for _ in range(_HALVINGS if count else 0):
+        middle = (inside + outside) / 2
+        same = task.predict(model, middle, records.y).argmax(axis=1) == labels[0]
+        inside[same], outside[~same] = middle[same], middle[~same]
+    return [inside]
 
 
 def rehearse(trainer: Trainer) -> None:

@@ -74,6 +74,21 @@ def test_missing_clipping_is_found_unless_the_bounds_excuse_it():
     assert audit(train, Claim(1, 1e-5), data, bounds=(-0.4, 0.4)).verdict == "not_refuted"
 
 
+@pytest.mark.parametrize(("noise", "cause"), [(0.01, "sensitivity"), (0.0, "noise")])
+def test_noise_is_seen_in_a_model_that_gives_only_labels(noise, cause):
+    class Cut:
+        def __init__(self, x, y):
+            self.cut = x[:, 0].mean() + np.random.laplace(scale=noise)
+
+        def predict(self, x):
+            return (x[:, 0] > self.cut).astype(int)
+
+    # No value lies near the mean, so the noise changes the label of no row.
+    y = np.arange(100) % 2
+    report = audit(Cut, Claim(0.5), (y[:, None] * 1.0, y), design="independent")
+    assert [finding.cause for finding in report.findings] == [cause]
+
+
 def test_nan_on_extreme_values_is_no_violation():
     def train(x, y):
         model = zoo.class_sums(x, y, 0.2)
