@@ -117,7 +117,9 @@ class _Case:
         readings, appearing = self.readings, self._appearing
         if not appearing:
             return None
-        if all(self._is_faithful(at) for at in appearing) and not readings.is_constant:
+        # Noisy counts that are written out row for row scatter just as a small sample does.
+        written_out = not self._is_large and np.ptp(np.nan_to_num(readings[ROWS][0])) > 0
+        if all(map(self._is_faithful, appearing)) and not (readings.is_constant or written_out):
             return Diagnosis.among(Leak.UNNOISED_COLUMN, appearing)
         if all(np.isnan(readings.summary.target[at]) for at in appearing):
             return Diagnosis(Leak.MISSING_VALUES)
@@ -133,7 +135,7 @@ class _Case:
     def no_fresh_noise(self) -> Diagnosis | None:
         """Only where the output is far larger than the input, so that noise would show."""
         readings = self.readings
-        if readings.mean(ROWS)[0] < 4 * readings.summary.others.shape[1]:
+        if not self._is_large:
             return None
         steady = [
             statistic.columns[0]
@@ -189,6 +191,10 @@ class _Case:
         found = [s.columns[0] for s in readings.of(Of.LIKE) if _only_with_target(readings, s)]
         # Under a fixed seed, a value of a public domain may do so by the luck of that seed.
         return [at for at in found if at in self._outlying] if readings.is_constant else found
+
+    @cached_property
+    def _is_large(self) -> bool:
+        return bool(self.readings.mean(ROWS)[0] >= 4 * self.readings.summary.others.shape[1])
 
     @cached_property
     def _outlying(self) -> list[int]:

@@ -50,6 +50,15 @@ def test_each_fault_is_caught_and_named(name, columns, runs, leak, cause):
     assert report.runs <= runs
 
 
+def test_noisy_counts_of_the_categories_present_are_not_taken_for_no_noise():
+    def generate(table, rng):
+        counts = table["colour"].value_counts()
+        noisy = (counts + rng.laplace(size=len(counts))).clip(lower=0).round().astype(int)
+        return pd.DataFrame({"colour": noisy.index.repeat(noisy)})
+
+    assert audit(generate, ("colour",), 300).findings[0].cause == "domain"
+
+
 def test_a_row_that_slips_through_only_now_and_then_is_caught():
     assert leaks(audit(zoo.copies_rarely, TWO, 2000)) == ["copied-rows"]
 
