@@ -26,7 +26,7 @@ READINGS = (
     "the spread of real rows' margins",
 )
 _PAIRS_OF_MANY, _PAIRS_OF_ONE = 2, 4
-_SURE = 8.0
+_WIDE, _SURE = 1.5, 8.0
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,11 @@ class Pilot:
             min(_SURE, max(cautious for _, cautious in self._separations)) if self.outcomes else 0
         )
 
+    @property
+    def deserves_more(self) -> bool:
+        """Whether one canary shows a wide gap, which so few runs cannot tell from chance."""
+        return len(self.game) == 1 and any(abs(gap) > _WIDE for gap, _ in self._separations)
+
     def forecast(self, claim: Claim, confidence: float, runs: int) -> Ruling:
         """What so many runs would show if scores were normal. It only steers the search."""
         half = max(1, len(self.game) * runs // 2)
@@ -120,11 +125,14 @@ def pilot_runs(game: Game) -> int:
     return 2 * (_PAIRS_OF_ONE if len(game) == 1 else _PAIRS_OF_MANY)
 
 
-def run_pilot(pool: Pool[Trainer], trainer: Trainer, game: Game, runs: int) -> Pilot:
+def run_pilot(
+    pool: Pool[Trainer], trainer: Trainer, game: Game, runs: int, done: Sequence[Outcome] = ()
+) -> Pilot:
+    """`runs` in all, of which a shorter pilot has `done` the first."""
     coins = trainer.rng(Stream.COINS, game.number, PILOT).random((runs, len(game))) < 0.5
     coins[1::2] = ~coins[::2]
     tosses = [Toss(game, toss, (PILOT, number)) for number, toss in enumerate(coins)]
-    return Pilot(game, coins, list(pool.map(play, tosses)))
+    return Pilot(game, coins, [*done, *pool.map(play, tosses[len(done) :])])
 
 
 def margins(game: Game, outcomes: Iterable[Outcome]) -> Floats:

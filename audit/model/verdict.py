@@ -137,10 +137,21 @@ class Contest:
                 and pilot.forecast(claim, confidence, self._first_look(game)).refuted
             ):
                 return [(pilot, True), *((other, True) for other in pilots[:-1])]
+        if not any(p.forecast(claim, confidence, self._judged_runs()).refuted for p in pilots):
+            pilots = [self._prolonged(pilot) for pilot in pilots]
         pilots = pilots or [Pilot(g, np.empty((0, len(g)), dtype=bool), []) for g in untried]
         forecasts = [(p, p.forecast(claim, confidence, self._judged_runs())) for p in pilots]
         forecasts.sort(key=lambda one: _promise(*one), reverse=True)
         return [(pilot, ruling.could_refute) for pilot, ruling in forecasts]
+
+    def _prolonged(self, pilot: Pilot) -> Pilot:
+        """With as many runs again, where they may settle a doubt and the search has room."""
+        done = pilot.outcomes
+        if not pilot.deserves_more or self.runs + len(done) > _SEARCH_SHARE * self.budget:
+            return pilot
+        self.runs += len(done)
+        longer = run_pilot(self.pool, self.trainer, pilot.game, 2 * len(done), done)
+        return pilot if longer.error else longer
 
     def _judged_runs(self) -> int:
         return 1 if self.design is Design.ONE_RUN else max(1, self.budget - self.runs)

@@ -7,6 +7,7 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from dpaudit import Claim, InputError, audit_model
+from dpaudit.audit.model import search, verdict
 from dpaudit.audit.model.seeds import varied_seeds
 from tests.audit.model import zoo
 
@@ -87,6 +88,26 @@ def test_noise_is_seen_in_a_model_that_gives_only_labels(noise, cause):
     y = np.arange(100) % 2
     report = audit(Cut, Claim(0.5), (y[:, None] * 1.0, y), design="independent")
     assert [finding.cause for finding in report.findings] == [cause]
+
+
+def test_the_search_prolongs_a_doubtful_pilot_with_fresh_runs(monkeypatch):
+    def train(x, y):
+        """Noise scaled to the data, which one extreme record widens, but not in every run."""
+        scale = np.abs(x).max() ** 0.5 * np.random.lognormal() / 1000
+        return zoo.Linear(np.random.normal(0, scale, (6, 3)))
+
+    pilots = []
+
+    def watched(*arguments):
+        pilots.append(search.run_pilot(*arguments))
+        return pilots[-1]
+
+    monkeypatch.setattr(verdict, "run_pilot", watched)
+    report = audit(train, Claim(1))
+    short, long = (pilot for pilot in pilots if len(pilot.game) == 1)
+    assert np.array_equal(long.coins[:8], short.coins) and len(long.outcomes) == 16
+    assert len({outcome.probes[0] for outcome in long.outcomes}) == 16
+    assert report.details["canaries"][0]["canaries_per_run"] == 1 and report.runs <= 4 + 96
 
 
 def test_nan_on_extreme_values_is_no_violation():
