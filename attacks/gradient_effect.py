@@ -78,7 +78,8 @@ def plateau(profiles: Mapping[Canary, Array]) -> tuple[bool, bool]:
     level = {c: one for c, one in profiles.items() if norm(one) > 0.995 * norm(top)}
     saturated = len({canary.row for canary in level}) >= min(3, max(2, len(profiles) // 2))
     saturated = saturated and not _level_off_below(profiles, 0.9 * norm(top))
-    alike = all(norm(one - top) < 0.005 * norm(top) for one in level.values())
+    # Under one clip norm, a canary that falls short in one tensor makes up for it in another.
+    alike = all((one - top).max() < 0.005 * norm(top) for one in level.values())
     return saturated, saturated and alike and int(np.count_nonzero(top)) > 1
 
 
