@@ -47,7 +47,9 @@ class _Reference:
         if isinstance(values, list):
             codes = {value: code for code, value in enumerate(values)}
             places, seen = table[name].array.factorize()
-            return np.take([*(codes.get(value, -1) for value in seen.tolist()), -1], places)
+            return np.asarray(
+                np.take([*(codes.get(value, -1) for value in seen.tolist()), -1], places)
+            )
         numbers = table[name].to_numpy(dtype=np.float64, na_value=np.nan)
         bins = np.floor((numbers - values[0]) / (values[1] - values[0]) * _BINS)
         return np.asarray(np.nan_to_num(np.clip(bins, 0, _BINS - 1), nan=-1).astype(np.intp))
