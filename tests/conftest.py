@@ -25,9 +25,11 @@ class Outcome:
 
 
 @pytest.fixture
-def cli(capfd):
+def cli(capfd, monkeypatch):
     """Runs one command line in this process."""
     from dpaudit.audit.cli.main import run
+
+    monkeypatch.delenv("COLUMNS", raising=False)  # pytest-xdist sets it.
 
     def invoke(*arguments):
         capfd.readouterr()

@@ -45,5 +45,6 @@ def test_json_is_alone_on_standard_output_whatever_the_target_prints(tmp_path):
     )
     (tmp_path / "ages.csv").write_text("age\n30\n40\n")
     command = "-m dpaudit mechanism noisy.py:count --data ages.csv --epsilon 1 --runs 2000 --json"
+    command += " --seed 0 --confidence 0.9999"
     done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True)
     assert dpaudit.Report.from_dict(json.loads(done.stdout)).exit_code == done.returncode == 0

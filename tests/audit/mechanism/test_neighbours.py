@@ -55,13 +55,13 @@ def test_every_pair_is_one_that_the_claim_covers(relation, unit):
             assert (first[unit] == person).any() == (relation == "replace")
 
 
-def test_missing_values_come_in_one_record_and_both_tables_have_the_same_types():
+def test_tables_with_missing_values_differ_in_one_record_and_have_the_same_types():
     setting = Setting.checked(MIXED, Claim(epsilon=1, neighbours="replace"))
     for pair in pairs_of(setting, "missing-values"):
         first, second = pair.tables(setting.domain)
         assert first.dtypes.equals(second.dtypes)
-        assert not first.isna().to_numpy().any()
-        assert not second[:-1].isna().to_numpy().any()
+        assert first[:-1].equals(second[:-1])
+        assert not first[-1:].equals(second[-1:])
 
 
 @pytest.mark.parametrize("relation", ["add-remove", "replace", "all-answers"])

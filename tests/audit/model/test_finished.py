@@ -23,6 +23,12 @@ INSIDE, OUTSIDE = (X[:200], Y[:200]), (X[200:], Y[200:])
 LOGITS = X[:, :3] + np.eye(3)[Y] * MEMBER[:, None]
 
 
+@pytest.fixture(autouse=True)
+def seeded_models():
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
 def auc(report, attack="loss"):
     details = report["details"] if isinstance(report, dict) else report.details
     return next(one["auc"] for one in details["attacks"] if one["attack"] == attack)

@@ -94,6 +94,7 @@ SINGLE = [
     "--runs",
     "2000",
 ]
+SINGLE += ["--confidence", "0.999999"]  # One test draws its own seed.
 SUITE = ["run", "suite.toml", "--seed", "3"]
 
 

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import opacus  # noqa: F401
-import torch._dynamo  # noqa: F401 (the first optimizer would import it)
+import torch._dynamo  # The first optimizer would import it.
 
 from dpaudit.audit.training import child, examination, session  # noqa: F401
 
@@ -23,6 +23,7 @@ class ForkedChild:
     @staticmethod
     def _main(request, role):
         os.setsid()
+        torch.seed()  # As in a new process, whatever an earlier test seeded.
         os.dup2(2, 1)
         child.main(request.scratch, role, "-1")
 

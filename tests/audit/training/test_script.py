@@ -64,6 +64,7 @@ def test_json_holds_the_accountants_claim_and_nothing_that_the_script_prints(cli
 
 def test_max_steps_stops_the_script_and_says_so(cli):
     arguments = "--json", "--delta", DELTA, "--max-steps", 3, "--scheduler", "unused"
+    arguments += "--seed", 1, "--confidence", 0.999
     result = cli("training", ZOO / "with_opacus.py", *arguments, "--", "hooks")
     assert result.code == 0
     assert result.json["details"]["steps"] == 3
