@@ -1,13 +1,17 @@
 """Finds the user's own source files, as opposed to those of installed libraries."""
 
 import ast
+import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+
+_MOST_FILES = 1000
 
 
 def is_users(module: ModuleType | None) -> bool:
@@ -18,7 +22,7 @@ def is_users(module: ModuleType | None) -> bool:
         return False
     if not isinstance(file, str):
         return name == "__main__"
-    return file.endswith(".py") and not file.startswith(_library_folders())
+    return file.endswith(".py") and not _in_library(file)
 
 
 def imported_files(file: Path) -> dict[Path, str]:
@@ -29,10 +33,10 @@ def imported_files(file: Path) -> dict[Path, str]:
     file = file.absolute()
     roots = [file.parent, import_root(file), *map(Path, sys.path)]
     roots = [root.absolute() for root in dict.fromkeys(roots)]
-    roots = [root for root in roots if not f"{root}/".startswith(_library_folders())]
+    roots = [root for root in roots if not _in_library(f"{root}{os.sep}")]
     found: dict[Path, str] = {}
     waiting = [file]
-    while waiting:
+    while waiting and len(found) < _MOST_FILES:
         for name in _imported_names(waiting.pop()):
             path = _locate(name, roots)
             if path is not None and path != file and path not in found:
@@ -77,12 +81,24 @@ def _with_parents(parts: list[str]) -> Iterator[str]:
 def _locate(name: str, roots: Iterable[Path]) -> Path | None:
     relative = name.replace(".", "/")
     candidates = (root / (relative + end) for root in roots for end in ("/__init__.py", ".py"))
-    return next(filter(Path.is_file, candidates), None)
+    return next((one for one in candidates if one.is_file() and not _in_library(str(one))), None)
+
+
+def _in_library(path: str) -> bool:
+    return path.startswith(_library_folders(tuple(map(str, sys.path))))
 
 
 @cache
-def _library_folders() -> tuple[str, ...]:
+def _library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
+    """This Python's own, and others on the path, as from PYTHONPATH or `pip --target`."""
     paths = sysconfig.get_paths()
     folders = [paths[kind] for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages()]
+    for folder in map(Path, search_path):
+        # Such a folder may hold the user's code too, so only what pip put there counts.
+        for record in folder.glob("*.dist-info/RECORD") if str(folder) not in folders else ():
+            with suppress(OSError):
+                lines = record.read_text(errors="replace").splitlines()
+                names = {line.partition("/")[0] for line in lines if "/" in line} - {"", ".."}
+                folders += [str(folder.absolute() / name) for name in names]
     return tuple(str(Path(folder, "x"))[:-1] for folder in folders)

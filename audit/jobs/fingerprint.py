@@ -1,6 +1,7 @@
 """A hash of all that a job's result depends on, so that stale work is never resumed."""
 
 import ast
+import hashlib
 import shlex
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from dpaudit.audit.jobs.job import Job
-from dpaudit.audit.provenance import data_hash, files_hash
+from dpaudit.audit.provenance import data_hash
 from dpaudit.audit.sources import imported_files, syntax_nodes
 
 _LONGEST_PATH = 250
@@ -78,7 +79,7 @@ def _state(path: Path) -> str:
             files = zip(range(_MOST_FILES_IN_FOLDER), path.rglob("*"), strict=False)
             return data_hash(sorted(_stamp(file) for _, file in files if file.is_file()))
         if path.is_file() and path.stat().st_size <= _LARGEST_HASHED:
-            return f"{path.absolute()} {files_hash([path])}"
+            return f"{path.absolute()} {hashlib.sha256(path.read_bytes()).hexdigest()}"
         return _stamp(path)
     return str(path)
 

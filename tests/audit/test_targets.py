@@ -4,6 +4,7 @@ import pytest
 
 from dpaudit import InputError, TargetError
 from dpaudit.audit.provenance import target_hash
+from dpaudit.audit.sources import imported_files
 from dpaudit.audit.targets import bind, load_target, parse_arguments
 
 
@@ -86,3 +87,11 @@ def test_the_hash_follows_imported_files_and_arguments(write):
     assert target_hash(target) == hashes[0]
     write("scale_beside.py", "SCALE = 2")
     assert len({*hashes, target_hash(target)}) == 3
+
+
+def test_a_library_on_the_path_is_not_taken_for_the_users_code(write, monkeypatch):
+    library = write("extra/big_library/__init__.py", "")
+    write("extra/big_library-1.dist-info/RECORD", "big_library/__init__.py,,\n")
+    own = write("extra/own_module.py", "")
+    monkeypatch.syspath_prepend(library.parents[1])
+    assert list(imported_files(write("t.py", "import big_library, own_module"))) == [own]
