@@ -11,7 +11,6 @@ from dpaudit.audit.cli import options, output
 from dpaudit.audit.cli.risk import table
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
-from dpaudit.audit.render.wording import printable
 from dpaudit.audit.risk_rounding import rounded_up
 
 if TYPE_CHECKING:
@@ -165,7 +164,7 @@ def _print_status(ledger: "Ledger", as_json: bool) -> None:
         return
     rows = [
         [
-            printable(name),
+            name,
             describe(balance.limit, allowance=True),
             describe(balance.spent),
             describe(balance.remaining, allowance=True),
@@ -190,8 +189,8 @@ def _history_row(entry: "Entry") -> list[str]:
     return [
         str(entry.number),
         entry.time[:19].replace("T", " "),
-        printable(entry.budget),
+        entry.budget,
         "a curve" if entry.claim is None else Claim.from_dict(entry.claim).guarantee,
         describe(entry.cost) if entry.accepted else "refused",
-        printable(entry.note),
+        entry.note,
     ]

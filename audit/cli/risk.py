@@ -105,17 +105,11 @@ def risk(
 
 def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> "RenderableType":
     """Columns of plain text, in line with the text beside the labels."""
-    from rich import box
     from rich.padding import Padding
-    from rich.table import Table
-    from rich.text import Text
 
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for header in headers:
-        grid.add_column(header, overflow="fold")
-    for row in rows:
-        grid.add_row(*map(Text, row))
-    return Padding(grid, (1, 0, 0, 0), expand=False)
+    from dpaudit.audit.render.terminal import text_table
+
+    return Padding(text_table(headers, rows), (1, 0, 0, 0), expand=False)
 
 
 def _explanation(risk: "Risk") -> "RenderableType":

@@ -68,13 +68,19 @@ def labelled(rows: Iterable[tuple[str, str]]) -> Table:
     return table
 
 
+def text_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    """Columns in which users' words are neither markup nor control characters."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        table.add_column(Text(wording.printable(header)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(wording.printable(str(cell))) for cell in row))
+    return table
+
+
 def tabulated(grid: Grid) -> RenderableType:
     """A titled table."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in grid.columns:
-        table.add_column(Text(wording.printable(column)), overflow="fold")
-    for row in grid.rows:
-        table.add_row(*(Text(wording.printable(str(cell))) for cell in row))
+    table = text_table(grid.columns, grid.rows)
     caption = [Text(wording.printable(grid.caption), style="dim")] if grid.caption else []
     return Group(Text(wording.printable(grid.title), style="bold"), table, *caption)
 
