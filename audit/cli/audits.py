@@ -1,7 +1,5 @@
 """The commands that give a report: one for each job, `run` for a suite, and `show`."""
 
-import inspect
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,12 +8,13 @@ import typer
 
 from dpaudit.audit.cli import options
 from dpaudit.audit.cli.output import check_page, deliver, working
+from dpaudit.audit.cli.signatures import Command, flag, signed
 from dpaudit.audit.jobs import flags
 from dpaudit.audit.jobs.job import Job
 from dpaudit.audit.jobs.keys import keys_of
 
 
-def command_for(name: str, job_type: type[Job]) -> Callable[..., None]:
+def command_for(name: str, job_type: type[Job]) -> Command:
     """A function whose signature, from which Typer makes the flags, is the job's fields."""
 
     def command(*, as_json: bool, page: Path | None, restart: bool, **values: Any) -> None:
@@ -29,24 +28,17 @@ def command_for(name: str, job_type: type[Job]) -> Callable[..., None]:
             deliver(report, as_json=as_json, page=page)
         raise typer.Exit(report.exit_code)
 
-    empty = inspect.Parameter.empty
-    fields = [
-        (k.field, k.annotation, empty if k.required else k.default) for k in keys_of(job_type)
-    ]
-    fields += [
-        ("restart", options.Restart, False),
-        ("as_json", options.Json, False),
-        ("page", options.ReportFile, None),
-    ]
-    command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [
-            inspect.Parameter(field, inspect.Parameter.KEYWORD_ONLY, annotation=hint, default=value)
-            for field, hint, value in fields
-        ]
-    )
-    command.__annotations__ = {field: hint for field, hint, _ in fields}
     command.__doc__ = job_type.__doc__
-    return command
+    own = [
+        flag(key.field, key.annotation, *([] if key.required else [key.default]))
+        for key in keys_of(job_type)
+    ]
+    delivery = [
+        flag("restart", options.Restart, False),
+        flag("as_json", options.Json, False),
+        flag("page", options.ReportFile, None),
+    ]
+    return signed(command, [*own, *delivery])
 
 
 def run(

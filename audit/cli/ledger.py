@@ -1,14 +1,15 @@
 """`dpaudit ledger`: keep a data set's lifetime budget."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.cli import options, output
-from dpaudit.audit.cli.risk import table
+from dpaudit.audit.cli.output import table
+from dpaudit.audit.cli.signatures import with_guarantee
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
 from dpaudit.audit.risk_rounding import rounded_up
@@ -24,13 +25,9 @@ File = Annotated[Path, Argument(help="The ledger's SQLite file.")]
 
 
 @app.command()
+@with_guarantee("epsilon", "delta", "gdp", "zcdp", "rdp")
 def create(
     file: File,
-    epsilon: flags.Epsilon = None,
-    delta: flags.Delta = None,
-    gdp: flags.Gdp = None,
-    zcdp: flags.Zcdp = None,
-    rdp: flags.Rdp = None,
     budget: Annotated[
         list[str] | None,
         Option(metavar="NAME=SHARE", help="A sub-budget and its share, from 0 to 1. May repeat."),
@@ -41,15 +38,14 @@ def create(
         str | None, Option(metavar="COLUMN", help="The column that identifies a person.")
     ] = None,
     as_json: options.Json = False,
+    **guarantee: Any,
 ) -> None:
     """Make a ledger. The kind of its total fixes how spends add up."""
     from dpaudit.audit.ledger import Ledger
 
     # As in `dpaudit risk`, the unit "record" names no column.
     unit = None if unit == "record" else unit
-    total = flags.claim_from_flags(
-        epsilon=epsilon, delta=delta, gdp=gdp, zcdp=zcdp, rdp=rdp, neighbours=neighbours, unit=unit
-    )
+    total = flags.claim_from_flags(guarantee, neighbours, unit)
     if total is None:
         raise InputError(
             "Give the lifetime total: --epsilon (with --delta), --zcdp, --gdp or --rdp."
@@ -60,39 +56,20 @@ def create(
 
 
 @app.command()
+@with_guarantee()
 def spend(
     file: File,
-    epsilon: flags.Epsilon = None,
-    delta: flags.Delta = None,
-    gdp: flags.Gdp = None,
-    laplace: flags.Laplace = None,
-    zcdp: flags.Zcdp = None,
-    rdp: flags.Rdp = None,
-    noise_multiplier: flags.NoiseMultiplier = None,
-    sample_rate: flags.SampleRate = None,
-    steps: flags.Steps = None,
     budget: Annotated[str, Option(metavar="NAME", help="A sub-budget, or reserve.")] = "general",
     note: Annotated[str, Option(help="What is released, for the history.")] = "",
     as_json: options.Json = False,
+    **guarantee: Any,
 ) -> None:
     """Charge a guarantee, before you release. A refusal charges nothing and exits 2."""
     from dpaudit.audit.ledger import BudgetExceededError, Ledger
     from dpaudit.audit.ledger.records import describe
 
     ledger = Ledger(file)
-    claim = flags.claim_from_flags(
-        epsilon=epsilon,
-        delta=delta,
-        gdp=gdp,
-        zcdp=zcdp,
-        rdp=rdp,
-        laplace=laplace,
-        noise_multiplier=noise_multiplier,
-        sample_rate=sample_rate,
-        steps=steps,
-        neighbours=ledger.total.neighbours,
-        unit=ledger.total.unit,
-    )
+    claim = flags.claim_from_flags(guarantee, ledger.total.neighbours, ledger.total.unit)
     if claim is None:
         raise InputError("Give the guarantee to charge, such as --epsilon 0.1.")
     try:

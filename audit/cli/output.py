@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,6 +81,15 @@ def show(content: "RenderableType") -> None:
     with console.capture() as captured:
         console.print(content)
     _print("".join(f"{line.rstrip()}\n" for line in captured.get().splitlines()))
+
+
+def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> "RenderableType":
+    """Columns of plain text, in line with the text beside the labels."""
+    from rich.padding import Padding
+
+    from dpaudit.audit.render.terminal import text_table
+
+    return Padding(text_table(headers, rows), (1, 0, 0, 0), expand=False)
 
 
 def _print(text: str) -> None:

@@ -1,5 +1,6 @@
 """`dpaudit replay`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ from typer import Argument, Exit, Option
 from dpaudit.audit.cli import options
 from dpaudit.audit.cli.output import check_page, deliver, working
 from dpaudit.audit.jobs import flags
+from dpaudit.audit.jobs.job import Inputs
 
 
 def replay(
@@ -43,24 +45,21 @@ def replay(
     page = check_page(page)
     saved = replaying.checked_report(load_report(report))
     job = MechanismJob.from_report(
-        saved, target=target, command=command, data=data, neighbour=neighbour, arg=arg
+        saved,
+        target=target,
+        command=command,
+        data=data,
+        neighbour=neighbour,
+        arg=arg,
+        runs=runs,
+        confidence=saved.confidence if confidence is None else confidence,
+        seed=seed,
+        workers=workers,
+        scheduler=scheduler,
     )
     with working() as progress:
-        loaded = job.load()
-        result = job.carry_out(
-            loaded,
-            lambda: replaying.replay(
-                saved,
-                loaded.target,
-                loaded.data,
-                neighbour=loaded.neighbour,
-                runs=runs,
-                confidence=confidence,
-                seed=seed,
-                workers=workers,
-                scheduler=scheduler,
-                progress=progress,
-            ),
-        )
+        inputs = Inputs()
+        audit = job.applied(partial(replaying.replay, saved), job.load(inputs))
+        result = job.run(audit, inputs, progress)
     deliver(result, as_json=as_json, page=page)
     raise Exit(result.exit_code)

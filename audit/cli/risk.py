@@ -1,12 +1,13 @@
 """`dpaudit risk`: a guarantee in plain words and tables."""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from dpaudit.audit.cli import options, output
+from dpaudit.audit.cli.output import table
+from dpaudit.audit.cli.signatures import with_guarantee
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
 from dpaudit.audit.render.wording import percent
@@ -24,16 +25,8 @@ SAMPLING = (
 )
 
 
+@with_guarantee()
 def risk(
-    epsilon: flags.Epsilon = None,
-    delta: flags.Delta = None,
-    gdp: flags.Gdp = None,
-    laplace: flags.Laplace = None,
-    zcdp: flags.Zcdp = None,
-    rdp: flags.Rdp = None,
-    noise_multiplier: flags.NoiseMultiplier = None,
-    sample_rate: flags.SampleRate = None,
-    steps: flags.Steps = None,
     fpr: Annotated[
         float | None, Option(help="The largest TPR at this FPR.", rich_help_panel=_ASK)
     ] = None,
@@ -65,21 +58,12 @@ def risk(
         int | None, Option(help="The most records that one person has.", rich_help_panel=_DATA)
     ] = None,
     as_json: options.Json = False,
+    **guarantee: Any,
 ) -> None:
     """Explain what a guarantee allows an attacker."""
     from dpaudit.audit.risk import assess_risk
 
-    claim = flags.claim_from_flags(
-        epsilon=epsilon,
-        delta=delta,
-        gdp=gdp,
-        zcdp=zcdp,
-        rdp=rdp,
-        laplace=laplace,
-        noise_multiplier=noise_multiplier,
-        sample_rate=sample_rate,
-        steps=steps,
-    )
+    claim = flags.claim_from_flags(guarantee)
     if claim is None:
         raise InputError(
             "Give a guarantee: --epsilon (with --delta), --gdp, --laplace, --zcdp, --rdp, or "
@@ -101,15 +85,6 @@ def risk(
         output.print_json(result.to_dict())
     else:
         output.show(_explanation(result))
-
-
-def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> "RenderableType":
-    """Columns of plain text, in line with the text beside the labels."""
-    from rich.padding import Padding
-
-    from dpaudit.audit.render.terminal import text_table
-
-    return Padding(text_table(headers, rows), (1, 0, 0, 0), expand=False)
 
 
 def _explanation(risk: "Risk") -> "RenderableType":

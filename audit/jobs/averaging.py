@@ -1,14 +1,13 @@
 """`dpaudit averaging`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
 
 from dpaudit.audit.jobs import flags
-from dpaudit.audit.jobs.job import CurveJob, Run
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.report import Report
+from dpaudit.audit.jobs.job import Audit, CurveJob, Inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,34 +43,23 @@ class AveragingJob(ServiceJob):
         int | None, Option(metavar="N", min=0, help="The row to attack, counted from 0.")
     ] = None
 
-    def prepare(self) -> Run:
+    def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.audit.queries.averaging import audit_averaging
         from dpaudit.audit.queries.column import read_column
-        from dpaudit.audit.tables import read_table
         from dpaudit.audit.targets import bind, load_target, parse_arguments
 
         claim = self.claim("replace")
-        table = read_table(self.data, columns=[self.column])
+        table = inputs.table(self.data, [self.column])
         values = table.frame[name := table.column(self.column)]
         read_column(values, f"{self.data}, column {name!r},")
-        target = bind(load_target(self.target), parse_arguments(self.arg))
-
-        def run(progress: Progress) -> Report:
-            report = audit_averaging(
-                target,
-                values,
-                claim,
-                query_epsilon=self.query_epsilon,
-                bounds=self.bounds,
-                row=self.row,
-                runs=self.runs,
-                time_limit=self.time_limit,
-                confidence=self.confidence,
-                seed=self.seed,
-                workers=self.workers,
-                scheduler=self.scheduler,
-                progress=progress,
-            )
-            return replace(report, warnings=(*table.warnings, *report.warnings))
-
-        return run
+        return partial(
+            audit_averaging,
+            bind(load_target(self.target), parse_arguments(self.arg)),
+            values,
+            claim,
+            query_epsilon=self.query_epsilon,
+            bounds=self.bounds,
+            row=self.row,
+            runs=self.runs,
+            time_limit=self.time_limit,
+        )

@@ -1,7 +1,8 @@
 """Flags that several commands share."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -44,6 +45,19 @@ SampleRate = Annotated[
 ]
 Steps = Annotated[int | None, Option("--steps", help="DP-SGD steps.", rich_help_panel=_CLAIM)]
 
+GUARANTEE = {
+    "epsilon": Epsilon,
+    "delta": Delta,
+    "gdp": Gdp,
+    "zcdp": Zcdp,
+    "rdp": Rdp,
+    "laplace": Laplace,
+    "noise_multiplier": NoiseMultiplier,
+    "sample_rate": SampleRate,
+    "steps": Steps,
+}
+_DPSGD = ("noise_multiplier", "sample_rate", "steps")
+
 Confidence = Annotated[
     float,
     Option(
@@ -77,24 +91,13 @@ Data = Annotated[Path, Option("--data", metavar="FILE", help="The table to start
 
 
 def claim_from_flags(
-    *,
-    epsilon: float | None = None,
-    delta: float | None = None,
-    gdp: float | None = None,
-    zcdp: float | None = None,
-    rdp: tuple[float, float] | None = None,
-    laplace: float | None = None,
-    noise_multiplier: float | None = None,
-    sample_rate: float | None = None,
-    steps: int | None = None,
-    neighbours: str = "add-remove",
-    unit: str | None = None,
+    given: Mapping[str, Any], neighbours: str = "add-remove", unit: str | None = None
 ) -> Claim | None:
-    """The claim that the flags make, or None where they name no guarantee."""
-    phase = (noise_multiplier, sample_rate, steps)
-    if 0 < phase.count(None) < len(phase):
-        raise InputError("DP-SGD needs all of --noise-multiplier, --sample-rate and --steps.")
-    dpsgd = None if steps is None else phase
-    if all(value is None for value in (epsilon, gdp, zcdp, rdp, laplace, dpsgd)):
-        return None
-    return Claim(epsilon, delta or 0.0, neighbours, unit, gdp, zcdp, rdp, laplace, dpsgd)
+    """The claim that the flags of `GUARANTEE` make, or None where they name no guarantee."""
+    values = {name: value for name, value in given.items() if value is not None}
+    delta = values.pop("delta", 0.0)
+    if phase := tuple(values.pop(name) for name in _DPSGD if name in values):
+        if len(phase) < len(_DPSGD):
+            raise InputError("DP-SGD needs all of --noise-multiplier, --sample-rate and --steps.")
+        values["dpsgd"] = phase
+    return Claim(delta=delta, neighbours=neighbours, unit=unit, **values) if values else None

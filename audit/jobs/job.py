@@ -1,9 +1,11 @@
 """What every audit takes. A job's fields are its command's flags and its keys in a suite."""
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
@@ -11,12 +13,32 @@ from dpaudit.audit.jobs import flags
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.report import Report
 
-Run = Callable[[Progress], Report]
+if TYPE_CHECKING:
+    from dpaudit.audit.tables import Table
+
+Audit = Callable[..., Report]
+"""An `audit_…` function that lacks only the settings which all audits share."""
+
+
+@dataclass
+class Inputs:
+    """Reads a job's tables, and keeps their warnings for its report."""
+
+    warnings: list[str] = field(default_factory=list)
+
+    def table(
+        self, path: str | Path, columns: Sequence[str] | None = None, blanks_expected: bool = False
+    ) -> "Table":
+        from dpaudit.audit.tables import read_table
+
+        table = read_table(path, columns, blanks_expected=blanks_expected)
+        self.warnings += table.warnings
+        return table
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job(ABC):
-    """A subclass's docstring is its command's help. Import heavy modules inside `prepare`."""
+    """A subclass's docstring is its command's help. Import heavy modules inside `audit`."""
 
     default_seed: ClassVar[int | None] = None
     """Set where the audit runs no target, so that equal input gives an equal report."""
@@ -29,14 +51,32 @@ class Job(ABC):
     scheduler: flags.Scheduler = None
 
     @abstractmethod
-    def prepare(self) -> Run:
+    def audit(self, inputs: Inputs) -> Audit:
         """Read the files, load the target and check all that is quick to check."""
+
+    def prepare(self) -> Callable[[Progress], Report]:
+        """The job, checked and ready to run."""
+        inputs = Inputs()
+        audit = self.audit(inputs)
+        return lambda progress: self.run(audit, inputs, progress)
+
+    def run(self, audit: Audit, inputs: Inputs, progress: Progress) -> Report:
+        """Call `audit` with those of the shared settings that it takes."""
+        settings = {
+            "confidence": self.confidence,
+            "seed": self.seed,
+            "workers": self.workers,
+            "scheduler": self.scheduler,
+            "progress": progress,
+        }
+        taken = inspect.signature(audit).parameters
+        report = audit(**{name: value for name, value in settings.items() if name in taken})
+        return replace(report, warnings=(*dict.fromkeys(inputs.warnings), *report.warnings))
 
     def claim(self, neighbours: str = "add-remove", unit: str | None = None) -> Claim | None:
         """The claim that the flags make, if they make one."""
-        return flags.claim_from_flags(
-            epsilon=self.epsilon, delta=self.delta, neighbours=neighbours, unit=unit
-        )
+        given = {name: getattr(self, name, None) for name in flags.GUARANTEE}
+        return flags.claim_from_flags(given, neighbours, unit)
 
     def required_claim(self, neighbours: str = "add-remove", unit: str | None = None) -> Claim:
         """The same, for an audit that has nothing to say without one."""
@@ -56,18 +96,3 @@ class CurveJob(Job):
     noise_multiplier: flags.NoiseMultiplier = None
     sample_rate: flags.SampleRate = None
     steps: flags.Steps = None
-
-    def claim(self, neighbours: str = "add-remove", unit: str | None = None) -> Claim | None:
-        return flags.claim_from_flags(
-            epsilon=self.epsilon,
-            delta=self.delta,
-            gdp=self.gdp,
-            zcdp=self.zcdp,
-            rdp=self.rdp,
-            laplace=self.laplace,
-            noise_multiplier=self.noise_multiplier,
-            sample_rate=self.sample_rate,
-            steps=self.steps,
-            neighbours=neighbours,
-            unit=unit,
-        )

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -10,8 +11,7 @@ from typer import Argument, Option
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
-from dpaudit.audit.jobs.job import CurveJob, Run
-from dpaudit.audit.progress import Progress
+from dpaudit.audit.jobs.job import Audit, CurveJob, Inputs
 from dpaudit.audit.report import Report
 
 _CHANNELS = "Side channels"
@@ -26,7 +26,6 @@ class Loaded:
     data: Any
     neighbour: Any
     unit: str | None
-    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,36 +73,25 @@ class MechanismJob(CurveJob):
         bool, Option("--timing", help="Attack the running time.", rich_help_panel=_CHANNELS)
     ] = False
 
-    def prepare(self) -> Run:
+    def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.audit.mechanism.audit import audit_mechanism
         from dpaudit.audit.mechanism.plan import Setting
         from dpaudit.audit.mechanism.session import check_runs
 
         self.required_claim(self.neighbours, self.unit)
         check_runs(self.runs)
-        loaded = self.load()
+        loaded = self.load(inputs)
         claim = self.required_claim(self.neighbours, loaded.unit)
         Setting.checked(loaded.data, claim, self.bounds, loaded.neighbour)
-
-        def audit(progress: Progress) -> Report:
-            return audit_mechanism(
-                loaded.target,
-                loaded.data,
-                claim,
-                bounds=self.bounds,
-                neighbour=loaded.neighbour,
-                runs=self.runs,
-                floating_point=self.floating_point,
-                missing_values=self.missing_values,
-                timing=self.timing,
-                confidence=self.confidence,
-                seed=self.seed,
-                workers=self.workers,
-                scheduler=self.scheduler,
-                progress=progress,
-            )
-
-        return lambda progress: self.carry_out(loaded, lambda: audit(progress))
+        audit = partial(
+            audit_mechanism,
+            claim=claim,
+            bounds=self.bounds,
+            floating_point=self.floating_point,
+            missing_values=self.missing_values,
+            timing=self.timing,
+        )
+        return self.applied(audit, loaded)
 
     @classmethod
     def from_report(cls, report: Report, **changes: Any) -> Self:
@@ -129,7 +117,7 @@ class MechanismJob(CurveJob):
         values |= {name: Path(values[name]) for name in ("data", "neighbour") if name in values}
         return cls(**values, unit=report.claim.unit if report.claim else None)
 
-    def load(self) -> Loaded:
+    def load(self, inputs: Inputs) -> Loaded:
         """Read the tables and load the target."""
         from dpaudit.audit.external import CommandTarget
         from dpaudit.audit.targets import bind, load_target, parse_arguments
@@ -140,38 +128,40 @@ class MechanismJob(CurveJob):
                 'as --command "Rscript mean.R".'
             )
         arguments = parse_arguments(self.arg)
-        data, unit, warnings = self._read(self.data)
-        neighbour = None if self.neighbour is None else self._read(self.neighbour)[0]
+        data, unit = self._read(self.data, inputs)
+        neighbour = None if self.neighbour is None else self._read(self.neighbour, inputs)[0]
         if self.command is None:
             target = load_target(str(self.target))
         else:
             target = CommandTarget(self.command, self.command_timeout)
-        return Loaded(bind(target, arguments), data, neighbour, unit, warnings)
+        return Loaded(bind(target, arguments), data, neighbour, unit)
 
-    def carry_out(self, loaded: Loaded, audit: Callable[[], Report]) -> Report:
-        """Run an audit, end the program if there is one, and record what `replay` needs."""
-        try:
-            report = audit()
-        finally:
-            if self.command is not None:
-                program: Any = getattr(loaded.target, "func", loaded.target)
-                program.close()
-        values = {name: getattr(self, name) for name in _SOURCE}
-        source = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
-        return replace(
-            report,
-            warnings=(*loaded.warnings, *report.warnings),
-            details={**report.details, "source": source},
+    def applied(self, audit: Audit, loaded: Loaded) -> Audit:
+        """`audit` on what was loaded. It ends the program, and records what `replay` needs."""
+        bound = partial(
+            audit, loaded.target, loaded.data, neighbour=loaded.neighbour, runs=self.runs
         )
 
-    def _read(self, file: Path) -> tuple[Any, str | None, tuple[str, ...]]:
-        """A float array for one numeric column, and otherwise a DataFrame."""
-        from dpaudit.audit.tables import read_table
+        @wraps(bound)
+        def carry_out(**settings: Any) -> Report:
+            try:
+                report = bound(**settings)
+            finally:
+                if self.command is not None:
+                    program: Any = getattr(loaded.target, "func", loaded.target)
+                    program.close()
+            values = {name: getattr(self, name) for name in _SOURCE}
+            source = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
+            return replace(report, details={**report.details, "source": source})
 
+        return carry_out
+
+    def _read(self, file: Path, inputs: Inputs) -> tuple[Any, str | None]:
+        """A float array for one numeric column, and otherwise a DataFrame."""
         wanted = [*self.column, *filter(None, [self.unit])] if self.column else None
-        table = read_table(file, columns=wanted)
+        table = inputs.table(file, wanted)
         unit = self.unit and table.column(self.unit)
         frame = table.frame
         if frame.shape[1] == 1 and unit is None and frame.dtypes.iloc[0].kind in "iuf":
             frame = frame.iloc[:, 0].to_numpy(dtype=float, na_value=float("nan"))
-        return frame, unit, tuple(table.warnings)
+        return frame, unit

@@ -1,7 +1,6 @@
 """`dpaudit model`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,11 +9,9 @@ from typer import Argument, Option
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
-from dpaudit.audit.jobs.job import CurveJob, Run
-from dpaudit.audit.report import Report
+from dpaudit.audit.jobs.job import Audit, CurveJob, Inputs
 
 _FUNCTION, _FINISHED, _SHADOWS = "A training function", "A finished model", "Shadow models"
-_Audit = Callable[..., Report]
 # The flags that would be ignored by each way in.
 _OF_FUNCTION = ("data", "runs", "design", "bounds", "keep_seeds")
 _OF_SAVED = ("architecture", "allow_pickle", "train")
@@ -103,30 +100,18 @@ class ModelJob(CurveJob):
     ] = None
     no_cache: Annotated[bool, _option("--no-cache", _SHADOWS, "Keep nothing on disk.")] = False
 
-    def prepare(self) -> Run:
-        cautions: list[str] = []
+    def audit(self, inputs: Inputs) -> Audit:
         if self.target is None:
-            audit = self._predictions(cautions)
+            audit = self._predictions(inputs)
         elif self.members is None and self.non_members is None:
-            audit = self._function(self.target, cautions)
+            audit = self._function(self.target, inputs)
         elif _is_language_model(self.target):
             audit = self._language(self.target)
         else:
-            audit = self._saved(self.target, cautions)
-        common = {
-            "claim": self.claim(self.neighbours),
-            "risk_table": self.risk_table,
-            "confidence": self.confidence,
-            "seed": self.seed,
-        }
+            audit = self._saved(self.target, inputs)
+        return partial(audit, claim=self.claim(self.neighbours), risk_table=self.risk_table)
 
-        def run(progress: Any) -> Report:
-            report = audit(**common, **({} if self.target is None else {"progress": progress}))
-            return replace(report, warnings=(*report.warnings, *cautions))
-
-        return run
-
-    def _function(self, target: str, cautions: list[str]) -> _Audit:
+    def _function(self, target: str, inputs: Inputs) -> Audit:
         from dpaudit.audit.model.function import audit_model
         from dpaudit.audit.model.loading import read_data
 
@@ -137,7 +122,9 @@ class ModelJob(CurveJob):
             )
         self._refuse("a training function", *_OF_SAVED, "reference", "outputs")
         train = self._callable(target)
-        data, (label, group) = read_data(self.data, self.column, (self.label, self.group), cautions)
+        data, (label, group) = read_data(
+            self.data, self.column, (self.label, self.group), inputs.warnings
+        )
         return partial(
             audit_model,
             train,
@@ -151,19 +138,19 @@ class ModelJob(CurveJob):
             **self._shadow_settings(),
         )
 
-    def _saved(self, target: str, cautions: list[str]) -> _Audit:
+    def _saved(self, target: str, inputs: Inputs) -> Audit:
         from dpaudit.audit.model.finished import audit_finished_model
         from dpaudit.audit.model.loading import load_model
 
         self._refuse("a saved model", *_OF_FUNCTION, "reference", "outputs")
-        sides, names = self._sides(cautions)
+        sides, names = self._sides(inputs)
         build = self._callable(self.architecture) if self.architecture else None
         model = load_model(Path(target).expanduser(), build, allow_pickle=self.allow_pickle)
         if self.train is not None:
             names |= {"train": self._callable(self.train), **self._shadow_settings()}
         return partial(audit_finished_model, model, *sides, **names)
 
-    def _language(self, target: str) -> _Audit:
+    def _language(self, target: str) -> Audit:
         from dpaudit.audit.model.finished import audit_finished_model
         from dpaudit.audit.model.loading import read_texts
 
@@ -175,10 +162,10 @@ class ModelJob(CurveJob):
         group = groups if self.group else None
         return partial(audit_finished_model, target, *texts, group=group, reference=self.reference)
 
-    def _predictions(self, cautions: list[str]) -> _Audit:
+    def _predictions(self, inputs: Inputs) -> Audit:
         from dpaudit.audit.model.predictions import audit_predictions
 
-        sides, names = self._sides(cautions)
+        sides, names = self._sides(inputs)
         self._refuse("predictions", *_OF_FUNCTION, *_OF_SAVED, "reference", "arg")
         return partial(audit_predictions, *sides, outputs=self.outputs, **names)
 
@@ -190,11 +177,11 @@ class ModelJob(CurveJob):
             )
         return self.members, self.non_members
 
-    def _sides(self, cautions: list[str]) -> tuple[list[Any], dict[str, Any]]:
+    def _sides(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
         from dpaudit.audit.model.loading import read_data
 
         (members, (label, ours)), (others, (_, theirs)) = (
-            read_data(file, self.column, (self.label, self.group), cautions)
+            read_data(file, self.column, (self.label, self.group), inputs.warnings)
             for file in self._files()
         )
         group = ours if ours is None or isinstance(ours, str) else (ours, theirs)
@@ -214,12 +201,7 @@ class ModelJob(CurveJob):
             cache = None if self.no_cache else self.cache or cache_folder("shadows")
         except OSError:  # A home that cannot be written only costs time.
             cache = None
-        return {
-            "shadows": self.shadows,
-            "cache": cache,
-            "workers": self.workers,
-            "scheduler": self.scheduler,
-        }
+        return {"shadows": self.shadows, "cache": cache}
 
     def _refuse(self, way: str, *names: str) -> None:
         for field in fields(self):

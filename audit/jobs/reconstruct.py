@@ -1,6 +1,7 @@
 """`dpaudit reconstruct`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +9,7 @@ from typer import Argument, Option
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs.averaging import ServiceJob
-from dpaudit.audit.jobs.job import Run
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.report import Report
+from dpaudit.audit.jobs.job import Audit, Inputs
 
 _TABLES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".jsonl", ".gz")
 
@@ -44,17 +43,15 @@ class ReconstructJob(ServiceJob):
         Option(metavar="FILE.csv", help="Write each row's posterior, which can reveal its secret."),
     ] = None
 
-    def prepare(self) -> Run:
+    def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.attacks.reconstruction import STAGES
         from dpaudit.audit.queries.reconstruction import audit_reconstruction
-        from dpaudit.audit.tables import read_table
         from dpaudit.audit.targets import bind, load_target, parse_arguments
 
-        claim, table = self.claim("replace"), read_table(self.data)
-        others = read_table(self.auxiliary) if self.auxiliary else None
+        claim, table = self.claim("replace"), inputs.table(self.data)
         published = self.target.lower().endswith(_TABLES)
         if published:
-            target = read_table(self.target).frame
+            target = inputs.table(self.target, blanks_expected=True).frame
         else:
             target = bind(load_target(self.target), parse_arguments(self.arg))
         try:
@@ -63,29 +60,20 @@ class ReconstructJob(ServiceJob):
             if not published:
                 raise
             secret = self.secret
-
-        def run(progress: Progress) -> Report:
-            report = audit_reconstruction(
-                target,
-                table.frame,
-                claim,
-                secret=secret,
-                knowledge=self.knowledge,
-                auxiliary=others.frame if others else None,
-                stages=self.stage or STAGES,
-                noise_scale=self.noise_scale,
-                noise_sd=self.noise_sd,
-                posteriors=self.posteriors,
-                query_epsilon=self.query_epsilon,
-                bounds=self.bounds,
-                runs=self.runs,
-                time_limit=self.time_limit,
-                confidence=self.confidence,
-                seed=self.seed,
-                workers=self.workers,
-                scheduler=self.scheduler,
-                progress=progress,
-            )
-            return replace(report, warnings=(*table.warnings, *report.warnings))
-
-        return run
+        return partial(
+            audit_reconstruction,
+            target,
+            table.frame,
+            claim,
+            secret=secret,
+            knowledge=self.knowledge,
+            auxiliary=inputs.table(self.auxiliary).frame if self.auxiliary else None,
+            stages=self.stage or STAGES,
+            noise_scale=self.noise_scale,
+            noise_sd=self.noise_sd,
+            posteriors=self.posteriors,
+            query_epsilon=self.query_epsilon,
+            bounds=self.bounds,
+            runs=self.runs,
+            time_limit=self.time_limit,
+        )

@@ -1,12 +1,13 @@
 """`dpaudit scores`."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from dpaudit.audit.jobs.job import CurveJob, Run
+from dpaudit.audit.jobs.job import Audit, CurveJob, Inputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,20 +28,17 @@ class ScoresJob(CurveJob):
         bool, Option("--lower-is-member", help="For scores such as a loss.")
     ] = False
 
-    def prepare(self) -> Run:
+    def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.audit.scores import audit_scores, checked_design
-        from dpaudit.audit.tables import read_table
 
         claim, design = self.claim(), checked_design(self.design)
-        table = read_table(self.file, columns=["score", "member"])
-        scores, member = table.numbers("score"), table.flags("member")
-        return lambda progress: audit_scores(
-            scores,
-            member,
+        table = inputs.table(self.file, ["score", "member"])
+        return partial(
+            audit_scores,
+            table.numbers("score"),
+            table.flags("member"),
             claim,
             design=design,
             delta=self.delta or 0.0,
             lower_is_member=self.lower_is_member,
-            confidence=self.confidence,
-            seed=self.seed,
         )

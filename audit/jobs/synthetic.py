@@ -1,7 +1,8 @@
 """`dpaudit synthetic`."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,9 +10,7 @@ from typer import Argument, Option
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
-from dpaudit.audit.jobs.job import CurveJob, Run
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.report import Report
+from dpaudit.audit.jobs.job import Audit, CurveJob, Inputs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,24 +78,16 @@ class SyntheticJob(CurveJob):
         Option(metavar="C", help="A column to guess. May repeat.", rich_help_panel=_TABLE),
     ] = None
 
-    def prepare(self) -> Run:
-        from dpaudit.audit.tables import read_table
-
+    def audit(self, inputs: Inputs) -> Audit:
         if (self.target is None) == (self.synthetic is None):
             raise InputError(
                 "Give exactly one thing to audit: a generator, as FILE.py:NAME, or a table, as "
                 "--synthetic FILE with --holdout FILE."
             )
-        real = read_table(self.data, columns=self.column or None)
-        run = self._of_table(real) if self.target is None else self._of_generator(real)
+        real = inputs.table(self.data, self.column or None)
+        return (self._of_table if self.target is None else self._of_generator)(real, inputs)
 
-        def audit(progress: Progress) -> Report:
-            report = run(progress)
-            return replace(report, warnings=(*report.warnings, *real.warnings))
-
-        return audit
-
-    def _of_generator(self, real: "Table") -> Run:
+    def _of_generator(self, real: "Table", inputs: Inputs) -> Audit:
         from dpaudit.audit.synthetic.generator_audit import audit_synthetic, checked_input
         from dpaudit.audit.targets import bind, load_target, parse_arguments
 
@@ -105,9 +96,10 @@ class SyntheticJob(CurveJob):
         claim, domain = self.required_claim(self.neighbours), self._domain(real)
         label = self.label and real.column(self.label)
         checked_input(real.frame, claim, domain, label, self.missing_values, self.runs)
-        holdout = self.holdout and _beside(real, self.holdout)
+        holdout = self.holdout and _beside(real, inputs.table(self.holdout))
         generate = bind(load_target(str(self.target)), parse_arguments(self.arg))
-        return lambda progress: audit_synthetic(
+        return partial(
+            audit_synthetic,
             generate,
             real.frame,
             claim,
@@ -116,14 +108,9 @@ class SyntheticJob(CurveJob):
             label=label,
             missing_values=self.missing_values,
             runs=self.runs,
-            confidence=self.confidence,
-            seed=self.seed,
-            workers=self.workers,
-            scheduler=self.scheduler,
-            progress=progress,
         )
 
-    def _of_table(self, real: "Table") -> Run:
+    def _of_table(self, real: "Table", inputs: Inputs) -> Audit:
         from dpaudit.audit.synthetic.table_audit import audit_synthetic_table
 
         for name in ("domain", "observed_domain", "missing_values", "runs", "arg"):
@@ -135,21 +122,20 @@ class SyntheticJob(CurveJob):
                 "Give real rows that the generator never saw, as --holdout FILE."
             )
         claim = self.claim(self.neighbours)
-        synthetic, holdout = _beside(real, self.synthetic), _beside(real, self.holdout)
+        synthetic = _beside(real, inputs.table(self.synthetic))
+        holdout = _beside(real, inputs.table(self.holdout))
         if self.column:
             synthetic = synthetic.loc[:, synthetic.columns.isin(real.frame.columns)]
         secrets = [real.column(name) for name in self.secret or ()]
         label = self.label and real.column(self.label)
-        return lambda progress: audit_synthetic_table(
+        return partial(
+            audit_synthetic_table,
             synthetic,
             real.frame,
             holdout,
             claim,
             secrets=secrets,
             label=label,
-            confidence=self.confidence,
-            seed=self.seed,
-            progress=progress,
         )
 
     def _domain(self, real: "Table") -> Any:
@@ -171,11 +157,10 @@ class SyntheticJob(CurveJob):
         return declared
 
 
-def _beside(real: "Table", path: Path) -> "pd.DataFrame":
+def _beside(real: "Table", other: "Table") -> "pd.DataFrame":
     """Another table, with the real table's spelling for the columns that they share."""
-    from dpaudit.audit.tables import read_table
     from dpaudit.audit.tables.sheet import loose
 
-    frame = read_table(path).frame
+    frame = other.frame
     spelling = {loose(name): name for name in real.frame.columns if name not in frame.columns}
     return frame.rename(columns=lambda n: n if n in real.frame else spelling.get(loose(n), n))

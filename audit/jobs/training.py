@@ -1,13 +1,13 @@
 """`dpaudit training`."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.jobs.job import Job, Run
+from dpaudit.audit.jobs.job import Audit, Inputs, Job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,22 +29,17 @@ class TrainingJob(Job):
         bool, Option("--no-fork", help="Probe by running the script again, as on a GPU.")
     ] = False
 
-    def prepare(self) -> Run:
+    def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.audit.training.script import audit_training, checked_options, checked_script
 
-        script = checked_script(self.script)
-        claim = None if self.epsilon is None else Claim(self.epsilon, self.delta or 0.0)
+        script, claim = checked_script(self.script), self.claim()
         checked_options(claim, self.delta, self.max_steps)
-        return lambda progress: audit_training(
+        return partial(
+            audit_training,
             script,
             claim,
             arguments=self.args or (),
             delta=self.delta,
             max_steps=self.max_steps,
             fork=not self.no_fork,
-            confidence=self.confidence,
-            seed=self.seed,
-            workers=self.workers,
-            scheduler=self.scheduler,
-            progress=progress,
         )

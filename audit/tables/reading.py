@@ -27,10 +27,13 @@ _COLUMNS_SAMPLED = 100
 _BLOCK = 2**26
 
 
-def read_table(path: str | Path, columns: Sequence[str] | None = None) -> Table:
+def read_table(
+    path: str | Path, columns: Sequence[str] | None = None, *, blanks_expected: bool = False
+) -> Table:
     """Read CSV, TSV, Parquet, xlsx, JSON Lines, npy or npz.
 
     With `columns`, the table has just those, in that order and spelled as they were asked for.
+    Missing values get a warning, unless `blanks_expected` says that they have a meaning.
     """
     path, wanted = Path(path).expanduser(), list(dict.fromkeys(columns or ()))
     sheet = _read_sheet(path, wanted)
@@ -51,7 +54,9 @@ def read_table(path: str | Path, columns: Sequence[str] | None = None) -> Table:
             typed[name] = cells.as_text(column)
             warnings.append(f"{message} The whole column is read as text.")
     frame = pd.DataFrame(typed, copy=True)
-    return replace(table, frame=frame, warnings=(*warnings, *_missing_values(path, frame)))
+    if not blanks_expected:
+        warnings += _missing_values(path, frame)
+    return replace(table, frame=frame, warnings=tuple(warnings))
 
 
 def _read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:

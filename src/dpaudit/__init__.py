@@ -7,7 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dpaudit import reconstruction as reconstruction
+    from dpaudit import teaching as teaching
     from dpaudit import theory as theory
+    from dpaudit.attacks.batched_dpsgd import BatchedDpsgd as BatchedDpsgd
     from dpaudit.audit.accountant import CurveAccountant as CurveAccountant
     from dpaudit.audit.claim import Claim as Claim
     from dpaudit.audit.errors import AuditError as AuditError
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
     from dpaudit.audit.queries.averaging import audit_averaging as audit_averaging
     from dpaudit.audit.queries.reconstruction import audit_reconstruction as audit_reconstruction
+    from dpaudit.audit.report import Basis as Basis
     from dpaudit.audit.report import Cause as Cause
     from dpaudit.audit.report import Finding as Finding
     from dpaudit.audit.report import Measurement as Measurement
@@ -39,41 +43,35 @@ if TYPE_CHECKING:
     from dpaudit.audit.training.script import audit_training as audit_training
     from dpaudit.audit.training.step import audit_step as audit_step
 
-_HOMES = {
-    "AuditError": "audit.errors",
-    "BudgetExceededError": "audit.ledger",
-    "Cause": "audit.report",
-    "Claim": "audit.claim",
-    "CurveAccountant": "audit.accountant",
-    "Finding": "audit.report",
-    "InputError": "audit.errors",
-    "Ledger": "audit.ledger",
-    "Measurement": "audit.report",
-    "Report": "audit.report",
-    "TargetError": "audit.errors",
-    "Verdict": "audit.report",
-    "assess_risk": "audit.risk",
-    "audit_mechanism": "audit.mechanism.audit",
-    "replay": "audit.mechanism.replaying",
-    "audit_finished_model": "audit.model.finished",
-    "audit_model": "audit.model.function",
-    "audit_predictions": "audit.model.predictions",
-    "audit_averaging": "audit.queries.averaging",
-    "audit_reconstruction": "audit.queries.reconstruction",
-    "audit_scores": "audit.scores",
-    "audit_step": "audit.training.step",
-    "audit_training": "audit.training.script",
-    "audit_synthetic": "audit.synthetic.generator_audit",
-    "audit_synthetic_table": "audit.synthetic.table_audit",
-    "CommandTarget": "audit.external",
-    "SuiteReport": "audit.suite.report",
-    "load_report": "audit.suite.report",
-    "run_suite": "audit.suite.running",
-    "assert_not_refuted": "audit.testing",
+_MODULES = ("reconstruction", "teaching", "theory")
+_NAMES_BY_HOME = {
+    "attacks.batched_dpsgd": ("BatchedDpsgd",),
+    "audit.accountant": ("CurveAccountant",),
+    "audit.claim": ("Claim",),
+    "audit.errors": ("AuditError", "InputError", "TargetError"),
+    "audit.external": ("CommandTarget",),
+    "audit.ledger": ("BudgetExceededError", "Ledger"),
+    "audit.mechanism.audit": ("audit_mechanism",),
+    "audit.mechanism.replaying": ("replay",),
+    "audit.model.finished": ("audit_finished_model",),
+    "audit.model.function": ("audit_model",),
+    "audit.model.predictions": ("audit_predictions",),
+    "audit.queries.averaging": ("audit_averaging",),
+    "audit.queries.reconstruction": ("audit_reconstruction",),
+    "audit.report": ("Basis", "Cause", "Finding", "Measurement", "Report", "Verdict"),
+    "audit.risk": ("assess_risk",),
+    "audit.scores": ("audit_scores",),
+    "audit.suite.report": ("SuiteReport", "load_report"),
+    "audit.suite.running": ("run_suite",),
+    "audit.synthetic.generator_audit": ("audit_synthetic",),
+    "audit.synthetic.table_audit": ("audit_synthetic_table",),
+    "audit.testing": ("assert_not_refuted",),
+    "audit.training.script": ("audit_training",),
+    "audit.training.step": ("audit_step",),
 }
+_HOMES = {name: home for home, names in _NAMES_BY_HOME.items() for name in names}
 
-__all__ = ["theory"]
-__all__ += list(_HOMES)
+__all__ = [*_MODULES, *_HOMES]
 
 
 def __dir__() -> list[str]:
@@ -83,8 +81,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # A type checker should still reject a misspelt name.
 
     def __getattr__(name: str) -> Any:
-        if name == "theory":
-            return import_module("dpaudit.theory")
+        if name in _MODULES:
+            return import_module(f"dpaudit.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
         return getattr(import_module(f"dpaudit.{_HOMES[name]}"), name)
