@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import KW_ONLY, asdict, dataclass, fields
 from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Self
@@ -41,6 +41,7 @@ class Claim:
     delta: float = 0.0
     neighbours: str = "add-remove"
     unit: str | None = None
+    _: KW_ONLY
     gdp: float | None = None
     zcdp: float | None = None
     rdp: tuple[Any, ...] | None = None

@@ -38,21 +38,6 @@ def epsilon_from_rates(tpr: ArrayLike, fpr: ArrayLike, delta: float) -> Floats:
     return np.asarray(np.log(np.fmax(ratio, 1.0)))
 
 
-def epsilon_from_counts(
-    true_positives: ArrayLike,
-    members: ArrayLike,
-    false_positives: ArrayLike,
-    non_members: ArrayLike,
-    *,
-    delta: float,
-    level: float,
-) -> Floats:
-    """A lower bound on ε that is wrong with probability at most `level`, half for each rate."""
-    tpr = rate_lower(true_positives, members, level / 2)
-    fpr = rate_upper(false_positives, non_members, level / 2)
-    return epsilon_from_rates(tpr, fpr, delta)
-
-
 def _as_floats(*values: ArrayLike) -> tuple[Floats, ...]:
     return np.broadcast_arrays(*(np.asarray(value, dtype=np.float64) for value in values))
 

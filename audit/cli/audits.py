@@ -54,26 +54,14 @@ def run(
     page: options.ReportFile = None,
 ) -> None:
     """Run a suite of audits under one significance budget."""
-    from dpaudit.audit.suite.report import SuiteReport
-    from dpaudit.audit.suite.running import run_suite
+    from dpaudit.audit.suite.running import finished_suite
 
     page = check_page(page)
-    with ExitStack() as stack:
-
-        def finish(report: SuiteReport) -> None:
-            stack.close()
-            deliver(report, as_json=as_json, page=page)
-
-        report = run_suite(
-            suite,
-            confidence=confidence,
-            seed=seed,
-            workers=workers,
-            scheduler=scheduler,
-            restart=restart,
-            progress=stack.enter_context(working()),
-            deliver=finish,
-        )
+    given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
+    with ExitStack() as saved_work:
+        with working() as progress:
+            report = saved_work.enter_context(finished_suite(suite, given, restart, progress))
+        deliver(report, as_json=as_json, page=page)
     raise typer.Exit(report.exit_code)
 
 

@@ -2,10 +2,11 @@
 
 import io
 import os
+import re
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from types import FrameType
 from typing import Annotated
@@ -18,6 +19,8 @@ from dpaudit.audit.jobs import JOBS
 from dpaudit.audit.render.wording import printable
 
 _FAILED, _INTERRUPTED = 2, 130
+_LARGE_COUNTS = ("--runs", "--steps", "--max-steps", "--records", "--releases")
+_WITH_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d\d?")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _name, _job in JOBS.items():
@@ -57,7 +60,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         # Left to itself, Typer exits 1 on an abort or a closed pipe.
         command = typer.main.get_command(app)
-        with command.make_context("dpaudit", [*own, *arguments[end:]]) as context:
+        with command.make_context("dpaudit", [*_written_out(own), *arguments[end:]]) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
@@ -70,6 +73,14 @@ def run(arguments: Sequence[str]) -> int:
         _explain(error, with_traceback=len(own) < end)
         return _FAILED
     return 0
+
+
+def _written_out(words: Sequence[str]) -> Iterator[str]:
+    """Large counts may be written as 1e6, which Typer would refuse."""
+    for before, word in zip(["", *words], words, strict=False):
+        flag, equals, value = word.rpartition("=")
+        is_count = (flag or before) in _LARGE_COUNTS and _WITH_EXPONENT.fullmatch(value)
+        yield f"{flag}{equals}{float(value):.0f}" if is_count and float(value) % 1 == 0 else word
 
 
 def _explain(error: BaseException, *, with_traceback: bool) -> None:

@@ -1,11 +1,12 @@
 """Checks a whole suite, and then runs it."""
 
 import shlex
-from collections.abc import Callable
-from contextlib import chdir
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from dpaudit.audit.errors import AuditError, InputError
 from dpaudit.audit.execution.crews import connect
@@ -28,7 +29,6 @@ def run_suite(
     scheduler: str | None = None,
     restart: bool = False,
     progress: Progress = silent,
-    deliver: Callable[[SuiteReport], object] | None = None,
 ) -> SuiteReport:
     """Run every audit of a suite file. After an interruption, the same call goes on.
 
@@ -36,12 +36,20 @@ def run_suite(
         path: A TOML file. The paths in it start from its folder.
         confidence, seed, workers, scheduler: Each replaces the file's own setting.
         restart: Discard the work that an interrupted run saved.
-        deliver: Called with the result before the saved work is deleted, so that a failure to
-            store the result loses nothing.
+        progress: Called with the stage, the work done and its total.
     """
+    given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
+    with finished_suite(path, given, restart, progress) as suite:
+        return suite
+
+
+@contextmanager
+def finished_suite(
+    path: str | Path, given: Mapping[str, Any], restart: bool, progress: Progress
+) -> Iterator[SuiteReport]:
+    """The suite's report. Its saved work stays until the block has stored the result."""
     file = Path(path).expanduser()
     plan = read_plan(file)
-    given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
     settings = {**plan.settings, **{k: value for k, value in given.items() if value is not None}}
     confidence = checked_confidence(settings.pop("confidence", 0.95))
     total = sum(audit.share for audit in plan.audits)
@@ -60,13 +68,10 @@ def run_suite(
         command = ["dpaudit", "run", str(file), "--confidence", str(confidence)]
         provenance = record(data=file, suite=str(file))
         provenance["command"] = shlex.join([*command, "--seed", str(settings["seed"])])
-        suite = SuiteReport(
+        saved.worth_keeping = any(entry.report is None for entry in entries)
+        yield SuiteReport(
             audits=entries, confidence=confidence, seed=settings["seed"], provenance=provenance
         )
-        saved.worth_keeping = any(entry.report is None for entry in entries)
-        if deliver is not None:
-            deliver(suite)
-    return suite
 
 
 def _check(file: Path, audits: list[PlannedAudit], progress: Progress) -> None:

@@ -39,6 +39,8 @@ def read_delimited(content: bytes, wanted: Sequence[str]) -> Sheet:
         content, delimiter = content[hint.end() :], hint[1].decode()
     else:
         delimiter = _delimiter(content)
+    if _has_row_names(content, delimiter):
+        content = b'""' + delimiter.encode() + content
     header = find_header(_sample(content, delimiter), wanted)
     if len(content) > _LARGE and delimiter != " ":
         with suppress(pa.ArrowInvalid):  # The careful reader names the row.
@@ -86,7 +88,8 @@ def _delimiter(content: bytes) -> str:
     fits = {delimiter: _fit(content, delimiter) for delimiter in _DELIMITERS}
     best = max(fits, key=fits.__getitem__)
     if fits[best] <= len(lines) / 3:
-        return " " if _is_spaced_numbers(lines) else _NO_DELIMITER
+        spaced = _is_spaced_numbers(lines) or _is_spaced_by_r(content)
+        return " " if spaced else _NO_DELIMITER
     headings = list(takewhile(lambda line: not _COMMA_NUMBER.fullmatch(line), lines))
     if best == "," and 0 < len(headings) < len(lines) and "," not in headings[-1]:
         return _NO_DELIMITER  # One named column of numbers with commas in them.
@@ -111,6 +114,22 @@ def _is_spaced_numbers(lines: Sequence[str]) -> bool:
         and len(rows[0]) > 1
         and all(_COMMA_NUMBER.fullmatch(cell) for cells in rows[1:] for cell in cells)
     )
+
+
+def _is_spaced_by_r(content: bytes) -> bool:
+    quoted_names = re.match(rb'"[^"\n]*"( "[^"\n]*")+\r?\n', content)
+    return quoted_names is not None or _has_row_names(content, " ")
+
+
+def _has_row_names(content: bytes, delimiter: str) -> bool:
+    """Whether each record starts with a name that has no heading, as R's write.table has it."""
+    header, *records = [cells for _, cells in _sample(content, delimiter) if cells] or [[]]
+    if len(records) < 2 or any(len(cells) != len(header) + 1 for cells in records):
+        return False
+    names = [cells[0] for cells in records]
+    quoted = re.match(rb'"[^\n]*\n"\d+"', content) and all(map(str.isdigit, names))
+    counting = names == [str(number + 1) for number in range(len(names))]
+    return bool(quoted or counting) and any(cells[-1].strip() for cells in records)
 
 
 def _read_quickly(content: bytes, delimiter: str, header: Header) -> Sheet:

@@ -1,5 +1,21 @@
 """The three stages of the reconstruction attack, each usable alone on a `Release`."""
 
-from dpaudit.attacks.reconstruction import ImpossibleAnswerError, Release, decode, propagate, refine
+from dpaudit.attacks.reconstruction import (
+    ImpossibleAnswerError,
+    Release,
+    accuracy,
+    decode,
+    propagate,
+    reconstruct,
+    refine,
+)
 
-__all__ = ["ImpossibleAnswerError", "Release", "decode", "propagate", "refine"]
+__all__ = [
+    "ImpossibleAnswerError",
+    "Release",
+    "accuracy",
+    "decode",
+    "propagate",
+    "reconstruct",
+    "refine",
+]

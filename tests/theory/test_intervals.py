@@ -7,8 +7,10 @@ import pytest
 from scipy import stats
 
 from dpaudit import theory
+from dpaudit.audit.evidence import Counts
+from dpaudit.audit.judge import Judge
 from dpaudit.theory import one_run
-from dpaudit.theory.intervals import epsilon_from_counts, rate_lower, rate_upper
+from dpaudit.theory.intervals import rate_lower, rate_upper
 from dpaudit.theory.one_run import Guesses
 
 REFERENCE = json.loads(Path(__file__).with_name("reference_values.json").read_text())["statistics"]
@@ -27,6 +29,11 @@ def test_a_bound_is_right_where_scipys_quantile_is_not():
     assert float(mpmath.gammainc(1000, 0, mean, regularized=True)) == pytest.approx(0.025, rel=1e-3)
 
 
+def judged_epsilon(counts, delta=0, confidence=0.95):
+    judge = Judge(None, delta=delta, confidence=confidence)
+    return judge.weigh(Counts(*counts), share=1, attack="any").epsilon_lower
+
+
 @pytest.mark.parametrize(
     ("counts", "epsilon"),
     [
@@ -39,7 +46,7 @@ def test_a_bound_is_right_where_scipys_quantile_is_not():
     ],
 )
 def test_epsilon_from_counts(counts, epsilon):
-    assert epsilon_from_counts(*counts, delta=0, level=0.05) == pytest.approx(epsilon, abs=5e-4)
+    assert judged_epsilon(counts) == pytest.approx(epsilon, abs=5e-4)
 
 
 @pytest.mark.parametrize(("delta", "epsilon"), [(0, 0.7022), (1e-4, 0.6730)])
@@ -66,5 +73,5 @@ def test_reference_bounds(case):
 @pytest.mark.parametrize("case", REFERENCE["epsilon_lower_bound"])
 def test_reference_epsilons(case):
     counts = case["tp"], case["tp"] + case["fn"], case["fp"], case["fp"] + case["tn"]
-    found = epsilon_from_counts(*counts, delta=case["delta"], level=1 - case["confidence"])
+    found = judged_epsilon(counts, case["delta"], case["confidence"])
     assert found == pytest.approx(case["epsilon_lower"], rel=1e-6)

@@ -35,6 +35,19 @@ def test_a_usage_error_exits_2(cli):
     ] == [2] * 3
 
 
+def test_a_whole_number_may_have_an_exponent(cli):
+    words = ["risk", "--noise-multiplier", 1, "--sample-rate", 0.01, "--json", "--steps"]
+    assert cli(*words, "1.5e3").json == cli(*words, 1500).json
+    assert cli(*words, "1.25e1").code == 2
+
+
+def test_what_the_reader_left_out_is_in_the_report(cli, tmp_path):
+    file = tmp_path / "scores.csv"
+    file.write_text("score,member\n0.9,1\n0.8,1\n0.2,0\n\nSource: our attack,\n")
+    warnings = cli("scores", file, "--design", "independent", "--json").json["warnings"]
+    assert f"{file}: The notes from row 6 on were left out." in warnings
+
+
 def test_json_is_alone_on_standard_output_whatever_the_target_prints(tmp_path):
     (tmp_path / "noisy.py").write_text(
         "import atexit, ctypes, os\n"

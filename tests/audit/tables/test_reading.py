@@ -1,6 +1,7 @@
 import gzip
 import io
 import pickle
+import re
 import zipfile
 
 import numpy as np
@@ -16,6 +17,10 @@ from dpaudit.audit.tables import delimited, limits, read_table, write_csv
 CLEAN = 'name,age,income,member\nZoë,34,52000.25,1\n"Li, Wei",51,-310.5,0\nAna,28,1200.5,1\n'
 EXPECTED = pd.read_csv(io.StringIO(CLEAN))
 GERMAN = "name;age;income;member\nZoë;34;52.000,25;1\nLi, Wei;51;-310,5;0\nAna;28;1.200,5;1\n"
+R_TABLE = (
+    '"name" "age" "income" "member"\n"1" "Zoë" 34 52000.25 1\n"2" "Li, Wei" 51 -310.5 0\n'
+    '"3" "Ana" 28 1200.5 1\n'
+)
 HEADER, BODY = CLEAN.split("\n", 1)
 
 SAVED_AS = {
@@ -35,6 +40,8 @@ SAVED_AS = {
     "spaces": CLEAN.replace("name,age", " name , age ").replace(",34,", ", 34 ,").encode(),
     "trailing separator": CLEAN.replace("\n", ",\n").encode(),
     "index column": EXPECTED.to_csv().encode(),
+    "R's write.table": R_TABLE.encode(),
+    "R's write.table with tabs": re.sub("(?<!,) ", "\t", R_TABLE).encode(),
     "header again": CLEAN.replace("\nAna", f"\n{HEADER}\nAna").encode(),
     "units": f"{HEADER}\n,(years),[EUR],-\n{BODY}".encode(),
     "totals": f"{CLEAN}Total,113,52890.25,\n".encode(),
