@@ -67,7 +67,7 @@ class Statistic(NamedTuple):
 
     def describe(self, names: Sequence[Hashable]) -> str:
         if self.of is Of.FOREIGN:
-            return self.of.format(*(place + 1 for place in self.columns))
+            return self.of.format(*self.columns)
         return self.of.format(*(repr(names[at]) for at in self.columns))
 
 

@@ -23,7 +23,7 @@ _DIAGNOSIS_FRACTION = 0.08
 
 
 def audit_mechanism(
-    release: Callable[..., Any],
+    target: Callable[..., Any],
     data: Any,
     claim: Claim,
     *,
@@ -43,30 +43,35 @@ def audit_mechanism(
     """Search for neighbours and an attack that beat `claim`, and confirm them on fresh runs.
 
     Args:
-        release: `release(data)` returns anything. With a parameter `rng` it gets a NumPy
+        target: `target(data)` returns anything. With a parameter `rng` it gets a NumPy
             generator, and with `size` it returns that many outputs along the first axis.
         data: An array, list, Series or DataFrame. It is only a starting point.
+        claim: The guarantee, its neighbours and its privacy unit.
         bounds: `(low, high)` for every numeric column, or a mapping from columns to such pairs.
             Without them a record may hold any finite value.
         neighbour: A second table. Only this pair is then audited.
-        arguments: Further keyword arguments of `release`.
+        arguments: Further keyword arguments of `target`.
         runs: Caps the outputs drawn, and makes the result depend on `seed` alone. Without it the
             audit takes about 10 s to a minute, and less once a violation is clear.
         floating_point: Also attack the low bits of the output.
         missing_values: Also try records with NaN, infinite and null values.
         timing: Also attack the running time.
         confidence: Correct code is called violated at most 1 - `confidence` of the time.
+        seed: Without one, one is drawn and recorded in the report.
+        workers: Processes on this machine. By default, one for each core.
+        scheduler: The address of a Dask scheduler, whose workers then run the target.
+        progress: Called with the stage, the work done and the total.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     setting = Setting.checked(data, claim, bounds, neighbour)
     asked = {"floating-point": floating_point, "missing-values": missing_values, "timing": timing}
-    attacks = [VALUES, *(attack for attack, wanted in asked.items() if wanted)]
+    channels = [VALUES, *(channel for channel, wanted in asked.items() if wanted)]
     return run_tracks(
-        bind(release, arguments),
+        bind(target, arguments),
         setting,
-        [setting.track(attack) for attack in attacks],
+        [setting.track(channel) for channel in channels],
         judge,
-        untested=list(setting.untested(attacks)),
+        untested=list(setting.untested(channels)),
         runs=runs,
         workers=workers,
         scheduler=scheduler,
@@ -117,7 +122,7 @@ def run_tracks(
             data=setting.data,
             bounds=setting.bounds,
             runs=runs,
-            attacks=[track.attack for track in tracks],
+            channels=[track.channel for track in tracks],
         ),
     )
 
@@ -147,11 +152,11 @@ def _apart_from_ordinary(
 ) -> Iterator[tuple[Trial, Diagnosis | None]]:
     """A side channel sees the output too, so it is named only if it adds to an ordinary leak."""
     refuted = [(trial, track) for trial, track in trials if trial.ruling.refuted]
-    ordinary = [trial.ruling.epsilon_lower or 0.0 for trial, t in refuted if t.attack == VALUES]
+    ordinary = [trial.ruling.epsilon_lower or 0.0 for trial, t in refuted if t.channel == VALUES]
     for trial, track in refuted:
         adds = not ordinary or (trial.ruling.epsilon_lower or 0.0) > ordinary[0] + _CLEARLY_MORE
         if track.lens is Lens.TIME and RUNNING_TIME not in trial.event.ruler.view.features:
             if not ordinary:
                 yield trial, None
-        elif track.attack == VALUES or adds or trial.contender.fails_on_one_side:
+        elif track.channel == VALUES or adds or trial.contender.fails_on_one_side:
             yield trial, track.diagnosis

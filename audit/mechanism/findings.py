@@ -13,6 +13,7 @@ from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis, figure
 from dpaudit.audit.mechanism.domain import Domain
 from dpaudit.audit.mechanism.masking import RowMask, shift_mask
 from dpaudit.audit.mechanism.neighbours import Neighbours
+from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES
 from dpaudit.audit.mechanism.probes import Probes, seeds_itself
 from dpaudit.audit.mechanism.recipes import Recipe
 from dpaudit.audit.mechanism.search import Trial
@@ -51,7 +52,8 @@ class Narrator:
             said.add(diagnosis)
             plain = known is None and diagnosis.cause is not Cause.RANDOMNESS
             hint = _SIZE_HINT * bool(plain and probes and probes.rests_on_size())
-            witness = self.witness(trial) | {"attack": _ATTACKS.get(diagnosis.cause, "values")}
+            channel = diagnosis.cause.value if diagnosis.cause in SIDE_CHANNELS else VALUES
+            witness = self.witness(trial) | {"channel": channel}
             judge.accuse(
                 trial.ruling, diagnosis.cause, diagnosis.message, diagnosis.remedy + hint, witness
             )
@@ -72,9 +74,8 @@ class Narrator:
         tables = recipe.describe(self.domain)
         return {
             "summary": f"{tables}. Then {seen.attack}: {rates[0]} against {rates[1]}",
-            "event": seen.attack,
             "pair": recipe.to_dict(),
-            "rows": [len(table) for table in recipe.tables(self.domain)],
+            "table_sizes": [len(table) for table in recipe.tables(self.domain)],
             **self.estimates(trial),
         }
 
@@ -120,11 +121,6 @@ class Narrator:
             yield histogram_plot(
                 "Outputs on both neighbours", view.describe(self.mask), values, caption
             )
-
-
-_ATTACKS = {
-    cause: cause.value for cause in (Cause.FLOATING_POINT, Cause.MISSING_VALUES, Cause.TIMING)
-}
 
 
 def _recipe(trial: Trial) -> Recipe:

@@ -66,7 +66,7 @@ def _moved(first: Any, second: Any, claim: Claim) -> Rows:
     moves = np.abs(first.to_numpy(dtype=np.float64) - second.to_numpy(dtype=np.float64)).ravel()
     moved = tuple(np.flatnonzero(moves != 0).tolist())
     if not moves.max() <= 1 + _ROUNDING:
-        raise _not_neighbours(claim, f"answer {np.argmax(moves) + 1} moves by more than 1")
+        raise _not_neighbours(claim, f"answer {np.argmax(moves)} moves by more than 1")
     if claim.neighbours == "one-answer" and len(moved) > 1:
         raise _not_neighbours(claim, f"{len(moved):,} answers move")
     return moved, moved

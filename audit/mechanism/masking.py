@@ -32,7 +32,7 @@ class RowMask:
         for domain, whose in zip(self.domains, ("", " of the neighbour"), strict=False):
             for name, column in domain.columns.items():
                 if (found := _rows_with(value, column)).any():
-                    return f"the {name} in row {np.argmax(found) + 1}{whose}"
+                    return f"the {name} in row {np.argmax(found)}{whose}"
         return None
 
 
@@ -49,7 +49,7 @@ def shift_mask(mask: RowMask, recipe: Recipe) -> Mask:
     ]
 
     def hidden(value: Any) -> str | None:
-        found = (f"the {n} in row {row + 1}" for n, c, row in real if _rows_with(value, c)[row])
+        found = (f"the {n} in row {row}" for n, c, row in real if _rows_with(value, c)[row])
         return mask(value) and next(found, None)
 
     return hidden

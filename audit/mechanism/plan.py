@@ -1,4 +1,4 @@
-"""What one audit sets out to try: the checked data, and a search for each kind of attack."""
+"""What one audit sets out to try: the checked data, and a search for each channel."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -46,19 +46,19 @@ _DIAGNOSES = {
 
 @dataclass(frozen=True)
 class Track:
-    """One search: for the ordinary attack on values, or for a side channel."""
+    """One search: of the output's values, or of a side channel."""
 
-    attack: str
+    channel: str
     candidates: Candidates
 
     @property
     def lens(self) -> Lens:
-        return _LENSES.get(self.attack, Lens.VALUES)
+        return _LENSES.get(self.channel, Lens.VALUES)
 
     @property
     def diagnosis(self) -> Diagnosis | None:
-        """The cause, where the attack itself settles it."""
-        return _DIAGNOSES.get(self.attack)
+        """The cause, where the channel settles it."""
+        return _DIAGNOSES.get(self.channel)
 
 
 @dataclass(frozen=True)
@@ -96,28 +96,28 @@ class Setting:
             return None
         return self.domain.table()[: self.neighbours.rows + 1]
 
-    def track(self, attack: str) -> Track:
-        """The pairs that suit an attack."""
+    def track(self, channel: str) -> Track:
+        """The pairs that suit a channel."""
         neighbours = self.neighbours
-        if attack == "missing-values":
+        if channel == "missing-values":
             if neighbours is None or self.given is not None:
                 raise InputError(
                     "--missing-values makes up records of its own, so it goes with neither "
                     "--neighbour nor a vector of answers. Leave it out."
                 )
-            return Track(attack, neighbours.with_missing_values())
+            return Track(channel, neighbours.with_missing_values())
         if self.given is not None:
-            return Track(attack, Candidates([self.given]))
-        if attack == "floating-point":
+            return Track(channel, Candidates([self.given]))
+        if channel == "floating-point":
             near_zero = neighbours.near_zero() if neighbours else answers_near_zero(self.domain)
-            return Track(attack, near_zero)
+            return Track(channel, near_zero)
         if neighbours is None:
-            return Track(attack, answer_candidates(self.domain, self.claim.neighbours))
+            return Track(channel, answer_candidates(self.domain, self.claim.neighbours))
         candidates = neighbours.candidates()
-        return Track(attack, replace(candidates, chains=()) if attack == "timing" else candidates)
+        return Track(channel, replace(candidates, chains=()) if channel == "timing" else candidates)
 
-    def untested(self, attacks: list[str]) -> Iterator[str]:
-        """What an audit with these attacks leaves out."""
+    def untested(self, channels: list[str]) -> Iterator[str]:
+        """What an audit of these channels leaves out."""
         if self.given is not None:
             yield "Any pair of neighbours but the given one."
         else:
@@ -126,4 +126,4 @@ class Setting:
             yield "Records outside the bounds."
         if self.neighbours is not None and self.claim.unit is None:
             yield "People who have several rows (add --unit COLUMN)."
-        yield from (words for attack, words in SIDE_CHANNELS.items() if attack not in attacks)
+        yield from (words for channel, words in SIDE_CHANNELS.items() if channel not in channels)

@@ -1,4 +1,4 @@
-"""Pairs of neighbours as recipes, which name the user's rows by number and hold none of them."""
+"""Pairs of neighbours as recipes, which name the user's rows by number, from 0, and hold none."""
 
 import math
 from collections.abc import Mapping
@@ -39,22 +39,22 @@ class Record:
             value = self.values["value"]
             return f"{count} {'' if isinstance(value, Row) else 'of '}{_words(value)}"
         whole = len(self.values) >= len(domain.attacked)
-        origin = "" if whole else f" like row {self.like + 1}"
+        origin = "" if whole else f" like row {self.like}"
         return f"{count}{origin}{' with ' if changes else ''}{', '.join(changes)}"
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: _encoded(value) for name, value in self.values.items()}
-        return {"like_row": self.like + 1, "values": values, "copies": self.copies}
+        return {"like_row": self.like, "values": values, "copies": self.copies}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         values = {name: _decoded(value) for name, value in data["values"].items()}
-        return cls(int(data["like_row"]) - 1, values, int(data["copies"]))
+        return cls(int(data["like_row"]), values, int(data["copies"]))
 
 
 def _words(value: Any) -> str:
     if isinstance(value, Row):
-        return f"as in row {value.number + 1}"
+        return f"as in row {value.number}"
     if value is None:
         return "null"
     return repr(value) if isinstance(value, str | bool) else f"{value:,.10g}"
@@ -62,14 +62,14 @@ def _words(value: Any) -> str:
 
 def _encoded(value: Any) -> Any:
     if isinstance(value, Row):
-        return {"row": value.number + 1}
+        return {"row": value.number}
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _decoded(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
-    return Row(int(value["row"]) - 1) if "row" in value else float(value["float"])
+    return Row(int(value["row"])) if "row" in value else float(value["float"])
 
 
 @dataclass(frozen=True)
@@ -133,11 +133,8 @@ class Edit:
             parts.insert(0, "your first row" if self.rows == 1 else whole)
         first, second = (_group(side, domain) for side in (self.first, self.second))
         if not parts:
-            return (
-                f"a table with only {first}, against one with only {second}"
-                if self.first
-                else (f"an empty table, against one with {second}")
-            )
+            without = f"a table with only {first}" if self.first else "an empty table"
+            return f"{without}, against one with {'only ' * bool(self.first)}{second}"
         if not self.first:
             return f"{' and '.join(parts)}, without and with {second}"
         where = "after" if self.in_front else "followed by"
@@ -145,14 +142,14 @@ class Edit:
 
     def to_dict(self) -> dict[str, Any]:
         groups = {n: [r.to_dict() for r in getattr(self, n)] for n in ("filler", "first", "second")}
-        return {"kind": "records", "rows": self.rows, **groups, "in_front": self.in_front}
+        return {"kind": "records", "real_rows": self.rows, **groups, "in_front": self.in_front}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         first, second, filler = (
             tuple(map(Record.from_dict, data[name])) for name in ("first", "second", "filler")
         )
-        return cls(int(data["rows"]), first, second, filler, bool(data["in_front"]))
+        return cls(int(data["real_rows"]), first, second, filler, bool(data["in_front"]))
 
 
 def _group(records: tuple[Record, ...], domain: Domain) -> str:
@@ -179,9 +176,9 @@ class Move(NamedTuple):
     amount: float
 
     def describe(self) -> str:
-        last = range(self.start, self.stop, self.step)[-1] + 1
-        which = f"answers {self.start + 1} to {last}" if last > self.start + 1 else f"answer {last}"
-        every = f" in steps of {self.step}" if self.step > 1 and last > self.start + 1 else ""
+        last = range(self.start, self.stop, self.step)[-1]
+        which = f"answers {self.start} to {last}" if last > self.start else f"answer {last}"
+        every = f" in steps of {self.step}" if self.step > 1 and last > self.start else ""
         return f"{which}{every} {'up' if self.amount > 0 else 'down'} by {abs(self.amount):g}"
 
 
@@ -237,7 +234,7 @@ class Given:
 
     def describe(self, domain: Domain) -> str:
         places = [
-            f"row {rows[0] + 1}{f' and {len(rows) - 1:,} more' * (len(rows) > 1)} of {name}"
+            f"row {rows[0]}{f' and {len(rows) - 1:,} more' * (len(rows) > 1)} of {name}"
             for rows, name in zip(self.rows, ("your data", "the neighbour"), strict=True)
             if rows
         ]

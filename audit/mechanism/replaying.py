@@ -20,7 +20,7 @@ from dpaudit.audit.targets import bind
 
 def replay(
     report: Report | Mapping[str, Any],
-    release: Callable[..., Any],
+    target: Callable[..., Any],
     data: Any,
     *,
     neighbour: Any = None,
@@ -32,17 +32,20 @@ def replay(
     scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Test a report's witnesses against `release` as it is now.
+    """Test a report's witnesses against `target` as it is now.
 
     The tables are those of the report, but the attack is learnt again, so a change that only moves
     or rescales the output does not pass for a fix.
 
     Args:
         report: From `audit_mechanism`, or its JSON as a mapping.
+        target: The function of that audit, or its successor.
         data: The data of that audit. Witnesses name its rows, so other data is refused.
         neighbour: The neighbour of that audit, if it was given one.
+        arguments: Further keyword arguments of `target`.
         runs: By default, the cap that the audit had, if any.
         confidence: By default, that of the report.
+        seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
     report = checked_report(report)
     assert report.claim is not None
@@ -56,7 +59,7 @@ def replay(
             "The data has changed since the audit, so the rows that its witnesses name may not be "
             "the same. Give the original data, or run the audit again."
         )
-    target = bind(release, arguments)
+    target = bind(target, arguments)
     result = run_tracks(
         target,
         setting,
@@ -92,9 +95,9 @@ def checked_report(report: Any) -> Report:
 def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
     try:
         recipe = _recipe(witness["pair"], setting)
-        if witness["attack"] not in (VALUES, *SIDE_CHANNELS):
-            raise ValueError(f"the attack {witness['attack']!r} is unknown")
-        _check_neighbours(recipe, setting, bounded=witness["attack"] != "missing-values")
+        if (channel := witness["channel"]) not in (VALUES, *SIDE_CHANNELS):
+            raise ValueError(f"the channel {channel!r} is unknown")
+        _check_neighbours(recipe, setting, bounded=channel != "missing-values")
     except InputError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -102,7 +105,7 @@ def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
             f"A witness in this report is damaged ({type(error).__name__}: {error}). "
             "Run the audit again."
         ) from error
-    return Track(witness["attack"], Candidates([recipe]))
+    return Track(channel, Candidates([recipe]))
 
 
 def _check_neighbours(recipe: Recipe, setting: Setting, *, bounded: bool) -> None:

@@ -94,7 +94,7 @@ def _allowed(name: Hashable, series: pd.Series, declared: Any) -> Allowed:
     if outside.any():
         raise InputError(
             f"{name!r} lies outside its declared domain in {outside.sum():,} rows, the first being "
-            f"row {outside.argmax() + 1}. Widen the domain, or clean the table."
+            f"row {outside.argmax()}. Widen the domain, or clean the table."
         )
     return allowed
 

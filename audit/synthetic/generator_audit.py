@@ -46,8 +46,8 @@ _PLACE = re.compile(r"output\[<(.*?)>\]", re.DOTALL)
 
 
 def audit_synthetic(
-    generate: Callable[..., Any],
-    table: pd.DataFrame,
+    target: Callable[..., Any],
+    data: pd.DataFrame,
     claim: Claim,
     *,
     domain: Declaration = None,
@@ -65,20 +65,22 @@ def audit_synthetic(
     """Test the claim of a synthetic-data generator, and measure the utility of its output.
 
     Args:
-        generate: `generate(table) -> table`, fitted afresh at each call. If it has a parameter
+        target: `target(table) -> table`, fitted afresh at each call. If it has a parameter
             `rng`, it gets a NumPy generator.
-        table: The real rows. They are a starting point: any two neighbours count.
+        data: The real rows. They are a starting point: any two neighbours count.
+        claim: The guarantee, for add-remove or replace neighbours.
         domain: The values that the claim covers: for each column a list, or `(low, high)`. With
-            "observed", just those in `table`. Other columns may hold any finite value.
-        holdout: Real rows outside `table`, for utility. By default one fit leaves some out.
+            "observed", just those in `data`. Other columns may hold any finite value.
+        holdout: Real rows outside `data`, for utility. By default one fit leaves some out.
         label: The column that models predict to measure utility.
-        arguments: Further keyword arguments of `generate`.
+        arguments: Further keyword arguments of `target`.
         missing_values: Try them even in columns that have none.
         runs: Caps the fits. Without it, the audit takes half a minute to a minute.
+        confidence, seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
     started = time.monotonic()
-    fit = Fit(bind(generate, arguments))
-    table, stock = checked_input(table, claim, domain, label, missing_values, runs)
+    fit = Fit(bind(target, arguments))
+    table, stock = checked_input(data, claim, domain, label, missing_values, runs)
     holdout = None if holdout is None else checked_holdout(holdout, table.columns)
     judge = _Judge(claim, confidence=confidence, seed=seed)
     trials = TrialFits(fit, table, judge.seed)
@@ -181,7 +183,7 @@ def _attack(prober: Prober, own_seconds: float) -> Section:
     )
     if fits >= FEWEST_FITS and fits <= (session.budget.runs - session.spent) // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
-    details = {"most_exposed_rows": [row + 1 for row in targets.exposed]}
+    details = {"most_exposed_rows": targets.exposed}
     found = Section(details, warnings=tuple(prober.doubts[:1]))
     return found + sensitivity(pairs, session.judge.level(1))
 

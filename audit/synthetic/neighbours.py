@@ -15,8 +15,6 @@ from dpaudit.attacks.synthetic.summary import Statistic, Summary
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.stock import Record, Stock
 
-_ROWS_LISTED = 16
-
 
 @dataclass(frozen=True, eq=False)
 class Side:
@@ -98,17 +96,19 @@ class Neighbours:
         return Side(stock.table(member), summary), Side(stock.table(other), summary)
 
     def witness(self, stock: Stock) -> dict[str, Any]:
-        """The recipe as data. It names the user's rows by number, counted from 1."""
+        """The recipe as data. It names the user's rows by number."""
         count, rows = len(self._others(stock)), self._real_rows(stock)
         others = f"{count:,} {'real' if len(rows) else 'made-up'} record{'s' * (count != 1)}"
         change = "alone" if self.rival is None else "with an ordinary record in its place"
-        few = len(rows) <= _ROWS_LISTED
         return {
             "summary": f"{others} with {self.idea}, against the same {change}",
-            "target": stock.describe(self.target),
-            "replaces": self.rival and stock.describe(self.rival),
-            "others": [{"record": stock.describe(r), "copies": n} for r, n in self.crowd],
-            "real_rows": (rows + 1).tolist() if few else f"{len(rows):,}, evenly spaced",
+            "pair": {
+                "real_rows": len(rows),
+                "filler": [{"values": stock.describe(r), "copies": n} for r, n in self.crowd],
+                "target": stock.describe(self.target),
+                "replaces": self.rival and stock.describe(self.rival),
+            },
+            "table_sizes": [count + 1, count + (self.rival is not None)],
         }
 
     def _real_rows(self, stock: Stock) -> np.ndarray:

@@ -102,10 +102,10 @@ class Stock:
     def numbers(self, records: np.ndarray) -> Floats:
         return np.array([s.numbers[p] for s, p in zip(self.shelves, records.T, strict=True)])
 
-    def describe(self, record: Record) -> dict[str, int | str]:
-        """Each value as the number of the row that has it, counted from 1, or in words."""
+    def describe(self, record: Record) -> dict[str, dict[str, int] | str]:
+        """Each value as the number of the row that has it, or in words."""
         return {
-            str(shelf.column.name): place + 1
+            str(shelf.column.name): {"row": place}
             if place < self.rows
             else next(kind for kind, at in shelf.made_up.items() if at == place)
             for shelf, place in zip(self.shelves, record, strict=True)

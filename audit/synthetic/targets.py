@@ -73,7 +73,7 @@ class Targets:
     def own(self, rank: int = 0, rows: int | None = None) -> Neighbours:
         """The user's table, or part of it, and one of its most exposed rows."""
         row = self.exposed[rank % len(self.exposed)]
-        idea = f"row {row + 1}, one of the most exposed"
+        idea = f"row {row}, one of the most exposed"
         return self._among_real(
             idea, self.stock.row(row), self.stock.rows if rows is None else rows
         )

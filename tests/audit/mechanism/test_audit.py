@@ -40,7 +40,7 @@ def test_a_tight_mean_gets_a_bound_near_its_claim_and_true_estimates():
     report = zoo.CORRECT["mean_of_public_size"].audit(runs=60_000, confidence=0.95)
     assert 0.9 < report.epsilon_lower <= 1
     figures = report.details["strongest"]
-    assert figures["sensitivity"] == pytest.approx(100 / figures["rows"][0], rel=1e-3)
+    assert figures["sensitivity"] == pytest.approx(100 / figures["table_sizes"][0], rel=1e-3)
     assert figures["noise_scale"] == pytest.approx(figures["sensitivity"], rel=0.05)
 
 
@@ -88,7 +88,7 @@ def test_the_witness_is_shrunk_to_a_small_pair_in_one_column():
         return table.to_numpy()[:, 2].sum() + rng.laplace(scale=5)
 
     (finding,) = audit(release, zoo.WIDE.iloc[:, :4], runs=30_000).findings
-    assert finding.witness["rows"] == [0, 1]
+    assert finding.witness["table_sizes"] == [0, 1]
     assert list(finding.witness["pair"]["second"][0]["values"]) == ["x2"]
     assert "'x2'" in finding.message
 
@@ -170,7 +170,7 @@ def test_a_fitted_scikit_learn_model_is_an_output():
         runs=400,
     )
     assert report.verdict is Verdict.VIOLATED
-    assert report.findings[0].witness["event"].startswith("output.")
+    assert report.findings[0].measurement.attack.startswith("output.")
 
 
 def test_a_private_model_is_not_accused_for_its_bookkeeping():
@@ -300,6 +300,6 @@ def test_the_parts_of_the_output_that_are_not_read_are_listed_as_untested():
 def test_a_report_holds_no_date_of_the_data(form):
     table = pd.DataFrame({"day": form(["2021-03-04", "2021-07-19", "2021-11-28"])})
     mask = RowMask((read_domain(table),))
-    assert mask(seconds(pd.Timestamp("2021-07-19"))) == "the day in row 2"
+    assert mask(seconds(pd.Timestamp("2021-07-19"))) == "the day in row 1"
     assert mask(seconds(pd.Timestamp("2021-07-25"))) is None
-    assert mask("2021-11") == "the day in row 3"
+    assert mask("2021-11") == "the day in row 2"

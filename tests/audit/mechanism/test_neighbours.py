@@ -7,7 +7,7 @@ import pytest
 
 from dpaudit import Claim, InputError
 from dpaudit.audit.mechanism.plan import Setting
-from dpaudit.audit.mechanism.recipes import Edit
+from dpaudit.audit.mechanism.recipes import Edit, Move, Record, Row
 from tests.audit.mechanism.zoo import AGES, PEOPLE
 
 MIXED = pd.DataFrame(
@@ -25,8 +25,8 @@ MIXED = pd.DataFrame(
 ).set_axis(range(100, 108))
 
 
-def pairs_of(setting, attack="values", every=1):
-    found = setting.track(attack).candidates
+def pairs_of(setting, channel="values", every=1):
+    found = setting.track(channel).candidates
     links = [chain.link(k) for chain in found.chains for k in (0, chain.links - 1)]
     pairs = [*found.core, *found.others[::every], *found.reserve, *links]
     return [*pairs, *(smaller for pair in found.core[:2] for smaller in found.simpler(pair))]
@@ -88,6 +88,18 @@ def test_a_recipe_survives_json():
         assert again.tables(setting.domain)[1].equals(pair.tables(setting.domain)[1])
 
 
+def test_a_witness_numbers_rows_and_answers_as_iloc_does():
+    setting = Setting.checked(PEOPLE, Claim(epsilon=1))
+    pair = Edit(0, (), (Record(7, {"region": Row(0)}),))
+    assert pair.describe(setting.domain).endswith("like row 7 with region as in row 0")
+    (saved,) = pair.to_dict()["second"]
+    assert (saved["like_row"], saved["values"]) == (7, {"region": {"row": 0}})
+    built = pair.tables(setting.domain)[1].iloc[0]
+    assert (built["spend"], built["region"]) == (PEOPLE["spend"].iloc[7], PEOPLE["region"].iloc[0])
+    assert Move(0, 1, 1, 1.0).describe() == "answer 0 up by 1"
+    assert Move(1, 6, 2, -1.0).describe() == "answers 1 to 5 in steps of 2 down by 1"
+
+
 ONE_PERSON = PEOPLE["person"] == PEOPLE["person"].mode()[0]
 
 
@@ -104,7 +116,7 @@ ONE_PERSON = PEOPLE["person"] == PEOPLE["person"].mode()[0]
         ([1, 2, 3], [1, 2], {"neighbours": "replace"}, "not replace"),
         ([1, 2, 3], [0, 3, 3], {"neighbours": "all-answers"}, None),
         ([1, 2, 3], [0, 3, 3], {"neighbours": "one-answer"}, "2 answers move"),
-        ([1, 2, 3], [1, 2, 5], {"neighbours": "all-answers"}, "more than 1"),
+        ([1, 2, 3], [1, 2, 5], {"neighbours": "all-answers"}, "answer 2 moves by more than 1"),
         (PEOPLE, PEOPLE[~ONE_PERSON], {"unit": "person"}, None),
         (PEOPLE, PEOPLE[~ONE_PERSON], {}, "not add-remove"),
         (PEOPLE, PEOPLE.drop(ONE_PERSON.idxmax()), {"unit": "person"}, "not add-remove"),

@@ -173,6 +173,17 @@ def test_a_report_holds_no_real_value():
     assert not [value for value in ("Quux", "Zork", "Xavier", "Ysolde", "7351.") if value in text]
 
 
+def test_rows_are_numbered_as_iloc_does():
+    table = pd.DataFrame({"colour": ["red"] * 5 + ["blue"] + ["red"] * 10}, index=range(50, 66))
+    report = audit(zoo.resamples, table, 100)
+    assert report.details["most_exposed_rows"][0] == 5
+    pair = report.findings[0].witness["pair"]
+    assert pair["target"] == {"colour": {"row": 5}}
+    assert pair["filler"][0]["values"] == {"colour": {"row": 0}}
+    with pytest.raises(InputError, match="the first being row 5"):
+        audit(zoo.resamples, table, 100, domain={"colour": ["red"]})
+
+
 def test_a_declared_range_is_reached_and_never_passed():
     ages = []
     generate = lambda table: ages.extend(table["age"]) or pd.DataFrame({"x": [1]})  # noqa: E731
