@@ -15,6 +15,7 @@ from dpaudit.audit.tables import cells, formats, limits
 from dpaudit.audit.tables.delimited import read_delimited
 from dpaudit.audit.tables.extras import only_records
 from dpaudit.audit.tables.sheet import Sheet, tidy
+from dpaudit.audit.tables.spelling import near_duplicates
 from dpaudit.audit.tables.table import Table, complaint, find_column
 from dpaudit.audit.text import as_utf8
 
@@ -53,10 +54,10 @@ def read_table(
                 raise InputError(message) from None
             typed[name] = cells.as_text(column)
             warnings.append(f"{message} The whole column is read as text.")
-    frame = pd.DataFrame(typed, copy=True)
+    table = replace(table, frame=pd.DataFrame(typed, copy=True))
     if not blanks_expected:
-        warnings += _missing_values(path, frame)
-    return replace(table, frame=frame, warnings=tuple(warnings))
+        warnings += _missing_values(path, table.frame)
+    return replace(table, warnings=(*warnings, *near_duplicates(table)))
 
 
 def _read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:

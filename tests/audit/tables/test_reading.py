@@ -79,6 +79,13 @@ def test_a_file_as_people_save_it_gives_the_clean_table(file, way):
     pd.testing.assert_frame_equal(read_table(file(SAVED_AS[way])).frame, EXPECTED)
 
 
+@pytest.mark.parametrize("other", ["ZOË", "Zoe\u0308", "Zoë.", "Ｚｏë"])
+def test_two_spellings_of_one_category_earn_a_warning(file, other):
+    assert not read_table(file(CLEAN)).warnings
+    (warning,) = read_table(file(CLEAN.replace("Ana", other))).warnings
+    assert "row 4, column 'name': the value is that of row 2 in another spelling" in warning
+
+
 def test_a_workbook_is_read_past_its_notes_and_titles(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Read me first"])
