@@ -1,0 +1,201 @@
+"""How close three attacks on DP-SGD come to its curve, and what calibrating to risk gains."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.metrics import roc_curve
+
+from dpaudit import Claim, Report, audit_model, audit_scores, audit_step, theory
+from experiments import estimates
+from experiments.run import Row, Run
+from experiments.studies.softmax_dpsgd import BUGS, Floats, Labels, SoftmaxDpsgd
+
+EPSILONS, DELTA = (1.0, 2.0, 4.0, 8.0), 1e-5
+SAMPLE_RATE, STEPS = 0.1, 100
+FPRS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
+GOAL_FPR = 0.01
+LEARNING_RATES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+_MOST_ROWS = 2000
+# About the norm of a digit, and enough to reach the clip norm.
+_CANARY_PIXEL = 3.0
+Records = tuple[Floats, Labels]
+
+
+@dataclass(frozen=True)
+class Attack:
+    """An audit's report, with the attack's TPR at each of `FPRS` and figures of its own."""
+
+    report: Report
+    tprs: Floats
+    figures: Row
+
+
+def measure(run: Run) -> Iterator[Row]:
+    """The column `part` is `audit`, `roc` or `calibration`."""
+    bugs = ("none", "half the noise") if run.quick else ("none", *BUGS)
+    canaries, models, shadows, repeats = (500, 12, 4, 2) if run.quick else (4000, 400, 32, 40)
+    records = _records(run)
+    run.parameters |= {
+        "epsilons": EPSILONS,
+        "delta": DELTA,
+        "rows": len(records[1]),
+        "sample_rate": SAMPLE_RATE,
+        "steps": STEPS,
+        "bugs": bugs,
+        "one_run_canaries": canaries,
+        "most_models": models,
+        "shadows": shadows,
+        "goal_fpr": GOAL_FPR,
+        "learning_rates": LEARNING_RATES,
+        "calibration_splits": repeats,
+    }
+    for epsilon in EPSILONS:
+        trainer, claim = calibrated(records, epsilon)
+        for bug in bugs:
+            faulty, rng = trainer.with_bug(bug), run.rng(epsilon, bug)
+            with run.timed(f"attacks at epsilon {epsilon:g}, bug: {bug}"):
+                attacks = {
+                    "step-level": step_level(faulty, records, claim, rng),
+                    "one-run": one_run(faulty, records, claim, canaries, rng),
+                    "final-model": final_model(faulty, records, claim, models, shadows, rng),
+                }
+            for name, attack in attacks.items():
+                yield from _rows({"epsilon": epsilon, "bug": bug, "attack": name}, attack, claim)
+        with run.timed(f"calibration at epsilon {epsilon:g}"):
+            yield from _calibration(trainer, records, epsilon, repeats, run.seed_for("splits"))
+
+
+def digits() -> Records:
+    """Each image is centred on its own mean, so that no record's features depend on another."""
+    x, y = load_digits(return_X_y=True)
+    return (x - x.mean(axis=1, keepdims=True)) / 16, y
+
+
+def _records(run: Run) -> Records:
+    if run.table is None:
+        return digits()
+    x, y = run.table.features(), run.table.classes(run.table.label)
+    kept = run.rng("rows").permutation(len(y))[:_MOST_ROWS]
+    with_intercept = np.column_stack([x, np.ones(len(x))])
+    return with_intercept[kept], np.unique(y[kept], return_inverse=True)[1]
+
+
+def calibrated(records: Records, epsilon: float) -> tuple[SoftmaxDpsgd, Claim]:
+    """Correct training with the least noise for `epsilon`, and the claim of its whole curve."""
+    noise = theory.calibrate_dpsgd(
+        SAMPLE_RATE, STEPS, epsilon=epsilon, delta=DELTA
+    ).noise_multiplier
+    y = records[1]
+    trainer = SoftmaxDpsgd(int(y.max()) + 1, noise, SAMPLE_RATE, STEPS, SAMPLE_RATE * len(y))
+    return trainer, Claim(dpsgd=(noise, SAMPLE_RATE, STEPS), delta=DELTA)
+
+
+def step_level(
+    trainer: SoftmaxDpsgd, records: Records, claim: Claim, rng: np.random.Generator
+) -> Attack:
+    """Bounds one step's noise multiplier, and composes that over the *claimed* sampling and steps.
+
+    The result is an estimate of the run's curve, and no attack on the run.
+    """
+    weights = np.zeros((records[0].shape[1], trainer.classes))
+    report = audit_step(trainer.step, weights, records, claim, seed=int(rng.integers(2**31)))
+    bounds = [probe["noise_multiplier_upper"] for probe in report.details["probes"]]
+    curve = theory.dpsgd(min(filter(None, bounds)), SAMPLE_RATE, STEPS)
+    return Attack(report, curve.tpr(FPRS), {"epsilon_composed": curve.epsilon(DELTA)})
+
+
+def one_run(
+    trainer: SoftmaxDpsgd, records: Records, claim: Claim, canaries: int, rng: np.random.Generator
+) -> Attack:
+    """Each canary lights a spare pixel of its own, whose final weights the attacker reads."""
+    x, y = records
+    member, labels = rng.random(canaries) < 0.5, rng.integers(trainer.classes, size=canaries)
+    included = np.flatnonzero(member)
+    table = np.zeros((len(x) + len(included), x.shape[1] + canaries))
+    table[: len(x), : x.shape[1]] = x
+    table[len(x) + np.arange(len(included)), x.shape[1] + included] = _CANARY_PIXEL
+    spare = trainer.train(table, np.append(y, labels[member]), rng).weights[x.shape[1] :]
+    scores = spare[np.arange(canaries), labels] - spare.mean(axis=1)
+    fpr, tpr, _ = roc_curve(member, scores, drop_intermediate=False)
+    return Attack(audit_scores(scores, member, claim, design="one-run"), _at_fprs(fpr, tpr), {})
+
+
+def final_model(
+    trainer: SoftmaxDpsgd,
+    records: Records,
+    claim: Claim,
+    models: int,
+    shadows: int,
+    rng: np.random.Generator,
+) -> Attack:
+    """The attacker plants canaries among ordinary inputs, and sees only predictions."""
+    seed = int(rng.integers(2**31))
+    report = audit_model(
+        trainer.train, records, claim, runs=models, shadows=shadows, seed=seed, workers=1
+    )
+    roc = next(series for series in report.plots[0].series if series.label == "measured")
+    tprs = _at_fprs(np.array(roc.x), np.array(roc.y))
+    return Attack(report, tprs, {"real_records_auc": report.auc})
+
+
+def _at_fprs(fpr: Floats, tpr: Floats) -> Floats:
+    """The best TPR of any threshold within each of `FPRS`."""
+    return np.array([tpr[fpr <= most].max(initial=0) for most in FPRS])
+
+
+def _rows(case: Row, attack: Attack, claim: Claim) -> Iterator[Row]:
+    report = attack.report
+    yield {
+        "part": "audit",
+        **case,
+        "verdict": report.verdict,
+        "cause": report.findings[0].cause if report.findings else None,
+        "epsilon_lower": report.epsilon_lower,
+        "epsilon_ceiling": report.epsilon_ceiling,
+        "runs": report.runs,
+        **attack.figures,
+    }
+    for fpr, tpr in zip(FPRS, attack.tprs, strict=True):
+        yield {"part": "roc", **case, "fpr": fpr, "tpr": tpr, "allowed_tpr": claim.curve.tpr(fpr)}
+
+
+def _calibration(
+    trainer: SoftmaxDpsgd, records: Records, epsilon: float, repeats: int, seed: int
+) -> Iterator[Row]:
+    """Two ways to promise the TPR that (ε, δ) alone allows at `GOAL_FPR`, on the same splits."""
+    promised = float(theory.approximate_dp(epsilon, DELTA).tpr(GOAL_FPR))
+    for_risk = theory.calibrate_dpsgd(SAMPLE_RATE, STEPS, fpr=GOAL_FPR, tpr=promised)
+    routes = {"epsilon": trainer.noise_multiplier, "risk": for_risk.noise_multiplier}
+    accuracies: dict[str, Floats] = {}
+    for route, noise in routes.items():
+        rngs = (np.random.default_rng([seed, repeat]) for repeat in range(repeats))
+        noisy = replace(trainer, noise_multiplier=noise)
+        accuracies[route] = np.array([_tuned_accuracy(noisy, records, rng) for rng in rngs])
+        curve = theory.dpsgd(noise, SAMPLE_RATE, STEPS)
+        gain = accuracies[route] - accuracies["epsilon"]
+        yield {
+            "part": "calibration",
+            "epsilon": epsilon,
+            "calibrated_to": route,
+            "noise_multiplier": noise,
+            "promised_tpr": promised,
+            "allowed_tpr": curve.tpr(GOAL_FPR),
+            "epsilon_spent": curve.epsilon(DELTA),
+            **estimates.mean("accuracy", accuracies[route]),
+            **(estimates.mean("gain", gain) if route == "risk" else {}),
+        }
+
+
+def _tuned_accuracy(trainer: SoftmaxDpsgd, records: Records, rng: np.random.Generator) -> float:
+    """Test accuracy at the learning rate that validates best, since less noise bears a higher."""
+    x, y = records
+    train, validate, test = np.split(rng.permutation(len(y)), [len(y) * 6 // 10, len(y) * 8 // 10])
+    trainer = replace(trainer, batch_size=SAMPLE_RATE * len(train))
+    models = [
+        replace(trainer, learning_rate=rate).train(x[train], y[train], rng)
+        for rate in LEARNING_RATES
+    ]
+    best = max(models, key=lambda model: model.accuracy(x[validate], y[validate]))
+    return best.accuracy(x[test], y[test])
