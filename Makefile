@@ -3,7 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint benchmarks
+EXPERIMENTS := audit-vs-theory library-comparison averaging reconstruction defences tail-groups \
+	synthetic
+
+.PHONY: demo test test-docs lint quick-experiments benchmarks
 
 demo: .venv/.core
 	$(BIN)/dpaudit demo
@@ -11,11 +14,17 @@ demo: .venv/.core
 test: .venv/.development
 	$(BIN)/pytest -n 2 --dist worksteal
 
+test-docs: .venv/.development
+	$(BIN)/pytest -n 2 --dist worksteal docs
+
 lint: .venv/.development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+quick-experiments: .venv/.core
+	printf '%s\n' $(EXPERIMENTS) | xargs -P 2 -I {} $(BIN)/python -m experiments {} --quick
 
 benchmarks: .venv/.development
 	$(BIN)/python -m experiments.benchmarks

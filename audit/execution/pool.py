@@ -1,12 +1,13 @@
 """Hands tasks to whoever can run them, and gives their results back in order."""
 
+import hashlib
+import io
 import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -17,6 +18,7 @@ from dpaudit.audit.execution.journal import current_journal
 from dpaudit.audit.execution.seeding import preserved_random_state
 from dpaudit.audit.execution.shipping import pack
 from dpaudit.audit.execution.worker import one_thread
+from dpaudit.audit.settings import checked_workers
 from dpaudit.audit.targets import failure
 
 Shared = TypeVar("Shared")
@@ -187,13 +189,6 @@ def open_pool(
         pool.close()
 
 
-def checked_workers(workers: int | None) -> int | None:
-    """The number of workers, if the user gave one."""
-    if workers is not None and (not isinstance(workers, Integral) or workers < 1):
-        raise InputError(f"workers must be a whole number of at least 1, but is {workers!r}.")
-    return workers
-
-
 def _cores() -> int:
     import joblib
 
@@ -201,10 +196,11 @@ def _cores() -> int:
 
 
 def _hash(*values: Any) -> str | None:
-    """A key that is the same in every process, or None for what cannot be pickled."""
-    import joblib
-
+    """A key for saved work, or None for what cannot be pickled. A miss costs only time."""
+    pickler = pickle.Pickler(stream := io.BytesIO())
+    pickler.fast = True  # Otherwise the bytes depend on which equal parts are one object.
     try:
-        return str(joblib.hash(values, hash_name="sha1"))
+        pickler.dump(values)
     except Exception:
         return None
+    return hashlib.sha256(stream.getbuffer()).hexdigest()

@@ -12,9 +12,9 @@ from dpaudit.audit.execution.journal import Journal
 from dpaudit.audit.jobs.fingerprint import fingerprint
 from dpaudit.audit.jobs.job import Job
 from dpaudit.audit.jobs.keys import command_line
-from dpaudit.audit.judge import checked_seed
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.report import FORMAT, Report
+from dpaudit.audit.settings import checked_seed
 from dpaudit.audit.storage import cache_folder
 
 _DAYS_KEPT = 30

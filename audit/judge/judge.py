@@ -1,9 +1,7 @@
 """Weighs evidence under one significance budget and writes the report."""
 
 import math
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from dpaudit.audit.judge.ruling import Premise, Ruling, Standard
 from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Basis, Cause, Finding, Measurement, Report, Verdict
 from dpaudit.audit.roc_plot import measured_roc, roc_plot
+from dpaudit.audit.settings import checked_confidence, checked_seed
 from dpaudit.audit.strict_json import to_plain
 from dpaudit.theory import Curve
 
@@ -204,25 +203,6 @@ class Judge:
 def look_share(look: int) -> float:
     """The part of a share for look 1, 2, 3… at growing counts. All of them sum to 1."""
     return 6 / (math.pi * look) ** 2
-
-
-def checked_confidence(confidence: Any) -> float:
-    """The confidence as a float, refused unless it lies in [0.5, 1)."""
-    if not isinstance(confidence, Real) or not 0.5 <= float(confidence) < 1:
-        raise InputError(
-            f"confidence must be at least 0.5 and below 1, but is {confidence!r}. "
-            "For 95%, give 0.95."
-        )
-    return float(confidence)
-
-
-def checked_seed(seed: Any) -> int:
-    """The user's seed, or a fresh one for the report to record."""
-    if seed is None:
-        return secrets.randbits(31)
-    if not isinstance(seed, Integral) or isinstance(seed, bool) or int(seed) < 0:
-        raise InputError(f"The seed must be a whole number of at least 0, but is {seed!r}.")
-    return int(seed)
 
 
 def _strength(ruling: Ruling) -> tuple[bool, float, float]:

@@ -10,11 +10,10 @@ from typing import Any
 
 from dpaudit.audit.errors import AuditError, InputError
 from dpaudit.audit.execution.crews import connect
-from dpaudit.audit.execution.pool import checked_workers
 from dpaudit.audit.jobs.resuming import SavedRun, saved_run
-from dpaudit.audit.judge import checked_confidence, checked_seed
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import data_hash, record
+from dpaudit.audit.settings import checked_confidence, checked_seed, checked_workers
 from dpaudit.audit.suite.plan import PlannedAudit, read_plan
 from dpaudit.audit.suite.report import SuiteEntry, SuiteReport
 from dpaudit.theory.errors import ParameterError

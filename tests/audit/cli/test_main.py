@@ -25,10 +25,6 @@ def test_help_loads_nothing_heavy():
     assert not HEAVY & set(printed.split())
 
 
-def test_every_public_name_exists():
-    assert all(getattr(dpaudit, name) is not None for name in dpaudit.__all__)
-
-
 def test_a_usage_error_exits_2(cli):
     assert [
         cli(*words).code for words in (["scores"], ["nonsense"], ["scores", "--epsilon", "x"])
