@@ -99,6 +99,10 @@ def assess_risk(
     """Every risk that a claim allows, with warnings.
 
     Args:
+        fpr: Also give the largest TPR at this FPR.
+        at_delta: Also give ε at this δ.
+        prior: Also give the least error, and the posterior, from this belief in membership.
+        baseline: Also give the success of reconstruction, from this chance without the release.
         records: The size of the data set, against which δ is checked.
         unit: What the guarantee protects: "record", or "person" with all their records.
         records_per_person: The most records that one person has.

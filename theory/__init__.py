@@ -10,6 +10,7 @@ from dpaudit.theory.lower_bound import dpsgd_epsilon_lower
 from dpaudit.theory.mechanisms import discrete_gaussian, randomized_response, subsample
 from dpaudit.theory.polygon import approximate_dp
 from dpaudit.theory.renyi import rdp, zcdp
+from dpaudit.theory.saving import epsilon_route
 from dpaudit.theory.sgd import dpsgd, dpsgd_schedule
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "dpsgd",
     "dpsgd_epsilon_lower",
     "dpsgd_schedule",
+    "epsilon_route",
     "from_event",
     "from_pld",
     "gdp",

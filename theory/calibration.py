@@ -35,6 +35,9 @@ class Calibration:
 class NoiseCalibration(Calibration):
     """A calibration of DP-SGD."""
 
+    sample_rate: float
+    steps: int
+
     @property
     def noise_multiplier(self) -> float:
         """The noise's standard deviation, in units of the clip norm."""
@@ -123,7 +126,7 @@ def calibrate_dpsgd(
         sigma *= 1 + _TOLERANCE / 4
         if not goal.met_by(full(sigma)):
             sigma = _least_noise(full, goal, sigma, _TOLERANCE)
-    return NoiseCalibration(sigma, goal.measure(full(sigma)), full(sigma), goal)
+    return NoiseCalibration(sigma, goal.measure(full(sigma)), full(sigma), goal, rate, steps)
 
 
 def _first_guess(goal: Goal, rate: float, steps: int) -> float:

@@ -5,10 +5,10 @@ trials of an attack that was fixed beforehand.
 """
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy import special
 
-Floats = NDArray[np.float64]
+from dpaudit.theory.checks import Floats
 
 _QUANTILE_TOLERANCE = 1e-6
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.theory.intervals import Floats
+from dpaudit.theory.checks import Floats
 from dpaudit.theory.thresholds import geometric_ranks
 
 # The recursion settles within a few √guesses steps. Stopping early only fails to reject.

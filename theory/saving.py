@@ -19,17 +19,16 @@ class EpsilonRoute:
     saving: float
 
 
-def epsilon_route(
-    direct: NoiseCalibration, sample_rate: float, steps: int, delta: float
-) -> EpsilonRoute | None:
+def epsilon_route(direct: NoiseCalibration, delta: float) -> EpsilonRoute | None:
     """Calibration by way of ε, or None where the goal is an ε or no ε at ``delta`` implies it."""
     epsilon = _implying_epsilon(direct.goal, checks.below_one("delta", delta))
     if epsilon is None:
         return None
     try:
-        noise = calibrate_dpsgd(sample_rate, steps, epsilon=epsilon, delta=delta).noise_multiplier
+        found = calibrate_dpsgd(direct.sample_rate, direct.steps, epsilon=epsilon, delta=delta)
     except ParameterError:
         return None
+    noise = found.noise_multiplier
     saving = max(1 - direct.noise_multiplier / noise, 0.0) if noise else 0.0
     return EpsilonRoute(epsilon, delta, noise, saving)
 

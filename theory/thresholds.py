@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.theory.intervals import Floats, rate_lower, rate_upper
+from dpaudit.theory.checks import Floats
+from dpaudit.theory.intervals import rate_lower, rate_upper
 
 # (ratio between ranks, share of the level). Tied scores need the fine ladder, since the step of
 # their ROC curve can lie anywhere between two coarse ranks.

@@ -45,8 +45,7 @@ def calibrate(
     """Find the least DP-SGD noise that meets a goal for risk."""
     from dpaudit.audit.render.terminal import labelled
     from dpaudit.audit.risk import certainty_warning
-    from dpaudit.theory import calibrate_dpsgd
-    from dpaudit.theory.saving import epsilon_route
+    from dpaudit.theory import calibrate_dpsgd, epsilon_route
 
     found = calibrate_dpsgd(
         sample_rate,
@@ -58,7 +57,7 @@ def calibrate(
         delta=None if epsilon is None else delta,
     )
     delta = _DELTA if delta is None else delta
-    route = epsilon_route(found, sample_rate, steps, delta)
+    route = epsilon_route(found, delta)
     claim = Claim(dpsgd=(found.noise_multiplier, sample_rate, steps))
     warnings = [warning] if (warning := certainty_warning(claim, found.curve)) else []
     if not as_json:

@@ -5,7 +5,8 @@ import numpy as np
 from dpaudit.audit.evidence import Counts, Scores
 from dpaudit.audit.judge.ruling import Ruling, Standard
 from dpaudit.audit.report import Basis, Measurement
-from dpaudit.theory.intervals import Floats, epsilon_from_rates, rate_lower, rate_upper
+from dpaudit.theory.checks import Floats
+from dpaudit.theory.intervals import epsilon_from_rates, rate_lower, rate_upper
 from dpaudit.theory.thresholds import RocBounds, roc_bounds
 
 # Rounding in the curve must not tip a tie against the target.

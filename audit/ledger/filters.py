@@ -73,7 +73,7 @@ def needs_add_remove(spend: Claim | Curve) -> bool:
             return any(needs_add_remove(member) for member, _ in spend.members)
         case DirectedCurve():
             # Only adding or removing a record makes the two orders of the neighbours differ.
-            return spend.part[0] is not spend.part[1]
+            return spend.part.remove is not spend.part.add
     return isinstance(spend, SgdCurve)
 
 

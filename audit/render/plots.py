@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from typing import Any, Literal
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -28,8 +28,8 @@ _STYLE: Any = {
 }
 
 
-def draw(plot: Plot, kind: Literal["svg", "png"] = "svg", *, titled: bool = False) -> bytes:
-    """The plot as an image file. The same plot gives the same bytes."""
+def draw(plot: Plot) -> bytes:
+    """The plot as an SVG file. The same plot gives the same bytes."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Of glyphs that the reader's browser will supply.
         figure = Figure(figsize=(5.0, 3.9), layout="constrained")
@@ -41,12 +41,8 @@ def draw(plot: Plot, kind: Literal["svg", "png"] = "svg", *, titled: bool = Fals
             labels = [_label(one.label) for one in series]
             columns = 2 if max(map(len, labels)) < 30 else 1
             figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
-        if titled:
-            axes.set_title(printable(plot.title), fontsize=11)
         image = io.BytesIO()
-        figure.savefig(
-            image, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else {}
-        )
+        figure.savefig(image, format="svg", metadata={"Date": None})
     return image.getvalue()
 
 

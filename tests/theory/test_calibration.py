@@ -74,7 +74,7 @@ def test_a_range_may_be_all_safe_or_all_too_risky():
 )
 def test_the_route_through_epsilon_promises_the_same_with_more_noise(goal):
     direct = theory.calibrate_dpsgd(0.05, 200, **goal)
-    route = epsilon_route(direct, 0.05, 200, 1e-5)
+    route = epsilon_route(direct, 1e-5)
     promised = direct.goal.measure(theory.approximate_dp(route.epsilon, 1e-5))
     assert promised == pytest.approx(direct.goal.limit)
     assert theory.dpsgd(route.noise_multiplier, 0.05, 200).epsilon(1e-5) <= route.epsilon
