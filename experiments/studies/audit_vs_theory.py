@@ -18,6 +18,7 @@ FPRS = np.array([0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0])
 GOAL_FPR = 0.01
 LEARNING_RATES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 _MOST_ROWS = 2000
+_FEWEST_FALSE_POSITIVES = 10
 # About the norm of a digit, and enough to reach the clip norm.
 _CANARY_PIXEL = 3.0
 Records = tuple[Floats, Labels]
@@ -64,7 +65,7 @@ def measure(run: Run) -> Iterator[Row]:
             for name, attack in attacks.items():
                 yield from _rows({"epsilon": epsilon, "bug": bug, "attack": name}, attack, claim)
         with run.timed(f"calibration at epsilon {epsilon:g}"):
-            yield from _calibration(trainer, records, epsilon, repeats, run.seed_for("splits"))
+            yield from calibration(trainer, records, epsilon, repeats, run.seed_for("splits"))
 
 
 def digits() -> Records:
@@ -102,6 +103,8 @@ def step_level(
     weights = np.zeros((records[0].shape[1], trainer.classes))
     report = audit_step(trainer.step, weights, records, claim, seed=int(rng.integers(2**31)))
     bounds = [probe["noise_multiplier_upper"] for probe in report.details["probes"]]
+    if not any(bounds):
+        return Attack(report, np.full(len(FPRS), np.nan), {})
     curve = theory.dpsgd(min(filter(None, bounds)), SAMPLE_RATE, STEPS)
     return Attack(report, curve.tpr(FPRS), {"epsilon_composed": curve.epsilon(DELTA)})
 
@@ -119,7 +122,8 @@ def one_run(
     spare = trainer.train(table, np.append(y, labels[member]), rng).weights[x.shape[1] :]
     scores = spare[np.arange(canaries), labels] - spare.mean(axis=1)
     fpr, tpr, _ = roc_curve(member, scores, drop_intermediate=False)
-    return Attack(audit_scores(scores, member, claim, design="one-run"), _at_fprs(fpr, tpr), {})
+    report = audit_scores(scores, member, claim, design="one-run")
+    return Attack(report, _at_fprs(fpr, tpr, report), {})
 
 
 def final_model(
@@ -136,13 +140,15 @@ def final_model(
         trainer.train, records, claim, runs=models, shadows=shadows, seed=seed, workers=1
     )
     roc = next(series for series in report.plots[0].series if series.label == "measured")
-    tprs = _at_fprs(np.array(roc.x), np.array(roc.y))
+    tprs = _at_fprs(np.array(roc.x), np.array(roc.y), report)
     return Attack(report, tprs, {"real_records_auc": report.auc})
 
 
-def _at_fprs(fpr: Floats, tpr: Floats) -> Floats:
-    """The best TPR of any threshold within each of `FPRS`."""
-    return np.array([tpr[fpr <= most].max(initial=0) for most in FPRS])
+def _at_fprs(fpr: Floats, tpr: Floats, report: Report) -> Floats:
+    """The best TPR within each of `FPRS`, or NaN where the non-members are too few to tell."""
+    best = [tpr[fpr <= most].max(initial=0) for most in FPRS]
+    enough = FPRS * report.measurements[0].non_members >= _FEWEST_FALSE_POSITIVES
+    return np.where(enough, best, np.nan)
 
 
 def _rows(case: Row, attack: Attack, claim: Claim) -> Iterator[Row]:
@@ -161,7 +167,7 @@ def _rows(case: Row, attack: Attack, claim: Claim) -> Iterator[Row]:
         yield {"part": "roc", **case, "fpr": fpr, "tpr": tpr, "allowed_tpr": claim.curve.tpr(fpr)}
 
 
-def _calibration(
+def calibration(
     trainer: SoftmaxDpsgd, records: Records, epsilon: float, repeats: int, seed: int
 ) -> Iterator[Row]:
     """Two ways to promise the TPR that (ε, δ) alone allows at `GOAL_FPR`, on the same splits."""

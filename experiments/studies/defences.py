@@ -8,9 +8,8 @@ import numpy as np
 from dpaudit import theory
 from dpaudit.attacks import averaging
 from dpaudit.attacks.averaging import Floats, Rows, Wording
-from dpaudit.attacks.reconstruction import accuracy
 from dpaudit.attacks.reconstruction.designs import Hadamard
-from dpaudit.reconstruction import Release, refine
+from dpaudit.reconstruction import Release, accuracy, refine
 from dpaudit.teaching import Consistency, Defences, Query, ReleaseService
 from experiments import estimates
 from experiments.run import Row, Run
@@ -113,7 +112,7 @@ def _reconstruction(opener: Opener, rng: np.random.Generator) -> float:
     else:
         deviation = np.sqrt(2) / QUERY_EPSILON
     release = Release.of_sums(design.members(), [0, 1], answers, deviation)
-    posterior = refine(release.select(~np.isnan(answers)), np.full((ROWS, 2), 0.5))
+    posterior = refine(release, np.full((ROWS, 2), 0.5))
     return float(accuracy(posterior, codes).mean())
 
 

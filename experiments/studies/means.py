@@ -109,10 +109,11 @@ def installed(run: Run) -> Iterator[Library]:
             run.skip(library.name, f"It cannot be imported ({error}). {remedy}")
         else:
             yield library
-    yield from _in_r(run)
+    yield from in_r(run)
 
 
-def _in_r(run: Run) -> Iterator[Library]:
+def in_r(run: Run) -> Iterator[Library]:
+    """R's diffpriv, or else its formula, or nothing. The process ends with the iteration."""
     if (rscript := shutil.which("Rscript")) is None:
         run.skip("R diffpriv", "Rscript is not on the PATH. Install R.")
         return

@@ -43,8 +43,8 @@ def measure(run: Run) -> Iterator[Row]:
         generator = generator.broken_twin() if broken else generator
         rng = run.rng(name, broken, epsilon)
         with run.timed(f"{'broken ' * broken}{name} at epsilon {epsilon:g}"):
-            alone = _tables_alone(generator, real, holdout, tables, rng)
-            targeted = _targeted(generator, real, fits, rng)
+            alone = tables_alone(generator, real, holdout, tables, rng)
+            targeted = targeted_attack(generator, real, fits, rng)
         yield {"generator": name, "broken": broken, "epsilon": epsilon, **alone, **targeted}
 
 
@@ -63,7 +63,7 @@ def _population(run: Run) -> pd.DataFrame:
     return pd.DataFrame({name: categories(rows[name], _MOST_CATEGORIES) for name in names})
 
 
-def _tables_alone(
+def tables_alone(
     generator: Generator,
     real: pd.DataFrame,
     holdout: pd.DataFrame,
@@ -91,7 +91,9 @@ def _tables_alone(
     }
 
 
-def _targeted(generator: Generator, real: pd.DataFrame, fits: int, rng: np.random.Generator) -> Row:
+def targeted_attack(
+    generator: Generator, real: pd.DataFrame, fits: int, rng: np.random.Generator
+) -> Row:
     """The audit of the generator itself, which chooses its own target."""
     report = audit_synthetic(
         generator,
