@@ -7,9 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit.attacks.events import Choice, Merit, Ruler, Tally, best_event, ruler_for
-from dpaudit.attacks.features import Feature, Floats, Kind, Sample, features_of, joined, resolution
+from dpaudit.attacks.features import (
+    Feature,
+    Floats,
+    Kind,
+    Sample,
+    Sides,
+    features_of,
+    joined,
+    resolution,
+)
 from dpaudit.attacks.increments import increment_views
-from dpaudit.attacks.views import Column, Sides, View, fit_views
+from dpaudit.attacks.view_fitting import fit_views
+from dpaudit.attacks.views import Single, View
 
 _MOST_COLUMNS = 8
 _KEPT_RULERS, _KEPT_RUNS = 4, 20_000
@@ -90,8 +100,8 @@ class Distinguisher:
     fixed, and it needs only their tallies.
     """
 
-    def __init__(self, shifts: dict[Feature, float] | None = None) -> None:
-        self.shifts = shifts or {}
+    def __init__(self) -> None:
+        self.shifts: dict[Feature, float] = {}
         self.sides: Sides = Sample(0, {}), Sample(0, {})
         self.frozen = False
         self.rulers: list[Ruler] = []
@@ -110,7 +120,7 @@ class Distinguisher:
         with np.errstate(all="ignore"):
             features = self._ranked()
             for feature in features[:_MOST_COLUMNS]:
-                self._add(Column(feature), self.sides)
+                self._add(Single(feature), self.sides)
             if min(side.runs for side in self.sides) >= _FEWEST_TO_FIT:
                 # A fitted view is measured on runs that it has not seen.
                 fitting, testing = (self._half(start) for start in (0, 1))
@@ -119,7 +129,7 @@ class Distinguisher:
                 for view in increment_views(fitting, features_of(fitting)):
                     self._add(view, testing)
         if not self.rulers:
-            self._add(Column(Feature((), Kind.NUMBER)), self.sides)
+            self._add(Single(Feature((), Kind.NUMBER)), self.sides)
 
     def freeze(self, merit: Merit) -> None:
         """Keep only the most promising rulers, and enough outputs for a diagnosis."""

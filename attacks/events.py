@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpaudit.attacks.features import Floats, Kind, Mask, Sample, Special, resolution, shown
-from dpaudit.attacks.views import Column, View
+from dpaudit.attacks.views import Single, View
 
 Tally = NDArray[np.int64]
 Merit = Callable[[Floats, Floats], Floats]
@@ -19,6 +19,7 @@ Merit = Callable[[Floats, Floats], Floats]
 _MOST_ATOMS = 40
 _MOST_ENDS = 24
 _ATOM_REPEATS = 3
+_SMALLEST = 1e-300
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Ruler:
     @property
     def kind(self) -> Kind | None:
         """That of the feature, where the view is a single one."""
-        return self.view.feature.kind if isinstance(self.view, Column) else None
+        return self.view.feature.kind if isinstance(self.view, Single) else None
 
     def tally(self, sample: Sample) -> Tally:
         """How many outputs fall in each bin."""
@@ -58,14 +59,16 @@ def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Speci
     """Cuts that are fine in the tails of each side's sorted values, and around exact values."""
     sides = [values[: np.searchsorted(values, np.inf)] for values in ordered]
     sides = [values for values in sides if len(values)]
-    is_label = isinstance(view, Column) and view.feature.kind is Kind.LABEL
+    is_label = isinstance(view, Single) and view.feature.kind is Kind.LABEL
     step = 0.25 if is_label else resolution(*sides)
     atoms = np.unique(np.concatenate([[], *(_atoms(values, step) for values in sides)]))
     atoms = atoms[np.diff(atoms, prepend=-np.inf) > 2 * step]
     cuts = [atoms - step, atoms + step]
     if not is_label:
         plain = np.concatenate([_between(atoms), *_apart(sides), *map(_round_quantiles, sides)])
-        plain += step
+        plain = (
+            plain[np.isfinite(plain)] + step
+        )  # Rounding may overflow at either end of the doubles.
         cuts.append(plain[np.abs(plain[:, None] - atoms).min(axis=1, initial=np.inf) > 2 * step])
     known = {code: labels[code] for code in atoms.tolist() if is_label and code in labels}
     return Ruler(view, np.unique(np.concatenate(cuts)), atoms, step, known)
@@ -99,7 +102,7 @@ def _round_quantiles(ordered: Floats) -> Floats:
     tail = (1.5 ** np.arange(math.log(max(count / 16, 1), 1.5) + 1)).astype(np.intp) - 1
     ranks = np.concatenate([tail, np.arange(1, 20) * count // 20, count - 1 - tail])
     spread = ordered[-1 - count // 4] - ordered[count // 4] or ordered[-1] - ordered[0]
-    if not 0 < spread < np.inf:
+    if not _SMALLEST < spread < np.inf:
         return ordered[:0]
     unit = 10.0 ** math.floor(math.log10(spread / 50))
     return np.asarray(np.round(ordered[ranks] / unit) * unit)

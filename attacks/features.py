@@ -1,9 +1,9 @@
 """Outputs of any shape, as named columns of numbers."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from enum import Enum
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,24 +14,40 @@ Mask = Callable[[Any], str | None]
 """Gives words to show in place of a value that must stay out of a report, or else None."""
 
 MOST_FEATURES = 2048
+_LARGEST_SINGLE = float(np.finfo(np.float32).max)
+KEY_ORDER = ".keys()"
+"""The last step of the place whose label says in what order a mapping has its keys."""
 
 
-class Kind(Enum):
-    """What a column says about one place in the output. Each value words it."""
+class Kind(StrEnum):
+    """What a column says about one place in the output."""
 
-    NUMBER = "{}"
-    FLAG = "{} "
-    LABEL = "{}  "
+    NUMBER = auto()
+    FLAG = auto()
+    LABEL = auto()
     """Text, None, NaN, infinity or an exception, as a code that has no order."""
-    LENGTH = "the length of {}"
-    TALLY = "the count of {}"
-    TOTAL = "the sum of {}"
-    LEAST = "the least of {}"
-    GREATEST = "the greatest of {}"
-    LOWEST_BIT = "the exponent of the lowest set bit of {}"
-    TRAILING_ZEROS = "the number of trailing zero bits of {}"
-    EXPONENT = "the binary exponent of {}"
-    MICROSECONDS = "the running time in µs"
+    LENGTH = auto()
+    TALLY = auto()
+    TOTAL = auto()
+    LEAST = auto()
+    GREATEST = auto()
+    LOWEST_BIT = auto()
+    TRAILING_ZEROS = auto()
+    EXPONENT = auto()
+    MICROSECONDS = auto()
+
+
+_WORDS = {
+    Kind.LENGTH: "the length of {}",
+    Kind.TALLY: "the count of {}",
+    Kind.TOTAL: "the sum of {}",
+    Kind.LEAST: "the least of {}",
+    Kind.GREATEST: "the greatest of {}",
+    Kind.LOWEST_BIT: "the exponent of the lowest set bit of {}",
+    Kind.TRAILING_ZEROS: "the number of trailing zero bits of {}",
+    Kind.EXPONENT: "the binary exponent of {}",
+    Kind.MICROSECONDS: "the running time in µs",
+}
 
 
 class Unread(Enum):
@@ -62,7 +78,11 @@ class Feature(NamedTuple):
         return "output" + "".join(_step(step, mask) for step in self.path)
 
     def describe(self, mask: Mask) -> str:
-        return self.kind.value.format(self.place(mask)).strip()
+        return _WORDS.get(self.kind, "{}").format(self.place(mask))
+
+    @property
+    def is_key_order(self) -> bool:
+        return self.path[-1:] == (KEY_ORDER,)
 
 
 def _step(step: Key | int | str, mask: Mask) -> str:
@@ -78,6 +98,19 @@ def shown(value: Any, mask: Mask) -> str:
         return f"<{hidden}>"
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def listing(names: Iterable[str], most: int) -> str:
+    """At most this many names, as in "a, b and 7 more"."""
+    few = list(names)
+    if len(few) > most:
+        few[most - 1 :] = [f"{len(few) - most + 1:,} more"]
+    return " and ".join(filter(None, (", ".join(few[:-1]), few[-1])))
+
+
+def listed(features: Sequence[Feature], mask: Mask) -> str:
+    """A few features by name, and how many more there are."""
+    return listing(dict.fromkeys(feature.describe(mask) for feature in features), 3)
 
 
 class Special(NamedTuple):
@@ -125,6 +158,21 @@ class Sample:
             for feature, column in self.columns.items()
         )
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether every run gave the same output."""
+        return self.take(slice(1, None)).same_as(self.take(slice(-1)))
+
+    def without(self, features: Collection[Feature]) -> "Sample":
+        kept = {
+            feature: column for feature, column in self.columns.items() if feature not in features
+        }
+        return replace(self, columns=kept)
+
+
+Sides = tuple[Sample, Sample]
+"""The outputs on each table of a pair."""
+
 
 def features_of(samples: Iterable[Sample]) -> list[Feature]:
     """Every feature that any of the samples has, in a fixed order."""
@@ -160,7 +208,8 @@ def resolution(*columns: Floats) -> float:
         if not len(values):
             continue
         low, high = values[len(values) // 10], values[-1 - len(values) // 10]
-        single = (values.astype(np.float32) == values).all() and (values * 64 % 1).any()
+        fits = max(-values[0], values[-1]) <= _LARGEST_SINGLE
+        single = fits and (values.astype(np.float32) == values).all() and (values * 64 % 1).any()
         step = max(step, (1e-5 if single else 1e-12) * max(abs(low), abs(high)))
         spreads.append(high - low)
     # The odd factor keeps a cut that is moved by one step off every round number.

@@ -8,7 +8,6 @@ import datetime
 import decimal
 import enum
 import numbers
-import re
 import types
 import zlib
 from collections import defaultdict
@@ -19,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpaudit.attacks.features import (
+    KEY_ORDER,
     MOST_FEATURES,
     Feature,
     Key,
@@ -28,24 +28,33 @@ from dpaudit.attacks.features import (
     Special,
     Unread,
 )
-from dpaudit.attacks.objects import CONVERSIONS, MACHINERY, attributes, has_private, seconds
+from dpaudit.attacks.objects import (
+    CONVERSIONS,
+    MACHINERY,
+    attributes,
+    has_private,
+    key_order,
+    plain_key,
+    seconds,
+    wording_and_numbers,
+)
 
 Rows = NDArray[np.intp]
+Group = tuple[Any, Sequence[Any], Rows]
+"""What some values have in common, those values, and the runs that gave them."""
 
 _DEEPEST = 12
 _MOST_ITEMS = 1024
 _MOST_LABELS = 512
-# Commas group thousands unless the number stands in a list. A short unit may follow, as in 41k.
-_GROUPED = r"(?<![,\[-])-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?![\d\]]|[,.]\d)"
-_PLAIN = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
-_NUMBER = re.compile(rf"(?<![\w.])(?:{_GROUPED}|{_PLAIN})(?=[^\W\d_]{{0,3}}(?!\w))")
 
 
-def flatten(outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
+def flatten(
+    outputs: Any, wanted: Collection[Feature] | None = None, *, reads_key_order: bool = True
+) -> Sample:
     """The features of a sequence of outputs: those `wanted`, or else the most common ones."""
-    reader = _Reader()
+    reader = _Reader(reads_key_order)
     rows = np.arange(len(outputs))
-    if isinstance(outputs, np.ndarray) and type(outputs) is np.ndarray and _is_numeric(outputs):
+    if type(outputs) is np.ndarray and _is_numeric(outputs):
         reader.block((), outputs, rows)
     else:
         reader.read((), list(outputs), rows)
@@ -53,7 +62,8 @@ def flatten(outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, reads_key_order: bool) -> None:
+        self.reads_key_order = reads_key_order
         self.parts: dict[Feature, list[tuple[Rows, Any]]] = defaultdict(list)
         self.labels: dict[float, str | Special] = {}
         self.values = 0
@@ -148,16 +158,8 @@ class _Reader:
 
     def texts(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         """The wording is a label, and each number in it is a number."""
-        found: list[list[float]] = []
-        wordings: list[str] = []
-        parsed: dict[Any, tuple[str, list[float]]] = {}
-        for value in values:
-            if value not in parsed:
-                text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
-                figures = [float(one.replace(",", "")) for one in _NUMBER.findall(text)]
-                parsed[value] = _NUMBER.sub("#", text), figures
-            wordings.append(parsed[value][0])
-            found.append(parsed[value][1])
+        parsed = {value: wording_and_numbers(value) for value in set(values)}
+        wordings, found = zip(*(parsed[value] for value in values), strict=True)
         whole = next((i for i in reversed(range(len(path))) if isinstance(path[i], int)), None)
         for wording, group, where in _grouped(str, wordings, rows):
             self.label(path, group[0], where)
@@ -227,14 +229,15 @@ class _Reader:
         return others
 
     def mappings(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
-        """The order of keys is not read: it often follows the rows, whose order is arbitrary."""
-        if any(len(value) > 1 for value in values):
-            self.unread.add(Unread.ORDER)
-        self._keyed(path, values, rows)
+        for keys, _, where in self._keyed(path, values, rows):
+            if self.reads_key_order:
+                self.label((*path, KEY_ORDER), Special(key_order(keys), failed=False), where)
+            elif len(keys) > 1:
+                self.unread.add(Unread.ORDER)
 
-    def _keyed(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
+    def _keyed(self, path: Path, values: Sequence[Any], rows: Rows) -> list[Group]:
         self.put(path, Kind.LENGTH, rows, list(map(len, values)))
-        self._entries(path, values, rows, _key)
+        return self._entries(path, values, rows, _key)
 
     def sets(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         # A set of strings has another order in each process.
@@ -245,13 +248,14 @@ class _Reader:
 
     def _entries(
         self, path: Path, values: Sequence[Any], rows: Rows, step: Callable[[Any], Key | str]
-    ) -> None:
+    ) -> list[Group]:
+        """Read each entry, and return the mappings grouped by their keys."""
         layouts = _grouped(tuple, values, rows)
         if len(layouts) == 1:
             columns = zip(*[value.values() for value in values], strict=True)
             for key, items in zip(values[0], columns, strict=True):
                 self.read((*path, step(key)), items, rows)
-            return
+            return layouts
         entries: dict[Any, tuple[list[Any], list[int]]] = defaultdict(lambda: ([], []))
         for row, value in zip(rows.tolist(), values, strict=True):
             for key, item in value.items():
@@ -260,6 +264,7 @@ class _Reader:
                 where.append(row)
         for key, (found, where) in entries.items():
             self.read((*path, step(key)), found, np.array(where))
+        return layouts
 
     def objects(self, path: Path, values: Sequence[Any], rows: Rows) -> None:
         first = values[0]
@@ -279,9 +284,7 @@ class _Reader:
                 self.within -= entered
 
 
-def _grouped(
-    key: Callable[[Any], Hashable], values: Sequence[Any], rows: Rows
-) -> list[tuple[Any, Sequence[Any], Rows]]:
+def _grouped(key: Callable[[Any], Hashable], values: Sequence[Any], rows: Rows) -> list[Group]:
     keys = list(map(key, values))
     if keys and keys.count(keys[0]) == len(keys):
         return [(keys[0], values, rows)]
@@ -304,15 +307,4 @@ def _is_numeric(array: NDArray[Any]) -> bool:
 
 
 def _key(key: Any) -> Key:
-    return Key(_plain_key(key))
-
-
-def _plain_key(key: Any) -> Any:
-    if isinstance(key, np.generic):
-        key = key.item()
-    if isinstance(key, tuple):
-        return tuple(map(_plain_key, key))
-    if isinstance(key, float):
-        # Keys that differ by rounding alone are one key.
-        return float(f"{key:.11g}") if key == key else "NaN"
-    return key if isinstance(key, int) else str(key)
+    return Key(plain_key(key))

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from dpaudit.attacks.features import Feature, Floats, Kind, Mask, Sample
-from dpaudit.attacks.views import Likelihood, Sides, View, fit_views, listed
+from dpaudit.attacks.features import Feature, Floats, Kind, Mask, Sample, Sides, listed
+from dpaudit.attacks.view_fitting import fit_views
+from dpaudit.attacks.views import Likelihood, View
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""What to read from library objects, dataclasses and fitted models, as plain Python values."""
+"""What to read from one text, date, key, library object or fitted model, as plain values."""
 
 import dataclasses
 import datetime
@@ -8,7 +8,8 @@ import random
 import re
 import types
 import uuid
-from collections.abc import Callable, Collection, Iterable
+import zlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,42 @@ MACHINERY = (
 )
 # A model's running time and its count of iterations belong to the timing attack.
 _BOOKKEEPING = re.compile(r"accountant|random_state|(fit|score)_times?_?$|^n_iter_$")
+_RANKS_SHOWN = 6
+# Commas group thousands unless the number stands in a list. A short unit may follow, as in 41k.
+_GROUPED = r"(?<![,\[-])-?[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?![\d\]]|[,.]\d)"
+_PLAIN = r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d+)?"
+_NUMBER = re.compile(rf"(?<![\w.])(?:{_GROUPED}|{_PLAIN})(?=[^\W\d_]{{0,3}}(?!\w))")
+
+
+def wording_and_numbers(value: str | bytes) -> tuple[str, list[float]]:
+    """A text with # in place of each number, and those numbers."""
+    text = value.decode("latin-1") if isinstance(value, bytes) else str(value)
+    return _NUMBER.sub("#", text), [float(one.replace(",", "")) for one in _NUMBER.findall(text)]
+
+
+def plain_key(key: Any) -> Any:
+    """A mapping's key as a number, a text or a tuple of them."""
+    if isinstance(key, np.generic):
+        key = key.item()
+    if isinstance(key, tuple):
+        return tuple(map(plain_key, key))
+    if isinstance(key, float):
+        # Keys that differ by rounding alone are one key.
+        return float(f"{key:.11g}") if key == key else "NaN"
+    return key if isinstance(key, int) else str(key)
+
+
+def key_order(keys: Sequence[Any]) -> str:
+    """How the keys are shuffled, in words that name none of them."""
+    try:
+        places = sorted(range(len(keys)), key=keys.__getitem__)
+    except (TypeError, ValueError, ArithmeticError):
+        places = sorted(range(len(keys)), key=lambda place: repr(keys[place]))
+    if places == list(range(len(keys))):
+        return "sorted"
+    if len(keys) <= _RANKS_SHOWN:
+        return f"ordered so that sorting would take places {places}"
+    return f"in one unsorted order (checksum {zlib.crc32(repr(places).encode()):08x})"
 
 
 def seconds(value: Any) -> float:

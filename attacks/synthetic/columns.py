@@ -1,5 +1,6 @@
 """Reads a column of any type as numbers, however a generator chose to write it."""
 
+import unicodedata
 import warnings
 from collections.abc import Hashable
 from contextlib import suppress
@@ -68,7 +69,8 @@ def describe(name: Hashable, series: pd.Series) -> Column:
         return Column(name, Kind.DATE, date_format=date_format)
     counts = np.bincount(places[places >= 0], minlength=len(values))
     codes = {values[at]: code for code, at in enumerate(np.argsort(-counts, kind="stable"))}
-    return Column(name, Kind.CATEGORY, {plain(v): code for v, code in codes.items()} | codes)
+    spelt = {plain(value): code for value, code in reversed(codes.items())}
+    return Column(name, Kind.CATEGORY, spelt | codes)
 
 
 def factorized(series: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:
@@ -81,19 +83,29 @@ def factorized(series: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:
 
 
 def plain(value: Hashable) -> Hashable:
-    """One spelling for True, 1, 1.0, "1" and "yes", which generators turn into one another."""
+    """One spelling for True, 1, 1.0, "1" and "yes", or for "Male" and "MALE ".
+
+    Generators turn these into one another, and a copy must not hide behind that.
+    """
     if not isinstance(value, str):
         return value
-    text = value.strip()
+    text = folded(value)
     with suppress(ValueError):
         return float(text)
-    return _TRUTH.get(text.lower(), text)
+    return _TRUTH.get(text, text)
+
+
+def folded(text: str) -> str:
+    """Text without regard to case, width, the encoding of accents, spacing or a final stop."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def _numbers(series: pd.Series) -> Floats:
     if series.dtype.kind == "m":
         series = series.dt.total_seconds()
     if series.dtype.kind in "biuf":
+        if isinstance(series.dtype, np.dtype):  # `na_value` costs more than all the rest.
+            return np.asarray(series.to_numpy(), dtype=np.float64)
         return np.asarray(series.to_numpy(dtype=np.float64, na_value=np.nan))
     places, values = factorized(series)
     return np.array([*map(_number, values), np.nan])[places]

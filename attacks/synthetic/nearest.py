@@ -43,7 +43,8 @@ def nearest(
         closer = found < distances
         if skip_own:
             closer &= candidates != np.arange(count)
-        rows[closer], distances[closer] = candidates[closer], found[closer]
+        np.copyto(rows, candidates, where=closer)
+        np.copyto(distances, found, where=closer)
     return rows, distances
 
 
@@ -64,33 +65,39 @@ def _in_full(queries: Positions, table: Positions, skip_own: bool) -> tuple[Rows
 
 def _candidates(queries: Positions, table: Positions, rng: np.random.Generator) -> Iterator[Rows]:
     both = np.hstack([queries, table])
-    categorical = both.max(axis=1) > 1
+    codes = {
+        int(at): (both[at] / 2 + 2).astype(np.int64) & (2**_CATEGORY_BITS - 1)
+        for at in np.flatnonzero(both.max(axis=1) > 1)
+    }
+    places = np.empty(queries.shape[1], np.intp)
     for _ in range(_ORDERS):
-        asked, known = np.split(_sort_keys(both, categorical, rng), [queries.shape[1]])
-        order = np.argsort(known)
-        places = np.searchsorted(known[order], asked)
+        asked, known = np.split(_sort_keys(both, codes, rng), [queries.shape[1]])
+        order, ascending = np.argsort(known), np.argsort(asked)
+        # Keys that come in order are found several times faster.
+        places[ascending] = np.searchsorted(known[order], asked[ascending])
         for offset in range(-_WINDOW, _WINDOW):
             yield order.take(places + offset, mode="clip")
 
 
 def _sort_keys(
-    positions: Positions, categorical: NDArray[np.bool_], rng: np.random.Generator
+    positions: Positions, codes: dict[int, NDArray[np.int64]], rng: np.random.Generator
 ) -> NDArray[np.int64]:
-    """Categories and coarse bins of the columns in a random order, then one number finely."""
+    """Categories and coarse bins of the columns in a random order, then one number finely.
+
+    `codes` has the digits of each column of categories.
+    """
     keys, room = np.zeros(positions.shape[1], np.int64), _KEY_BITS - _FINE_BITS
-    order = rng.permutation(len(positions))
+    order = rng.permutation(len(positions)).tolist()
     for at in order:
-        if categorical[at]:
-            digits = (positions[at] / 2 + 2).astype(np.int64) & (2**_CATEGORY_BITS - 1)
-        else:
-            digits = (np.maximum(positions[at] * rng.uniform(2, 6), -1) + 1 + rng.random()).astype(
-                np.int64
-            )
+        if (digits := codes.get(at)) is None:
+            stretched = np.maximum(positions[at] * rng.uniform(2, 6), -1)
+            digits = (stretched + 1 + rng.random()).astype(np.int64)
         bits = int(digits.max()).bit_length()
         if (room := room - bits) < 0:
             break
-        keys = keys << bits | digits
-    for at in order[~categorical[order]][:1]:
+        keys <<= bits
+        keys |= digits
+    for at in [at for at in order if at not in codes][:1]:
         fine = np.maximum(positions[at], 0) * (2**_FINE_BITS - 1)
         keys = keys << _FINE_BITS | fine.astype(np.int64)
     return keys

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from dpaudit.attacks.synthetic.columns import Column, Floats, describe
 
 Flags = NDArray[np.bool_]
+Table = dict[Hashable, pd.Series]
 
 # Windows around a number, since the generator's bins are unknown.
 _NARROW, _WIDE = 0.025, 0.1
@@ -85,14 +86,18 @@ class Summary:
     """Whether to measure pairs of columns too."""
 
     def __call__(self, table: pd.DataFrame) -> dict[Statistic, float]:
-        names = {column.name for column in self.columns}
-        header = zlib.crc32(ascii(sorted(map(str, table.columns))).encode())
+        given = dict(table.items())  # Looking each name up would first build pandas' index of them.
+        header = zlib.crc32(ascii(sorted(map(str, given))).encode())
         found = {Statistic(Of.ROWS): float(len(table)), Statistic(Of.HEADER): float(header)}
         if len(table):
             with np.errstate(all="ignore"):
-                found.update(self._statistics(table))
-                found.update(_foreign(table, [name for name in table.columns if name not in names]))
+                found.update(self._statistics(given, len(table)))
+                found.update(_foreign({n: one for n, one in given.items() if n not in self.names}))
         return found
+
+    @cached_property
+    def names(self) -> tuple[Hashable, ...]:
+        return tuple(column.name for column in self.columns)
 
     @cached_property
     def true_shares(self) -> Floats:
@@ -144,37 +149,45 @@ class Summary:
     def _known_counts(self) -> Floats:
         return _counts(self._all_gaps(self._known))
 
+    @cached_property
+    def _landmarks(self) -> Floats:
+        """The usual record, the target, and its rival if it has one."""
+        return np.array([self._usual, self.target, self.others[:, -1]])[
+            : 2 + self.replaces, :, None
+        ]
+
+    @cached_property
+    def _missing_landmarks(self) -> list[list[int]]:
+        return list(np.argwhere(np.isnan(self._landmarks[:, :, 0])).tolist())
+
     def _all_gaps(self, values: Floats) -> Floats:
-        """From the usual record, from the target, and from its rival if it has one."""
-        records = [self._usual, self.target, self.others[:, -1]][: 2 + self.replaces]
-        return np.array([self._gaps(values, record) for record in records])
+        """From each landmark, between 0 and 1. A missing value equals only a missing one."""
+        gaps = np.abs(values - self._landmarks)
+        gaps /= self._span
+        np.fmin(gaps, 1.0, out=gaps)
+        for record, at in self._missing_landmarks:
+            gaps[record, at] = ~np.isnan(values[at])
+        return np.asarray(gaps)
 
     def _like(self, values: Floats) -> Flags:
         low, high = self._territory
         both_missing = np.isnan(values) & np.isnan(self.target)[:, None]
         return np.asarray((values > low) & (values < high) | both_missing)
 
-    def _gaps(self, values: Floats, record: Floats) -> Floats:
-        """From 0 to 1. A missing value equals only a missing one."""
-        gaps = np.fmin(np.abs(values - record[:, None]) / self._span, 1.0)
-        missing = np.isnan(record)
-        gaps[missing] = ~np.isnan(values[missing])
-        return gaps
-
-    def _statistics(self, table: pd.DataFrame) -> Iterator[tuple[Statistic, float]]:
-        present = np.array([column.name in table.columns for column in self.columns])
+    def _statistics(self, table: Table, rows: int) -> Iterator[tuple[Statistic, float]]:
+        present = np.array([name in table for name in self.names])
         if not present.any():
             return
-        values = np.full((len(self.columns), len(table)), np.nan)
+        values = np.full((len(self.columns), rows), np.nan)
         for at in np.flatnonzero(present):
             values[at] = self.columns[at].read(table[self.columns[at].name])
         all_gaps, like = self._all_gaps(values), self._like(values)
         gaps, counts = all_gaps[1], _counts(all_gaps)
         ascending = np.sort(values, axis=1)
         for_all = {
-            Of.LIKE: like.mean(axis=1),
-            Of.USUAL: counts[1, 0] / len(table),
-            Of.MISSING: np.isnan(values).mean(axis=1),
+            Of.LIKE: _share(like),
+            Of.USUAL: counts[1, 0] / rows,
+            Of.MISSING: _share(np.isnan(values)),
             Of.DISTINCT: 1.0 + (np.diff(ascending) > _ROUNDING * self._span).sum(axis=1),
         }
         yield from _by_column(for_all, present)
@@ -194,11 +207,11 @@ class Summary:
         count = (~np.isnan(scaled)).sum(axis=1)
         mean, rows = np.nansum(scaled, axis=1) / count, np.arange(len(scaled))
         return {
-            Of.NEAR: (gaps <= _WIDE).mean(axis=1),
-            Of.EQUAL: (gaps <= _ROUNDING).mean(axis=1),
-            Of.PILED: (usual <= _ROUNDING).mean(axis=1),
+            Of.NEAR: _share(gaps <= _WIDE),
+            Of.EQUAL: _share(gaps <= _ROUNDING),
+            Of.PILED: _share(usual <= _ROUNDING),
             Of.CLOSEST: gaps.min(axis=1),
-            Of.OUTSIDE: ((ascending < low - margin) | (ascending > high + margin)).mean(axis=1),
+            Of.OUTSIDE: _share((ascending < low - margin) | (ascending > high + margin)),
             Of.MEAN: mean,
             Of.SPREAD: np.sqrt(np.nansum((scaled - mean[:, None]) ** 2, axis=1) / count),
             Of.LEAST: scaled[:, 0],
@@ -209,8 +222,8 @@ class Summary:
     def _of_rows(self, gaps: Floats) -> Iterator[tuple[Statistic, float]]:
         matches = (gaps <= _WIDE).sum(axis=0)
         copies = matches >= math.ceil(_MOST_OF_A_ROW * len(gaps))
-        yield Statistic(Of.COPIES), float(copies.mean())
-        yield Statistic(Of.NEAREST), float(gaps.mean(axis=0).min())
+        yield Statistic(Of.COPIES), np.count_nonzero(copies) / len(copies)
+        yield Statistic(Of.NEAREST), float(gaps.sum(axis=0).min()) / len(gaps)
 
     def _counted(self, seen: Floats, present: Flags) -> Iterator[tuple[Statistic, float]]:
         """Under Laplace noise, the log likelihood ratio follows the count clipped to [0, 1]."""
@@ -239,6 +252,10 @@ class Summary:
             yield Statistic(Of.CORRELATION, pair), float(correlations[first, second])
 
 
+def _share(rows: Flags) -> Floats:
+    return np.asarray(rows.sum(axis=1) / rows.shape[1])
+
+
 def _counts(gaps: Floats) -> Floats:
     """The rows in the narrow window and in the wide one, by record and column."""
     return np.array([(gaps <= width).sum(axis=2) for width in (_NARROW, _WIDE)], dtype=np.float64)
@@ -252,9 +269,9 @@ def _by_column(found: dict[Of, Floats], kept: Flags) -> Iterator[tuple[Statistic
                 yield Statistic(of, (at,)), value
 
 
-def _foreign(table: pd.DataFrame, names: list[Hashable]) -> Iterator[tuple[Statistic, float]]:
+def _foreign(table: Table) -> Iterator[tuple[Statistic, float]]:
     """Columns that the real table lacks. They go by number, since a name may be a real value."""
-    for place, name in enumerate(sorted(names, key=str)[:_MOST_FOREIGN]):
+    for place, name in enumerate(sorted(table, key=str)[:_MOST_FOREIGN]):
         series = table[name]
         if (column := describe(name, series)).ordered:
             values = np.arcsinh(column.read(series))

@@ -7,7 +7,7 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import Bounds
-from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens
+from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens, Subject
 from dpaudit.audit.mechanism.findings import Narrator
 from dpaudit.audit.mechanism.plan import VALUES, Setting, Track
 from dpaudit.audit.mechanism.search import Trial, search
@@ -93,8 +93,7 @@ def run_tracks(
 ) -> Report:
     """Give each track an equal part of the runs and of the significance budget."""
     with open_session(
-        target,
-        setting.domain,
+        Subject.of(target, setting.domain),
         judge,
         own_data=setting.data,
         typical=setting.short_table,

@@ -8,8 +8,7 @@ import numpy as np
 
 from dpaudit.attacks.distinguisher import Distinguisher, contrast, exact_shifts
 from dpaudit.attacks.events import Choice
-from dpaudit.attacks.features import Kind, Sample, Special
-from dpaudit.attacks.views import Sides
+from dpaudit.attacks.features import Kind, Sample, Sides, Special
 from dpaudit.audit.mechanism.drawing import Drawn, Lens, Pair, Task
 from dpaudit.audit.mechanism.goal import Goal
 from dpaudit.audit.mechanism.session import Session
@@ -67,7 +66,7 @@ class Contender:
         return min(runs, max(16, int(_MOST_VALUES / self.size)))
 
     def task(self, runs: int) -> Task:
-        return Task(self.pair, runs, (), self.lens, singly=self.singly)
+        return Task(self.pair, runs, self.lens, singly=self.singly)
 
     def best(self, goal: Goal, caution: float) -> Choice:
         if caution not in self._choices:

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtri
 
-from dpaudit.attacks.features import Feature, Floats, Key, Kind, Mask
-from dpaudit.attacks.views import Remainder, listed
+from dpaudit.attacks.features import Feature, Floats, Key, Kind, Mask, listed
+from dpaudit.attacks.views import Remainder
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.contender import failure
@@ -19,6 +19,10 @@ from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.symptoms import Noise
 from dpaudit.audit.report import Cause
 
+SIZE_HINT = (
+    "This witness rests on the size of the table alone. If that is public, --neighbours replace "
+    "may be what you mean."
+)
 _TOLERANCE = 1.04
 _FEWEST_STEPS = 5
 
@@ -80,6 +84,7 @@ class Case:
             self._cancels,
             self._scale_from_data,
             self._exact_at_times,
+            self._order_from_data,
             self._adds_up,
             self._too_little_noise,
             self._too_faithful,
@@ -265,14 +270,31 @@ class Case:
             return abs(shift) / noise.scale / max(self.claim.epsilon, 1e-12)
         return abs(shift) / noise.deviation / max(_gaussian_separation(self.claim), 1e-12)
 
+    @cached_property
+    def _tolerated(self) -> float:
+        """The most strain that chance may give to noise which is just enough."""
+        return _TOLERANCE * (1 + 4 / math.sqrt(self.trial.sides[0].runs))
+
+    def _order_from_data(self) -> Diagnosis | None:
+        feature = self.trial.event.ruler.view.features[0]
+        strains = [self._strain(n.shift, n) for n in self.noises if n.moved and not n.is_exact]
+        # Keys that are sorted by values with too little noise show that fault, and not this one.
+        if not feature.is_key_order or max(strains, default=0.0) > self._tolerated:
+            return None
+        return Diagnosis(
+            Cause.DOMAIN,
+            f"The order of {self._name(feature)} is read from the data, as when keys come in order "
+            "of their true counts or of their first rows.",
+            "List the keys in a public order, or sort them by name or by their noisy values.",
+        )
+
     def _adds_up(self) -> Diagnosis | None:
         moved = [noise for noise in self.noises if noise.moved and not noise.is_exact]
         if len(moved) < 2 or self.trial.event.ruler.kind is Kind.NUMBER:
             return None
-        chance = 1 + 4 / math.sqrt(self.trial.sides[0].runs)
         strains = [self._strain(noise.shift, noise) for noise in moved]
         power = 2 if moved[0].shape == "Gaussian" else 1
-        if max(strains) > _TOLERANCE * chance or sum(s**power for s in strains) < _TOLERANCE:
+        if max(strains) > self._tolerated or sum(s**power for s in strains) < _TOLERANCE:
             return None
         names = listed([noise.feature for noise in moved], self.mask)
         if self.claim.neighbours == "replace" and _is_transfer(moved):

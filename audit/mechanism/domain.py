@@ -169,7 +169,7 @@ def starting_table(domain: Domain) -> Domain:
 
 def _with_room_for_people(values: Any) -> Any:
     if isinstance(values, pd.Categorical):
-        values = _plain(pd.Series(np.asarray(values)))
+        values = values_of(pd.Series(np.asarray(values)))
     narrow = isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.itemsize < 4
     return values.astype(np.int64) if narrow else values
 
@@ -186,9 +186,9 @@ def _floats(values: Any) -> Any:
 
 def _arrays(data: Any) -> tuple[str, list[tuple[Any, Any]]]:
     if isinstance(data, pd.DataFrame):
-        return "frame", [(label, _plain(column)) for label, column in data.items()]
+        return "frame", [(label, values_of(column)) for label, column in data.items()]
     if isinstance(data, pd.Series):
-        return "series", [("value" if data.name is None else data.name, _plain(data))]
+        return "series", [("value" if data.name is None else data.name, values_of(data))]
     try:
         array = np.asarray(data)
     except ValueError:
@@ -207,7 +207,8 @@ def _arrays(data: Any) -> tuple[str, list[tuple[Any, Any]]]:
     return "matrix", [(f"column {number}", column) for number, column in enumerate(array.T)]
 
 
-def _plain(column: Any) -> Any:
+def values_of(column: Any) -> Any:
+    """A Series as a NumPy array, or as a pandas one where NumPy lacks its type."""
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 

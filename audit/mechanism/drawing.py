@@ -1,6 +1,7 @@
 """Runs the target. Everything here may happen in a worker."""
 
 import copy
+import inspect
 import io
 import time
 import warnings
@@ -10,14 +11,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from operator import length_hint
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from dpaudit.attacks.events import Ruler, Tally
-from dpaudit.attacks.features import Feature, Kind, Sample, Special, low_bits
+from dpaudit.attacks.features import Feature, Kind, Sample, Sides, Special, low_bits
 from dpaudit.attacks.flatten import flatten
-from dpaudit.attacks.views import Sides
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.execution import reseed
 
@@ -48,17 +48,33 @@ class Subject:
 
     target: Callable[..., Any]
     data: Any
-    summarise: Callable[[Any, Any], Any] | None = None
-    """`summarise(output, pair)` stands in for each output."""
+    """What each pair's `tables` receives."""
     takes_rng: bool = False
     takes_size: bool = False
+    reads_key_order: bool = False
     keep: Callable[[Any], Any] | None = None
     """Preserves an output that is lazy, or that the next call would overwrite."""
+
+    @classmethod
+    def of(cls, target: Callable[..., Any], data: Any, *, reads_key_order: bool = True) -> Self:
+        """With `rng` and `size` noted, unless the user has given them values."""
+        try:
+            names = set(inspect.signature(target).parameters)
+        except (TypeError, ValueError):
+            names = set()
+        if isinstance(target, partial):
+            names -= set(target.keywords)
+        # The outputs of one batch may share an order, which would not make them independent trials.
+        batched = "size" in names
+        return cls(target, data, "rng" in names, batched, reads_key_order and not batched)
+
+    def sample(self, outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
+        return flatten(outputs, wanted, reads_key_order=self.reads_key_order)
 
     def caller(self, table: Any, rng: np.random.Generator) -> Callable[..., Any]:
         """Runs the target on a fresh copy of `table`, since it may change its input."""
         target = partial(self.target, rng=rng) if self.takes_rng else self.target
-        fresh = copier(table)
+        fresh = _copier(table)
         if self.takes_size:
             return lambda size=1: _batch(target(fresh(), size=size), size)
         return lambda: target(fresh())
@@ -70,7 +86,6 @@ class Task:
 
     pair: Pair
     runs: int
-    seed: tuple[int, ...]
     lens: Lens = Lens.VALUES
     paired: bool = False
     """Both sides start from one random state. Such runs guide the search and are never evidence."""
@@ -78,6 +93,8 @@ class Task:
     """Ask for one output at a time, even if the target takes `size`."""
     rulers: tuple[Ruler, ...] = ()
     """With rulers, only their tallies come back."""
+    seed: tuple[int, ...] = ()
+    """The session completes it. The paired tasks of a stage share a random state, but for this."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +149,9 @@ def draw(subject: Subject, task: Task) -> Drawn:
             outputs, times = _one_by_one(subject, task, tables, runs)
     with hushed():
         wanted = _wanted(task)
-        first, second = (_seen(subject, task, side, wanted) for side in outputs)
+        first, second = (subject.sample(side, wanted) for side in outputs)
+        if task.lens is Lens.BITS:
+            first, second = low_bits(first), low_bits(second)
         if times is not None:
             first.columns[RUNNING_TIME], second.columns[RUNNING_TIME] = times
         tallies = [np.array([ruler.tally(first), ruler.tally(second)]) for ruler in task.rulers]
@@ -148,14 +167,6 @@ def _wanted(task: Task) -> Collection[Feature] | None:
         return None
     features = {feature for ruler in task.rulers for feature in ruler.view.features}
     return {Feature(f.path, Kind.NUMBER) for f in features} if task.lens is Lens.BITS else features
-
-
-def _seen(subject: Subject, task: Task, outputs: Any, wanted: Collection[Feature] | None) -> Sample:
-    if subject.summarise is not None:
-        summarise = subject.summarise
-        outputs = [o if isinstance(o, Special) else summarise(o, task.pair) for o in outputs]
-    sample = flatten(outputs, wanted)
-    return low_bits(sample) if task.lens is Lens.BITS else sample
 
 
 def _seeded(subject: Subject, task: Task, attempt: int = 0) -> np.random.Generator:
@@ -247,7 +258,7 @@ def _batch(returned: Any, size: int) -> Any:
     return returned
 
 
-def copier(table: Any) -> Callable[[], Any]:
+def _copier(table: Any) -> Callable[[], Any]:
     """Makes copies of a table that share nothing with it."""
     if isinstance(table, np.ndarray) or hasattr(table, "iloc"):
         return table.copy  # type: ignore[no-any-return]

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dpaudit.attacks.features import Kind, Unread
-from dpaudit.attacks.views import listed
+from dpaudit.attacks.features import Kind, Unread, listed
 from dpaudit.audit.figures import Plot, histogram_plot
 from dpaudit.audit.mechanism import symptoms
-from dpaudit.audit.mechanism.diagnosis import Case, Diagnosis, figure
+from dpaudit.audit.mechanism.diagnosis import SIZE_HINT, Case, Diagnosis, figure
 from dpaudit.audit.mechanism.domain import Domain
 from dpaudit.audit.mechanism.masking import RowMask, shift_mask
 from dpaudit.audit.mechanism.neighbours import Neighbours
@@ -20,13 +19,9 @@ from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.session import Session
 from dpaudit.audit.report import Cause
 
-_SIZE_HINT = (
-    " This witness rests on the size of the table alone. If that is public, --neighbours replace "
-    "may be what you mean."
-)
 _UNREAD = {
-    Unread.ORDER: "The order of keys, which leaks if the data sets it, as in value_counts() "
-    "(return list(output.items()) to attack it).",
+    Unread.ORDER: "The order of keys, which the outputs of one batch may share. It leaks if the "
+    "data sets it (return a list of pairs to attack it).",
     Unread.LATE_ITEMS: "Single items far into a long array or list.",
     Unread.PRIVATE: "The output's private attributes and bookkeeping.",
 }
@@ -51,7 +46,7 @@ class Narrator:
                 continue
             said.add(diagnosis)
             plain = known is None and diagnosis.cause is not Cause.RANDOMNESS
-            hint = _SIZE_HINT * bool(plain and probes and probes.rests_on_size())
+            hint = f" {SIZE_HINT}" * bool(plain and probes and probes.rests_on_size())
             channel = diagnosis.cause.value if diagnosis.cause in SIDE_CHANNELS else VALUES
             witness = self.witness(trial) | {"channel": channel}
             judge.accuse(

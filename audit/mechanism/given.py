@@ -9,7 +9,7 @@ import pandas as pd
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.mechanism.domain import Domain, Sort, outside_bounds
+from dpaudit.audit.mechanism.domain import Domain, Sort, outside_bounds, values_of
 from dpaudit.audit.mechanism.recipes import Given
 
 Rows = tuple[tuple[int, ...], tuple[int, ...]]
@@ -33,13 +33,9 @@ def given_pair(
     if not any(rows) and not may_be_equal:
         raise InputError("The neighbour is the same as the data. Give a table that differs.")
     one, other = (
-        domain.assemble([_array(t[name]) for name in domain.columns]) for t in (first, second)
+        domain.assemble([values_of(t[name]) for name in domain.columns]) for t in (first, second)
     )
     return Given(one, other, rows)
-
-
-def _array(column: Any) -> Any:
-    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
 def _aligned(domain: Domain, neighbour: Any) -> tuple[Any, Any]:

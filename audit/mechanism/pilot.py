@@ -1,17 +1,14 @@
 """A few first runs on the user's own data, which show how the target has to be called."""
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dpaudit.attacks.features import Feature, Sample, joined
-from dpaudit.attacks.flatten import flatten
 from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.execution import reseed
 from dpaudit.audit.mechanism.drawing import BatchError, Stopwatch, Subject, hushed
@@ -45,19 +42,6 @@ class Pilot:
     """The features that were seen to vary."""
 
 
-def subject_for(
-    target: Callable[..., Any], data: Any, summarise: Callable[[Any, Any], Any] | None
-) -> Subject:
-    """The target, with `rng` and `size` noted unless the user has given them values."""
-    try:
-        names = set(inspect.signature(target).parameters)
-    except (TypeError, ValueError):
-        names = set()
-    if isinstance(target, partial):
-        names -= set(target.keywords)
-    return Subject(target, data, summarise, "rng" in names, "size" in names)
-
-
 def rehearse(
     subject: Subject, data: Any, seed: int, size: int, stopwatch: Stopwatch | None = None
 ) -> tuple[Any, int]:
@@ -82,6 +66,11 @@ def rehearse(
                     "Fix that first, or check --data, --column and --arg."
                 ) from error
     raise AssertionError
+
+
+def still_works(data: Any, seed: int, subject: Subject) -> int:
+    """How many tries a call on `data` takes. A worker that imports this needs no SciPy."""
+    return rehearse(subject, data, seed, 1)[1]
 
 
 def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None, typical: Any) -> Pilot:
@@ -112,20 +101,12 @@ def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None, typical: 
         singly, drifting = False, _rising(seen[-1])
     if cap is None and typical is not None:
         flight.time_on(typical, 1 if singly else size)
-    repeatable = without(seen[0], drifting).same_as(without(seen[1], drifting))
+    repeatable = seen[0].without(drifting).same_as(seen[1].without(drifting))
     everything = joined([before, *seen])
     noisy = frozenset(() if singly else _varying(everything))
     return Pilot(
         subject, flight.runs, flight.pace, seen[0].size, repeatable, singly, drifting, noisy
     )
-
-
-def without(sample: Sample, features: frozenset[Feature]) -> Sample:
-    """The sample less some features."""
-    kept = {
-        feature: column for feature, column in sample.columns.items() if feature not in features
-    }
-    return replace(sample, columns=kept) if features else sample
 
 
 class _Flight:
@@ -154,7 +135,7 @@ class _Flight:
                 self.call(attempt, size)
 
     def sample(self, results: list[Any]) -> Sample:
-        return flatten(results[0] if self.subject.takes_size else results)
+        return self.subject.sample(results[0] if self.subject.takes_size else results)
 
 
 def _listed(output: Any) -> Any:
@@ -163,10 +144,7 @@ def _listed(output: Any) -> Any:
 
 def _stale(batch: Sample, other: Sample) -> bool:
     """Whether each call repeats the same batch, or fills its batch with one output."""
-    constant = all(
-        sample.take(slice(1, None)).same_as(sample.take(slice(-1))) for sample in (batch, other)
-    )
-    return batch.same_as(other) != constant
+    return batch.same_as(other) != (batch.is_constant and other.is_constant)
 
 
 def _varying(sample: Sample) -> list[Feature]:

@@ -14,12 +14,14 @@ from dpaudit.audit.errors import TargetError
 from dpaudit.audit.mechanism.contender import failure
 from dpaudit.audit.mechanism.drawing import Pair
 from dpaudit.audit.mechanism.neighbours import BEYOND, Neighbours
-from dpaudit.audit.mechanism.pilot import rehearse
+from dpaudit.audit.mechanism.pilot import still_works
 from dpaudit.audit.mechanism.recipes import Edit, Record
 from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.session import Session
+from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _RUNS = 12
+_DOUBT = 0.1
 _FAR_APART = 4.0
 _MUCH_WIDER = 1.3
 _MANY_ROWS = 500, 5000
@@ -77,19 +79,28 @@ class Probes:
         pair, neighbours = self.trial.pair, self.neighbours
         if neighbours.replacing or not isinstance(pair, Edit):
             return False
-        without, with_it = map(self._rate, self.trial.sides)
         zero = neighbours.records.constant(0)
         for one, other in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
             sides = self.session.probe(replace(pair, first=(one,), second=(other,)), 2 * _RUNS)
-            if sides is None or with_it == without:
-                return False
-            if any((self._rate(side) - without) / (with_it - without) < 0.3 for side in sides):
+            if sides is None or not all(map(self._stands_in, sides)):
                 return False
         return True
 
-    def _rate(self, sample: Sample) -> float:
-        event = self.trial.event
-        return event.hits(event.ruler.tally(sample)) / sample.runs
+    def _stands_in(self, sample: Sample) -> bool:
+        """Whether these outputs, with another record added, would serve the witness too.
+
+        They do if they move its event half as far, or far enough to beat the claim.
+        """
+        event, seen = self.trial.event, self.trial.ruling.measurement
+        claim = self.session.judge.claim
+        assert seen is not None and claim is not None
+        hits = event.hits(event.ruler.tally(sample))
+        past_halfway = hits / sample.runs > (seen.tpr + seen.fpr) / 2
+        if event.likelier:
+            least = rate_lower(hits, sample.runs, _DOUBT)
+            return past_halfway or bool(least > claim.curve.tpr(seen.fpr + 1 / seen.non_members))
+        most = rate_upper(hits, sample.runs, _DOUBT)
+        return not past_halfway or bool(seen.tpr > claim.curve.tpr(most))
 
     def _further(self, record: Record, names: list[str], sign: int) -> tuple[bool, bool]:
         records = self.neighbours.records
@@ -121,7 +132,7 @@ def seeds_itself(session: Session, data: object) -> bool:
     states = []
     for seed in (1, 2):
         try:
-            session.spent += rehearse(session.pilot.subject, data, seed, 1)[1]
+            session.spent += still_works(data, seed, session.pilot.subject)
         except TargetError:
             return False
         states.append((np.random.random(), random.random()))

@@ -91,7 +91,8 @@ class Edit:
         return self.rows + sum(record.copies for record in self.filler)
 
     def tables(self, domain: Domain, /) -> tuple[Any, Any]:
-        return self._table(domain, self.first), self._table(domain, self.second)
+        second = self._table(domain, self.second)
+        return self._table(domain, self.first) if self.first else second[: self.shared], second
 
     def _table(self, domain: Domain, own: tuple[Record, ...]) -> Any:
         records = (*self.filler, *own)
@@ -101,16 +102,25 @@ class Edit:
         ends = self.rows + np.cumsum([0, *copies])
         arrays = []
         for name, column in domain.columns.items():
-            values = self._roomy(name, column).take(rows)
+            changes = [
+                (slice(start, stop), record.values[name])
+                for record, start, stop in zip(records, ends, ends[1:], strict=False)
+                if name in record.values
+            ]
+            taken = rows.copy()
+            for span, value in changes:
+                if isinstance(value, Row):
+                    taken[span] = value.number
+            values = self._roomy(name, column).take(taken)
             if (name == domain.unit or column.identifies) and len(likes):
                 fresh = column.fresh(len(likes))
                 if name == domain.unit:
                     person = self.shared - self.rows
                     fresh[person:] = fresh[person : person + 1] * (len(likes) - person)
                 values[self.rows :] = fresh
-            for record, start, stop in zip(records, ends, ends[1:], strict=False):
-                if name in record.values:
-                    values[start:stop] = _value(column, record.values[name])
+            for span, value in changes:
+                if not isinstance(value, Row):
+                    values[span] = _value(column, value)
             if self.in_front:
                 values = values.take(np.roll(np.arange(len(rows)), len(rows) - self.shared))
             arrays.append(values)
@@ -159,8 +169,6 @@ def _group(records: tuple[Record, ...], domain: Domain) -> str:
 
 
 def _value(column: Column, value: Any) -> Any:
-    if isinstance(value, Row):
-        return column.values[value.number]
     if column.sort is Sort.DATE and value is not None:
         zone = getattr(column.values.dtype, "tz", None)
         return np.datetime64(value) if zone is None else pd.Timestamp(value, tz=zone)

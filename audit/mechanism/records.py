@@ -122,7 +122,12 @@ def new_category(column: Column) -> str:
 def _scale(column: Column) -> float:
     """The least power of ten above every value."""
     largest = max(abs(float(column.values.min())), abs(float(column.values.max())))
-    return 10.0 ** (math.floor(math.log10(largest)) + 1) if largest else 1.0
+    return 10 * _power_of_ten(largest) if largest else 1.0
+
+
+def _power_of_ten(value: float) -> float:
+    """The greatest that is not above `value`, short of underflow and overflow."""
+    return 10.0 ** math.floor(math.log10(min(max(value, 1e-300), 1e300)))
 
 
 def _middle(column: Column) -> float:
@@ -138,8 +143,8 @@ def _fraction(column: Column) -> float:
 def _rung(column: Column, step: int) -> float:
     low, high = column.bounds or (float(column.values.min()), float(column.values.max()))
     rough = (high - low or 1.0) / (_STEPS - 2)
-    power = 10.0 ** math.floor(math.log10(rough))
-    unit = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    power = _power_of_ten(rough)
+    unit = power * next((factor for factor in (1, 2, 5) if power * factor >= rough), 10)
     return float(f"{(math.floor(low / unit) + step) * unit:.12g}")
 
 

@@ -11,8 +11,7 @@ import numpy as np
 from scipy.special import chdtrc, ndtri
 
 from dpaudit.attacks.events import Event
-from dpaudit.attacks.features import Mask
-from dpaudit.attacks.views import Sides
+from dpaudit.attacks.features import Mask, Sides
 from dpaudit.audit.errors import TargetError
 from dpaudit.audit.evidence import Counts
 from dpaudit.audit.judge import Ruling

@@ -2,21 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any
 
-from dpaudit.attacks.features import Unread
-from dpaudit.attacks.views import Sides
+from dpaudit.attacks.features import Sides, Unread, joined
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.execution import Pool, open_pool, preserved_random_state
 from dpaudit.audit.external import CommandTarget
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.mechanism.drawing import Drawn, Lens, Pair, Subject, Task, draw
-from dpaudit.audit.mechanism.pilot import Pilot, rehearse, run_pilot, subject_for, without
+from dpaudit.audit.mechanism.pilot import Pilot, run_pilot, still_works
 from dpaudit.audit.progress import Progress, silent
 
 FEWEST_RUNS = 20
@@ -26,7 +25,7 @@ _RUNS_WORTH_WAITING_FOR = 150_000
 _LATEST_SECONDS = 70.0
 _SLOW_RUNS = 200
 _OVERHEAD_SECONDS = 1.5e-6, 5e-8
-_TASKS_PER_STAGE = 24
+_TASKS_PER_STAGE, _TASKS_PER_PROBE = 24, 4
 _VALUES_PER_TASK = 1 << 20
 _RUNS_PER_TASK = 1 << 13, 1 << 17
 _LAST_CHECK = 4
@@ -105,7 +104,7 @@ class Session:
         seeded = (
             replace(
                 task,
-                seed=(self.judge.seed, self._stages, 0 if task.paired else number + 1),
+                seed=(self.judge.seed, self._stages, 0 if task.paired else number + 1, *task.seed),
                 singly=task.singly or self.pilot.singly,
             )
             for number, task in enumerate(tasks)
@@ -123,19 +122,28 @@ class Session:
     def compare(self, stage: str, pairs: Iterable[Pair], runs: int, lens: Lens) -> Iterator[Drawn]:
         """A few runs of each pair from one random state, so that noise cancels where it can."""
         paired = lens is not Lens.TIME
-        return self.draw(stage, [Task(pair, runs, (), lens, paired) for pair in pairs])
+        return self.draw(stage, [Task(pair, runs, lens, paired) for pair in pairs])
 
     def probe(self, pair: Pair, runs: int) -> Sides | None:
         """Paired outputs for a diagnosis, or None where the audit's runs or time are spent."""
         if self.left(replace(self.budget, floor=self.budget.runs)) < 2 * runs:
             return None
-        (drawn,) = self.compare("diagnosing", [pair], runs, Lens.VALUES)
-        return drawn.sides
+        tasks = [
+            Task(pair, (runs + piece) // _TASKS_PER_PROBE, paired=True, seed=(piece,))
+            for piece in range(_TASKS_PER_PROBE)
+        ]
+        return self.sides("diagnosing", tasks)
+
+    def sides(self, stage: str, tasks: Sequence[Task]) -> Sides:
+        """The outputs of several tasks on one pair, joined."""
+        drawn = [one.sides for one in self.draw(stage, tasks) if one.sides]
+        first, second = (joined(side) for side in zip(*drawn, strict=True))
+        return first, second
 
     def _without_clocks(self, drawn: Drawn) -> Drawn:
         if drawn.sides is None or not self.pilot.drifting:
             return drawn
-        first, second = (without(side, self.pilot.drifting) for side in drawn.sides)
+        first, second = (side.without(self.pilot.drifting) for side in drawn.sides)
         return replace(drawn, sides=(first, second))
 
     def _tell(self, stage: str) -> None:
@@ -148,13 +156,11 @@ class Session:
 
 @contextmanager
 def open_session(
-    target: Callable[..., Any],
-    data: Any,
+    subject: Subject,
     judge: Judge,
     *,
-    own_data: Any = None,
+    own_data: Any,
     typical: Any = None,
-    summarise: Callable[[Any, Any], Any] | None = None,
     runs: int | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
@@ -163,18 +169,15 @@ def open_session(
     """Try the target on the user's data, and get ready to run it many times.
 
     Args:
-        data: What each pair's `tables` receives.
-        own_data: The user's data in the form that the target takes, if `data` is not that.
+        own_data: The user's data in the form that the target takes.
         typical: A table like those of most pairs, by which to judge the speed of the target.
-        summarise: `summarise(output, pair)` gives what the attack sees in place of an output.
         runs: Caps the total. Without it, the session lasts about 10 s for a fast target and about
             a minute for a slow one.
     """
     check_runs(runs)
-    own_data = data if own_data is None else own_data
     with preserved_random_state():
-        pilot = run_pilot(subject_for(target, data, summarise), own_data, judge.seed, runs, typical)
-    check = partial(_rehearse, own_data, judge.seed)
+        pilot = run_pilot(subject, own_data, judge.seed, runs, typical)
+    check = partial(still_works, own_data, judge.seed)
     with open_pool(pilot.subject, workers=workers, scheduler=scheduler, rehearse=check) as pool:
         session = Session(pool, pilot, judge, runs, progress)
         yield session
@@ -195,7 +198,3 @@ def check_runs(runs: int | None) -> None:
             f"runs must be a whole number of at least {FEWEST_RUNS}, but is {runs!r}. "
             "Most claims need thousands."
         )
-
-
-def _rehearse(data: Any, seed: int, subject: Subject) -> int:
-    return rehearse(subject, data, seed, 1)[1]

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Floats, Kind, features_of, resolution
-from dpaudit.attacks.views import Sides
+from dpaudit.attacks.features import Feature, Floats, Kind, Sides, features_of, resolution
 
 _MOST_RUNS = 20_000
 _SIGNIFICANT = 4.0
@@ -72,7 +71,7 @@ def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise
     deviation = float(np.mean([side.std() for side in values]))
     shift = float(values[0].mean() - values[1].mean()) if known is None else known
     margin = 0.0 if known is not None else _SIGNIFICANT * deviation * error
-    ratio = abs(math.log((first + step) / (second + step)))
+    ratio = abs(math.log(first + step) - math.log(second + step))
     return Noise(
         feature,
         shift,
@@ -108,6 +107,8 @@ def one_sided_feature(sides: Sides, suspects: tuple[Feature, ...]) -> Feature | 
     """A part of the output, or a label, that one table gives and the other never does."""
     # Labels and tallies that are merely rare differ by chance, so each must be seen often.
     for feature in (*suspects[:4], *features_of(sides)):
+        if feature.is_key_order:
+            continue
         often = 8 if feature in suspects[:4] else max(8, sides[0].runs // 4)
         often = min(often, sides[0].runs)
         values = [side.present(feature) for side in sides]
@@ -149,9 +150,7 @@ def is_clamped(sides: Sides, feature: Feature) -> bool:
 
 def is_constant(sides: Sides) -> bool:
     """Whether every call on a table gave the same output."""
-    return all(
-        side.runs > 1 and side.take(slice(1, None)).same_as(side.take(slice(-1))) for side in sides
-    )
+    return all(side.runs > 1 and side.is_constant for side in sides)
 
 
 def cancelling_features(sides: Sides, found: list[Noise]) -> list[Feature]:

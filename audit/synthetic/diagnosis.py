@@ -8,7 +8,7 @@ import numpy as np
 
 from dpaudit.attacks.events import best_event, ruler_for
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.attacks.views import Column
+from dpaudit.attacks.views import Single
 from dpaudit.audit.mechanism.goal import Goal
 from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
 from dpaudit.audit.synthetic.readings import ROWS, Readings, feature_of
@@ -125,8 +125,7 @@ class _Case:
             return Diagnosis(Leak.MISSING_VALUES)
         if categories := [at for at in appearing if not self._is_ordered(at)]:
             return Diagnosis.among(Leak.CATEGORIES, categories)
-        confined = [at for at in appearing if readings.mean(Statistic(Of.OUTSIDE, (at,)))[1] < 0.01]
-        if confined:
+        if confined := list(filter(self._is_confined, appearing)):
             return Diagnosis.among(Leak.RANGE, confined)
         if edged := [s.columns[0] for s in readings.of(Of.EQUAL) if _only_with_target(readings, s)]:
             return Diagnosis.among(Leak.RANGE, edged)
@@ -216,13 +215,22 @@ class _Case:
         for statistic in self.readings.statistics:
             sides = [np.sort(side) for side in self.readings[statistic]]
             with np.errstate(all="ignore"):
-                ruler = ruler_for(Column(feature_of(statistic)), sides, {})
+                ruler = ruler_for(Single(feature_of(statistic)), sides, {})
                 tallies = np.array([ruler.tally_sorted(side) for side in sides])
                 merits[statistic] = best_event(ruler, tallies, self.goal.merit, _CAUTION).merit
         return merits
 
     def _is_ordered(self, at: int) -> bool:
         return self.readings.stock.shelves[at].column.ordered
+
+    def _is_confined(self, at: int) -> bool:
+        """Whether, without the target, the synthetic numbers keep to the other records' range."""
+        outside, usual = (
+            self.readings.mean(Statistic(of, (at,)))[1] for of in (Of.OUTSIDE, Of.USUAL)
+        )
+        # Code widens the empty range of a constant column a little. Beside an outlier, though, any
+        # spread looks little.
+        return outside < 0.01 or (usual > 0.99 and at not in self._outlying)
 
     def _is_rigid(self, statistic: Statistic) -> bool:
         """Whether a statistic keeps to one value on each side, as an edge does, and they differ."""

@@ -83,8 +83,9 @@ def _allowed(name: Hashable, series: pd.Series, declared: Any) -> Allowed:
     values = [value for value in declared if value is not None]
     try:
         if not column.ordered:
-            spelt = {plain(value): value for value in series.dropna().unique().tolist()}
-            values = [spelt.get(plain(value), value) for value in values]
+            seen = series.dropna().unique().tolist()
+            spelt = {plain(value): value for value in seen} | {value: value for value in seen}
+            values = [spelt.get(value, spelt.get(plain(value), value)) for value in values]
         elif is_range and series.dtype.kind in "iu":
             values = [np.ceil(values[0]), np.floor(values[1])]
         allowed = Allowed(typed(values, series, column), is_range)

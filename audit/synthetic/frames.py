@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dpaudit.attacks import features
 from dpaudit.audit.errors import InputError
 
 _NAMES_SHOWN = 6
@@ -55,12 +56,10 @@ def as_table(output: Any, names: tuple[Hashable, ...]) -> pd.DataFrame | None:
             return None
     if isinstance(output.columns, pd.RangeIndex) and output.shape[1] == len(names):
         return output.set_axis(list(names), axis=1)
-    return output if output.columns.is_unique else output.loc[:, ~output.columns.duplicated()]
+    unique = len(set(output.columns.tolist())) == output.shape[1]  # Far quicker than `is_unique`.
+    return output if unique else output.loc[:, ~output.columns.duplicated()]
 
 
-def listing(names: Any) -> str:
+def listing(names: Iterable[Hashable]) -> str:
     """A few column names, and how many more there are."""
-    shown = [repr(name) for name in names]
-    if len(shown) > _NAMES_SHOWN:
-        shown[_NAMES_SHOWN - 1 :] = [f"{len(shown) - _NAMES_SHOWN + 1:,} more"]
-    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
+    return features.listing(map(repr, names), _NAMES_SHOWN)

@@ -14,6 +14,7 @@ from dpaudit.audit.errors import InputError
 from dpaudit.audit.evidence import Evidence
 from dpaudit.audit.execution import preserved_random_state
 from dpaudit.audit.judge import Judge, Premise, Ruling
+from dpaudit.audit.mechanism.drawing import Subject
 from dpaudit.audit.mechanism.goal import goal_for
 from dpaudit.audit.mechanism.search import Trial, search
 from dpaudit.audit.mechanism.session import Session, check_runs, open_session
@@ -24,7 +25,7 @@ from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.domain import Declaration, read_domain
 from dpaudit.audit.synthetic.frames import checked_column, checked_holdout, checked_table, listing
 from dpaudit.audit.synthetic.leaks import Leak
-from dpaudit.audit.synthetic.neighbours import Fit, Neighbours
+from dpaudit.audit.synthetic.neighbours import Fit, TargetPair
 from dpaudit.audit.synthetic.probing import Prober, Proof
 from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.section import Section
@@ -91,10 +92,9 @@ def audit_synthetic(
     # With a cap on runs, no choice may depend on the clock.
     most = trials.affordable_rows() if runs is None else _ROWS_WORTH_REPEATING
     targets = Targets(stock, claim.neighbours == "replace", fewest, most)
-    small = Neighbours("", stock.row(0), None, real_rows=fewest).tables(stock)[0]
+    small = TargetPair("", stock.row(0), None, real_rows=fewest).tables(stock)[0]
     with open_session(
-        fit,
-        stock,
+        Subject.of(fit, stock, reads_key_order=False),  # The keys are the summary's own.
         judge,
         own_data=replace(small, table=trials.small_table(fewest), tries=_TRIES),
         runs=runs,
@@ -188,7 +188,7 @@ def _attack(prober: Prober, own_seconds: float) -> Section:
     return found + sensitivity(pairs, session.judge.level(1))
 
 
-def _search(session: Session, targets: Targets, leads: list[Neighbours]) -> Iterator[Proof]:
+def _search(session: Session, targets: Targets, leads: list[TargetPair]) -> Iterator[Proof]:
     def words(value: Any) -> str | None:
         if not isinstance(value, tuple):
             return None
@@ -202,7 +202,7 @@ def _search(session: Session, targets: Targets, leads: list[Neighbours]) -> Iter
 
 
 def _proof(session: Session, stock: Stock, trial: Trial) -> Proof:
-    assert isinstance(trial.pair, Neighbours) and session.judge.claim is not None
+    assert isinstance(trial.pair, TargetPair) and session.judge.claim is not None
     readings = Readings(trial.pair, stock, trial.sides)
     fits = min(_DIAGNOSING_FITS - readings.fits, session.left(session.budget) // 4)
     if trial.ruling.refuted and fits > 0:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
+from dpaudit.audit.mechanism.diagnosis import SIZE_HINT
 from dpaudit.audit.report import Cause
 from dpaudit.audit.synthetic.frames import listing
 
@@ -136,8 +137,7 @@ _WORDS = {
     Leak.SIZE: (
         Cause.NOISE,
         "The number of synthetic rows gives away the number of real ones.",
-        "This witness rests on the size of the table alone. If that is public, "
-        "--neighbours replace may be what you mean. Otherwise fix the size, or add noise to it.",
+        f"{SIZE_HINT} Otherwise fix the size, or add noise to it.",
     ),
     Leak.FILTERED_SIZE: (
         Cause.NOISE,

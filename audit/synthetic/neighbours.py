@@ -1,10 +1,8 @@
 """A pair of neighbouring tables as a recipe, and one fit of the generator on either."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ import pandas as pd
 
 from dpaudit.attacks.features import Special
 from dpaudit.attacks.synthetic.summary import Statistic, Summary
+from dpaudit.audit.mechanism.drawing import Subject
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.stock import Record, Stock
 
@@ -35,7 +34,7 @@ class Fit:
 
     def __init__(self, generate: Callable[..., Any]) -> None:
         self.generate = generate
-        self.takes_rng = _takes_rng(generate)
+        self.takes_rng = Subject.of(generate, None).takes_rng
         # Reseeding searches the package that a target says it comes from.
         self.__module__ = str(getattr(getattr(generate, "func", generate), "__module__", ""))
 
@@ -54,14 +53,14 @@ class Fit:
             with suppress(Exception):
                 return self(replace(side, tries=1), rng)
         output = self.output(side.table, rng)
-        synthetic = as_table(output, tuple(side.table.columns))
+        synthetic = as_table(output, side.summary.names)
         if synthetic is None:
             return Special(f"returned {type(output).__name__}")
         return side.summary(synthetic)
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class TargetPair:
     """Some other records with the target, and the same without it or with `rival` in its place.
 
     The target comes last, and both tables are numbered afresh, so no other row moves.
@@ -119,12 +118,3 @@ class Neighbours:
     def _others(self, stock: Stock) -> np.ndarray:
         real = np.repeat(self._real_rows(stock)[:, None], len(self.target), axis=1)
         return np.vstack([real, *(np.tile(record, (copies, 1)) for record, copies in self.crowd)])
-
-
-def _takes_rng(generate: Callable[..., Any]) -> bool:
-    if isinstance(generate, partial) and "rng" in generate.keywords:
-        return False
-    try:
-        return "rng" in inspect.signature(generate).parameters
-    except (TypeError, ValueError):
-        return False

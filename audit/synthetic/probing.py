@@ -16,7 +16,7 @@ from dpaudit.audit.mechanism.goal import goal_for
 from dpaudit.audit.mechanism.session import Session
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
-from dpaudit.audit.synthetic.neighbours import Neighbours
+from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.readings import ROWS, Readings, read
 from dpaudit.audit.synthetic.signs import HOPELESS, Sign, counting_sign, fits_to_refute, gross_signs
 from dpaudit.audit.synthetic.stock import Record
@@ -49,7 +49,7 @@ class Prober:
     targets: Targets
     proofs: list[Proof] = field(default_factory=list)
     """Only those that refute."""
-    leads: list[Neighbours] = field(default_factory=list)
+    leads: list[TargetPair] = field(default_factory=list)
     """Pairs that deserve a place in the search."""
     doubts: list[str] = field(default_factory=list)
     """Leaks that were seen, with too few fits to refute the claim."""
@@ -106,7 +106,7 @@ class Prober:
             looks.append(self._look(pair, fits))
         return looks[0] if looks else None
 
-    def _look(self, pair: Neighbours, fits: int) -> Readings:
+    def _look(self, pair: TargetPair, fits: int) -> Readings:
         """Double the fits for as long as a sign shows on one table alone, then confirm it."""
         readings = read(self.session, pair, fits, "probing")
         while signs := [sign for sign in gross_signs(readings) if sign.kind not in self._settled]:
@@ -126,7 +126,7 @@ class Prober:
                 readings += read(self.session, pair, readings.fits, "probing")
         return readings
 
-    def _confirm(self, pair: Neighbours, sign: Sign, rate: float) -> None:
+    def _confirm(self, pair: TargetPair, sign: Sign, rate: float) -> None:
         """With as many fits as a sign needs that shows at this rate, and on one table alone."""
         judge, left = self.session.judge, self._left
         share = judge.unspent * (0.8 if self._scarce else 0.2)
@@ -138,7 +138,7 @@ class Prober:
         fits = max(min(needed * 5 // 4, most), min(_USEFUL_FITS, left // 8))
         self._weigh(pair, sign, max(fits, min(needed, _FITS_WORTH_OVERRUNNING)), share)
 
-    def _weigh(self, pair: Neighbours, sign: Sign, fits: int, share: float) -> None:
+    def _weigh(self, pair: TargetPair, sign: Sign, fits: int, share: float) -> None:
         self._settled.add(sign.kind)
         if (fits := min(fits, self._spare)) < 1:
             return

@@ -1,17 +1,17 @@
 """The statistics of many fits on both tables of a pair."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Floats, Key, Kind, features_of, joined
+from dpaudit.attacks.features import Feature, Floats, Key, Kind, Sides, features_of, joined
 from dpaudit.attacks.synthetic.summary import Of, Statistic, Summary
-from dpaudit.attacks.views import Sides
 from dpaudit.audit.mechanism.drawing import Task
 from dpaudit.audit.mechanism.session import Session
-from dpaudit.audit.synthetic.neighbours import Neighbours
+from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.stock import Stock
 
 ROWS = Statistic(Of.ROWS)
@@ -24,7 +24,7 @@ _SLOW_SECONDS = 0.02
 class Readings:
     """Side 0 has the target. A statistic is NaN in the fits that did not give it."""
 
-    pair: Neighbours
+    pair: TargetPair
     stock: Stock
     sides: Sides
 
@@ -72,14 +72,13 @@ class Readings:
         return [statistic for statistic in self.statistics if statistic.of in kinds]
 
 
-def read(session: Session, pair: Neighbours, fits: int, stage: str) -> Readings:
+def read(session: Session, pair: TargetPair, fits: int, stage: str) -> Readings:
     """Fresh, independent fits: this many on each table."""
     slow = session.budget.deadline is not None and session.seconds_per_run > _SLOW_SECONDS
-    pieces = min(fits, _MOST_TASKS, _MOST_TASKS if slow else 2 + fits // _FITS_PER_TASK)
-    tasks = [Task(pair, (fits + piece) // pieces, ()) for piece in range(pieces)]
-    drawn = [one.sides for one in session.draw(stage, tasks) if one.sides]
-    first, second = (joined(side) for side in zip(*drawn, strict=True))
-    return Readings(pair, session.pilot.subject.data, (first, second))
+    # A multiple of four keeps two or four workers busy to the end.
+    pieces = min(fits, _MOST_TASKS, fits if slow else 4 * math.ceil(fits / 4 / _FITS_PER_TASK))
+    tasks = [Task(pair, (fits + piece) // pieces) for piece in range(pieces)]
+    return Readings(pair, session.pilot.subject.data, session.sides(stage, tasks))
 
 
 def feature_of(statistic: Statistic) -> Feature:

@@ -13,7 +13,7 @@ import numpy as np
 
 from dpaudit.attacks.synthetic.coding import occurrences, row_keys
 from dpaudit.audit.mechanism.screening import Candidates
-from dpaudit.audit.synthetic.neighbours import Neighbours
+from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.stock import MadeUp, Record, Stock
 
 SMALL = 8
@@ -56,21 +56,21 @@ class Targets:
         """A record of made-up values, as far as the domain allows any."""
         return self.stock.made_up(self.stock.typical(1), MadeUp.NEW, MadeUp.HIGH)
 
-    def odd_one(self, copies: int = 2 * SMALL) -> Neighbours:
+    def odd_one(self, copies: int = 2 * SMALL) -> TargetPair:
         """Copies of one record, and a target that differs from it in every column."""
         return self._among_copies("a record that differs in every column", self._other, copies)
 
-    def alone(self, target: Record) -> Neighbours:
+    def alone(self, target: Record) -> TargetPair:
         """The target beside a single other record."""
         return self._among_copies("a record that differs in every column", target, 1)
 
-    def dose(self, target: Record, copies: int) -> Neighbours:
+    def dose(self, target: Record, copies: int) -> TargetPair:
         """A table that holds `copies` of the target already, for rules such as "at least five"."""
         crowd = (self._usual, max(min(_LARGE // 2, self.most), self.fewest)), (target, copies)
         idea = f"a record whose values {copies:,} others have"
-        return Neighbours(idea, target, self._rival(self._usual), crowd[: 1 + bool(copies)])
+        return TargetPair(idea, target, self._rival(self._usual), crowd[: 1 + bool(copies)])
 
-    def own(self, rank: int = 0, rows: int | None = None) -> Neighbours:
+    def own(self, rank: int = 0, rows: int | None = None) -> TargetPair:
         """The user's table, or part of it, and one of its most exposed rows."""
         row = self.exposed[rank % len(self.exposed)]
         idea = f"row {row}, one of the most exposed"
@@ -78,7 +78,7 @@ class Targets:
             idea, self.stock.row(row), self.stock.rows if rows is None else rows
         )
 
-    def probes(self) -> list[Neighbours]:
+    def probes(self) -> list[TargetPair]:
         """The pairs on which a gross leak shows within a few fits, the likeliest first."""
         pairs = [self.odd_one(), self.alone(self._other), *self._made_up(), self.own(rows=SMALL)]
         pairs += [*self._crossings(1, 1), *islice(self._balanced(), 1)]
@@ -86,7 +86,7 @@ class Targets:
             pairs.append(self._among_real("a record of made-up values", self.stranger, self.most))
         return self._affordable(pairs)
 
-    def candidates(self, first: list[Neighbours]) -> Candidates:
+    def candidates(self, first: list[TargetPair]) -> Candidates:
         """All pairs for the search. `first` are those that the probes made interesting."""
         core = [*first, self.odd_one(), self.odd_one(2), *self._crossings(1, 1)]
         others = [
@@ -113,7 +113,7 @@ class Targets:
     def _other(self) -> Record:
         return self.stock.typical(1)
 
-    def _affordable(self, pairs: list[Neighbours]) -> list[Neighbours]:
+    def _affordable(self, pairs: list[TargetPair]) -> list[TargetPair]:
         most = max(self.most, self.fewest + _MEDIUM)
         return [pair for pair in pairs if sum(copies for _, copies in pair.crowd) <= most]
 
@@ -122,15 +122,15 @@ class Targets:
 
     def _among_copies(
         self, idea: str, target: Record, copies: int, usual: Record | None = None
-    ) -> Neighbours:
+    ) -> TargetPair:
         crowd = ((usual or self._usual, copies if self.fewest <= SMALL else self.fewest + copies),)
-        return Neighbours(idea, target, self._rival(usual or self.stock.typical(2)), crowd)
+        return TargetPair(idea, target, self._rival(usual or self.stock.typical(2)), crowd)
 
-    def _among_real(self, idea: str, target: Record, rows: int) -> Neighbours:
+    def _among_real(self, idea: str, target: Record, rows: int) -> TargetPair:
         rows = min(max(rows, self.fewest), self.stock.rows)
-        return Neighbours(idea, target, self._rival(self._usual), real_rows=rows, relations=True)
+        return TargetPair(idea, target, self._rival(self._usual), real_rows=rows, relations=True)
 
-    def _made_up(self) -> Iterator[Neighbours]:
+    def _made_up(self) -> Iterator[TargetPair]:
         """Each kind apart, so that a generator which refuses one kind still shows the others."""
         for kind, idea in (
             (MadeUp.HIGH, "an outlier above every real value"),
@@ -154,7 +154,7 @@ class Targets:
         both = zip(self._usual, self._other, strict=True)
         return tuple(pair[(at in columns) != mirrored] for at, pair in enumerate(both))
 
-    def _crossings(self, copies: int, count: int) -> Iterator[Neighbours]:
+    def _crossings(self, copies: int, count: int) -> Iterator[TargetPair]:
         """Two kinds of record, and a target that joins common values in a new way."""
         varying = self._varying()
         copies = copies if self.fewest <= SMALL else self.fewest
@@ -163,9 +163,9 @@ class Targets:
         for columns in halves[:count] if len(varying) > 1 else ():
             idea = "a record that combines common values in a new way"
             rival = self._rival(self._usual)
-            yield Neighbours(idea, self._crossed(columns), rival, crowd, relations=True)
+            yield TargetPair(idea, self._crossed(columns), rival, crowd, relations=True)
 
-    def _balanced(self) -> Iterator[Neighbours]:
+    def _balanced(self) -> Iterator[TargetPair]:
         """Every two columns are correlated alike, until the target breaks the tie."""
         varying = self._varying()[:_MOST_BALANCED]
         if len(varying) < 3:
@@ -177,7 +177,7 @@ class Targets:
             (self._crossed([at], mirrored=m), copies) for at in varying for m in (False, True)
         ]
         for at, instead in ((varying[0], varying[-1]), (varying[1], varying[0])):
-            yield Neighbours(
+            yield TargetPair(
                 "a record that breaks a tie between pairs of columns",
                 self._crossed([at]),
                 self._rival(self._crossed([instead])),

@@ -1,6 +1,7 @@
 import datetime
 import decimal
 import enum
+import itertools
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -72,14 +73,33 @@ def test_outputs_that_differ_are_told_apart():
     assert len(rows) == len(outputs) - 1  # NaT is NaN.
 
 
-def test_order_of_keys_and_number_type_tell_nothing():
-    assert read({"a": 1, "b": 2}) == read({"b": 2.0, "a": np.int8(1)})
+def test_the_type_of_a_number_tells_nothing():
+    assert read({"a": 1, "b": 2}) == read({"a": np.int8(1), "b": 2.0})
+
+
+@pytest.mark.parametrize("keys", ["abc", "abcdefgh", [3, "a", None]])
+def test_the_order_of_keys_is_one_label_that_names_no_key(keys):
+    orders = list(itertools.islice(itertools.permutations(keys), 200))
+    sample = flatten([dict.fromkeys(order, 1) for order in orders])
+    varying = [f for f, column in sample.columns.items() if np.ptp(column)]
+    assert [feature.describe(lambda value: None) for feature in varying] == ["output.keys()"]
+    assert len(set(sample.column(varying[0]))) == len(orders)
+    assert not any("'" in label.words for label in sample.labels.values())
+
+
+def test_sorted_keys_have_one_order_whichever_they_are():
+    assert read({9: 1, 10: 1})["output.keys()"] == read({"a": 1})["output.keys()"]
+
+
+def test_the_order_of_keys_can_be_passed_over():
+    sample = flatten([{"a": 1, "b": 2}, {"b": 2, "a": 1}], reads_key_order=False)
+    assert sample.is_constant
+    assert sample.unread == {Unread.ORDER}
 
 
 @pytest.mark.parametrize(
     ("output", "parts"),
     [
-        (pd.Series({"a": 1, "b": 2}), {Unread.ORDER}),
         (np.zeros(2000), {Unread.LATE_ITEMS}),
         (SimpleNamespace(noisy=1, _exact=2), {Unread.PRIVATE}),
         ([{"a", "b"}, {"a": 1}, Box(1), np.zeros(9)], set()),

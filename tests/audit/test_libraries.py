@@ -14,7 +14,7 @@ NEIGHBOURS = {"opendp": "add-remove", "pydp": "add-remove", "diffprivlib": "repl
 def audit(cli, tmp_path):
     (tmp_path / "ages.csv").write_text("age\n34\n71\n28\n66\n45\n")
     flags = ["--data", tmp_path / "ages.csv", "--epsilon", 1, "--runs", 1500, "--workers", 1]
-    return lambda *more: cli("mechanism", *more, *flags, "--confidence", 0.99999, "--seed", 0).code
+    return lambda *more: cli("mechanism", *flags, *more, "--confidence", 0.99999, "--seed", 0)
 
 
 def example(library, name):
@@ -26,15 +26,23 @@ def example(library, name):
 @pytest.mark.parametrize("name", ["count", "total", "mean"])
 @pytest.mark.parametrize("library", NEIGHBOURS)
 def test_a_librarys_correct_statistics_are_not_refuted(audit, library, name):
-    assert audit(*example(library, name)) == 0
+    assert audit(*example(library, name)).code == 0
 
 
 def test_diffprivlibs_bounds_from_the_data_are_caught(audit):
-    assert audit(*example("diffprivlib", "mean_without_bounds")) == 1
+    assert audit(*example("diffprivlib", "mean_without_bounds")).code == 1
+
+
+@pytest.mark.parametrize("name", ["count", "total"])
+def test_diffprivlibs_clamp_to_the_size_is_caught_and_replace_suggested(audit, name):
+    target, *_ = example("diffprivlib", name)
+    outcome = audit(target, "--json", "--runs", 4000)
+    assert outcome.code == 1
+    assert "--neighbours replace" in outcome.json["findings"][0]["remedy"]
 
 
 @pytest.mark.skipif(not shutil.which("Rscript"), reason="R is not installed")
 @pytest.mark.parametrize(("argument", "code"), [("", 0), ("unclipped", 1)])
 def test_a_mean_in_r(audit, argument, code):
     command = f"Rscript '{EXAMPLES}/languages/mean.R' {argument}"
-    assert audit("--command", command, "--neighbours", "replace") == code
+    assert audit("--command", command, "--neighbours", "replace").code == code

@@ -1,12 +1,11 @@
 import itertools
 import time
-from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from dpaudit import AuditError, Claim, InputError, TargetError, Verdict, audit_mechanism
+from dpaudit import AuditError, Claim, InputError, TargetError, Verdict, audit_mechanism, replay
 from dpaudit.attacks.objects import seconds
 from dpaudit.audit.mechanism.domain import read_domain
 from dpaudit.audit.mechanism.masking import RowMask
@@ -93,12 +92,26 @@ def test_the_witness_is_shrunk_to_a_small_pair_in_one_column():
     assert "'x2'" in finding.message
 
 
-def test_a_witness_that_rests_on_the_size_suggests_replace():
-    def clamped_count(values, rng):
-        return np.clip(len(values) + rng.laplace(), 0, len(values))
+def clamped_count(values, rng):
+    return np.clip(round((values >= 65).sum() + rng.laplace()), 0, len(values))
 
-    assert "--neighbours replace" in audit(clamped_count).findings[0].remedy
-    assert "--neighbours replace" not in zoo.BROKEN["unclipped_sum"].audit().findings[0].remedy
+
+def clamped_total(values, rng):
+    return np.clip(total(values) + rng.laplace(scale=100), 0, 100 * len(values))
+
+
+def thin_total(values, rng):
+    return total(values) + rng.laplace(scale=30)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("release", "hinted"),
+    [(clamped_count, True), (clamped_total, True), (thin_total, False), (zoo.unclipped_sum, False)],
+)
+def test_replace_is_suggested_where_the_size_alone_shows(release, hinted, seed):
+    remedy = audit(release, runs=3000, seed=seed).findings[0].remedy
+    assert ("--neighbours replace" in remedy) is hinted
 
 
 def test_a_failure_on_an_empty_table_does_not_hide_a_deeper_fault():
@@ -140,6 +153,23 @@ def test_gaps_in_the_users_data_are_no_attack():
     assert report.verdict is Verdict.NOT_REFUTED
     assert "2 values" in report.warnings[0]
     assert any("--missing-values" in line for line in report.untested)
+
+
+@pytest.mark.parametrize("unit", [5e-324, 1e-305, 1e306])
+def test_outputs_at_the_ends_of_the_doubles_are_judged(unit):
+    def release(values, rng, scale):
+        return (min(len(values), 3) + round(rng.laplace(scale=scale))) * unit
+
+    correct = audit(release, arguments={"scale": 2}, runs=1500)
+    assert correct.verdict is Verdict.NOT_REFUTED
+    # Numbers closer than rounding errors are left to --floating-point.
+    thin = audit(release, arguments={"scale": 0.2}, runs=1500)
+    assert (thin.verdict is Verdict.VIOLATED) == (unit > 1)
+
+
+@pytest.mark.parametrize("data", [[0, 5e-324], [-1.7e308, 1.7e308]])
+def test_data_at_the_ends_of_the_doubles_is_a_starting_point(data):
+    assert audit(count, data, runs=1500).verdict is Verdict.NOT_REFUTED
 
 
 def test_work_that_depends_on_a_record_fails_the_timing_attack_only():
@@ -281,19 +311,26 @@ def test_a_sensitivity_is_withheld_only_where_it_is_a_real_records_value():
 def test_the_parts_of_the_output_that_are_not_read_are_listed_as_untested():
     calls = itertools.count()
 
-    def ranked(values, rng):
-        counts = Counter({"young": (values < 50).sum(), "old": (values >= 50).sum()})
-        return {group: n + rng.laplace() for group, n in counts.most_common()}
-
     def untested(release):
         return " ".join(audit(release, runs=400).untested)
 
-    assert "order of keys" in untested(ranked)
-    numbered = untested(lambda values, rng: (len(values) + rng.laplace(), next(calls)))
-    assert "counter: output[1]." in numbered
+    assert "order of keys" in untested(zoo.batch_with_shuffled_keys)
+    numbered = untested(lambda values, rng: {"n": len(values) + rng.laplace(), "i": next(calls)})
+    assert "counter: output['i']." in numbered
     assert "order of keys" not in numbered
-    report = audit(lambda values, rng: list(ranked(values, rng).items()))
-    assert report.verdict is Verdict.VIOLATED
+
+
+@pytest.mark.parametrize("name", ["keys_by_true_count", "keys_by_first_appearance"])
+def test_an_order_of_keys_that_leaks_is_named_and_replays(name):
+    animal = zoo.BROKEN[name]
+    report = animal.audit(runs=4000)
+    assert "The order of output.keys()" in report.findings[0].message
+    assert replay(report, animal.release, animal.data, seed=2, workers=1).findings
+
+    def fixed(values, rng):
+        return dict(sorted(animal.release(values, rng).items()))
+
+    assert replay(report, fixed, animal.data, seed=2, workers=1).verdict is Verdict.NOT_REFUTED
 
 
 @pytest.mark.parametrize("form", [pd.to_datetime, list])

@@ -249,6 +249,22 @@ def sum_that_drops_missing_values(values, rng):
     return total(values[np.isfinite(values)]) + rng.laplace(scale=100)
 
 
+def age_groups(values):
+    return {"young": (values < 50).sum(), "old": (values >= 50).sum()}
+
+
+@correct()
+def keys_by_noisy_count(values, rng):
+    noisy = Counter({group: n + rng.laplace() for group, n in age_groups(values).items()})
+    return dict(noisy.most_common())
+
+
+@correct(runs=2000)
+def batch_with_shuffled_keys(values, size, rng):
+    counts = age_groups(values)
+    return {key: counts[key] + rng.laplace(size=size) for key in rng.permutation(list(counts))}
+
+
 # Broken mechanisms, with the causes that would be right to name first.
 
 
@@ -303,6 +319,31 @@ def regions_from_the_data(table, rng):
 def chooses_among_seen_labels(labels, rng):
     counts = Counter(["north", *labels])
     return max(counts, key=lambda label: counts[label] + rng.gumbel())
+
+
+@broken("domain", runs=4000)
+def keys_by_true_count(values, rng):
+    return {group: n + rng.laplace() for group, n in Counter(age_groups(values)).most_common()}
+
+
+@broken("domain", claim=REPLACE, runs=4000)
+def keys_by_first_appearance(values, rng):
+    counts = Counter(np.where(values < 50, "young", "old").tolist())
+    counts.update(young=0, old=0)
+    return {group: n + rng.laplace(scale=2) for group, n in counts.items()}
+
+
+@broken("domain", data=PEOPLE[["region"]], runs=2000)
+def value_counts_of_public_regions(table, rng):
+    counts = Counter(dict.fromkeys(REGIONS, 0))
+    counts.update(region for region in table["region"].tolist() if region in counts)
+    return pd.Series({region: n + rng.laplace() for region, n in counts.most_common()})
+
+
+@broken("noise")
+def keys_by_counts_with_thin_noise(values, rng):
+    noisy = Counter({group: n + rng.laplace(scale=0.3) for group, n in age_groups(values).items()})
+    return dict(noisy.most_common())
 
 
 @broken("domain", claim={"delta": 1e-5})

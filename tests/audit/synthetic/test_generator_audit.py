@@ -50,6 +50,11 @@ def test_each_fault_is_caught_and_named(name, columns, runs, leak, cause):
     assert report.runs <= runs
 
 
+@pytest.mark.parametrize("seed", [0, 3])
+def test_a_range_that_numpy_widens_on_a_constant_table_is_still_from_the_data(seed):
+    assert leaks(audit(zoo.range_from_data, ("age", "kind"), 200, seed=seed)) == ["range-from-data"]
+
+
 def test_noisy_counts_of_the_categories_present_are_not_taken_for_no_noise():
     def generate(table, rng):
         counts = table["colour"].value_counts()
@@ -57,6 +62,13 @@ def test_noisy_counts_of_the_categories_present_are_not_taken_for_no_noise():
         return pd.DataFrame({"colour": noisy.index.repeat(noisy)})
 
     assert audit(generate, ("colour",), 300).findings[0].cause == "domain"
+
+
+def test_copies_are_seen_in_another_spelling():
+    def generate(table, rng):
+        return zoo.resamples(table.map(str.upper), rng)
+
+    assert leaks(audit(generate, TWO, 100)) == ["copied-rows"]
 
 
 def test_a_row_that_slips_through_only_now_and_then_is_caught():

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, audit_synthetic_table
-from dpaudit.audit.synthetic.risks import excess
+from dpaudit.audit.synthetic.risks import VERBATIM, excess
 
 KINDS = ("membership", "attribute_inference", "singling_out")
 
@@ -65,10 +65,13 @@ def test_a_copy_written_another_way_is_at_full_risk_and_still_gets_no_verdict():
         born=REAL["born"].dt.strftime("%Y-%m-%d"),
         score=REAL["score"].astype(str),
         heavy=REAL["heavy"].astype(int),
+        town=REAL["town"].str.upper().str.replace("A", "\N{FULLWIDTH LATIN CAPITAL LETTER A}")
+        + ".",
     )
     report = audit(copy)
     assert min(report.details[kind][0]["risk_interval"][0] for kind in KINDS) > 0.9
     assert report.verdict is None
+    assert {risk["attack"]: risk["success"] for risk in report.details["membership"]}[VERBATIM] == 1
     assert "better than the claim allows" in report.warnings[0]
     assert "Rarotonga" not in json.dumps(report.to_dict())
 
@@ -98,6 +101,11 @@ def test_other_columns_are_left_out_with_a_warning():
     assert any("lacks 'born', 'town' and 'heavy'" in warning for warning in report.warnings)
     assert "town_Aix" not in report.to_json()
     assert report.details["utility"]["prediction"]["real_on_real"]["r2"] < 0.05
+
+
+def test_categories_in_a_code_of_their_own_are_flagged():
+    report = audit(FRESH[["town"]].map({"Aix": "t0", "Bath": "t1"}.get))
+    assert any("'town' are not written like the real" in warning for warning in report.warnings)
 
 
 def test_a_control_from_another_population_is_flagged():
