@@ -11,6 +11,7 @@ Floats = NDArray[np.float64]
 
 _PRIOR_RUNS = 8
 _LEAST_PEERS = 20
+_NEAR = 0.01
 # In standard errors. A search over several designs would otherwise pick a lucky one.
 _CAUTION = 2.0
 
@@ -42,6 +43,25 @@ def distant(x: NDArray[Any], count: int, reach: float, rng: np.random.Generator)
     # Even a square of these must fit the data's type, or the audit would test overflow.
     limit = max(math.sqrt(np.finfo(x.dtype).max) / 100, float(np.abs(known).max()))
     return np.asarray(np.clip(known.mean(axis=0) + offsets, -limit, limit), dtype=x.dtype)
+
+
+def nearby(originals: NDArray[Any], x: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+    """Each original, moved a little way towards a random record of `x`."""
+    towards = x[rng.integers(len(x), size=len(originals))]
+    return np.asarray(originals + _NEAR * (towards - originals), dtype=x.dtype)
+
+
+def disagreement(predictions: Floats, others: Floats) -> Floats:
+    """How far apart two predictions are: numbers in one column, or else log-weights of classes.
+
+    A tree or a vote of neighbours tells a near copy from its original only if it trained on it.
+    That shows whatever noise the labels bear.
+    """
+    if predictions.shape[1] > 1:
+        predictions, others = (
+            special.softmax(np.clip(side, -1e300, 1e300), axis=1) for side in (predictions, others)
+        )
+    return np.asarray(np.abs(predictions - others).sum(axis=1))
 
 
 def other_class(avoided: NDArray[np.intp], classes: int, rng: np.random.Generator) -> NDArray[Any]:

@@ -33,8 +33,8 @@ def complementary_halves(strata: NDArray[np.intp], rng: np.random.Generator) -> 
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
-    """Each record's margins in the shadows that trained on it, or in those that did not."""
+class Moments:
+    """Sums of each record's margins in the shadows that trained on it, or in those that did not."""
 
     models: int
     total: Floats
@@ -45,10 +45,10 @@ class Side:
     def empty(cls, records: int) -> Self:
         return cls(0, *np.zeros((3, records)))
 
-    def plus(self, margins: Margins, sign: int = 1) -> "Side":
+    def plus(self, margins: Margins, sign: int = 1) -> "Moments":
         """With one more model's margins, or one fewer for a `sign` of -1."""
         values = margins.astype(np.float64)
-        return Side(
+        return Moments(
             self.models + sign,
             self.total + sign * values,
             self.squares + sign * values**2,
@@ -72,8 +72,8 @@ class Side:
 class Reference:
     """What pairs of shadows show about each record. All attacks share it."""
 
-    inside: Side
-    outside: Side
+    inside: Moments
+    outside: Moments
 
     def without(self, inside: Margins, outside: Margins) -> "Reference":
         """The reference that is left when one pair becomes the target."""
@@ -134,7 +134,7 @@ class ShadowPairs:
 
     @cached_property
     def reference(self) -> Reference:
-        inside = outside = Side.empty(self.halves.shape[1])
+        inside = outside = Moments.empty(self.halves.shape[1])
         for margins, half in zip(self.margins, self.halves, strict=True):
             members, non_members = by_membership(margins[0], margins[1], half)
             inside, outside = inside.plus(members), outside.plus(non_members)

@@ -38,7 +38,7 @@ def log_weights(outputs: Floats, *, probabilities: bool) -> Floats:
 
 
 def class_margin(weights: Floats, columns: NDArray[np.intp]) -> Floats:
-    """ln(p / (1 - p)) of one class per row; column -1 is a class that the model does not know.
+    """ln(p / (1 - p)) of one class per row.
 
     It is the class's logit minus the logsumexp of the others, which stays exact where p rounds to
     1 (Carlini et al., "Membership Inference Attacks From First Principles").
@@ -47,8 +47,7 @@ def class_margin(weights: Floats, columns: NDArray[np.intp]) -> Floats:
     others = weights.copy()
     others[rows, columns] = -np.inf
     with np.errstate(invalid="ignore", divide="ignore"):
-        margin = weights[rows, columns] - special.logsumexp(others, axis=1)
-    return np.where(columns < 0, -np.inf, margin)
+        return np.asarray(weights[rows, columns] - special.logsumexp(others, axis=1))
 
 
 def residual_margin(residuals: Floats, scale: float) -> Floats:
@@ -56,7 +55,7 @@ def residual_margin(residuals: Floats, scale: float) -> Floats:
     return np.asarray(-np.log(np.abs(residuals) / scale + 1e-4))
 
 
-def finite_limit(margins: NDArray[np.floating]) -> float:
+def _finite_limit(margins: NDArray[np.floating]) -> float:
     """Where to clip margins, so that a probability of 0 or 1 lies one step beyond the others.
 
     A forest of 50 trees counts in steps of 0.02, so its 0 is read as 0.01. A constant such as
@@ -72,5 +71,5 @@ def finite_limit(margins: NDArray[np.floating]) -> float:
 def make_finite(margins: NDArray[np.floating]) -> None:
     """Clip a matrix of margins in place, if any of them is infinite."""
     if any(np.isinf(row).any() for row in margins):
-        limit = finite_limit(margins)
+        limit = _finite_limit(margins)
         np.clip(margins, -limit, limit, out=margins)

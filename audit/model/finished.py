@@ -29,7 +29,7 @@ _COMPARABLE_SIZES = 1.5
 
 
 def audit_finished_model(
-    model: Any,
+    target: Any,
     members: Any,
     non_members: Any,
     claim: Claim | None = None,
@@ -51,26 +51,30 @@ def audit_finished_model(
     """Measure what one model leaks about its members. This design gives no verdict on a claim.
 
     Args:
-        model: A torch module, or anything with `predict_proba` or `predict`. For text, the name or
-            folder of a causal language model from Hugging Face, or a pair (model, tokenizer).
+        target: A torch module, or anything with `predict_proba` or `predict`. For text, the name
+            or folder of a causal language model from Hugging Face, or a pair (model, tokenizer).
         members: A DataFrame with the column `label`, a pair `(x, y)`, or a list of texts.
         non_members: The same, for records that the model never saw.
         claim: Its curve is drawn beside the attacks.
+        label: The DataFrames' column that the model predicts.
         group: A column, or a pair of arrays, by which to report leakage and accuracy.
         train: `train(x, y)`, much as the model was trained. Its shadows allow LiRA and RMIA.
         arguments: Further keyword arguments of `train`.
+        shadows: How many models `train` trains.
         reference: A language model that never saw the members, such as the one that was fine-tuned.
         cache: A folder in which to keep the shadow models' outputs.
         risk_table: A CSV file to which each member's risk is written.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     risk.check_writable(risk_table)
-    if isinstance(model, str | Path | tuple):
+    if arguments and train is None:
+        raise InputError("The arguments are for a training function. Give one with --train.")
+    if isinstance(target, str | Path | tuple):
         from dpaudit.audit.model.language import observe_texts
 
         if train is not None:
             raise InputError("A language model is compared with --reference, and takes no --train.")
-        seen = observe_texts(model, reference, members, non_members, group, judge.seed, progress)
+        seen = observe_texts(target, reference, members, non_members, group, judge.seed, progress)
         return observed.report_on(
             seen, judge, risk_table, provenance.record(data=[list(members), list(non_members)])
         )
@@ -78,7 +82,7 @@ def audit_finished_model(
         raise InputError("--reference is for language models. For shadow models, give --train.")
 
     pairs = checked_pairs(shadows)
-    seen, records, task = _observe(model, members, non_members, label, group, judge.seed)
+    seen, records, task = _observe(target, members, non_members, label, group, judge.seed)
     if train is not None:
         trainer = Trainer(bind(train, arguments), records, judge.seed)
         with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
@@ -88,7 +92,7 @@ def audit_finished_model(
         limit = max(float(np.abs(found.pairs.margins[0]).max()), signals.LEAST_LIMIT)
         margins = np.nan_to_num(seen.scores["loss"], posinf=limit, neginf=-limit)
         seen.scores = {**seen.scores, **found.pairs.reference.scores(margins)}
-        seen.shadows = 2 * pairs
+        seen.shadows = found
         seen.notes += [*found.notes, *pool.notes]
         seen.warnings += found.warnings
         if not 1 / _COMPARABLE_SIZES < 2 * seen.member.mean() < _COMPARABLE_SIZES:
@@ -96,7 +100,7 @@ def audit_finished_model(
                 f"Shadow models trained on {len(records) // 2:,} rows, and the model has "
                 f"{seen.member.sum():,} members here. The attacks are stronger where these agree."
             )
-    made_of = provenance.record(target=train, data=[records.x, records.y], shadows=seen.shadows)
+    made_of = provenance.record(target=train, data=[records.x, records.y], shadows=shadows)
     return observed.report_on(seen, judge, risk_table, made_of)
 
 

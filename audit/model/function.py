@@ -1,7 +1,7 @@
 """The audit of a training function."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -15,19 +15,19 @@ from dpaudit.audit.evidence import Design
 from dpaudit.audit.execution import open_pool
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.model import explain, risk
-from dpaudit.audit.model.games import Bounds, design_games
+from dpaudit.audit.model.contest import Contest
+from dpaudit.audit.model.planting import Bounds, design_games
 from dpaudit.audit.model.querying import no_better_than_guessing
 from dpaudit.audit.model.records import Records, as_records
 from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, rehearse, trial
-from dpaudit.audit.model.verdict import Contest
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
-from dpaudit.audit.targets import bind
+from dpaudit.audit.targets import Target, bind
 
 
 def audit_model(
-    train: Callable[..., Any],
+    target: Target,
     data: Any,
     claim: Claim | None = None,
     *,
@@ -50,26 +50,27 @@ def audit_model(
     """Measure what a training function leaks about real records, and test its claim with canaries.
 
     Args:
-        train: `train(x, y)` on NumPy arrays. It returns a torch module, or anything with
-            `predict_proba` or `predict`.
-        data: A DataFrame, with `label` naming its column to predict, or a pair `(x, y)`.
+        target: `train(x, y)` on NumPy arrays. It returns a torch module, or anything with
+            `predict_proba` or `predict`. With a parameter `rng` it gets a NumPy generator.
+        data: A DataFrame, or a pair `(x, y)`.
         claim: Without one, the report has risk figures and no verdict.
+        label: The DataFrame's column to predict.
         group: A column, or one value per row, by which to report leakage and accuracy.
-        arguments: Further keyword arguments of `train`.
+        arguments: Further keyword arguments of the target.
         shadows: How many models to train on random halves, for the risk figures.
         runs: The most models to train with canaries, search included.
         design: `one-run` judges a single run with many canaries, and `independent` many runs with
             one. By default the search chooses, and may pool many runs of many canaries.
         bounds: The range of feature values that the claim covers. Without it, any finite value.
-        keep_seeds: Leave the seeds that `train` sets as they are, where each run would get others.
+        keep_seeds: Leave the seeds that the target sets as they are, and do not vary them by run.
         cache: A folder in which to keep the shadow models' outputs.
         risk_table: A CSV file to which each row's risk is written.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     records = as_records(data, label, group)
-    pairs, chosen = checked_pairs(shadows), checked_game(claim, runs, design, bounds, records)
+    pairs, chosen = checked_pairs(shadows), _checked_design(claim, runs, design, bounds, records)
     risk.check_writable(risk_table)
-    trainer = Trainer(bind(train, arguments), records, judge.seed, keep_seeds)
+    trainer = Trainer(bind(target, arguments), records, judge.seed, keep_seeds)
     contest = None
     with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
         progress("Training on the whole table", 0, None)
@@ -114,7 +115,7 @@ def audit_model(
         untested=[*(contest.untested if contest else ()), *_untested(claim, bounds)],
         details={
             **figures.details,
-            "shadows": {"models": 2 * len(found.pairs), "cached": 2 * pairs - found.trained},
+            "shadows": found.details(),
             "canaries": [one.details() for one in played],
         },
         grids=figures.grids,
@@ -131,7 +132,7 @@ def audit_model(
     )
 
 
-def checked_game(
+def _checked_design(
     claim: Claim | None, runs: int, design: str | None, bounds: Bounds, records: Records
 ) -> Design | None:
     """Refuse settings under which canaries would not test the claim as it is meant."""

@@ -15,6 +15,7 @@ from dpaudit.audit.errors import InputError
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.model import risk
 from dpaudit.audit.model.records import Partition
+from dpaudit.audit.model.shadows import Shadows
 from dpaudit.audit.report import Report
 
 # By chance, a blind attack passes this about once in 400 audits.
@@ -37,7 +38,7 @@ class Observation:
     partitions: Sequence[Partition] = ()
     measure: str = "accuracy"
     blind: Blind | None = None
-    shadows: int = 0
+    shadows: Shadows | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -130,17 +131,21 @@ def report_on(
     if figures.auc < _REVERSED_AUC:
         warnings.append("The model fits non-members better. Check that the two are not swapped.")
     untested = ["Any claim of ε: for a verdict, audit the training function."]
-    if not seen.shadows:
+    if seen.shadows is None:
         untested.append("Attacks with shadow models, which are often far stronger at a low FPR.")
     return judge.report(
         "model",
-        runs=1 + seen.shadows,
+        runs=1 + (2 * len(seen.shadows.pairs) if seen.shadows else 0),
         auc=figures.auc,
         observed=(),
         warnings=warnings,
         notes=seen.notes,
         untested=untested,
-        details={**figures.details, "blind_auc": seen.blind and seen.blind.auc},
+        details={
+            **figures.details,
+            "shadows": seen.shadows.details() if seen.shadows else None,
+            "blind_auc": seen.blind.auc if seen.blind else None,
+        },
         grids=figures.grids,
         plots=figures.plots,
         provenance=provenance,

@@ -43,6 +43,7 @@ def audit_predictions(
             the column `label`, or the second of a pair `(predictions, y)`.
         non_members: The same, for records that the model never saw.
         claim: Its curve is drawn beside the attacks.
+        label: The DataFrames' column of true labels.
         group: A column, or a pair of arrays, by which to report leakage and accuracy.
         outputs: `probabilities`, `logits` (or log-probabilities), `values` of a regression, or
             `losses`. By default the numbers show which.

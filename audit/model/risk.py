@@ -15,10 +15,10 @@ from dpaudit.attacks import roc
 from dpaudit.attacks.membership import Cut, by_membership
 from dpaudit.attacks.signals import Floats
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.figures import Grid, Plot, Series, histogram_plot
+from dpaudit.audit.figures import Grid, Plot, Series
+from dpaudit.audit.model import risk_display
 from dpaudit.audit.model.records import Partition
 from dpaudit.audit.model.shadows import Shadows
-from dpaudit.audit.roc_plot import roc_plot
 from dpaudit.audit.tables import write_csv
 from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
@@ -26,12 +26,6 @@ from dpaudit.theory.intervals import rate_lower, rate_upper
 _LOW_FPRS = (0.01, 0.001)
 _FALSE_POSITIVES_NEEDED = 10
 _SHOWN_RECORDS = 10
-_SHOWN_PARTS = 15
-_MEASURES = {
-    "accuracy": ("Accuracy", "{:.1%}"),
-    "rmse": ("RMSE", "{:.4g}"),
-    "loss": ("Loss", "{:.3f}"),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,9 +101,10 @@ def describe(
         outlines.append(Series(attack, np.append(fpr, 1), np.append(tpr, 1)))
     best: dict[str, Any] = max(attacks, key=lambda figures: figures["auc"])  # type: ignore[arg-type,return-value]
     risk = Risk(best["auc"], best["attack"], {"best_attack": best["attack"], "attacks": attacks})
-    risk.grids.append(_attack_grid(attacks, level))
+    risk.grids.append(risk_display.attack_grid(attacks, level))
     risk.warnings += _too_small(sizes[1])
-    risk.plots += _plots(members, non_members, outlines, risk.best, curve)
+    best_scores = members.scores[risk.best], non_members.scores[risk.best]
+    risk.plots += risk_display.plots(outlines, curve, risk.best, *best_scores)
 
     cut = Cut.at(_LOW_FPRS[0], non_members.sorted(risk.best))
     whole = Partition("", ("all",), np.zeros(sum(sizes), dtype=np.intp))
@@ -117,12 +112,12 @@ def describe(
         list(_by_part(members, non_members, parts, risk.best, cut, measure, level))
         for parts in (whole, *partitions)
     )
-    risk.details["overall"] = overall[0]
+    risk.details |= {"overall": overall[0], "by_class": [], "by_group": []}
     for parts, rows in zip(partitions, others, strict=True):
         risk.details["by_class" if parts.is_label else "by_group"] = rows
-        risk.grids.append(_part_grid(parts, rows + overall, risk.best, measure))
+        risk.grids.append(risk_display.part_grid(parts.title, rows + overall, risk.best, measure))
     if not partitions:
-        risk.grids.append(_part_grid(whole, overall, risk.best, measure))
+        risk.grids.append(risk_display.part_grid(whole.title, overall, risk.best, measure))
     return risk
 
 
@@ -133,15 +128,7 @@ def exposure_by_record(shadows: Shadows, positions: NDArray[np.intp], risk: Risk
     confirmed = pairs[middle:].reference.exposure()[chosen]
     top = sorted(zip(positions[chosen], confirmed, strict=True), key=lambda one: -one[1])
     risk.details["most_exposed"] = [{"row": row, "auc": auc} for row, auc in top]
-    risk.grids.append(
-        Grid(
-            "The most exposed records",
-            ["Row", "AUC"],
-            [(row, f"{auc:.3f}") for row, auc in top],
-            "Chosen on half of the shadow models and measured on the rest, since the top of a "
-            "noisy ranking reads too high. Rows count from 0; --risk-table lists all.",
-        )
-    )
+    risk.grids.append(risk_display.exposed_records_grid(top))
     return pd.DataFrame({"row": positions, "auc": pairs.reference.exposure()})
 
 
@@ -154,15 +141,7 @@ def exposure_by_member(
     table = pd.DataFrame({"row": positions, "score": scores, "fpr": fpr})
     top = table.sort_values("score", ascending=False, kind="stable").head(_SHOWN_RECORDS)
     risk.details["most_exposed"] = top[["row", "fpr"]].to_dict("records")
-    risk.grids.append(
-        Grid(
-            "The most exposed members",
-            ["Row", "Non-members that score as high"],
-            [(row, _percent(fpr)) for row, fpr in zip(top["row"], top["fpr"], strict=True)],
-            "Some members score highest by chance, even where nothing leaks. "
-            "Rows count from 0; --risk-table lists all.",
-        )
-    )
+    risk.grids.append(risk_display.exposed_members_grid(zip(top["row"], top["fpr"], strict=True)))
     return table
 
 
@@ -240,74 +219,3 @@ def _too_small(non_members: int) -> Iterator[str]:
                 f"needs about {needed:,}. The TPRs marked * are rough."
             )
             return
-
-
-def _attack_grid(attacks: Sequence[Mapping[str, Any]], level: float) -> Grid:
-    return Grid(
-        "Risk to real records",
-        ["Attack", "AUC", "Advantage", *(f"TPR at {fpr * 100:g}% FPR" for fpr in _LOW_FPRS)],
-        [
-            (
-                one["attack"],
-                f"{one['auc']:.3f}",
-                f"{one['advantage']:.3f}",
-                *(_tpr(rate) + "*" * rate["too_small"] for rate in one["tpr_at_fpr"].values()),
-            )
-            for one in attacks
-        ],
-        f"With {100 * (1 - level):.10g}% intervals. They only describe: records of one model are "
-        "not independent trials.",
-    )
-
-
-def _part_grid(parts: Partition, rows: list[dict[str, Any]], best: str, measure: str) -> Grid:
-    caption = f"For the attack {best}, at the threshold that gives 1% FPR over all records."
-    if len(rows) > _SHOWN_PARTS + 1:
-        caption += f" These are the {_SHOWN_PARTS} most exposed; --json has all {len(rows) - 1:,}."
-        rows = [*sorted(rows[:-1], key=lambda row: -(row["auc"] or 0))[:_SHOWN_PARTS], rows[-1]]
-    title, shape = _MEASURES[measure]
-    sides = {"members": "members", "non_members": "others"}
-    known = [side for side in sides if rows[-1][f"{measure}_{side}"] is not None]
-    return Grid(
-        f"By {parts.title}" if len(rows) > 1 else "Overall",
-        [parts.title, "Rows", "AUC", "TPR", *(f"{title}, {sides[side]}" for side in known)],
-        [
-            (
-                row["name"],
-                f"{row['members']:,}",
-                _or_dash("{:.3f}", row["auc"]),
-                _tpr(row),
-                *(_or_dash(shape, row[f"{measure}_{side}"]) for side in known),
-            )
-            for row in rows
-        ],
-        caption,
-    )
-
-
-def _plots(
-    members: Side, non_members: Side, outlines: list[Series], best: str, curve: Curve | None
-) -> list[Plot]:
-    frame = roc_plot(curve, outlines[0])
-    series = [*frame.series, *outlines[1:]]
-    title = "Attacks on real records"
-    samples = {"members": members.scores[best], "non-members": non_members.scores[best]}
-    return [
-        Plot(title, frame.x_label, frame.y_label, series, frame.caption, log_x=True, log_y=True),
-        histogram_plot("Scores of real records", f"score of the attack {best}", samples),
-    ]
-
-
-def _tpr(rate: Mapping[str, Any]) -> str:
-    if rate["tpr"] is None:
-        return "-"
-    low, high = map(_percent, rate["tpr_interval"])
-    return f"{_percent(rate['tpr'])} ({low[:-1]} to {high[:-1]})"
-
-
-def _percent(rate: float) -> str:
-    return f"{rate:.2%}" if 0 < rate < 0.01 else f"{rate:.1%}"
-
-
-def _or_dash(shape: str, value: float | None) -> str:
-    return "-" if value is None else shape.format(value)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -16,7 +17,7 @@ from dpaudit.audit.judge import Judge, Ruling
 from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
 
-PILOT, JUDGED, CONTROL = range(3)
+PILOT, JUDGED, CONTROL, EARLY = range(4)
 # What a game with one canary may watch. The last three show a canary that upsets the whole model.
 READINGS = (
     "the canary's margin",
@@ -25,8 +26,9 @@ READINGS = (
     "the size of real rows' margins",
     "the spread of real rows' margins",
 )
-_PAIRS_OF_MANY, _PAIRS_OF_ONE = 2, 4
-_WIDE, _SURE = 1.5, 8.0
+_PAIRS_OF_MANY, _PAIRS_OF_FEW, _MANY = 2, 4, 8
+# Gaps between heads and tails, in standard deviations.
+_FAINT, _CLEAR, _WIDE, _SURE = 0.25, 1.0, 1.5, 8.0
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,9 @@ class Pilot:
         )
 
     @property
-    def deserves_more(self) -> bool:
-        """Whether one canary shows a wide gap, which so few runs cannot tell from chance."""
-        return len(self.game) == 1 and any(abs(gap) > _WIDE for gap, _ in self._separations)
+    def shows_wide_gap(self) -> bool:
+        """Whether heads and tails lie far apart, which in a few runs may be chance."""
+        return bool(self.outcomes) and any(abs(gap) > _WIDE for gap, _ in self._separations)
 
     def forecast(self, claim: Claim, confidence: float, runs: int) -> Ruling:
         """What so many runs would show if scores were normal. It only steers the search."""
@@ -121,8 +123,50 @@ class Pilot:
         return -1.0 if estimate < 0 < cautious else 1.0
 
 
+class Prospect(NamedTuple):
+    """A game after the search, with what the remaining runs are forecast to show."""
+
+    pilot: Pilot
+    forecast: Ruling
+
+    @property
+    def promise(self) -> tuple[bool, bool, bool, float, float, bool]:
+        """Orders games. Beating the claim says more than beating it from known weights."""
+        pilot, forecast = self
+        on_premise = pilot.game.fixes_weights
+        return (
+            forecast.refuted and not on_premise,
+            on_premise and self.hopeful,
+            not on_premise,
+            forecast.epsilon_lower or 0.0,
+            pilot.strength * len(pilot.game) ** 0.5,
+            forecast.could_refute,
+        )
+
+    @property
+    def hopeful(self) -> bool:
+        signs = self.forecast.refuted or self.pilot.strength > _FAINT or self.pilot.shows_wide_gap
+        return signs and self.forecast.could_refute
+
+    def backs_up(self, first: "Prospect") -> bool:
+        """Whether this game can show what `first` cannot."""
+        if self.pilot.game.fixes_weights:
+            return self.hopeful
+        # The strongest attack may have too few trials for a large ε, where another has enough.
+        enough = self.forecast.could_refute and not first.forecast.could_refute
+        return enough or self.forecast.refuted or first.pilot.game.fixes_weights
+
+
+def is_needless(game: Game, pilots: Sequence[Pilot]) -> bool:
+    """Whether a game with one canary, which takes many runs to try, has a rival that will do."""
+    rivals = [pilot for pilot in pilots if pilot.game.fixes_weights == game.fixes_weights]
+    return len(game) == 1 and any(
+        len(one.game) == 1 or (game.fixes_weights and one.strength > _CLEAR) for one in rivals
+    )
+
+
 def pilot_runs(game: Game) -> int:
-    return 2 * (_PAIRS_OF_ONE if len(game) == 1 else _PAIRS_OF_MANY)
+    return 2 * (_PAIRS_OF_FEW if len(game) < _MANY else _PAIRS_OF_MANY)
 
 
 def run_pilot(

@@ -41,14 +41,18 @@ class Shadows:
     Attributes:
         confidences: Those of the first pairs, which are attacked in turn with the rest.
         utility: Per record, the mean over the models that trained on it and over the others.
+        cached: How many models came from the cache.
     """
 
     pairs: ShadowPairs
     confidences: NDArray[np.float32]
     utility: NDArray[np.float64]
-    trained: int = 0
+    cached: int = 0
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    def details(self) -> dict[str, int]:
+        return {"models": 2 * len(self.pairs), "cached": self.cached}
 
 
 def checked_pairs(shadows: int) -> int:
@@ -93,10 +97,10 @@ def train_shadows(
     margins = np.empty((pairs, 2, size), dtype=np.float32)
     confidences = np.empty((min(pairs, max(1, _MOST_SCORES // size)), 2, size), dtype=np.float32)
     halves, utility = np.empty((pairs, size), dtype=bool), np.zeros((2, size))
-    kept = trained = 0
+    kept = cached = 0
     for pair, (outputs, is_new) in enumerate(_outputs(pool, trainer, task, pairs, cache)):
         progress("Training shadow models", 2 * pair + 2, 2 * pairs)
-        trained += 2 * is_new
+        cached += 2 * (not is_new)
         if np.isnan(outputs[:, 0]).any():
             continue
         margins[kept], halves[kept] = outputs[:, 0], _half(trainer, task, pair)
@@ -123,10 +127,10 @@ def train_shadows(
         else:
             notes.append(
                 f"Shadow outputs are kept in {cache.folder} for the same code, data and seed; "
-                f"{2 * pairs - trained} of {2 * pairs} came from there. --no-cache turns this off."
+                f"{cached} of {2 * pairs} came from there. --no-cache turns this off."
             )
     found = ShadowPairs(margins[:kept], halves[:kept])
-    return Shadows(found, confidences[:kept], utility / kept, trained, (*notes,), (*cautions,))
+    return Shadows(found, confidences[:kept], utility / kept, cached, (*notes,), (*cautions,))
 
 
 def _outputs(

@@ -37,6 +37,7 @@ class Stream(IntEnum):
     CANARIES = 3
     COINS = 4
     GAME = 5
+    WEIGHTS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,11 +50,6 @@ class Trainer:
     keep_seeds: bool = False
 
     def __post_init__(self) -> None:
-        if not callable(self.train):
-            raise InputError(
-                f"The training function is a {type(self.train).__name__}. Give train(x, y), "
-                "which returns a model."
-            )
         if len(self.records) < _LEAST_RECORDS:
             raise InputError(
                 f"{len(self.records)} labelled rows are too few to train shadow models on halves. "

@@ -4,7 +4,7 @@ from scipy import special, stats
 from sklearn.metrics import roc_auc_score
 
 from dpaudit.attacks import blind, canaries, signals
-from dpaudit.attacks.membership import Cut, Reference, ShadowPairs, Side, complementary_halves
+from dpaudit.attacks.membership import Cut, Moments, Reference, ShadowPairs, complementary_halves
 
 
 def shadows(gap, pairs=8, records=2000, seed=0):
@@ -24,7 +24,7 @@ def aucs(pairs):
 
 
 def side(*values):
-    found = Side.empty(1)
+    found = Moments.empty(1)
     for value in values:
         found = found.plus(np.array([value]))
     return found

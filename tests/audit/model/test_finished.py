@@ -43,11 +43,14 @@ def warned(report, words):
 
 
 def test_a_claim_gets_its_curve_and_no_verdict_and_shadows_add_strength():
+    x, y = zoo.Memoriser.data(2000)
+    sides = (x[:1000], y[:1000]), (x[1000:], y[1000:])
     report = audit_finished_model(
-        zoo.tree(*INSIDE), INSIDE, OUTSIDE, Claim(1), train=zoo.tree, seed=0, workers=1
+        zoo.Memoriser(*sides[0]), *sides, Claim(1), train=zoo.Memoriser, seed=0, workers=1
     )
     assert report.verdict is None and report.epsilon_lower is None
-    assert auc(report, "RMIA") > auc(report) + 0.04
+    for attack, expected in zoo.Memoriser.aucs(reference_pairs=16).items():
+        assert auc(report, attack) == pytest.approx(expected, abs=3 * zoo.auc_error(expected, 1000))
     assert any(series.style == "limit" for series in report.plots[0].series)
     assert not warned(report, "without the model")
 

@@ -4,11 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.ensemble import RandomForestClassifier
 from sklearn.neighbors import KNeighborsRegressor
 
-from dpaudit import InputError, TargetError, audit_model
-from dpaudit.attacks.batched_dpsgd import BatchedDpsgd
+from dpaudit import BatchedDpsgd, InputError, TargetError, audit_model
 from tests.audit.model import zoo
 
 X, Y = zoo.blobs()
@@ -19,12 +17,16 @@ def aucs(report):
     return {one["attack"]: one["auc"] for one in report.details["attacks"]}
 
 
-def test_shadow_attacks_beat_the_loss_threshold():
-    report = audit(lambda x, y: RandomForestClassifier(8).fit(x, y), (X, Y), shadows=16)
-    found = aucs(report)
+def test_the_attacks_reach_their_aucs_in_theory():
+    report = audit(zoo.Memoriser, zoo.Memoriser.data(4000), shadows=16)
+    found, theory = aucs(report), zoo.Memoriser.aucs(reference_pairs=7)
     assert report.verdict is None and report.auc == max(found.values())
-    assert min(found["LiRA online"], found["RMIA"]) > found["loss"] + 0.04 > 0.65
-    assert any("too few for an FPR of 1%" in warning for warning in report.warnings)
+    for attack, expected in theory.items():
+        assert found[attack] == pytest.approx(expected, abs=3 * zoo.auc_error(expected, 4000))
+    # These have no closed form, but beat the loss by more than chance could.
+    chance = theory["loss"] + 3 * zoo.auc_error(theory["loss"], 4000)
+    assert min(found["LiRA online"], found["RMIA"]) > chance
+    assert any("too few for an FPR of 0.1%" in warning for warning in report.warnings)
 
 
 def test_regression():

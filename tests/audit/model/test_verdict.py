@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsClassifier
 
 from dpaudit import Claim, InputError, audit_model
-from dpaudit.audit.model import search, verdict
+from dpaudit.audit.model import contest, search
+from dpaudit.audit.model.initial_weights import InitialWeights
 from dpaudit.audit.model.seeds import varied_seeds
 from tests.audit.model import zoo
 
@@ -47,6 +49,66 @@ def test_opacus_passes_with_noise_and_fails_without():
     correct = audit(zoo.opacus, claim, WIDE, arguments={"noise_multiplier": 3.0}, runs=32)
     broken = audit(zoo.opacus, Claim(1, 1e-5), WIDE, arguments={"noise_multiplier": 0.0})
     assert (correct.verdict, broken.verdict) == ("not_refuted", "violated")
+
+
+def test_lightly_trained_opacus_without_noise_falls_from_known_initial_weights():
+    arguments = {"noise_multiplier": 0.0, "learning_rate": 0.05}
+    report = audit(zoo.opacus, Claim(1, 1e-5), WIDE, arguments=arguments)
+    (finding,) = report.findings
+    assert (finding.cause, finding.basis) == ("noise", "premise")
+    assert finding.witness["fixed_initial_weights"] and report.epsilon_lower is None
+
+
+@pytest.mark.parametrize(
+    ("data", "outputs", "neighbours"),
+    [
+        (WIDE, 3, "replace"),
+        ((DATA[0][:, :2], DATA[1]), 3, "add-remove"),
+        ((DATA[0][:, :4], DATA[0][:, 4]), 1, "add-remove"),
+    ],
+    ids=["wide", "narrow", "regression"],
+)
+def test_random_initial_weights_do_not_pass_for_noise(data, outputs, neighbours):
+    report = audit(partial(zoo.light_sgd, outputs=outputs), Claim(1, 1e-5, neighbours), data)
+    assert [finding.cause for finding in report.findings] == ["noise"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed):
+    train = partial(zoo.light_sgd, noise_multiplier=1.0)
+    report = audit(train, Claim(dpsgd=(1.0, 0.5, 6), delta=1e-5), WIDE, seed=seed)
+    fixed, free = report.details["canaries"]
+    assert fixed["fixed_initial_weights"] and fixed["auc"] > 0.7
+    assert report.verdict == "not_refuted" and report.epsilon_lower == free["epsilon_lower"]
+    assert not any("known initial weights" in warning for warning in report.warnings)
+
+
+def test_a_large_claim_for_a_noiseless_network_draws_a_warning():
+    report = audit(zoo.light_sgd, Claim(4, 1e-5), WIDE)
+    assert not report.findings and "known initial weights" in report.warnings[0]
+
+
+def test_only_initialisers_without_a_scale_are_fixed():
+    def draw():
+        with InitialWeights(0).fixed():
+            first, second = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+            by_shape = torch.nn.init.xavier_normal_(torch.empty(3, 3))
+            noise = torch.nn.init.normal_(torch.nn.Linear(3, 3).weight), torch.randn(3)
+        return first.weight, second.weight, by_shape, *noise, torch.nn.Linear(3, 3).weight
+
+    torch.manual_seed(0)
+    one, other = draw(), draw()
+    assert list(map(torch.equal, one, other)) == [True] * 3 + [False] * 3
+    assert not torch.equal(one[0], one[1])
+
+
+@pytest.mark.parametrize(
+    ("voters", "neighbours"), [(1, "add-remove"), (1, "replace"), (5, "replace")]
+)
+def test_private_labels_do_not_pass_for_private_records(voters, neighbours):
+    train = partial(zoo.private_labels, model=partial(KNeighborsClassifier, voters))
+    report = audit(train, Claim(1, neighbours=neighbours), zoo.blobs(rows=600))
+    assert [finding.witness["kind"] for finding in report.findings] == ["nearby"]
 
 
 def test_diffprivlib_passes_with_public_bounds():
@@ -102,7 +164,7 @@ def test_the_search_prolongs_a_doubtful_pilot_with_fresh_runs(monkeypatch):
         pilots.append(search.run_pilot(*arguments))
         return pilots[-1]
 
-    monkeypatch.setattr(verdict, "run_pilot", watched)
+    monkeypatch.setattr(contest, "run_pilot", watched)
     report = audit(train, Claim(1))
     short, long = (pilot for pilot in pilots if len(pilot.game) == 1)
     assert np.array_equal(long.coins[:8], short.coins) and len(long.outcomes) == 16

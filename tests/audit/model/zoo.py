@@ -41,6 +41,59 @@ def constant(x, y):
     return Linear(np.zeros((x.shape[1], y.max() + 1)))
 
 
+class Memoriser:
+    """A record's margin is N(0, 9) by its difficulty, plus N(0, 1), plus 2 if it is a member."""
+
+    def __init__(self, x, y):
+        self.members = x[:, 0]
+
+    @staticmethod
+    def data(rows):
+        y = np.arange(rows) % 2
+        return np.c_[np.random.default_rng(0).normal(0, 3, rows), 2 * y - 1], y
+
+    @staticmethod
+    def aucs(reference_pairs):
+        """Of a threshold on the margin, and on its distance from the mean of so many shadows."""
+        variances = {"loss": 9 + 1, "LiRA offline": 1 + 1 / reference_pairs}
+        return {attack: special.ndtr(2 / np.sqrt(2 * v)) for attack, v in variances.items()}
+
+    def decision_function(self, x):
+        member = np.isin(x[:, 0], self.members)
+        return x[:, 1] * (x[:, 0] + np.random.normal(size=len(x)) + 2 * member)
+
+
+def auc_error(auc, records):
+    """The most that an AUC's standard error can be (Birnbaum and Klose, 1957)."""
+    return np.sqrt(auc * (1 - auc) / records)
+
+
+def private_labels(x, y, model):
+    """Randomized response gives labels ε = 1, and the features no protection."""
+    classes = y.max() + 1
+    kept = np.random.random(len(y)) < (np.e - 1) / (np.e + classes - 1)
+    return model().fit(x, np.where(kept, y, np.random.randint(classes, size=len(y))))
+
+
+def light_sgd(x, y, noise_multiplier=0.0, outputs=3):
+    """Six small steps of DP-SGD at a sample rate of 1/2, on a layer with random initial weights."""
+    from torch import nn
+
+    layer = nn.Linear(x.shape[1], outputs, bias=False).double()
+    weights = layer.weight.detach().numpy()
+    for _ in range(6):
+        batch = np.random.random(len(y)) < 0.5
+        slopes = x[batch] @ weights.T
+        if outputs == 1:
+            slopes -= y[batch, None]
+        else:
+            slopes = special.softmax(slopes, axis=1) - np.eye(outputs)[y[batch]]
+        norms = np.linalg.norm(slopes, axis=1) * np.linalg.norm(x[batch], axis=1)
+        total = (slopes.T / np.maximum(norms, 1)) @ x[batch]
+        weights -= 1e-3 * (total + np.random.normal(0, noise_multiplier, total.shape))
+    return layer
+
+
 def tree(x, y, depth=None):
     from sklearn.tree import ExtraTreeClassifier
 
@@ -53,7 +106,7 @@ def network(features=6):
     return nn.Sequential(nn.Linear(features, 8), nn.ReLU(), nn.Dropout(0.5), nn.Linear(8, 3))
 
 
-def opacus(x, y, noise_multiplier):
+def opacus(x, y, noise_multiplier, learning_rate=10.0):
     """Four steps at a sample rate of 1/2, returned wrapped and in train mode."""
     import torch
     from opacus import PrivacyEngine
@@ -64,7 +117,7 @@ def opacus(x, y, noise_multiplier):
     rows = TensorDataset(torch.tensor(x, dtype=torch.float32), torch.tensor(y))
     model, optimizer, loader = PrivacyEngine().make_private(
         module=model,
-        optimizer=torch.optim.SGD(model.parameters(), lr=10.0),
+        optimizer=torch.optim.SGD(model.parameters(), lr=learning_rate),
         data_loader=DataLoader(rows, batch_size=(len(y) + 1) // 2),
         noise_multiplier=noise_multiplier,
         max_grad_norm=1.0,

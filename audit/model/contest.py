@@ -16,12 +16,15 @@ from dpaudit.attacks.membership import Mask
 from dpaudit.audit.evidence import Counts, Design, Scores
 from dpaudit.audit.execution import Pool
 from dpaudit.audit.figures import Plot, histogram_plot
-from dpaudit.audit.judge import Judge, Ruling
+from dpaudit.audit.judge import Judge, Premise, Ruling
 from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
 from dpaudit.audit.model.search import (
     CONTROL,
+    EARLY,
     JUDGED,
     Pilot,
+    Prospect,
+    is_needless,
     margins,
     pilot_runs,
     readings,
@@ -30,7 +33,9 @@ from dpaudit.audit.model.search import (
 from dpaudit.audit.model.trainer import Stream, Trainer
 from dpaudit.audit.progress import Progress
 
-_SEARCH_SHARE = 0.4
+_SEARCH_SHARE = 0.42
+# What a game may take of the runs and the budget that are left, where another waits.
+_BEFORE_A_RESERVE = 0.75
 # An early look, after this part of the runs, may end the game. It spends this part of the budget.
 _EARLY_RUNS, _EARLY_SHARE = 0.125, 0.25
 _PROMISING = 0.5
@@ -58,13 +63,18 @@ class Played:
         seen = self.ruling.measurement
         return self.design is Design.INDEPENDENT and bool(seen and seen.tpr - seen.fpr == 1)
 
+    @property
+    def auc(self) -> float:
+        return roc.auc(np.sort(self.heads), np.sort(self.tails))
+
     def details(self) -> dict[str, Any]:
         return {
             "kind": self.pilot.game.kind.name.lower(),
             "design": self.design,
             "canaries_per_run": len(self.pilot.game),
+            "fixed_initial_weights": self.pilot.game.fixes_weights,
             "runs": self.runs,
-            "auc": roc.auc(np.sort(self.heads), np.sort(self.tails)),
+            "auc": self.auc,
             "epsilon_lower": self.ruling.epsilon_lower,
         }
 
@@ -86,72 +96,95 @@ class Contest:
     runs: int = 0
     played: list[Played] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
+    _searched: int = 0
 
     def hold(self, games: Sequence[Game]) -> None:
         """Search, then judge the best game. One that overflows gives way to the next."""
         if self.design is not None:
             games = [g for g in games if (len(g) == 1) == (self.design is Design.INDEPENDENT)]
         ranked = self._search(games)
-        while ranked and self.runs < self.budget and self.judge.unspent > 1e-9:
-            pilot, could_refute = ranked.pop(0)
-            # The strongest attack may have too few trials for a large ε, where another has enough.
-            fallback = [] if could_refute else [other for other in ranked if other[1]]
-            part = 0.5 if fallback else 1.0
+        while ranked and not self.refuted and self.runs < self.budget and self.judge.unspent > 1e-9:
+            first = ranked.pop(0)
+            reserves = [other for other in ranked if other.backs_up(first)]
+            part = _BEFORE_A_RESERVE if reserves else 1.0
             runs = max(1, int(part * (self.budget - self.runs)))
-            if played := self._confirm(pilot, runs, part * self.judge.unspent):
-                self.played.append(played)
-                ranked = [] if played.ruling.refuted else fallback
+            if self._confirm(first.pilot, JUDGED, runs, part * self.judge.unspent):
+                ranked = reserves
+
+    @property
+    def refuted(self) -> bool:
+        return any(played.ruling.refuted for played in self.played)
 
     def rests_on_size(self, played: Played) -> bool:
         """Whether the attack on one added canary also fires for any added row."""
         game = played.pilot.game
         if len(game) > 1 or game.tails or self.runs + _CONTROL_RUNS > self.budget:
             return False
-        rows = np.append(game.base, game.base[0])
-        padded = replace(game, base=rows, features_from=rows)
+        padded = replace(game, base=game.base.with_first_row_twice())
         outcomes = self._play(padded, np.zeros((_CONTROL_RUNS, 1), dtype=bool), CONTROL, 0)
         return sum(map(played.pilot.threshold.says_heads, outcomes)) > 0.75 * _CONTROL_RUNS
 
-    def _search(self, games: Sequence[Game]) -> list[tuple[Pilot, bool]]:
-        """The playable games, best first, each with whether it could refute the claim at all."""
-        claim, confidence = self.judge.claim, self.judge.confidence
-        assert claim is not None
+    def _search(self, games: Sequence[Game]) -> list[Prospect]:
+        """The playable games, best first. One that looks sure to win is judged on the spot."""
         pilots: list[Pilot] = []
         untried = []
         for game in games:
-            runs = pilot_runs(game)
-            if len(game) == 1 and self.design is None and any(len(p.game) == 1 for p in pilots):
+            if self.design is None and is_needless(game, pilots):
                 continue
-            if self.runs + runs > _SEARCH_SHARE * self.budget:
+            if (pilot := self._piloted(game, pilot_runs(game))) is None:
                 untried.append(game)
                 continue
-            self.progress("Searching for canaries", self.runs, self.budget)
-            pilot = run_pilot(self.pool, self.trainer, game, runs)
-            self.runs += runs
             if pilot.error:
                 self._give_up(game, pilot.error)
                 continue
             pilots.append(pilot)
-            if (
-                pilot.strength > _PROMISING
-                and pilot.forecast(claim, confidence, self._first_look(game)).refuted
-            ):
-                return [(pilot, True), *((other, True) for other in pilots[:-1])]
-        if not any(p.forecast(claim, confidence, self._judged_runs()).refuted for p in pilots):
-            pilots = [self._prolonged(pilot) for pilot in pilots]
+            runs = self._first_look(game)
+            if pilot.strength <= _PROMISING or not self._prospect(pilot, runs).forecast.refuted:
+                continue
+            if self.design is not None:
+                break
+            if len(game) == 1:  # Its first look would take half of the runs.
+                continue
+            # The forecast overrates a game that meets the claim exactly, so the search may go on.
+            if not self._confirm(pilot, EARLY, runs, _EARLY_SHARE * self.judge.unspent):
+                pilots.pop()
+            if self.refuted:
+                return []
         pilots = pilots or [Pilot(g, np.empty((0, len(g)), dtype=bool), []) for g in untried]
-        forecasts = [(p, p.forecast(claim, confidence, self._judged_runs())) for p in pilots]
-        forecasts.sort(key=lambda one: _promise(*one), reverse=True)
-        return [(pilot, ruling.could_refute) for pilot, ruling in forecasts]
+        ranked = self._ranked(pilots)
+        if any(prospect.forecast.refuted for prospect in ranked):
+            return ranked
+        return self._ranked([self._prolonged(pilot) for pilot in pilots[::-1]][::-1])
+
+    def _piloted(self, game: Game, runs: int, done: Sequence[Outcome] = ()) -> Pilot | None:
+        """None where the search has no room left."""
+        more = runs - len(done)
+        if self._searched + more > _SEARCH_SHARE * self.budget or self.runs + more >= self.budget:
+            return None
+        self.progress("Searching for canaries", self.runs, self.budget)
+        self._searched += more
+        self.runs += more
+        return run_pilot(self.pool, self.trainer, game, runs, done)
 
     def _prolonged(self, pilot: Pilot) -> Pilot:
-        """With as many runs again, where they may settle a doubt and the search has room."""
-        done = pilot.outcomes
-        if not pilot.deserves_more or self.runs + len(done) > _SEARCH_SHARE * self.budget:
+        """With as many runs again, where they may settle a doubt about one canary."""
+        if len(pilot.game) > 1 or not pilot.shows_wide_gap:
             return pilot
-        self.runs += len(done)
-        longer = run_pilot(self.pool, self.trainer, pilot.game, 2 * len(done), done)
-        return pilot if longer.error else longer
+        longer = self._piloted(pilot.game, 2 * len(pilot.outcomes), pilot.outcomes)
+        return pilot if longer is None or longer.error else longer
+
+    def _ranked(self, pilots: Sequence[Pilot]) -> list[Prospect]:
+        runs = self._judged_runs()
+        # A game with fixed weights always leaves some runs to one that can bound ε.
+        fewer = max(1, int(_BEFORE_A_RESERVE * runs))
+        prospects = [self._prospect(p, fewer if p.game.fixes_weights else runs) for p in pilots]
+        return sorted(prospects, key=lambda prospect: prospect.promise, reverse=True)
+
+    def _prospect(self, pilot: Pilot, runs: int) -> Prospect:
+        assert self.judge.claim is not None
+        forecast = pilot.forecast(self.judge.claim, self.judge.confidence, runs)
+        let_down = any(played.pilot is pilot for played in self.played)
+        return Prospect(pilot, replace(forecast, refuted=False) if let_down else forecast)
 
     def _judged_runs(self) -> int:
         return 1 if self.design is Design.ONE_RUN else max(1, self.budget - self.runs)
@@ -160,27 +193,29 @@ class Contest:
         runs = self._judged_runs()
         return max(1, int(runs * (0.5 if len(game) == 1 else _EARLY_RUNS)))
 
-    def _confirm(self, pilot: Pilot, runs: int, share: float) -> Played | None:
+    def _confirm(self, pilot: Pilot, stage: int, runs: int, share: float) -> bool:
+        """Have fresh runs judged. False where they gave nothing to judge."""
         game = pilot.game
         known = list(pilot.outcomes)
         if self.design is Design.ONE_RUN:
             spare = min(_CALIBRATION_RUNS, runs - 1)
             known += self._play(game, self._coins(game, spare, CONTROL), CONTROL, 0)
             runs = 1
-        coins, early = self._coins(game, runs, JUDGED), min(runs, self._first_look(game))
+        coins, early = self._coins(game, runs, stage), min(runs, self._first_look(game))
         looks = {early: _EARLY_SHARE, runs: 1 - _EARLY_SHARE} if early < runs else {runs: 1.0}
         outcomes: list[Outcome] = []
         played = None
         for total, part in looks.items():
-            outcomes += self._play(game, coins[len(outcomes) : total], JUDGED, len(outcomes))
+            outcomes += self._play(game, coins[len(outcomes) : total], stage, len(outcomes))
             error = next((outcome.error for outcome in outcomes if outcome.error), None)
             if error and game.kind is Kind.DISTANT:
                 self._give_up(game, error)
-                return None
+                return False
             played = self._weigh(pilot, known, outcomes, coins[:total], share * part) or played
             if played and played.ruling.refuted:
                 break
-        return played
+        self.played += [played] if played else []
+        return played is not None
 
     def _weigh(
         self, pilot: Pilot, known: list[Outcome], outcomes: list[Outcome], coins: Mask, share: float
@@ -200,7 +235,11 @@ class Contest:
             scores = pilot.sign * pooled[len(known) :].ravel()
             evidence = Scores(scores[heads], scores[~heads], Design.ONE_RUN)
             attack = f"{game} in each run, by their margins"
-        ruling = self.judge.weigh(evidence, share=share, attack=attack)
+        premise = None
+        if game.fixes_weights and self.judge.claim:
+            attack = f"from the same initial weights, {attack}"
+            premise = Premise(self.judge.claim.curve, "the claim, for known initial weights,")
+        ruling = self.judge.weigh(evidence, share=share, attack=attack, premise=premise)
         if isinstance(evidence, Counts):
             self.judge.illustrate(ruling, Scores(scores[heads], scores[~heads]))
         return Played(pilot, ruling, len(outcomes), scores[heads], scores[~heads])
@@ -219,9 +258,3 @@ class Contest:
 
     def _give_up(self, game: Game, error: str) -> None:
         self.untested.append(f"A table with {game}: training on it ended in {error}.")
-
-
-def _promise(pilot: Pilot, forecast: Ruling) -> tuple[bool, float, float, bool]:
-    """Orders games: by the forecast, and where that shows nothing, by the signal in all trials."""
-    signal = pilot.strength * len(pilot.game) ** 0.5
-    return forecast.refuted, forecast.epsilon_lower or 0.0, signal, forecast.could_refute
