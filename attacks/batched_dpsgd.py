@@ -6,8 +6,9 @@ It is for shadow models and experiments. Its random numbers are not fit to prote
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -20,12 +21,13 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 # Opacus adds this to each norm before it divides.
 _NORM_GUARD = 1e-6
 # Numbers in one step's per-example gradients or activations. More would spill from the cache.
-_WORKING_SET = {"cpu": 2**21, "cuda": 2**28}
+_WORKING_SET = {"cpu": 2**22, "cuda": 2**28}
 
 
 def cross_entropy(outputs: Tensor, labels: Tensor) -> Tensor:
     """The loss of each example, from logits."""
-    return -outputs.log_softmax(-1).gather(-1, labels.unsqueeze(-1)).squeeze(-1)
+    # A softmax over a few classes is several times quicker along the first axis than the last.
+    return -outputs.movedim(-1, 0).log_softmax(0).gather(0, labels.unsqueeze(0)).squeeze(0)
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,18 @@ class BatchedDpsgd:
     """A recipe for DP-SGD with Poisson sampling, as Opacus runs it over `torch.optim.SGD`.
 
     It is also a training function, `recipe(x, y)`, whose shadow models are trained all at once.
+    It draws on torch's global generator, which is not fit to protect real data.
 
     Attributes:
         build: Returns a freshly initialised module.
-        loss: Maps a batch's outputs and labels to one loss per example.
+        noise_multiplier: The noise's standard deviation, over `max_grad_norm`.
+        max_grad_norm: The norm to which each example's whole gradient is clipped.
+        sample_rate: The chance that a step draws a row.
+        steps: How many steps each model takes.
+        learning_rate: With `momentum`, as in `torch.optim.SGD`.
+        loss: Maps a batch's outputs and labels to one loss per example. By default it is the
+            cross-entropy of logits, for labels 0, 1, 2…
+        device: Where to train, such as `cuda`.
     """
 
     build: Callable[[], nn.Module]
@@ -45,16 +55,26 @@ class BatchedDpsgd:
     sample_rate: float
     steps: int
     learning_rate: float
+    _: KW_ONLY
     momentum: float = 0.0
     loss: Loss = cross_entropy
     device: str = "cpu"
 
     def __post_init__(self) -> None:
-        if not (0 < self.sample_rate <= 1 and self.max_grad_norm > 0 <= self.noise_multiplier):
-            raise ValueError(
-                "DP-SGD needs a sample_rate in (0, 1], a max_grad_norm above 0 and a "
-                "noise_multiplier of at least 0."
-            )
+        demands = {
+            "noise_multiplier": ("at least 0", self.noise_multiplier >= 0),
+            "max_grad_norm": ("above 0", self.max_grad_norm > 0),
+            "sample_rate": ("above 0 and at most 1", 0 < self.sample_rate <= 1),
+            "steps": (
+                "a whole number above 0",
+                isinstance(self.steps, Integral) and self.steps > 0,
+            ),
+        }
+        for name, (demand, met) in demands.items():
+            if not met:
+                raise ValueError(f"{name} must be {demand}, but is {getattr(self, name)!r}.")
+        if isinstance(self.build, nn.Module):
+            raise ValueError("build is a module. Give a function or class that makes a new one.")
 
     def __call__(self, x: Any, y: Any) -> nn.Module:
         """One model, trained on all rows."""
@@ -63,6 +83,11 @@ class BatchedDpsgd:
     def train_many(self, x: Any, y: Any, members: Any) -> list[nn.Module]:
         """One model for each row of `members`, a boolean matrix of models by records."""
         members = torch.as_tensor(members, dtype=torch.bool, device=self.device)
+        if members.ndim != 2 or not len(members) or not members.shape[1] == len(x) == len(y):
+            raise ValueError(
+                f"members has shape {tuple(members.shape)}, for {len(x):,} rows and {len(y):,} "
+                "labels. Give it a row for each model, and a column for each record."
+            )
         modules = [self.build().to(self.device) for _ in members]
         dtype = next(modules[0].parameters()).dtype
         x, y = (_tensor(values, dtype, self.device) for values in (x, y))
@@ -81,7 +106,8 @@ class BatchedDpsgd:
         stack = Stack(self, modules, clipper, self.sample_rate * members.sum(1).clamp(min=1))
         for rows, drawn in poisson_batches(members, self.sample_rate, self.steps):
             noise = {name: torch.randn_like(value) for name, value in stack.parameters.items()}
-            stack.step(x[rows], y[rows], drawn, noise)
+            features = x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            stack.step(features, y[rows], drawn, noise)
         stack.copy_into(modules)
 
 
@@ -109,7 +135,7 @@ class Stack:
             self.parameters, self._fixed, x, y, drawn
         )
         for name, value in self.parameters.items():
-            gradient = sums[name].add(
+            gradient = sums[name].add_(
                 noise[name], alpha=recipe.noise_multiplier * recipe.max_grad_norm
             )
             gradient /= self._expected_batch.view(-1, *[1] * (value.ndim - 1))
@@ -173,7 +199,8 @@ class Clipper:
                     hooks.enter_context(layer.register_forward_hook(partial(nudge, name)))
                 return self._loss(functional_call(self._module, values, x), y).sum(), inputs
 
-        zeros = {n: x.new_zeros(len(x), layer.out_features) for n, layer in self._linear.items()}
+        zero = torch.zeros((), dtype=next(iter(values.values())).dtype, device=x.device)
+        zeros = {n: zero.expand(len(x), layer.out_features) for n, layer in self._linear.items()}
         slopes, inputs = grad(loss, has_aux=True)(zeros)
         squares = [
             _squared_norms(slopes[name]) * (_squared_norms(inputs[name]) + (layer.bias is not None))
@@ -251,7 +278,7 @@ def _parameter_uses(outputs: Tensor) -> int:
 
 
 def _squared_norms(rows: Tensor) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    norms: Tensor = torch.linalg.vector_norm(rows.contiguous(), dim=1)
     return norms.square()
 
 

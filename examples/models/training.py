@@ -6,7 +6,7 @@ from sklearn.ensemble import RandomForestClassifier
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from dpaudit.attacks.batched_dpsgd import BatchedDpsgd
+from dpaudit import BatchedDpsgd
 
 
 def forest(x, y, trees=50):

@@ -25,9 +25,10 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.dummy import DummyClassifier
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
-from dpaudit import Claim, audit_model
+from dpaudit import Claim, audit_finished_model, audit_model
 from dpaudit.attacks.membership import ShadowPairs
 from dpaudit.audit.model import risk
 from dpaudit.audit.model.shadows import Shadows
@@ -84,15 +85,15 @@ def train_opacus(x: Any, y: Any, batch: int, epochs: int, rate: float, noise: fl
     return model
 
 
-def sacroml_auc(shadows: int, mode: str) -> float:
-    x, y = digits()
-    inside, outside = np.array_split(np.random.default_rng(0).permutation(len(y)), 2)
+def train_on_private_labels(x: Any, y: Any) -> Any:
+    """Randomized response gives the labels ε = 1, and the features nothing."""
+    kept = np.random.random(len(y)) < (np.e - 1) / (np.e + 9)
+    return KNeighborsClassifier(1).fit(x, np.where(kept, y, np.random.randint(10, size=len(y))))
+
+
+def sacroml_auc(model: Any, members: Any, others: Any, shadows: int, mode: str) -> float:
     target = import_module("sacroml.attacks.target").Target(
-        model=train_forest(x[inside], y[inside]),
-        X_train=x[inside],
-        y_train=y[inside],
-        X_test=x[outside],
-        y_test=y[outside],
+        model=model, X_train=members[0], y_train=members[1], X_test=others[0], y_test=others[1]
     )
     with tempfile.TemporaryDirectory() as folder:
         attack = import_module("sacroml.attacks.likelihood_attack").LIRAAttack(
@@ -103,9 +104,13 @@ def sacroml_auc(shadows: int, mode: str) -> float:
 
 
 def forest(quick: bool) -> None:
-    shadows = 20 if quick else 100
-    audit = partial(audit_model, train_forest, digits(), seed=0, workers=1)
-    report, seconds = timed(partial(audit, shadows=shadows))
+    """Both tools attack one forest, trained on half of the digits, with shadows of their own."""
+    shadows, (x, y) = 20 if quick else 100, digits()
+    halves = np.array_split(np.random.default_rng(0).permutation(len(y)), 2)
+    sides = [(x[rows], y[rows]) for rows in halves]
+    model = RandomForestClassifier(50, random_state=0).fit(*sides[0])
+    audit = partial(audit_finished_model, train=train_forest, shadows=shadows, seed=0, workers=1)
+    report, seconds = timed(partial(audit, model, *sides))
     print(
         f"forest, {shadows} shadows: AUC {report.auc:.3f} in {seconds:.1f} s (target 0.93 at 100)"
     )
@@ -115,12 +120,14 @@ def forest(quick: bool) -> None:
         print(f"sacroml is missing: {(__doc__ or '').splitlines()[-1]}")
     else:
         for mode in ("offline", "online-carlini"):
-            auc, theirs = timed(partial(sacroml_auc, shadows, mode))
+            auc, theirs = timed(partial(sacroml_auc, model, sides[0], sides[1], shadows, mode))
             print(
                 f"sacroml's LiRA, {mode}: AUC {auc:.3f} in {theirs:.1f} s, "
                 f"{theirs / seconds:.2f} times our time (target: a lower AUC, and at least 1)"
             )
-    report = audit(Claim(epsilon=1), shadows=4, confidence=0.999)
+    report = audit_model(
+        train_forest, (x, y), Claim(epsilon=1), shadows=4, confidence=0.999, seed=0, workers=1
+    )
     print(f"ε = 1 at 99.9%: {report.verdict}, ε ≥ {report.epsilon_lower:.2f} (target violated)")
 
 
@@ -128,40 +135,46 @@ def verdicts(quick: bool) -> None:
     x, y = digits()
     audit = partial(audit_model, data=(x[:600], y[:600]), claim=Claim(1, DELTA), shadows=4)
     opacus = partial(train_opacus, batch=200, epochs=5, rate=4.0)
+    lightly = partial(train_opacus, batch=64, epochs=2, rate=0.1)
     cases: list[tuple[str, Any, int, str]] = [
-        (
-            "a model that ignores its data",
-            DummyClassifier(strategy="uniform").fit,
-            20,
-            "not_refuted",
-        ),
-        ("correct Opacus", partial(opacus, noise=None), 10, "not_refuted"),
-        ("Opacus without noise", partial(opacus, noise=0.0), 5, "violated"),
+        ("a model that ignores its data", DummyClassifier(strategy="uniform").fit, 20, "none"),
+        ("correct Opacus", partial(opacus, noise=None), 20, "none"),
+        ("Opacus without noise", partial(opacus, noise=0.0), 10, "all"),
+        ("the same, lightly trained", partial(lightly, noise=0.0), 10, "all"),
+        ("1-NN on private labels", train_on_private_labels, 10, "all"),
     ]
-    for name, train, seeds, expected in cases:
-        reports = [audit(train, seed=seed) for seed in range(2 if quick else seeds)]
-        found = ", ".join(f"{n} {v}" for v, n in Counter(r.verdict for r in reports).items())
-        bounds = [report.epsilon_lower or 0.0 for report in reports]
-        print(f"{name}: {found}; ε ≥ {min(bounds):.2f} to {max(bounds):.2f} (target {expected})")
+    for name, train, seeds, violated in cases:
+        reports = [audit(train, seed=seed, workers=1) for seed in range(2 if quick else seeds)]
+        outcomes = Counter(
+            f"{report.verdict}{''.join(f' ({found.basis})' for found in report.findings)}"
+            for report in reports
+        )
+        line = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+        if bounds := [r.epsilon_lower for r in reports if r.epsilon_lower is not None]:
+            line += f"; ε ≥ {min(bounds):.2f} to {max(bounds):.2f}"
+        print(f"{name}: {line} (target: {violated} violated)", flush=True)
 
 
 def trainer(quick: bool) -> None:
+    """Each side's best of three turns, so that a first call's imports count for neither."""
     import torch
 
-    from dpaudit.attacks.batched_dpsgd import BatchedDpsgd
+    from dpaudit import BatchedDpsgd
 
     torch.set_num_threads(1)
     x, y = digits()
-    half, models, epochs, loops = len(y) // 2, 256, 1 if quick else 5, 4
+    half, models, epochs, loops = len(y) // 2, 256, 1 if quick else 5, 8
     members = np.random.default_rng(0).random((models, len(y))).argsort(axis=1) < half
     batches = -(-half // 64)
     recipe = BatchedDpsgd(network, 1.0, 1.0, 1 / batches, epochs * batches, 0.5)
-    recipe(x, y), train_opacus(x, y, 64, 1, 0.5, 1.0)  # Each imports more on its first call.
-    _, ours = timed(partial(recipe.train_many, x, y, members))
-    _, theirs = timed(
-        lambda: [train_opacus(x[m], y[m], 64, epochs, 0.5, 1.0) for m in members[:loops]]
-    )
-    ours, theirs = ours / models, theirs / loops
+
+    def loop() -> list[Any]:
+        return [train_opacus(x[rows], y[rows], 64, epochs, 0.5, 1.0) for rows in members[:loops]]
+
+    turns = [
+        (timed(partial(recipe.train_many, x, y, members))[1], timed(loop)[1]) for _ in range(3)
+    ]
+    ours, theirs = np.min(turns, axis=0) / [models, loops]
     print(
         f"batched DP-SGD: {ours * 1e3:.1f} ms a model against Opacus's {theirs * 1e3:.0f} ms, "
         f"{theirs / ours:.1f} times faster (target 15)"

@@ -107,6 +107,20 @@ def test_each_model_gets_its_own_noise_of_the_right_size():
     assert abs(np.corrcoef(weights)[0, 1]) < 0.06
 
 
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: BatchedDpsgd(frozen, 1, 1, 64, 1, 1), "sample_rate must be"),
+        (lambda: BatchedDpsgd(frozen, 1, 1, 1, 2.5, 1), "steps must be"),
+        (lambda: BatchedDpsgd(frozen(), 1, 1, 1, 1, 1), "makes a new one"),
+        (lambda: BatchedDpsgd(frozen, 1, 1, 1, 1, 1).train_many([[0]], [0], [True]), "members has"),
+    ],
+)
+def test_bad_input_names_its_cause(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()
+
+
 def test_refuses_batch_normalisation():
     recipe = BatchedDpsgd(lambda: nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), 1, 1, 1, 1, 1)
     with pytest.raises(ValueError, match="GroupNorm"):
