@@ -4,9 +4,10 @@ From Dwork, McSherry and Talwar, "The Price of Privacy and the Limits of LP Deco
 The absolute error is the Laplace likelihood, and it shrugs off a few wild answers.
 """
 
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.optimize import linprog
 
@@ -16,38 +17,39 @@ from dpaudit.attacks.reconstruction.release import (
     Indices,
     Release,
     independent_blocks,
-    owners,
 )
 
 _EXACT = 1e-3
 
 
-def decode(release: Release, prior: Floats) -> Floats:
+def decode(release: Release, prior: ArrayLike) -> Floats:
     """A weight on each value of each row, all of it on one value where the answers decide.
 
     Of `prior` (rows by values) it uses the zeros, and the rows that no answer touches. Rows that
     no answer tells apart get equal weights.
     """
+    prior = release.checked_prior(prior)
     first, cell = release.cells(also=prior > 0)
     matrix = release.matrix[:, release.columns(first)]
     sizes, allowed = np.bincount(cell), prior[first] > 0
     weights = np.full(allowed.shape, np.nan)
-    for answers, cells in independent_blocks(owners(matrix, release.width)):
-        block = matrix[answers][:, release.columns(cells)]
-        weights[cells] = _solve(release.select(answers), block, sizes[cells], allowed[cells])
+    for own, cells, block in independent_blocks(matrix, release.width):
+        answers, noise_sd = release.answers[own], release.noise_sd[own]
+        part = replace(release, matrix=block, answers=answers, noise_sd=noise_sd)
+        weights[cells] = _solve(part, sizes[cells], allowed[cells])
     if release.width == 1:
         weights = _between_neighbours(weights @ release.features[:, 0], release.features, allowed)
     return np.where(np.isnan(weights[cell]), prior, weights[cell])
 
 
-def _solve(release: Release, matrix: Any, sizes: Indices, allowed: Flags) -> Floats:
+def _solve(release: Release, sizes: Indices, allowed: Flags) -> Floats:
     """Solves the dual, which has a constraint per cell and value instead of one per answer."""
     cells = len(sizes)
     cell, value = np.nonzero(allowed & _corners(release.features, allowed))
     choices = sparse.kron(sparse.eye_array(cells), release.features, format="csr")
-    effects = choices[cell * allowed.shape[1] + value] @ matrix.T
+    effects = choices[cell * allowed.shape[1] + value] @ release.matrix.T
     own_cell = sparse.eye_array(cells, format="csr")[cell]
-    trust = 1 / np.maximum(release.deviations, _EXACT)
+    trust = 1 / np.maximum(release.noise_sd, _EXACT)
     limits = np.append(trust / trust.max(), np.full(cells, np.inf))
     solution = linprog(
         np.append(-release.answers, sizes),
@@ -55,6 +57,7 @@ def _solve(release: Release, matrix: Any, sizes: Indices, allowed: Flags) -> Flo
         b_ub=np.zeros(len(cell)),
         bounds=np.column_stack([-limits, limits]),
         method="highs",
+        options={"presolve": False},  # It takes longer than it saves.
     )
     if not solution.success:
         return np.full(allowed.shape, np.nan)

@@ -17,7 +17,7 @@ _LARGEST_DECODED_ORDER, _MOST_DECODED_ROUNDS = 128, 8
 
 
 @dataclass(frozen=True)
-class Design(ABC):
+class QueryDesign(ABC):
     """`rounds` of queries over all `rows`, cut off after `limit` queries."""
 
     rows: int
@@ -49,7 +49,7 @@ class Design(ABC):
 
 
 @dataclass(frozen=True)
-class SingleRows(Design):
+class SingleRows(QueryDesign):
     """Each row alone: best where each row has its own noise or its own budget."""
 
     @property
@@ -61,7 +61,7 @@ class SingleRows(Design):
 
 
 @dataclass(frozen=True)
-class Hadamard(Design):
+class Hadamard(QueryDesign):
     """Each round asks `order` orthogonal queries about each block of fewer than `order` rows.
 
     m answers about a block leave each of its rows 2/√m of one answer's noise. Blocks share no

@@ -4,30 +4,38 @@ import math
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse, special
 
 from dpaudit.attacks.reconstruction.release import Flags, Floats, Indices, Release
 
 _MOST_ROUNDS = 200
 _ROUNDING = 1e-6
+# The chance that any answer's noise reaches further than is allowed for.
+_RISK = 1e-6
 
 
 class ImpossibleAnswerError(ValueError):
-    """No values of the rows fit this answer together with the others."""
+    """No values of the rows fit this answer together with the others.
+
+    Attributes:
+        answer: Its number, counted from 0.
+    """
 
     def __init__(self, answer: int) -> None:
-        super().__init__(f"Answer {answer} cannot hold together with the others.")
+        super().__init__(f"Answer {answer} (counted from 0) cannot hold together with the others.")
         self.answer = answer
 
 
-def propagate(release: Release, allowed: Flags, risk: float = 1e-6) -> Flags:
+def propagate(release: Release, allowed: ArrayLike) -> Flags:
     """The values that each row may still hold, given those in `allowed` (rows by values).
 
-    A true value is ruled out with probability at most `risk`. Ranges are kept for cells of rows
+    A true value is ruled out with probability at most 10⁻⁶. Ranges are kept for cells of rows
     and not for single rows, so that "5 in all, 5 of them here" empties the other cells.
     """
+    allowed = release.checked_prior(allowed) > 0
     first, cell = release.cells()
-    matrix, least, most = _constraints(release, first, np.bincount(cell), risk)
+    matrix, least, most = _constraints(release, first, np.bincount(cell))
     gather = sparse.csr_array((np.ones(len(cell)), (cell, np.arange(len(cell)))))
     whole = bool(np.all(release.features == np.round(release.features)))
     low = np.full((len(first), release.width), -np.inf)
@@ -52,20 +60,18 @@ def propagate(release: Release, allowed: Flags, risk: float = 1e-6) -> Flags:
     return allowed
 
 
-def noise_reach(release: Release, risk: float) -> Floats:
-    """How far each answer may be from the truth, unless a chance of `risk` in all has struck."""
-    each = risk / max(len(release.answers), 1)
+def _noise_reach(release: Release) -> Floats:
+    """How far each answer may be from the truth."""
+    each = _RISK / max(len(release.answers), 1)
     tail = -special.ndtri(each / 2) if release.gaussian else -math.log(each) / math.sqrt(2)
-    return np.asarray(release.deviations * tail)
+    return np.asarray(release.noise_sd * tail)
 
 
-def _constraints(
-    release: Release, first: Indices, sizes: Indices, risk: float
-) -> tuple[Any, Floats, Floats]:
+def _constraints(release: Release, first: Indices, sizes: Indices) -> tuple[Any, Floats, Floats]:
     """The answers as ranges for sums of cells. Where values are counted, each cell adds up too."""
-    matrix, reach = release.matrix[:, release.columns(first)], noise_reach(release, risk)
+    matrix, reach = release.matrix[:, release.columns(first)], _noise_reach(release)
     # Publishers round, and raise negative counts to 0.
-    reach = np.where(release.deviations > 0, reach + 0.5, 0.0)
+    reach = np.where(release.noise_sd > 0, reach + 0.5, 0.0)
     least, most = release.answers - reach, release.answers + reach
     outside = (
         least > matrix @ np.repeat(sizes, release.width) * release.features.max() + _ROUNDING
@@ -99,4 +105,4 @@ def _tightest(release: Release, row: int) -> int:
     """The least noisy answer about this row, and the narrowest of those."""
     touching = np.flatnonzero(release.matrix[:, release.columns(np.array([row]))].sum(axis=1))
     sizes = np.diff(release.matrix.indptr)[touching]
-    return int(touching[np.lexsort((sizes, release.deviations[touching]))[0]])
+    return int(touching[np.lexsort((sizes, release.noise_sd[touching]))[0]])

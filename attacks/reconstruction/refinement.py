@@ -6,11 +6,14 @@ not counted twice. The result is exact for answers about single rows, and approx
 """
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import linalg, sparse, special
+from threadpoolctl import threadpool_limits
 
 from dpaudit.attacks.reconstruction.release import (
     Floats,
@@ -24,6 +27,8 @@ from dpaudit.attacks.reconstruction.release import (
 _MOST_ROUNDS = 50
 _SETTLED = 1e-3
 _SPARSE = 0.05
+# On smaller systems, BLAS's threads take several times the work that they save.
+_LEAST_THREADED = 1000
 _STEP = 0.5
 # In steps between values. An exact answer is held to this, far from the next whole number.
 _LEAST_DEVIATION = 0.05
@@ -40,12 +45,15 @@ class _Gaussians:
         self.variance = self.variance + _STEP * (other.variance - self.variance)
 
 
-def refine(release: Release, prior: Floats, start: Floats | None = None) -> Floats:
+def refine(release: Release, prior: ArrayLike, start: ArrayLike | None = None) -> Floats:
     """The probability of each value of each row, given the answers and independent priors.
 
-    `start`, such as the result of `decode`, is where the search begins.
+    `prior` and the result are matrices of rows by values. So is `start`, such as the result of
+    `decode`, which is where the search begins.
     """
-    posterior = np.array(prior, dtype=np.float64)
+    prior = release.checked_prior(prior)
+    start = None if start is None else release.checked_prior(start)
+    posterior = prior.copy()
     free = np.flatnonzero((prior > 0).sum(axis=1) > 1)
     if not free.size:
         return posterior
@@ -56,7 +64,9 @@ def refine(release: Release, prior: Floats, start: Floats | None = None) -> Floa
     belief = special.softmax(log_prior, axis=1)
     if (breadth > 1).any():
         first = belief if start is None else (belief + start[free]) / 2
-        belief = _iterate(release.select(breadth > 1), log_prior, first)
+        system = _System(shared := release.select(breadth > 1))
+        with threadpool_limits(1, "blas") if system.size < _LEAST_THREADED else nullcontext():
+            belief = _iterate(shared, system, log_prior, first)
     posterior[free] = belief
     return posterior
 
@@ -68,7 +78,7 @@ def _without_known_rows(release: Release, prior: Floats, free: Indices) -> Relea
         release,
         matrix=release.matrix[:, release.columns(free)],
         answers=release.answers - release.matrix @ known.ravel(),
-        deviations=np.maximum(release.deviations, _LEAST_DEVIATION),
+        noise_sd=np.maximum(release.noise_sd, _LEAST_DEVIATION),
     )
 
 
@@ -77,17 +87,17 @@ def _direct_evidence(release: Release) -> Floats:
     entries = release.matrix.tocoo()
     expected = np.zeros((len(release.answers), len(release.features)))
     np.add.at(expected, entries.row, release.features.T[entries.col % release.width])
-    errors = np.abs(release.answers[:, None] - expected) / release.deviations[:, None]
+    errors = np.abs(release.answers[:, None] - expected) / release.noise_sd[:, None]
     evidence = np.zeros((release.rows, len(release.features)))
     row = release.matrix.indices[release.matrix.indptr[:-1]] // release.width
     np.add.at(evidence, row, -(errors**2) / 2 if release.gaussian else -math.sqrt(2) * errors)
     return evidence
 
 
-def _iterate(release: Release, log_prior: Floats, belief: Floats) -> Floats:
-    system, features = _System(release), release.features
+def _iterate(release: Release, system: "_System", log_prior: Floats, belief: Floats) -> Floats:
+    features = release.features
     rows = _moments(belief, features)
-    noise = _Gaussians(release.answers, release.deviations**2)
+    noise = _Gaussians(release.answers, release.noise_sd**2)
     widest = 25 * float(np.ptp(features)) ** 2
     for _ in range(_MOST_ROUNDS):
         precision, pull, predicted = system.cavities(rows, noise)
@@ -119,7 +129,7 @@ def _site(
 
 def _laplace_sites(release: Release, predicted: _Gaussians, sites: _Gaussians) -> _Gaussians:
     """Gaussians for Laplace noise. They widen for answers far from what the others predict."""
-    scale = release.deviations / math.sqrt(2)
+    scale = release.noise_sd / math.sqrt(2)
     # Beyond this the noise is a mere point beside the prediction, and the formulas lose precision.
     spread = np.minimum(np.sqrt(predicted.variance), 50 * scale)
     miss = np.clip(predicted.mean - release.answers, -1e3 * scale, 1e3 * scale)
@@ -146,11 +156,12 @@ class _System:
     def __init__(self, release: Release) -> None:
         keys = fingerprints(release.matrix)
         _, first, self._cell = np.unique(keys, return_index=True, return_inverse=True)
-        matrix = release.matrix[:, first]
         self._blocks = [
-            (answers, cells, _dense_if_full(matrix[answers][:, cells]))
-            for answers, cells in independent_blocks(matrix)
+            (answers, cells, _dense_if_full(block))
+            for answers, cells, block in independent_blocks(release.matrix[:, first])
         ]
+        self.size = max(min(block.shape) for _, _, block in self._blocks)
+        """The side of the largest matrix to invert."""
 
     def cavities(self, rows: _Gaussians, noise: _Gaussians) -> tuple[Floats, Floats, _Gaussians]:
         """What all else says of each variable (precision, and that times the mean) and answer."""

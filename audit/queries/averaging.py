@@ -1,6 +1,6 @@
 """The audit that recovers one person's value by averaging and differencing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -27,7 +27,7 @@ from dpaudit.audit.queries.session import (
     service_claim,
 )
 from dpaudit.audit.report import Report
-from dpaudit.audit.targets import Target
+from dpaudit.audit.targets import Target, bind
 
 _CURVE_ANSWERS, _CURVE_TRIALS = 100, 2000
 _COUNTS = np.array([1, 2, 5, 10, 20, 50, 100])
@@ -35,9 +35,10 @@ _COUNTS = np.array([1, 2, 5, 10, 20, 50, 100])
 
 def audit_averaging(
     target: Target,
-    values: ArrayLike,
+    data: ArrayLike,
     claim: Claim | None = None,
     *,
+    arguments: Mapping[str, Any] | None = None,
     query_epsilon: float | None = None,
     bounds: tuple[float, float] | None = None,
     row: int | None = None,
@@ -54,8 +55,9 @@ def audit_averaging(
     Args:
         target: `open(values) -> ask`, where `ask(rows)` returns the noisy sum over those rows, or
             None to refuse. It is opened thousands of times, each time with a budget of its own.
-        values: The secret column. Two distinct values arrive as 0 and 1.
+        data: The secret column. Two distinct values arrive as 0 and 1.
         claim: The total for one opening. Its neighbours are taken to replace one value.
+        arguments: Further keyword arguments of the target.
         query_epsilon: What each answer is said to spend. It tells small noise from overspending.
         bounds: The least and the most that a number can be. Without them it can be any.
         row: The row to attack, counted from 0. By default the seed picks one.
@@ -63,7 +65,8 @@ def audit_averaging(
         time_limit: The most seconds to spend on the service.
     """
     judge = Judge(service_claim(claim), confidence=confidence, seed=seed)
-    column = read_column(values)
+    column = read_column(data)
+    target = bind(target, arguments)
     planted = inquiry.planting(column, bounds)
     checked_positive("query_epsilon", query_epsilon)
     if row is not None and not (isinstance(row, Integral) and 0 <= row < len(column.codes)):
@@ -198,7 +201,7 @@ def _recovery(
 
 def _details(errors: _Errors | None) -> dict[str, Any]:
     if errors is None:
-        return {}
+        return {"estimator": None, "error": None}
     curve = {"answers": errors.counts, **errors.measured, "theory": errors.theory}
     return {"estimator": errors.best, "error": curve}
 

@@ -55,7 +55,8 @@ class Service:
 
     def opener(self, rng: np.random.Generator) -> Callable[[Floats], Any]:
         with suppress(TypeError, ValueError):
-            if "rng" in inspect.signature(self.open).parameters:
+            bound = getattr(self.open, "keywords", ())
+            if "rng" in inspect.signature(self.open).parameters and "rng" not in bound:
                 return lambda values: self.open(values, rng=rng)
         return self.open
 

@@ -1,6 +1,6 @@
 """The faults of a query service, in words."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from dpaudit.attacks.averaging import Wording
@@ -107,5 +107,14 @@ def fault(kind: Kind, outcome: Outcome) -> Fault:
     """The witness holds planted values only."""
     plan = outcome.attack.plan
     summary = f"row {plan.row} set to {plan.low:g} or {plan.high:g}, then {plan}"
-    witness = {"summary": summary, **asdict(plan), "wording": plan.wording.name.lower()}
-    return Fault(kind, outcome.ruling, {**witness, "statistic": outcome.attack.statistic})
+    witness = {
+        "summary": summary,
+        "row": plan.row,
+        "low": plan.low,
+        "high": plan.high,
+        "queries": plan.length,
+        "query_size": plan.size,
+        "wording": plan.wording.name.lower(),
+        "statistic": outcome.attack.statistic,
+    }
+    return Fault(kind, outcome.ruling, witness)

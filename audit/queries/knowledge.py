@@ -49,6 +49,8 @@ def read_knowledge(source: Source | None, public: Matcher, values: Values) -> Kn
                 found.statements.extend(statements)
             else:
                 found.warnings.append(f"The knowledge in {label} matches no row, and was left out.")
+    if not (source is None or isinstance(source, Mapping) or found.statements or found.warnings):
+        raise InputError(f"{source} states no knowledge. Add some: {', '.join(_KEYS)}.")
     shape = len(public.frame), values.count
     if not knowledge.consistent(found.statements, shape):
         conflict = knowledge.smallest_conflict(

@@ -12,10 +12,9 @@ from scipy import ndimage, sparse
 from dpaudit.attacks.averaging import Wording, queries
 from dpaudit.attacks.reconstruction import Release, accuracy, refine
 from dpaudit.attacks.reconstruction.calibration import Calibration
-from dpaudit.attacks.reconstruction.designs import Design, Hadamard, SingleRows
+from dpaudit.attacks.reconstruction.designs import Hadamard, QueryDesign, SingleRows
 from dpaudit.attacks.reconstruction.release import Floats, Indices
-from dpaudit.audit.evidence import Design as EvidenceDesign
-from dpaudit.audit.evidence import Scores
+from dpaudit.audit.evidence import Design, Scores
 from dpaudit.audit.queries.game import Game, Plan
 
 # Neighbouring values end up this many deviations apart, which misreads 1 row in 4,000.
@@ -31,9 +30,9 @@ class Reader:
     """One design of queries, and what a rehearsal taught about the noise in its answers."""
 
     game: Game
-    design: Design
+    design: QueryDesign
     levels: Floats
-    deviations: Floats | None = None
+    noise_sd: Floats | None = None
     gaussian: bool = False
 
     @cached_property
@@ -67,7 +66,7 @@ class Reader:
         if np.isnan(sums).all() or not np.ptp(coins) or not np.ptp(effects):
             return None
         belief = refine(self._of_sums(sums, effects), np.full((len(coins), 2), 0.5))[:, 1]
-        return Scores(belief[coins == 1], belief[coins == 0], EvidenceDesign.ONE_RUN)
+        return Scores(belief[coins == 1], belief[coins == 0], Design.ONE_RUN)
 
     def _encodings(self) -> Floats:
         """For each opening, what the service receives for each value."""
@@ -86,7 +85,7 @@ class Reader:
     def _learn_noise(self, errors: Floats) -> None:
         given = ~np.isnan(errors)
         sizes = np.minimum(np.abs(errors[given]), 1e50)
-        self.deviations = np.full(len(errors), 1e50)
+        self.noise_sd = np.full(len(errors), 1e50)
         if not sizes.size:
             return
         # Some services give later answers more noise. Elsewhere one figure is more precise.
@@ -94,37 +93,39 @@ class Reader:
         steady = local <= 10 * np.quantile(local, 0.1)
         sizes = sizes if steady.mean() > 0.9 or not local.min() else sizes[steady]
         deviation = float(np.sqrt(np.mean(sizes**2)))
-        self.deviations[:] = deviation
+        self.noise_sd[:] = deviation
         if len(sizes) < len(local):
-            self.deviations[given] = np.where(steady, deviation, local)
+            self.noise_sd[given] = np.where(steady, deviation, local)
         # The ratio is 0.71 for Laplace noise, and 0.80 for Gaussian noise.
         self.gaussian = bool(sizes.mean() > 0.76 * deviation)
 
     def _of_sums(self, sums: Floats, effects: Floats) -> Release:
-        assert self.deviations is not None
-        release = Release.of_sums(self._members, effects, sums, self.deviations, self.gaussian)
+        assert self.noise_sd is not None
+        release = Release.of_sums(
+            self._members, effects, sums, self.noise_sd, gaussian=self.gaussian
+        )
         return _usable(release)
 
     def _release(self, sums: list[Floats]) -> Release:
         if not self.per_value:
             effects = self._effects(self.levels)
             return self._of_sums(sums[0], effects if np.ptp(effects) else self.levels)
-        assert self.deviations is not None
+        assert self.noise_sd is not None
         zero, one = self._effects(np.arange(2.0))
         counts = np.concatenate([some - zero * self._members.sum(axis=1) for some in sums])
         release = Release.of_counts(
             sparse.vstack([self._members] * len(sums)),
             np.repeat(np.eye(len(sums), dtype=bool), len(sums[0]), axis=0),
             counts / (one - zero),
-            np.tile(self.deviations, len(sums)) / (one - zero),
-            self.gaussian,
+            np.tile(self.noise_sd, len(sums)) / (one - zero),
+            gaussian=self.gaussian,
         )
         return _usable(release)
 
 
 def _usable(release: Release) -> Release:
-    """Without refusals, and without answers whose noise drowns any sum."""
-    return release.select(~np.isnan(release.answers) & (release.deviations < 1e6))
+    """Without answers that cover no row, as refusals do, or whose noise drowns any sum."""
+    return release.select((np.diff(release.matrix.indptr) > 0) & (release.noise_sd < 1e6))
 
 
 def _merges_values(game: Game, levels: Floats) -> bool:
@@ -147,7 +148,7 @@ def best_reader(game: Game, base: Plan, levels: Floats) -> tuple[Reader, Calibra
     return max(rehearsed, key=lambda one: one[0])[1:]
 
 
-def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[Design]:
+def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[QueryDesign]:
     survey, session, rows = game.survey, game.session, len(game.session.service.values)
     per_value = _merges_values(game, levels)
     step = 1.0 if per_value else float(np.diff(levels).min())

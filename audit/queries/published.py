@@ -58,7 +58,7 @@ def read_published(
     groups = [name for name in counts.columns if public.name(name) is not None]
     rows, counted, answers, spread, places, unread, empty = [], [], [], [], [], 0, 0
     for number, line in enumerate(counts.to_dict("records")):
-        place = f"record {number + 1} of the counts"
+        place = f"row {number} of the counts (counted from 0)"
         members = np.flatnonzero(public.rows({name: line[name] for name in groups}, place))
         for name in cells:
             condition = line.get(own.name(secret)) if name == own.name(_COUNT) else name
@@ -78,9 +78,12 @@ def read_published(
     if not all(0 <= deviation < math.inf for deviation in spread):
         raise InputError("The noise of each count must be a number of at least 0.")
     members = membership(rows, len(public.frame))
-    warnings = [f"{unread:,} counts are blank or no number, and were left out."] * bool(unread)
-    warnings += [f"{empty:,} counts match no row or no value, and were left out."] * bool(empty)
-    release = Release.of_counts(members, np.array(counted), answers, spread, gaussian)
+    warnings = [
+        f"Counts that {flaw} were left out: {count:,}."
+        for flaw, count in (("are blank or no number", unread), ("match no row or value", empty))
+        if count
+    ]
+    release = Release.of_counts(members, np.array(counted), answers, spread, gaussian=gaussian)
     return Published(release, places, warnings)
 
 
@@ -93,9 +96,13 @@ def _count_columns(
         strange = [name for name in others if name != own.name(_COUNT)]
     else:
         strange = [name for name in others if not _names_values(values, name)]
-    if strange or not others:
-        found = f"a column {strange[0]!r} that the data lacks" if strange else "no counts"
-        raise InputError(f"The published table has {found}. {_LAYOUT}")
+    if strange:
+        raise InputError(
+            f"The published table has a column {strange[0]!r} that the data lacks. Add it to the "
+            f"data if it says who is counted, and otherwise remove it. {_LAYOUT}"
+        )
+    if not others:
+        raise InputError(f"The published table has no counts. {_LAYOUT}")
     return others
 
 

@@ -1,6 +1,6 @@
 """The audit that recovers a whole secret column, from a live service or from published counts."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -31,7 +31,7 @@ from dpaudit.audit.queries.session import (
 )
 from dpaudit.audit.report import Cause, Report
 from dpaudit.audit.tables import write_csv
-from dpaudit.audit.targets import Target
+from dpaudit.audit.targets import Target, bind
 
 # The rest goes to the attacks on one row, which see smaller faults and tell them apart.
 _PLANTED_SHARE = 0.2
@@ -65,6 +65,7 @@ def audit_reconstruction(
     noise_scale: float | None = None,
     noise_sd: float | None = None,
     posteriors: str | PathLike[str] | None = None,
+    arguments: Mapping[str, Any] | None = None,
     query_epsilon: float | None = None,
     bounds: tuple[float, float] | None = None,
     runs: int | None = None,
@@ -82,6 +83,9 @@ def audit_reconstruction(
 
     Args:
         target: A service as for `audit_averaging`, or a table of published counts.
+        data: The table. With published counts it may lack the secret, and no accuracy is given.
+        claim: The total for one opening, or for all the counts.
+        secret: The column to recover, which has at most 50 values.
         knowledge: What the attacker knows, as a TOML file or a mapping like it.
         auxiliary: A table of other people, from which the attacker learns correlations.
         stages: Any of `propagate`, `decode` and `refine`.
@@ -89,7 +93,8 @@ def audit_reconstruction(
         noise_sd: The standard deviation of their noise, if it is Gaussian.
         posteriors: A CSV file to write each row's probability of each value to. It can reveal the
             secrets, which the report does not.
-        query_epsilon: With `bounds`, `runs` and `time_limit`, as for `audit_averaging`.
+        arguments: With `query_epsilon`, `bounds`, `runs` and `time_limit`, as for
+            `audit_averaging`. They apply to a live service only.
     """
     judge = Judge(service_claim(claim), confidence=confidence, seed=seed)
     checked_positive("query_epsilon", query_epsilon)
@@ -99,6 +104,11 @@ def audit_reconstruction(
     )
     before = attacker.without_release()
     if counts is not None:
+        if arguments or any(setting is not None for setting in (query_epsilon, bounds, runs)):
+            raise InputError(
+                "Published counts cannot be asked again. Leave out --arg, --query-epsilon, "
+                "--bounds and --runs."
+            )
         result = _from_counts(attacker, counts, secret, (noise_scale, noise_sd))
     elif noise_scale is not None or noise_sd is not None:
         raise InputError(
@@ -106,7 +116,7 @@ def audit_reconstruction(
         )
     else:
         assert attacker.column is not None
-        planted = inquiry.planting(attacker.column, bounds)
+        target, planted = bind(target, arguments), inquiry.planting(attacker.column, bounds)
         with open_session(
             target,
             planted.background,

@@ -11,13 +11,13 @@ from time import time as real_time
 import numpy as np
 
 from dpaudit.attacks.averaging import Floats, Rows
-from dpaudit.attacks.reconstruction.designs import Design
+from dpaudit.attacks.reconstruction.designs import QueryDesign
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.execution import Pool, open_pool
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.queries.conversation import Cost, Persistence, Service, Transcripts, converse
-from dpaudit.audit.targets import Target, bind
+from dpaudit.audit.targets import Target
 
 TIME_LIMIT = 120.0
 
@@ -43,7 +43,9 @@ class Session:
     def next_seed(self) -> np.random.SeedSequence:
         return self._seeds.spawn(1)[0]
 
-    def ask(self, values: Floats, queries: Sequence[Rows] | Design, openings: int = 1) -> Floats:
+    def ask(
+        self, values: Floats, queries: Sequence[Rows] | QueryDesign, openings: int = 1
+    ) -> Floats:
         """The answers (openings by queries), in this process. Those cut short are NaN."""
         possible = int(min(openings, self._runs - self.cost.openings))
         transcripts = converse(
@@ -116,7 +118,7 @@ def open_session(
     if runs is not None and (not isinstance(runs, Integral) or runs < 1):
         raise InputError(f"runs must be a whole number of at least 1, but is {runs!r}.")
     checked_positive("time_limit", time_limit)
-    service = Service(bind(target, None), values, real_time() + time_limit)
+    service = Service(target, values, real_time() + time_limit)
     replace(service, values=own_values).rehearse()
     with open_pool(
         service, workers=workers, scheduler=scheduler, rehearse=Service.rehearse

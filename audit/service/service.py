@@ -25,6 +25,12 @@ class ReleaseService:
         domain: The values that a row may hold, which must not be read from the data.
         epsilon: The total.
         query_epsilon: What a query spends, on average over a batch.
+        defences: Without any, the service answers for ever.
+        rng: The source of its noise.
+
+    Attributes:
+        ledger: The budget for answers, if there is one.
+        trail: Its `flags` list the queries that resembled earlier ones.
     """
 
     def __init__(
@@ -52,7 +58,6 @@ class ReleaseService:
                 self._codes, len(self.domain), epsilon, rng
             )
         self.ledger = None
-        """The budget for answers, if there is one."""
         if defences.budget:
             total = Claim(epsilon, neighbours="replace")
             self.ledger = Ledger.create(
@@ -64,16 +69,19 @@ class ReleaseService:
         self._last: dict[object, Floats] = {}
 
     def count(self, rows: ArrayLike, value: float) -> Answer:
+        """How many of these rows hold `value`. Like every answer, it is None if refused."""
         return self.answer([Query("count", rows, value)])[0]
 
     def sum(self, rows: ArrayLike) -> Answer:
-        """This method is the `ask` that the audits expect."""
+        """The sum over these rows. This method is the `ask` that the audits expect."""
         return self.answer([Query("sum", rows)])[0]
 
     def mean(self, rows: ArrayLike) -> Answer:
+        """The mean over these rows."""
         return self.answer([Query("mean", rows)])[0]
 
     def histogram(self, rows: ArrayLike) -> Answer:
+        """How many of these rows hold each value of the sorted domain."""
         return self.answer([Query("histogram", rows)])[0]
 
     def answer(self, batch: Sequence[Query], *, urgent: bool = False) -> list[Answer]:

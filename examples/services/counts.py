@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dpaudit.audit.service import Defences, ReleaseService
+from dpaudit.teaching import Defences, ReleaseService
 
 
 def no_budget(values):

@@ -5,6 +5,7 @@ Run as `python -m experiments.benchmarks.reconstruction [--quick] [--data FILE -
 
 import argparse
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable
 
@@ -13,9 +14,9 @@ import pandas as pd
 
 from dpaudit import Claim, audit_averaging, audit_reconstruction
 from dpaudit.attacks.averaging import Floats, Rows
-from dpaudit.attacks.reconstruction import Release, accuracy, reconstruct
 from dpaudit.attacks.reconstruction.designs import Hadamard
 from dpaudit.audit.tables import read_table
+from dpaudit.reconstruction import Release, accuracy, reconstruct
 
 
 def overspending(values: Floats) -> Callable[[Rows], float]:
@@ -32,20 +33,19 @@ def whole_audit(table: pd.DataFrame, secret: str, target: str) -> None:
 
 
 def engine(rows: int) -> Floats:
-    """The entries of the queries, and the CPU seconds and peak bytes of all three stages."""
+    """The entries of the queries, and all three stages' CPU seconds (best of three) and bytes."""
     rng = np.random.default_rng(0)
     truth, members = rng.integers(2, size=rows), Hadamard(rows, 4, 10**9, 128, 0, 0).members()
     answers = members @ truth + rng.laplace(size=members.shape[0])
     release, prior = Release.of_sums(members, [0, 1], answers, np.sqrt(2)), np.full((rows, 2), 0.5)
-    started = time.process_time()
-    right = accuracy(reconstruct(release, prior), truth).mean()
-    seconds = time.process_time() - started
+    timer = timeit.Timer(lambda: reconstruct(release, prior), timer=time.process_time)
+    seconds = min(timer.repeat(3, number=1))
     tracemalloc.start()
-    reconstruct(release, prior)
+    right = accuracy(reconstruct(release, prior), truth).mean()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     print(
-        f"engine on {rows:,} rows: {members.nnz:,} entries, {right:.2%} right, {seconds:.1f} s, "
+        f"engine on {rows:,} rows: {members.nnz:,} entries, {right:.2%} right, {seconds:.2f} s, "
         f"{peak / 1e6:.0f} MB of arrays"
     )
     return np.array([members.nnz, seconds, peak])

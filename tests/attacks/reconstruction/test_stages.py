@@ -2,9 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy import linalg, stats
 from scipy.optimize import linprog
 
-from dpaudit.attacks.reconstruction import (
+from dpaudit.attacks.reconstruction.designs import Hadamard
+from dpaudit.attacks.reconstruction.release import membership
+from dpaudit.reconstruction import (
     ImpossibleAnswerError,
     Release,
     accuracy,
@@ -13,8 +16,6 @@ from dpaudit.attacks.reconstruction import (
     reconstruct,
     refine,
 )
-from dpaudit.attacks.reconstruction.designs import Hadamard
-from dpaudit.attacks.reconstruction.release import membership
 
 
 def random_sums(rows, answers, scale, values=2, seed=0):
@@ -82,11 +83,11 @@ def test_decoding_recovers_what_propagation_cannot(values):
 
 def test_refinement_recovers_more_than_decoding_from_few_answers():
     gains = []
-    for seed in range(6):
+    for seed in range(24):
         release, truth, prior = random_sums(120, 40, 0.2, seed=seed)
         decoded = accuracy(decode(release, prior), truth).mean()
         gains.append(accuracy(reconstruct(release, prior), truth).mean() - decoded)
-    assert np.mean(gains) > 0.04
+    assert np.mean(gains) > 3 * stats.sem(gains)
 
 
 @pytest.mark.parametrize("gaussian", [False, True])
@@ -99,7 +100,7 @@ def test_the_posterior_is_close_to_that_by_enumeration(gaussian):
     errors = np.abs(answers - tables @ members.T) / np.sqrt(2)
     fit = np.exp(-(errors**2 / 2 if gaussian else np.sqrt(2) * errors).sum(axis=1))
     weights = fit * np.where(tables, chance, 1 - chance).prod(axis=1)
-    release = Release.of_sums(members, [0, 1], answers, np.sqrt(2), gaussian)
+    release = Release.of_sums(members, [0, 1], answers, np.sqrt(2), gaussian=gaussian)
     posterior = refine(release, np.column_stack([1 - chance, chance]))
     assert posterior[:, 1] == pytest.approx(weights @ tables / weights.sum(), abs=0.06)
 
@@ -109,7 +110,47 @@ def test_the_posterior_is_as_sure_as_it_is_right():
     posterior = refine(release, prior)
     right = accuracy(posterior, truth).mean()
     assert 0.65 < right < 0.95
-    assert posterior.max(axis=1).mean() == pytest.approx(right, abs=0.05)
+    sure = posterior.max(axis=1)
+    assert right == pytest.approx(sure.mean(), abs=3 * np.sqrt(np.mean(sure * (1 - sure)) / 400))
+
+
+def test_blocks_that_share_nothing_give_what_each_gives_alone():
+    parts = [random_sums(60, 90, 1.5, seed=seed) for seed in range(3)]
+    members = linalg.block_diag(*(release.matrix.toarray() for release, _, _ in parts))
+    answers = np.concatenate([release.answers for release, _, _ in parts])
+    order = np.random.default_rng(0).permutation(180)
+    whole = Release.of_sums(members[::-1, order], [0, 1], answers[::-1], 1.5 * np.sqrt(2))
+    for stage, tolerance in ((decode, 1e-6), (refine, 0.02)):
+        alone = np.concatenate([stage(release, prior) for release, _, prior in parts])
+        assert stage(whole, np.ones((180, 2))) == pytest.approx(alone[order], abs=tolerance)
+
+
+def test_a_refusal_says_nothing():
+    members, counted, prior = [[1, 0], [0, 1]], [[False, True, False]] * 2, np.ones((2, 3))
+    for release in (
+        Release.of_sums(members, [4, 5, 6], [5, np.nan], 0),
+        Release.of_counts(members, counted, [1, np.nan], 0),
+    ):
+        assert reconstruct(release, prior) == pytest.approx(np.array([[0, 1, 0], [1 / 3] * 3]))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: Release.of_sums([[0, 2]], [0, 1], [1], 1), "only 0 and 1"),
+        (lambda: Release.of_sums([[0, 1]], [0, 1], [1, 1], 1), "describes 1 answers"),
+        (lambda: Release.of_sums([[0, 1]], [1, 1], [1], 1), "at least two"),
+        (lambda: Release.of_sums([[0, 1]], [0, 1], [1], -1), "noise_sd"),
+        (lambda: Release.of_counts([[0, 1]], [0, 1], [1], 1), "counted needs"),
+        (lambda: refine(sums([[0]], [1], 2), [0.5, 0.5]), "2 rows by 2 values"),
+        (lambda: decode(sums([[0]], [1], 2), [[0, 0], [1, 1]]), "one above 0"),
+        (lambda: reconstruct(sums([[0]], [1], 1), [[1, 1]], ["guess"]), "no stage 'guess'"),
+        (lambda: accuracy([[0.2, 0.8]], [-1]), "one column for each row"),
+    ],
+)
+def test_bad_input_names_its_cause(call, words):
+    with pytest.raises(ValueError, match=words):
+        call()
 
 
 @pytest.mark.parametrize("rows, order, padding", [(50, 16, 20), (300, 256, 0), (5, 8, 4)])

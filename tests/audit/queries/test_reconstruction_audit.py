@@ -29,6 +29,10 @@ def live(service, secret="ill", runs=1000, **options):
     return audit_reconstruction(service, TABLE, Claim(epsilon=1), secret=secret, **options)
 
 
+def standard_error(share, rows=400):
+    return np.sqrt(share * (1 - share) / rows)
+
+
 def published(counts=COUNTS, data=TABLE, secret="ill", **options):
     return audit_reconstruction(counts, data, secret=secret, **{"noise_scale": 0, **options})
 
@@ -60,11 +64,12 @@ def test_a_broken_service_gives_up_the_column(service):
 def test_a_correct_service_exposes_nobody(service):
     report = live(service)
     assert report.verdict == "not_refuted"
-    assert report.details["accuracy"] <= report.details["allowed_accuracy"] + 0.06
+    right, allowed = report.details["accuracy"], report.details["allowed_accuracy"]
+    assert right <= allowed + 3 * standard_error(allowed)
     assert not report.details["exposed_rows"]
-    assert np.mean(report.details["posterior"]) == pytest.approx(
-        report.details["accuracy"], abs=0.08
-    )
+    # The posterior is calibrated on a rehearsal with as many rows, which adds as much error again.
+    error = np.sqrt(2) * standard_error(right)
+    assert np.mean(report.details["posterior"]) == pytest.approx(right, abs=3 * error)
 
 
 def test_inference_from_correlation_is_no_violation():
@@ -118,7 +123,7 @@ def test_conditions_take_ranges():
     )
     ages = TABLE.age[:-1]
     assert report.details["exposed_rows"] == np.flatnonzero((ages < 22) | (ages >= 78)).tolist()
-    assert "1 counts are blank" in report.warnings[0]
+    assert "no number were left out: 1." in report.warnings[0]
 
 
 def known_rows(rows):
@@ -137,8 +142,11 @@ def known_rows(rows):
 )
 def test_each_kind_of_knowledge_improves_recovery(options):
     informed = published(**options).details
-    assert informed["accuracy"] > published().details["accuracy"] + 0.05
-    assert informed["accuracy"] > informed["baseline"] + 0.03
+    error = standard_error(informed["accuracy"], informed["scored_rows"])
+    assert (
+        informed["accuracy"]
+        > max(published().details["accuracy"], informed["baseline"]) + 2 * error
+    )
 
 
 def test_rules_and_totals_are_propagated():
@@ -175,8 +183,9 @@ def test_a_contradiction_is_named(knowledge, named, spared):
     "options, message",
     [
         ({"noise_scale": None}, "what noise"),
-        ({"counts": COUNTS.assign(count=COUNTS["count"] + 9)}, "record 1 of the counts"),
+        ({"counts": COUNTS.assign(count=COUNTS["count"] + 9)}, "row 0 of the counts"),
         ({"counts": COUNTS.assign(town=1)}, "'town'"),
+        ({"runs": 10}, "cannot be asked again"),
         ({"secret": "ward"}, "at most 50"),
         ({"stages": ["guess"]}, "stages are"),
         ({"knowledge": {"rumour": []}}, "Unknown kind"),
@@ -188,6 +197,14 @@ def test_a_contradiction_is_named(knowledge, named, spared):
 def test_bad_input_names_its_cause(options, message):
     with pytest.raises(InputError, match=message):
         published(**options)
+
+
+def test_counts_of_nobody_are_reported_and_an_empty_knowledge_file_is_refused(tmp_path):
+    stray = pd.concat([COUNTS, pd.DataFrame({"ward": [999], "ill": ["yes"], "count": [3]})])
+    assert published(stray).warnings == ("Counts that match no row or value were left out: 1.",)
+    (tmp_path / "empty.toml").write_text("# To do\n")
+    with pytest.raises(InputError, match="states no knowledge"):
+        published(knowledge=tmp_path / "empty.toml")
 
 
 def test_the_command_on_a_service_and_on_a_file(cli):

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from dpaudit import Claim, InputError, audit_averaging
-from dpaudit.audit.service import Consistency, Defences, Query, ReleaseService
+from dpaudit.teaching import Consistency, Defences, Query, ReleaseService
 
 VALUES, ROWS = np.arange(100) % 4, np.arange(40)
 
