@@ -132,8 +132,8 @@ class SyntheticJob(CurveJob):
             audit_synthetic_table,
             synthetic,
             real.frame,
-            holdout,
             claim,
+            holdout=holdout,
             secrets=secrets,
             label=label,
         )

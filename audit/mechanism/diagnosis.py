@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import ndtri
 
-from dpaudit.attacks.features import Feature, Floats, Key, Kind, Mask, listed
+from dpaudit.attacks.features import Feature, Key, Kind, Mask, listed
 from dpaudit.attacks.views import Remainder
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.mechanism import symptoms
@@ -116,7 +115,7 @@ class Case:
             return None
         values = [side.present(n.feature)[0] for n in self.noises for side in self.trial.sides]
         # A statistic of round records is round itself, unless it has noise in it.
-        looks_noisy = any(_is_irregular(float(value)) for value in values)
+        looks_noisy = any(symptoms.is_irregular(float(value)) for value in values)
         if looks_noisy or self.seeds_itself():
             return Diagnosis(
                 Cause.RANDOMNESS,
@@ -210,7 +209,7 @@ class Case:
                     _FROM_PUBLIC_BOUNDS,
                 )
         for first in self.noises[:1]:
-            if self._is_continuous(first) and symptoms.is_clamped(self.trial.sides, first.feature):
+            if first.is_continuous and symptoms.is_clamped(self.trial.sides, first.feature):
                 return Diagnosis(
                     Cause.SENSITIVITY,
                     f"On one table {self._name(first.feature)} stops at a limit that it passes on "
@@ -218,7 +217,7 @@ class Case:
                     _FROM_PUBLIC_BOUNDS,
                 )
         rescaled = [noise for noise in self.noises if noise.rescaled]
-        if not rescaled or not self._is_continuous(noise := rescaled[0]):
+        if not rescaled or not (noise := rescaled[0]).is_continuous:
             return None
         narrow, wide = sorted(noise.scales)
         return Diagnosis(
@@ -228,19 +227,10 @@ class Case:
             _FROM_PUBLIC_BOUNDS,
         )
 
-    def _is_continuous(self, noise: Noise) -> bool:
-        values = self._first_values(noise)
-        return len(np.unique(values)) > len(values) / 10
-
     def _is_additive(self, noise: Noise) -> bool:
         """Whether it may be a true value plus noise, perhaps rounded, and not one of a few."""
-        if self._is_continuous(noise):
-            return True
-        steps = len(np.unique(self._first_values(noise)))
-        return steps >= _FEWEST_STEPS and not noise.rescaled and self.probes is not None
-
-    def _first_values(self, noise: Noise) -> Floats:
-        return np.concatenate([side.present(noise.feature)[:200] for side in self.trial.sides])
+        rounded = noise.distinct >= _FEWEST_STEPS and not noise.rescaled
+        return noise.is_continuous or (rounded and self.probes is not None)
 
     def _exact_at_times(self) -> Diagnosis | None:
         event = self.trial.event
@@ -253,7 +243,7 @@ class Case:
             )
         noise = next((n for n in self.noises if n.feature in event.ruler.view.features), None)
         seen = self.trial.ruling.measurement
-        if event.atom is None or noise is None or seen is None or not self._is_continuous(noise):
+        if event.atom is None or noise is None or seen is None or not noise.is_continuous:
             return None
         if seen.fpr > 0 and seen.tpr < 1:
             return None
@@ -264,12 +254,6 @@ class Case:
             "Add noise on every path through the code, fallbacks included.",
         )
 
-    def _strain(self, shift: float, noise: Noise) -> float:
-        """The noise that this shift needs, over the noise that it has."""
-        if self.claim.epsilon is not None and noise.shape != "Gaussian":
-            return abs(shift) / noise.scale / max(self.claim.epsilon, 1e-12)
-        return abs(shift) / noise.deviation / max(_gaussian_separation(self.claim), 1e-12)
-
     @cached_property
     def _tolerated(self) -> float:
         """The most strain that chance may give to noise which is just enough."""
@@ -277,7 +261,7 @@ class Case:
 
     def _order_from_data(self) -> Diagnosis | None:
         feature = self.trial.event.ruler.view.features[0]
-        strains = [self._strain(n.shift, n) for n in self.noises if n.moved and not n.is_exact]
+        strains = [n.strain(self.claim) for n in self.noises if n.moved and not n.is_exact]
         # Keys that are sorted by values with too little noise show that fault, and not this one.
         if not feature.is_key_order or max(strains, default=0.0) > self._tolerated:
             return None
@@ -292,12 +276,12 @@ class Case:
         moved = [noise for noise in self.noises if noise.moved and not noise.is_exact]
         if len(moved) < 2 or self.trial.event.ruler.kind is Kind.NUMBER:
             return None
-        strains = [self._strain(noise.shift, noise) for noise in moved]
+        strains = [noise.strain(self.claim) for noise in moved]
         power = 2 if moved[0].shape == "Gaussian" else 1
         if max(strains) > self._tolerated or sum(s**power for s in strains) < _TOLERANCE:
             return None
         names = listed([noise.feature for noise in moved], self.mask)
-        if self.claim.neighbours == "replace" and _is_transfer(moved):
+        if self.claim.neighbours == "replace" and symptoms.is_transfer(moved):
             return Diagnosis(
                 Cause.SENSITIVITY,
                 f"Replacing a record takes it out of one cell and into another, moving {names}. "
@@ -316,7 +300,7 @@ class Case:
         noise = next((noise for noise in self.noises if noise.moved), None)
         if noise is None or not self._is_additive(noise):
             return None
-        name, strain = self._name(noise.feature), self._strain(noise.shift, noise)
+        name, strain = self._name(noise.feature), noise.strain(self.claim)
         pure = self.claim.epsilon is not None and self.claim.delta == 0
         if noise.shape and (noise.shape != "Gaussian" or pure):
             return Diagnosis(
@@ -357,25 +341,3 @@ class Case:
 def figure(value: float) -> str:
     """An estimate, to three digits."""
     return f"{float(f'{value:.3g}'):,.12g}"
-
-
-def _is_irregular(value: float) -> bool:
-    """Whether it is neither a short decimal nor a simple fraction."""
-    multiples = value * np.arange(1, 2001)
-    short = float(f"{value:.7g}") == value
-    return not short and not (np.abs(multiples - np.round(multiples)) < 1e-7).any()
-
-
-def _is_transfer(moved: list[Noise]) -> bool:
-    return (
-        len(moved) == 2
-        and moved[0].shift * moved[1].shift < 0
-        and moved[0].feature.path[:-1] == moved[1].feature.path[:-1]
-        and math.isclose(moved[0].shift, -moved[1].shift, rel_tol=0.1)
-    )
-
-
-def _gaussian_separation(claim: Claim) -> float:
-    """The largest shift, in standard deviations, that Gaussian noise may have under the claim."""
-    fpr = np.geomspace(1e-9, 0.5, 60)
-    return float((ndtri(np.minimum(claim.curve.tpr(fpr), 1 - 1e-16)) - ndtri(fpr)).min())

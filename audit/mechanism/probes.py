@@ -79,6 +79,9 @@ class Probes:
         pair, neighbours = self.trial.pair, self.neighbours
         if neighbours.replacing or not isinstance(pair, Edit):
             return False
+        # The few records below may all happen to disturb one order, though others would not.
+        if self.trial.event.ruler.view.features[0].is_key_order:
+            return False
         zero = neighbours.records.constant(0)
         for one, other in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
             sides = self.session.probe(replace(pair, first=(one,), second=(other,)), 2 * _RUNS)

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
 
 from dpaudit.attacks.features import Feature, Floats, Kind, Sides, features_of, resolution
+from dpaudit.audit.claim import Claim
 
-_MOST_RUNS = 20_000
+_MOST_RUNS, _EARLY_RUNS = 20_000, 200
 _SIGNIFICANT = 4.0
 _MOST_RELATED = 64
 
@@ -30,6 +32,9 @@ class Noise:
     """Whether the difference in scale is."""
     grid: float
     """The least distance between two of its values."""
+    distinct: int
+    """How many different values the first few runs gave."""
+    is_continuous: bool
 
     @property
     def scale(self) -> float:
@@ -49,6 +54,12 @@ class Noise:
         if not self.moved:
             return 0.0
         return math.inf if self.is_exact else abs(self.shift) / self.scale
+
+    def strain(self, claim: Claim) -> float:
+        """The noise that the claim needs for this shift, over the noise that there is."""
+        if claim.epsilon is not None and self.shape != "Gaussian":
+            return abs(self.shift) / self.scale / max(claim.epsilon, 1e-12)
+        return abs(self.shift) / self.deviation / max(_gaussian_separation(claim), 1e-12)
 
 
 def noises(sides: Sides, shifts: dict[Feature, float]) -> list[Noise]:
@@ -72,6 +83,8 @@ def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise
     shift = float(values[0].mean() - values[1].mean()) if known is None else known
     margin = 0.0 if known is not None else _SIGNIFICANT * deviation * error
     ratio = abs(math.log(first + step) - math.log(second + step))
+    early = np.concatenate([side[:_EARLY_RUNS] for side in values])
+    distinct = len(np.unique(early))
     return Noise(
         feature,
         shift,
@@ -81,6 +94,8 @@ def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise
         moved=abs(shift) > margin + 2 * step,
         rescaled=ratio > max(0.1, 1.5 * _SIGNIFICANT * error),
         grid=_grid(values, step),
+        distinct=distinct,
+        is_continuous=distinct > len(early) / 10,
     )
 
 
@@ -170,3 +185,26 @@ def cancelling_features(sides: Sides, found: list[Noise]) -> list[Feature]:
     if exposed.max(initial=0) < 1e-3:
         return []
     return [f for f, weight in zip(features, exposed, strict=True) if weight > 0.01 * exposed.max()]
+
+
+def is_irregular(value: float) -> bool:
+    """Whether it is neither a short decimal nor a simple fraction."""
+    multiples = value * np.arange(1, 2001)
+    short = float(f"{value:.7g}") == value
+    return not short and not (np.abs(multiples - np.round(multiples)) < 1e-7).any()
+
+
+def is_transfer(moved: list[Noise]) -> bool:
+    """Whether one cell of a histogram loses what another gains."""
+    return (
+        len(moved) == 2
+        and moved[0].shift * moved[1].shift < 0
+        and moved[0].feature.path[:-1] == moved[1].feature.path[:-1]
+        and math.isclose(moved[0].shift, -moved[1].shift, rel_tol=0.1)
+    )
+
+
+def _gaussian_separation(claim: Claim) -> float:
+    """The largest shift, in standard deviations, that Gaussian noise may have under the claim."""
+    fpr = np.geomspace(1e-9, 0.5, 60)
+    return float((ndtri(np.minimum(claim.curve.tpr(fpr), 1 - 1e-16)) - ndtri(fpr)).min())

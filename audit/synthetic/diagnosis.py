@@ -28,9 +28,9 @@ def diagnose(readings: Readings, goal: Goal, used: Sequence[Statistic] = ()) -> 
     rules: list[Callable[[], Diagnosis | None]] = [
         case.failure,
         case.size,
+        case.votes,
         case.whole_rows,
         case.fixed_seed,
-        case.votes,
         case.values_appear,
         case.no_fresh_noise,
         case.one_column,
@@ -105,7 +105,12 @@ class _Case:
         return None
 
     def votes(self) -> Diagnosis | None:
-        """Public rows with one private column, as PATE releases."""
+        """Public rows with one private column, as PATE releases.
+
+        A label that follows a public column makes whole records appear, which are no copies.
+        """
+        if self.readings.is_constant:
+            return None
         varying = {s.columns[0] for s in self._single if np.ptp(np.hstack(self.readings[s])) != 0}
         if len(varying) == 1 < len(self.readings.of(Of.LIKE)) and not varying & {*self._outlying}:
             others = [s for s in self.readings.of(Of.DISTINCT) if s.columns[0] not in varying]

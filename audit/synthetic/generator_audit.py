@@ -183,7 +183,7 @@ def _attack(prober: Prober, own_seconds: float) -> Section:
     )
     if fits >= FEWEST_FITS and fits <= (session.budget.runs - session.spent) // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
-    details = {"most_exposed_rows": targets.exposed}
+    details = {"most_exposed": [{"row": row} for row in targets.exposed]}
     found = Section(details, warnings=tuple(prober.doubts[:1]))
     return found + sensitivity(pairs, session.judge.level(1))
 

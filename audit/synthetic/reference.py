@@ -15,10 +15,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dpaudit import theory
+from dpaudit.attacks.features import Floats
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 
-Floats = NDArray[np.float64]
 Domain = Mapping[Hashable, list[Any] | tuple[float, float]]
 """Public knowledge: for each column a list of categories, or a range `(low, high)`."""
 
@@ -36,6 +36,15 @@ class _Reference:
     def __post_init__(self) -> None:
         if not self.domain or not self.epsilon > 0:
             raise InputError("A reference generator needs a domain and an epsilon above 0.")
+        if self.neighbours not in ("add-remove", "replace"):
+            raise InputError(f"neighbours is {self.neighbours!r}. Use add-remove or replace.")
+        for name, values in self.domain.items():
+            is_range = isinstance(values, tuple) and len(values) == 2 and values[0] < values[1]
+            if not is_range and not (isinstance(values, list) and values):
+                raise InputError(
+                    f"The domain of {name!r} is {values!r}. Give a list of categories, or a "
+                    "tuple (low, high)."
+                )
 
     def broken_twin(self) -> Self:
         """The same generator with one common mistake, and the same claim."""
@@ -93,7 +102,18 @@ class _Marginals(_Reference, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class LaplaceMarginals(_Marginals):
-    """Histograms with Laplace noise. The broken twin spends the whole ε on each column."""
+    """Histograms with Laplace noise. The broken twin spends the whole ε on each column.
+
+    Call it as `generator(table, rng)`. It has a `claim`, its exact `curve` and a `broken_twin()`.
+
+    Args:
+        domain: For each column a list of categories, or `(low, high)`, which is cut into ten bins.
+            Other categories are ignored, and numbers clipped.
+        epsilon: For all columns together.
+        neighbours: `add-remove` or `replace`.
+        broken: Whether this is the twin.
+        rows: How many synthetic rows to sample.
+    """
 
     @property
     def scale(self) -> float:
@@ -114,7 +134,10 @@ class LaplaceMarginals(_Marginals):
 
 @dataclass(frozen=True, kw_only=True)
 class GaussianMarginals(_Marginals):
-    """Histograms with Gaussian noise. The broken twin adds none to empty cells."""
+    """Histograms with Gaussian noise. The broken twin adds none to empty cells.
+
+    It is used as `LaplaceMarginals` is, and takes the claim's `delta` too.
+    """
 
     delta: float = 1e-5
 
@@ -141,6 +164,12 @@ class PateLabels(_Reference):
 
     Each real row goes to one teacher, chosen at random, so it moves at most two vote counts by 1
     at each query. In the broken twin the teachers share rows: each gets a random half of them.
+
+    Args:
+        domain, epsilon, delta, neighbours, broken: As for `GaussianMarginals`.
+        label: The column to release. Its domain is a list of classes.
+        teachers: How many vote.
+        queries: How many public rows to label. They are drawn from the domain.
     """
 
     label: Hashable
@@ -166,12 +195,12 @@ class PateLabels(_Reference):
         return Claim(self.epsilon, self.delta, self.neighbours)
 
     def __call__(self, table: pd.DataFrame, rng: np.random.Generator) -> pd.DataFrame:
+        """The public rows with their labels."""
         if self.broken:
             taught = rng.random((self.teachers, len(table))) < 0.5
         else:
-            taught = np.arange(self.teachers)[:, None] == rng.integers(
-                self.teachers, size=len(table)
-            )
+            teacher = rng.integers(self.teachers, size=len(table))
+            taught = np.arange(self.teachers)[:, None] == teacher
         votes = self._votes(table, taught)
         winners = np.argmax(votes + rng.normal(scale=self.sigma, size=votes.shape), axis=1)
         labels = {self.label: self._values(self.label, winners, rng)}

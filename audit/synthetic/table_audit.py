@@ -42,10 +42,10 @@ _UNTESTED = (
 
 def audit_synthetic_table(
     synthetic: pd.DataFrame,
-    real: pd.DataFrame,
-    holdout: pd.DataFrame,
+    data: pd.DataFrame,
     claim: Claim | None = None,
     *,
+    holdout: pd.DataFrame,
     secrets: Sequence[Hashable] | None = None,
     label: Hashable | None = None,
     confidence: float = 0.95,
@@ -55,19 +55,22 @@ def audit_synthetic_table(
     """Measure the risks and the utility of a synthetic table. The report has no verdict.
 
     Args:
-        real: The rows that the generator saw.
-        holdout: Rows from the same population that it never saw. They are the control.
+        synthetic: The table to release.
+        data: The real rows that the generator saw.
         claim: With one, each figure stands beside the most that the claim allows.
+        holdout: Rows from the same population that it never saw. They are the control.
         secrets: The columns that attribute inference guesses. By default, each in turn.
         label: The column that models predict to measure utility. By default, the last one with
             few values.
+        confidence: That of the intervals.
         seed: The default is 0, so equal input gives an equal report.
+        progress: Called with the stage, the work done and the total.
     """
     judge = Judge(claim, confidence=confidence, seed=0 if seed is None else seed)
     if claim is not None and claim.unit is not None:
         raise InputError("These figures count rows, not people. Give a claim without a unit.")
     rng = np.random.default_rng(judge.seed)
-    synthetic, real = checked_table(synthetic, "synthetic"), checked_table(real, "real")
+    synthetic, real = checked_table(synthetic, "synthetic"), checked_table(data, "real")
     tables = compare(real, holdout, synthetic, rng)
     shared = real[[column.name for column in tables.coding.columns]]
     guessed, left_out = _secrets(shared, secrets, rng)
@@ -166,7 +169,7 @@ def _risks(
     kinds = {"membership": members, "attribute_inference": attributes, "singling_out": singled}
     rows = {"real": tables.real, "holdout": tables.holdout, "synthetic": tables.synthetic}
     details = {
-        "rows": {name: len(table) for name, table in rows.items()},
+        "table_sizes": {name: len(table) for name, table in rows.items()},
         **{kind: [asdict(risk) for risk in found] for kind, found in kinds.items()},
     }
     return Section(details, (grid,), warnings=tuple(_cautions(tables, kinds)))

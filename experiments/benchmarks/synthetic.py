@@ -17,8 +17,8 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import Claim, audit_synthetic, audit_synthetic_table
-from dpaudit.audit.synthetic.reference import GaussianMarginals, LaplaceMarginals, PateLabels
 from dpaudit.audit.tables import read_table
+from dpaudit.teaching import GaussianMarginals, LaplaceMarginals, PateLabels
 from experiments.census import ADULT_ROWS, census
 
 COLUMNS = ["sex", "income"]
@@ -78,10 +78,13 @@ def tables_alone(table: pd.DataFrame, rng: np.random.Generator) -> tuple[float, 
         name: column.sample(frac=1, random_state=rng).array for name, column in table.items()
     }
     synthetic = pd.concat([pd.DataFrame(shuffled), copies])
-    tracemalloc.start()
+    audit = partial(audit_synthetic_table, synthetic, real, Claim(epsilon=1), holdout=holdout)
     started = time.perf_counter()
-    report = audit_synthetic_table(synthetic, real, holdout, Claim(epsilon=1))
-    seconds, peak = time.perf_counter() - started, tracemalloc.get_traced_memory()[1]
+    report = audit()
+    seconds = time.perf_counter() - started
+    tracemalloc.start()  # In a run of its own, since tracing slows it.
+    audit()
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return seconds, peak / 1e6, report.measurements[-1].tpr
 

@@ -325,6 +325,7 @@ def test_an_order_of_keys_that_leaks_is_named_and_replays(name):
     animal = zoo.BROKEN[name]
     report = animal.audit(runs=4000)
     assert "The order of output.keys()" in report.findings[0].message
+    assert "replace" not in report.findings[0].remedy
     assert replay(report, animal.release, animal.data, seed=2, workers=1).findings
 
     def fixed(values, rng):

@@ -188,7 +188,7 @@ def test_a_report_holds_no_real_value():
 def test_rows_are_numbered_as_iloc_does():
     table = pd.DataFrame({"colour": ["red"] * 5 + ["blue"] + ["red"] * 10}, index=range(50, 66))
     report = audit(zoo.resamples, table, 100)
-    assert report.details["most_exposed_rows"][0] == 5
+    assert report.details["most_exposed"][0] == {"row": 5}
     pair = report.findings[0].witness["pair"]
     assert pair["target"] == {"colour": {"row": 5}}
     assert pair["filler"][0]["values"] == {"colour": {"row": 0}}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import norm
 
-from dpaudit import audit_synthetic
-from dpaudit.audit.synthetic.reference import GaussianMarginals, LaplaceMarginals, PateLabels
+from dpaudit import InputError, audit_synthetic
+from dpaudit.teaching import GaussianMarginals, LaplaceMarginals, PateLabels
 from tests.audit.synthetic import zoo
 
 DOMAIN = {"side": zoo.CATEGORIES["side"], "kind": zoo.CATEGORIES["kind"]}
@@ -38,6 +38,13 @@ def test_each_broken_twin_falls(generator, runs, cause):
     assert [finding.cause for finding in audit(generator.broken_twin(), runs).findings] == [cause]
 
 
+def test_a_label_that_follows_a_public_column_is_not_taken_for_a_copy():
+    twin = PateLabels(
+        {"side": ["right", "left"], "kind": ["cat", "dog"]}, label="kind"
+    ).broken_twin()
+    assert [finding.witness["leak"] for finding in audit(twin, 600).findings] == ["votes"]
+
+
 @pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
 def test_laplace_accounting_adds_up_to_the_claim(neighbours):
     generator = LaplaceMarginals(DOMAIN, 0.8, neighbours=neighbours)
@@ -51,6 +58,21 @@ def test_gaussian_noise_meets_the_closed_form(generator, moved):
     delta = norm.cdf(mu / 2 - 1 / mu) - np.e * norm.cdf(-mu / 2 - 1 / mu)
     assert 0.95e-5 < delta <= 1.000001e-5
     assert generator.curve.delta(1) == pytest.approx(delta)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"domain": {"age": {"min": 0, "max": 9}}}, "tuple"),
+        ({"domain": {"age": (9, 0)}}, "tuple"),
+        ({"domain": {"kind": []}}, "list of categories"),
+        ({"domain": DOMAIN, "neighbours": "one-answer"}, "add-remove or replace"),
+        ({"domain": DOMAIN, "epsilon": 0}, "above 0"),
+    ],
+)
+def test_bad_settings_are_named(options, words):
+    with pytest.raises(InputError, match=words):
+        LaplaceMarginals(**options)
 
 
 def test_teachers_learn_the_label():

@@ -31,7 +31,7 @@ REAL, HOLDOUT, FRESH = population(1200, 1), population(600, 2), population(1000,
 
 
 def audit(synthetic, holdout=HOLDOUT, **options):
-    return audit_synthetic_table(synthetic, REAL, holdout, Claim(epsilon=1), **options)
+    return audit_synthetic_table(synthetic, REAL, Claim(epsilon=1), holdout=holdout, **options)
 
 
 @pytest.fixture(scope="module")
@@ -129,5 +129,5 @@ def test_bad_input_names_its_cause(synthetic, options, words):
 
 
 def test_single_rows_are_measured_with_wide_intervals():
-    report = audit_synthetic_table(FRESH[:1], REAL[:1], HOLDOUT[:1])
+    report = audit_synthetic_table(FRESH[:1], REAL[:1], holdout=HOLDOUT[:1])
     assert report.details["membership"][0]["risk_interval"] == [0, 1]
