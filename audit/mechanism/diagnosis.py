@@ -260,10 +260,13 @@ class Case:
         return _TOLERANCE * (1 + 4 / math.sqrt(self.trial.sides[0].runs))
 
     def _order_from_data(self) -> Diagnosis | None:
-        feature = self.trial.event.ruler.view.features[0]
-        strains = [n.strain(self.claim) for n in self.noises if n.moved and not n.is_exact]
+        feature, seen = self.trial.event.ruler.view.features[0], self.trial.ruling.measurement
+        if not feature.is_key_order or seen is None:
+            return None
         # Keys that are sorted by values with too little noise show that fault, and not this one.
-        if not feature.is_key_order or max(strains, default=0.0) > self._tolerated:
+        one_sided = seen.fpr < seen.tpr / 100 or 1 - seen.tpr < (1 - seen.fpr) / 100
+        strains = [n.strain(self.claim) for n in self.noises if n.moved and not n.is_exact]
+        if not one_sided or max(strains, default=0.0) > self._tolerated:
             return None
         return Diagnosis(
             Cause.DOMAIN,

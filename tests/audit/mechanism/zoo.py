@@ -346,6 +346,11 @@ def keys_by_counts_with_thin_noise(values, rng):
     return dict(noisy.most_common())
 
 
+@broken("noise", runs=4000)
+def ranking_with_thin_noise(values, rng):
+    return dict.fromkeys(keys_by_counts_with_thin_noise(values, rng))
+
+
 @broken("domain", claim={"delta": 1e-5})
 def threshold_too_low(values, rng):
     counts = Counter(np.floor(values / 50).tolist())
