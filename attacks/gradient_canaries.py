@@ -41,6 +41,13 @@ class Canary:
             words += f", labelled as row {self.label_from}"
         return words + (", first in its batch" if self.first else "")
 
+    def for_tokens(self) -> "Canary":
+        """The recipe that says what this one does to inputs that are whole numbers."""
+        if self.change == "target":
+            return self
+        change: Change = "repeat" if self.change in ("repeat", "fill") else "none"
+        return replace(self, change=change, amount=1.0)
+
     def alter(
         self, fields: Sequence[NDArray[Any]], donor: Sequence[NDArray[Any]]
     ) -> list[NDArray[Any]]:
@@ -124,6 +131,12 @@ def variations(best: Canary, records: int, rng: np.random.Generator) -> list[Can
         replace(best, label_from=rows[2]),
         replace(best, row=rows[3], amount=best.amount / 2),
     ]
+
+
+def has_only_tokens(fields: Sequence[NDArray[Any]]) -> bool:
+    """Whether none of a record's inputs holds floats."""
+    labels = _label_fields(fields)
+    return all(one.dtype.kind != "f" for place, one in enumerate(fields) if place not in labels)
 
 
 def _label_fields(fields: Sequence[NDArray[Any]]) -> set[int]:

@@ -29,6 +29,8 @@ class Effort:
     """Pairs of trials that measure an effect which varies with the seed."""
     most_copies: int
     largest_batch: int
+    crowds: tuple[int, ...]
+    """Sizes of the batches that hold copies of one row."""
 
     def draws_for(self, update: Update) -> int:
         if any(channel.kind is Kind.CLIP_NORM for channel in update):
@@ -46,6 +48,7 @@ class Effort:
             most_games=min(self.most_games, 40),
             proofs=min(self.proofs, 10),
             pairs=min(self.pairs, 6),
+            crowds=self.crowds[1::2],
         )
 
     def brief(self) -> "Effort":
@@ -57,16 +60,50 @@ class Effort:
             climbs=0,
             games=0,
             pairs=min(self.pairs, 5),
+            crowds=(),
         )
 
 
-QUICK_STEP = Effort(240, 15, 2, 50, 800, 24, 12, 256, 64)
-SLOW_STEP = Effort(40, 15, 1, 25, 80, 12, 8, 256, 32)
-VERY_SLOW_STEP = Effort(4, 4, 0, 0, 0, 4, 4, 8, 2)
+QUICK_STEP = Effort(
+    most_draws=240,
+    canaries=15,
+    climbs=2,
+    games=50,
+    most_games=800,
+    proofs=24,
+    pairs=12,
+    most_copies=256,
+    largest_batch=64,
+    crowds=(2, 4, 8, 16, 32),
+)
+SLOW_STEP = Effort(
+    most_draws=40,
+    canaries=15,
+    climbs=1,
+    games=25,
+    most_games=80,
+    proofs=12,
+    pairs=8,
+    most_copies=256,
+    largest_batch=32,
+    crowds=(4, 16),
+)
+VERY_SLOW_STEP = Effort(
+    most_draws=4,
+    canaries=4,
+    climbs=0,
+    games=0,
+    most_games=0,
+    proofs=4,
+    pairs=4,
+    most_copies=8,
+    largest_batch=2,
+    crowds=(),
+)
 
 
 def effort_for(parameters: int, seconds: float) -> Effort:
-    """By the model's size, and by the processor time of a step where that is far from usual."""
+    """By the number of trained parameters, and by about how long a step takes."""
     if parameters > 3_000_000 or seconds > 1.5:
         return VERY_SLOW_STEP
     return SLOW_STEP if parameters > 60_000 or seconds > 0.05 else QUICK_STEP
@@ -90,3 +127,7 @@ class Plan:
     favourites: tuple[Canary, ...] = ()
     unusual: tuple[int, ...] = ()
     """Rows that stand out from the rest, which a random choice would miss."""
+    tokens: bool = False
+    """Whether the inputs are whole numbers, which cannot be scaled."""
+    rounding: float = 0.0
+    """The share by which the precision of the arithmetic alone may move a clip norm."""

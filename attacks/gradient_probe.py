@@ -1,7 +1,7 @@
 """Every experiment on one step of training, from its noise to the membership game."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -10,11 +10,13 @@ import numpy as np
 
 from dpaudit.attacks.gradient_canaries import Canary, opening_canaries, unusual_canaries, variations
 from dpaudit.attacks.gradient_channels import STEADY, Channels
+from dpaudit.attacks.gradient_crowds import Crowd, CrowdSearch
 from dpaudit.attacks.gradient_effect import Contrast, Effect, Ruler, Tensor, plateau
 from dpaudit.attacks.gradient_exposure import Exposure, ExposureSearch
 from dpaudit.attacks.gradient_game import Game, design_game, play
 from dpaudit.attacks.gradient_noise import Noise, Sharing, find_sharing, noise_ratio, noise_scales
 from dpaudit.attacks.gradient_plan import Plan
+from dpaudit.attacks.gradient_silence import Silence, SilenceSearch, trials_to_show
 from dpaudit.attacks.gradient_step import (
     Array,
     Batch,
@@ -26,8 +28,8 @@ from dpaudit.attacks.gradient_step import (
     norm,
 )
 
-_MOST_COPIES = 256
 _FAINT, _CLEAR = 1e-5, 0.02
+_SINGLE_PRECISION, _CROWD_SHARE = 1e-6, 0.02
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,31 @@ class Probe:
     """The factor by which one more record multiplies the noise, if it does."""
     stored_noise: Array | None = None
     """A sample of a large term that depends on neither the records nor the seed."""
+    silence: Silence | None = None
+    mixing: bool = False
+    """Whether the canary's effect was seen to depend on the other records in its batch."""
+    crowd: Crowd | None = None
+    """The batch in which `effect` was measured, where that is not a random one."""
 
 
-def probe_step(step: Step, plan: Plan) -> Probe:
-    """Raises `StepFailedError` if the step does not run on the user's own rows."""
-    return _Prober(step, plan).run()
+def probe_step(step: Step, plan: Plan, excused: Callable[[Batch], bool]) -> Probe:
+    """Raises `StepFailedError` if the step does not run on the user's own rows.
+
+    `excused` says whether silence on a batch proves nothing, as when it follows an overflow.
+    """
+    plan = replace(plan, bar=plan.bar * (1 + plan.rounding))
+    prober = _Prober(step, plan)
+    probe = prober.run()
+    trials = trials_to_show(plan.bar, 4 * plan.effort.proofs)
+    return replace(probe, silence=prober.silences.confirm(excused, trials))
 
 
 class _Prober:
-    def __init__(self, step: Step, plan: Plan) -> None:
+    def __init__(self, step: Step, plan: Plan, base: Batch | None = None) -> None:
         self._step, self._plan, self._effort = step, plan, plan.effort
         self._rng = np.random.Generator(np.random.PCG64(plan.seed))
         self._seeds: Iterator[int] = count(int(self._rng.integers(2**31)))
-        self._base = self._rows(plan.batch_size)
+        self._base = base or self._rows(plan.batch_size)
         self._pair = next(self._seeds), next(self._seeds)
         self._without = [step(self._base, seed) for seed in self._pair]
         if any(channel.kind is Kind.CLIP_NORM for channel in self._without[0]):
@@ -68,8 +82,9 @@ class _Prober:
         draws = self._effort.draws_for(self._without[0])
         self._noise = self._measure_noise(self._base, self._without, draws)
         self._exposures = ExposureSearch(self._noise)
+        self.silences = SilenceSearch(step, self._base, self._noise, self._seeds)
         opening = [*plan.favourites, *opening_canaries(plan.records, self._rng)]
-        self._canaries = list(dict.fromkeys(opening))
+        self._canaries = self._fitting(opening)
 
     def run(self) -> Probe:
         present = self._first_telling_canary()
@@ -99,6 +114,9 @@ class _Prober:
                 probe = self._measure_effect(probe, released, channels.wobble(released))
         return replace(probe, exposure=self._exposure() or self._exposure_in_small_batch())
 
+    def _fitting(self, canaries: Iterable[Canary]) -> list[Canary]:
+        return list(dict.fromkeys(c.for_tokens() if self._plan.tokens else c for c in canaries))
+
     def _mostly(self, part: list[Channel], whole: list[Channel]) -> bool:
         sizes = [sum(self._noise[c].mean.size for c in channels) for channels in (part, whole)]
         return sizes[0] >= 0.3 * sizes[1] > 0
@@ -125,10 +143,12 @@ class _Prober:
                 one.add(update[channel])
         return noise
 
-    def _present(self, canary: Canary, seed: int, copies: int = 1) -> Update:
-        update = self._step(self._base.plus(canary, copies), seed)
-        if copies == 1:
-            self._exposures.consider(canary, update)
+    def _present(self, canary: Canary, side: int, copies: int = 1) -> Update:
+        """The update with the canary, under the seed of `_without[side]`."""
+        if copies > 1:
+            return self._step(self._base.plus(canary, copies), self._pair[side])
+        update = self.silences.run(canary, self._pair[side], self._without[side])
+        self._exposures.consider(canary, update)
         return update
 
     def _first_telling_canary(self) -> list[Update] | None:
@@ -136,13 +156,13 @@ class _Prober:
         best: tuple[float, Canary, Update] | None = None
         for canary in self._canaries[: self._effort.canaries + 2]:
             with suppress(StepFailedError):
-                update = self._present(canary, self._pair[0])
+                update = self._present(canary, 0)
                 if (size := self._size_of_change(update)) > (best[0] if best else _FAINT):
                     best = size, canary, update
                 if best is not None and size > _CLEAR:
-                    return [update, self._present(canary, self._pair[1])]
+                    return [update, self._present(canary, 1)]
         with suppress(StepFailedError):
-            return None if best is None else [best[2], self._present(best[1], self._pair[1])]
+            return None if best is None else [best[2], self._present(best[1], 1)]
         return None
 
     def _size_of_change(self, update: Update) -> float:
@@ -162,15 +182,15 @@ class _Prober:
         return None
 
     def _measure_effect(self, probe: Probe, released: list[Channel], wobble: float) -> Probe:
-        level = self._plan.level / 2
+        level = self._plan.level * (1 - _CROWD_SHARE) / 2
         ruler = Ruler(noise_scales({channel: self._noise[channel] for channel in released}, level))
         size = sum(self._noise[channel].mean.size for channel in released)
         copies = 1
         if wobble > 10 * STEADY:
-            copies = min(8 * math.isqrt(size), _MOST_COPIES, self._effort.most_copies)
+            copies = min(8 * math.isqrt(size), self._effort.most_copies)
         contrast = Contrast(self._step, self._base, ruler, copies, probe.noise_ratio or 1.0)
         canary, change, profiles = self._search(contrast, ruler)
-        again = contrast.per_copy(self._present(canary, self._pair[1], copies), self._without[1])
+        again = contrast.per_copy(self._present(canary, 1, copies), self._without[1])
         exact = not ruler.differ(change, again, 1e-3)
         if exact:
             direction = ruler.direction(change)
@@ -186,6 +206,12 @@ class _Prober:
             return probe
         suspect = mu > self._plan.bar and probe.noise_ratio is None
         additive = self._additive(canary, change, ruler) if exact and suspect else None
+        # A faint effect is never exact, for rounding, though the seeds cancel the noise.
+        gap = ruler.length(change.minus(again, released))
+        if copies == 1 and gap < 0.01 and not suspect and probe.noise_ratio is None:
+            probe = self._try_crowds(probe, canary, change, ruler, gap)
+            if probe.crowd is not None:
+                return probe
         del change, again
         effect = Effect(
             canary,
@@ -206,9 +232,9 @@ class _Prober:
 
         def attempt(canaries: Iterable[Canary]) -> None:
             nonlocal best
-            for canary in (one for one in canaries if one not in profiles):
+            for canary in (one for one in self._fitting(canaries) if one not in profiles):
                 with suppress(StepFailedError):
-                    present = self._present(canary, self._pair[0], contrast.copies)
+                    present = self._present(canary, 0, contrast.copies)
                     change = contrast.per_copy(present, self._without[0])
                     profiles[canary] = ruler.profile(change)
                     # Among equals the earlier stays, so that rounding does not choose.
@@ -226,10 +252,37 @@ class _Prober:
             attempt(variations(best[1], self._plan.records, self._rng))
         return best[1], best[2], profiles
 
+    def _try_crowds(
+        self, probe: Probe, canary: Canary, change: Update, ruler: Ruler, gap: float
+    ) -> Probe:
+        """Where a crowd shows more than the bar, the step is measured afresh in that crowd."""
+        plan, sizes = self._plan, self._effort.crowds
+        adaptive = any(channel.kind is Kind.CLIP_NORM for channel in self._noise)
+        if not sizes or plan.fixed_size or adaptive or plan.rounding > _SINGLE_PRECISION:
+            return probe
+        rows = list(dict.fromkeys([*self._base.rows[:2], *plan.unusual]))[: len(sizes) + 2]
+        search = CrowdSearch(self._step, ruler, self._pair[0], rows, sizes)
+        if not search.mixes_records(canary, change, gap):
+            return probe
+        probe = replace(probe, mixing=True)
+        if (worst := search.worst(canary, plan.bar)) is None:
+            return probe
+        crowd, canary = worst
+        effort, level = replace(self._effort, crowds=(), climbs=0), _CROWD_SHARE * plan.level
+        plan = replace(plan, effort=effort, level=level, favourites=(canary,), unusual=())
+        with suppress(StepFailedError):
+            again = _Prober(self._step, replace(plan, seed=plan.seed + 1), crowd.batch).run()
+            effect = again.effect if again.white and again.noise_ratio is None else None
+            if effect and effect.exact and effect.mu_lower > crowd.margin * plan.bar:
+                effect = replace(effect, additive=False)
+                return replace(probe, effect=effect, game=again.game, crowd=crowd)
+        return probe
+
     def _additive(self, canary: Canary, change: Update, ruler: Ruler) -> bool | None:
         other = Contrast(self._step, self._rows(self._plan.batch_size), ruler, 1, 1.0)
         try:
-            return not ruler.differ(change, other.run(canary, next(self._seeds)), 0.02)
+            again = other.run(canary, next(self._seeds))
+            return not ruler.differ(change, again, 0.02 + 4 * self._plan.rounding)
         except StepFailedError:
             return None
 

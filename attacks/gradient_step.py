@@ -63,7 +63,11 @@ class Batch:
 
 
 class StepFailedError(Exception):
-    """The step crashed on this batch, skipped it, or gave numbers that are not finite."""
+    """The step crashed on this batch, or gave numbers that are not finite."""
+
+
+class StepSkippedError(StepFailedError):
+    """The loop did not make its update from this batch."""
 
 
 class Step(Protocol):

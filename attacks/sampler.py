@@ -7,7 +7,7 @@ coins' chances to differ between records, and leave it to the rate to report the
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
@@ -18,6 +18,7 @@ Rows = NDArray[np.int64]
 
 _TILTS = np.geomspace(0.02, 8, 12)
 _TOP_SHARES = (0.5, 0.1, 0.01)
+_BOUNDS = len(_TOP_SHARES) + 2
 
 
 class Flaw(StrEnum):
@@ -119,13 +120,22 @@ def _log_choose(n: int, k: int) -> float:
 
 
 def sample_rate(batches: Sequence[Rows], records: int, level: float) -> Rate:
+    """`inclusion_rate`, lowered where the sampler may have dropped its empty batches unseen."""
+    rate = inclusion_rate(batches, records, level)
+    if rate.lower == 1 or not all(map(len, batches)):
+        return rate
+    overall = _rate(sum(map(len, batches)), records, len(batches), level / _BOUNDS)
+    return replace(rate, lower=rate.lower * _share_not_empty(overall.lower * records))
+
+
+def inclusion_rate(batches: Sequence[Rows], records: int, level: float) -> Rate:
     """The highest rate that some set of records is shown to reach, wrong with chance `level`.
 
     The even steps choose the likeliest records, and the odd ones measure them.
     """
-    level /= len(_TOP_SHARES) + 2
+    level /= _BOUNDS
     steps = len(batches)
-    even, odd = (draw_counts(batches[start::2], records) for start in (0, 1))
+    even, odd = (_draw_counts(batches[start::2], records) for start in (0, 1))
     counts = even + odd
     rates = [_rate(int(counts.sum()), records, steps, level)]
     rates.append(_rate(int(counts.max()), 1, steps, level / records))
@@ -133,14 +143,10 @@ def sample_rate(batches: Sequence[Rows], records: int, level: float) -> Rate:
     for share in _TOP_SHARES if steps > 1 else ():
         top = ranked[: max(1, round(share * records))]
         rates.append(_rate(int(odd[top].sum()), len(top), steps // 2, level))
-    best = max(rates, key=lambda rate: rate.lower / (1 if rate is rates[0] else 1.02))
-    if all(len(batch) for batch in batches):
-        share = _share_not_empty(rates[0].lower * records)
-        return Rate(best.estimate, best.lower * (1 if best.lower == 1 else share), best.records)
-    return best
+    return max(rates, key=lambda rate: rate.lower / (1 if rate is rates[0] else 1.02))
 
 
-def draw_counts(batches: Sequence[Rows], records: int) -> Rows:
+def _draw_counts(batches: Sequence[Rows], records: int) -> Rows:
     """How often each record was drawn."""
     drawn = np.concatenate([np.zeros(0, dtype=np.int64), *batches])
     return np.bincount(drawn, minlength=records)
@@ -162,7 +168,7 @@ def _rate(draws: int, records: int, steps: int, level: float) -> Rate:
 
 
 def _share_not_empty(mean_size: float) -> float:
-    """A sampler may drop its empty batches unseen, which raises the mean size of the rest."""
+    """The share of Poisson batches that are not empty, if those have this mean size."""
     if mean_size <= 1:
         return 0.0
     if mean_size > 30:

@@ -19,7 +19,7 @@ class TrainingJob(Job):
     """
 
     script: Annotated[Path, Argument(help="The training script.")]
-    args: Annotated[
+    arguments: Annotated[
         list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own arguments.")
     ] = None
     max_steps: Annotated[
@@ -38,7 +38,7 @@ class TrainingJob(Job):
             audit_training,
             script,
             claim,
-            arguments=self.args or (),
+            arguments=self.arguments or (),
             delta=self.delta,
             max_steps=self.max_steps,
             fork=not self.no_fork,

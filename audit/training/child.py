@@ -1,5 +1,6 @@
 """The process in which the script runs as `__main__`, to be watched or to rehearse one step."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.training.imports import after_import
+from dpaudit.audit.training.observe.python_seeds import note_python_seeds
 from dpaudit.audit.training.probe.sandbox import Diversion
 from dpaudit.audit.training.request import Request
 
@@ -50,10 +52,13 @@ def _watch(request: Request) -> None:
         sessions.append(Session(request))
 
     process = os.getpid()
+    note_python_seeds()
     after_import("torch", begin)
     error = _execute_script(request)
     if sessions and sessions[0].watcher.takeover is not None:
         sessions[0].watcher.takeover.script_ended(error)
+    # Only what the collector can see is finalised at exit, such as a file that was left open.
+    gc.unfreeze()
     if os.getpid() != process or isinstance(error, KeyboardInterrupt):
         return
     result: object

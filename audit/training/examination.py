@@ -13,7 +13,7 @@ from dpaudit.audit.training.observe.log import Log
 from dpaudit.audit.training.probe.campaign import Campaign
 from dpaudit.audit.training.request import Request
 from dpaudit.audit.training.verdict import summary
-from dpaudit.audit.training.verdict.charges import Charge, Docket
+from dpaudit.audit.training.verdict.charges import Charge, Docket, listing
 from dpaudit.audit.training.verdict.fits import split_into_fits
 from dpaudit.audit.training.verdict.inquiry import USE_AUDIT_STEP, Inquiry
 from dpaudit.audit.training.verdict.promises import promise_for, script_delta
@@ -33,9 +33,8 @@ def examine(request: Request, session: "Session | None") -> Report:
     """`session` is None if the script never imported torch."""
     if session is None:
         return _nothing_private(request, Log(), [])
-    watcher, log = session.watcher, session.watcher.log
-    watcher.settle()
-    watcher.accountants.listening = False
+    session.finish()
+    log = session.watcher.log
     delta = request.delta or script_delta(log)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -117,7 +116,9 @@ def _report(
         runs=_trials(inquiries),
         untested=dict.fromkeys([*(u for d in dockets for u in d.untested), *_gaps(log, judged)]),
         notes=dict.fromkeys([*notes, *(note for docket in dockets for note in docket.notes)]),
-        warnings=dict.fromkeys([*remarks, *_warnings(log, main)]),
+        warnings=dict.fromkeys(
+            [*remarks, *(w for d in dockets for w in d.warnings), *_warnings(log, main)]
+        ),
         details=_details(log, main),
         grids=summary.grid(main.probes),
         plots=summary.plots(main.probes),
@@ -168,8 +169,9 @@ def _gaps(log: Log, judged: list[Inquiry]) -> Iterator[str]:
 def _warnings(log: Log, main: Inquiry) -> Iterator[str]:
     if log.seeded:
         yield (
-            "The script seeds its random numbers. Whoever learns the seed can remove the noise, "
-            "so train a model for release without one."
+            f"The script seeds the generators of {listing(sorted(log.seeded))}. Whoever learns a "
+            "seed can remove the noise or tell the batches, so train a model for release without "
+            "one."
         )
     assert main.promise is not None
     epsilon = main.promise.epsilon

@@ -7,21 +7,23 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
+def after_import(name: str, action: Callable[[], object]) -> None:
     if name in sys.modules:
         action()
-    else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        return
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    _FINDER.actions.setdefault(name, []).append(action)
 
 
 class _Finder:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action = name, action
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[], object]]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        spec = PathFinder.find_spec(name, path) if name in self.actions else None
         if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader
@@ -30,8 +32,11 @@ class _Finder:
         def execute_then_act(module: ModuleType) -> None:
             del loader.exec_module
             execute(module)
-            sys.meta_path.remove(self)
-            self._action()
+            for action in self.actions.pop(name, []):
+                action()
 
         loader.exec_module = execute_then_act
         return spec
+
+
+_FINDER = _Finder()

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from dpaudit.audit.claim import Claim, checked_delta
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.judge import Judge
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
+from dpaudit.audit.settings import checked_confidence, checked_seed
 from dpaudit.audit.training.launch import run_in_child
 from dpaudit.audit.training.request import Request
 
@@ -42,13 +42,15 @@ def audit_training(
         max_steps: Stop the script after this many steps.
         fork: Probe forks of the real run where that is safe. Otherwise the script is run again
             as far as each probed step.
+        confidence: A correct script is accused at most 1 − `confidence` of the time.
         seed: Chooses the canaries and the trials' noise. The script's own randomness is untouched.
         workers: Accepted as by every audit. Probes run one at a time, to bound their memory.
         scheduler: Likewise. Probes are copies of one process, so they stay on this machine.
+        progress: Called with a stage, the work done and its total.
     """
     file = checked_script(script)
     delta = checked_options(claim, delta, max_steps)
-    seed = Judge(claim, confidence=confidence, seed=seed).seed
+    confidence, seed = checked_confidence(confidence), checked_seed(seed)
     if isinstance(arguments, str):
         raise InputError(f"Give the arguments as a list, such as {arguments.split()!r}.")
     with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as scratch:
@@ -89,8 +91,9 @@ def checked_options(
     """Returns δ, or None to take the script's own."""
     if max_steps is not None and (not isinstance(max_steps, Integral) or max_steps < 1):
         raise InputError(f"max_steps must be a whole number of at least 1, but is {max_steps!r}.")
-    if isinstance(claim, Claim):
-        if claim.epsilon is None or claim.neighbours != "add-remove" or claim.unit is not None:
+    if claim is not None:
+        usual = isinstance(claim, Claim) and (claim.neighbours, claim.unit) == ("add-remove", None)
+        if not usual or claim.epsilon is None:
             raise InputError(
                 f"A training script is audited against (ε, δ) for adding or removing one record, "
                 f"but the claim is {claim}. Give Claim(epsilon=..., delta=...)."

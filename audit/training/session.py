@@ -1,5 +1,6 @@
 """The real run while it lasts: watched, stopped if too long, and forked at steps worth probing."""
 
+import gc
 import pickle
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import Any
 from dpaudit.audit.training.imports import after_import
 from dpaudit.audit.training.observe.loaders import Pass
 from dpaudit.audit.training.observe.watcher import Watcher
+from dpaudit.audit.training.probe.memory import shed
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
 from dpaudit.audit.training.probe.points import Points
 from dpaudit.audit.training.probe.rehearsal import rehearse
@@ -18,6 +20,7 @@ from dpaudit.audit.training.probe.standby import Standby, can_fork
 from dpaudit.audit.training.request import Request
 
 _KEPT_OUTPUT, _SECONDS_BETWEEN_NEWS = 20_000, 0.1
+_LARGE_LIBRARIES = ("torch", "torch._dynamo", "opacus", "sklearn", "lightning", "transformers")
 
 
 class _Enough(BaseException):
@@ -30,11 +33,13 @@ class Session:
     def __init__(self, request: Request) -> None:
         self._request = request
         self.watcher = Watcher(self._opening, self._carry_on)
-        self.points = Points(self.watcher.log)
+        self.points = Points(self.watcher.log, self.watcher.workload)
         self.standbys: dict[int, Standby] = {}
         self._told = 0.0
         self.watcher.attach()
         after_import("opacus", self.watcher.accountants.attach)
+        for library in _LARGE_LIBRARIES:
+            after_import(library, self._freeze_imports)
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError):
                 setattr(stream, "write", partial(self._overhear, stream.write))  # noqa: B010
@@ -42,6 +47,12 @@ class Session:
     @property
     def forks(self) -> bool:
         return self._request.fork and can_fork()
+
+    def finish(self) -> None:
+        """The script has ended. Whatever touches its accountants from here on is the audit."""
+        self.watcher.settle()
+        self.watcher.accountants.listening = False
+        shed(self.watcher.trained)
 
     def probe(self, order: Order) -> Outcome | Failure:
         standby = self.standbys.pop(order.step, None)
@@ -54,6 +65,11 @@ class Session:
     def dismiss(self) -> None:
         while self.standbys:
             self.standbys.popitem()[1].dismiss()
+
+    def _freeze_imports(self) -> None:
+        """Spares each copy these objects when it looks through the heap for loop counters."""
+        if not self.watcher.log.batches:
+            gc.freeze()
 
     def _carry_on(self) -> None:
         """Before an optimizer steps, or a batch is handed out for a step."""
@@ -69,6 +85,8 @@ class Session:
         self._carry_on()
         index = len(self.watcher.log.steps)
         self.points.consider(index, current.population, opens_pass=current.handed == 1)
+        if index in self.standbys and len(current.pending) > 1:
+            return batch  # Only empty batches have come since that copy was made.
         kept = self.points.kept
         # A copy that already has this index stands before batches that led to no update.
         for stale in [step for step in self.standbys if step not in kept or step == index]:
@@ -80,6 +98,7 @@ class Session:
         except OSError:
             return batch
         if standby.process == 0:
+            shed(self.watcher.trained)
             return standby.serve(partial(Stage, self.watcher, current, batch))
         self.standbys[index] = standby
         return batch

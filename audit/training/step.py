@@ -1,15 +1,18 @@
 """`audit_step`: the probes of a training script, on a plain function of arrays."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
 
 from dpaudit.attacks.gradient_noise import find_echo
-from dpaudit.attacks.gradient_plan import Effort, Plan, effort_for
+from dpaudit.attacks.gradient_plan import Plan, effort_for
 from dpaudit.attacks.gradient_probe import probe_step
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit import provenance
@@ -19,11 +22,14 @@ from dpaudit.audit.judge import Judge
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
 from dpaudit.audit.targets import failure
+from dpaudit.audit.training.nesting import arrays_in, map_arrays
 from dpaudit.audit.training.observe.inventory import Inventory
-from dpaudit.audit.training.observe.movement import sketch, to_array
-from dpaudit.audit.training.probe.batches import Sliced, map_arrays
+from dpaudit.audit.training.probe.batches import Sliced, takes_tokens
 from dpaudit.audit.training.probe.chance import Chance, no_dropout
 from dpaudit.audit.training.probe.orders import Outcome
+from dpaudit.audit.training.probe.overflow import Overflows
+from dpaudit.audit.training.probe.precision import noting_autocast, rounding_of
+from dpaudit.audit.training.tensors import sketch, to_floats
 from dpaudit.audit.training.verdict import summary
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Docket
 from dpaudit.audit.training.verdict.diagnosis import Probed
@@ -61,6 +67,11 @@ def audit_step(
         records: Likewise, with one record along the first axis of each. A batch has this form.
         claim: `Claim(dpsgd=...)` for the run, `Claim(gdp=...)` for one step, or (ε, δ) for the
             run together with `sample_rate` and `steps`.
+        sample_rate: The chance that a record enters a batch.
+        steps: How many steps the run takes.
+        confidence: A correct step is accused at most 1 − `confidence` of the time.
+        seed: Chooses the canaries and the trials' noise.
+        progress: Called with a stage, the work done and its total.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     allowed, rate = _allowed_mu(claim, sample_rate, steps)
@@ -76,9 +87,15 @@ def audit_step(
         seed=judge.seed,
         bar=TOLERANCE * allowed,
         fixed_size=rate == 1,
+        tokens=takes_tokens(function.maker),
     )
-    with function.chance.set_aside(), function.chance.in_control(), no_dropout(function.models):
-        outcomes = list(_probe_twice(function, plan, effort, progress))
+    with (
+        function.chance.set_aside(),
+        function.chance.in_control(),
+        no_dropout(function.models),
+        noting_autocast(function.types),
+    ):
+        outcomes = list(_probe_twice(function, plan, progress))
     probes = [Probed(outcome, allowed) for outcome in outcomes]
     weigh_steps(docket, probes, fixed_size=plan.fixed_size)
     if not docket.causes and not any(trusted_effect(one, outcomes) for one in outcomes):
@@ -89,6 +106,7 @@ def audit_step(
         "step",
         runs=function.calls,
         untested=[*docket.untested, *gaps, *summary.ALWAYS_UNTESTED],
+        warnings=docket.warnings,
         notes=[] if docket.causes else [*summary.reach(probes), summary.PREMISES_ONLY],
         details={"probes": summary.rows(probes)},
         grids=summary.grid(probes),
@@ -102,6 +120,10 @@ def _allowed_mu(claim: Claim, rate: float | None, steps: int | None) -> tuple[fl
     """The μ of one step that the claim allows, and the sample rate."""
     if not isinstance(claim, Claim) or claim.neighbours != "add-remove" or claim.unit is not None:
         raise InputError("Give a Claim for adding or removing one record, as DP-SGD makes.")
+    if rate is not None and not (isinstance(rate, Real) and 0 < float(rate) <= 1):
+        raise InputError(f"sample_rate must be above 0 and at most 1, but is {rate!r}.")
+    if steps is not None and not (isinstance(steps, Integral) and steps > 0):
+        raise InputError(f"steps must be a whole number of at least 1, but is {steps!r}.")
     if claim.gdp:
         return claim.gdp, rate
     if claim.dpsgd is not None:
@@ -119,11 +141,10 @@ def _allowed_mu(claim: Claim, rate: float | None, steps: int | None) -> tuple[fl
     return 1 / sigma, rate
 
 
-def _probe_twice(
-    function: "_Function", plan: Plan, effort: Effort, progress: Progress
-) -> Iterator[Outcome]:
+def _probe_twice(function: "_Function", plan: Plan, progress: Progress) -> Iterator[Outcome]:
     rng = np.random.default_rng(plan.seed)
     earlier: dict[int, Array] = {}
+    counted = 0
     # The step's own generators run on from one call to the next, as they do in training.
     function.chance.start_from(plan.seed)
     for index in range(_STEPS_BETWEEN_PROBES + 1):
@@ -134,10 +155,12 @@ def _probe_twice(
             if index % _STEPS_BETWEEN_PROBES == 0:
                 with function.chance.set_aside():
                     draw = _sketch(update) - _sketch(function(batch, 1))
-                    probe = probe_step(function, plan)
+                    plan = replace(plan, rounding=rounding_of(function.types))
+                    probe = probe_step(function, plan, function.excused)
                 echo = find_echo(draw, earlier)
-                yield Outcome(index, probe, function.calls, plan.batch_size, 0.0, echo, draw)
-                plan = replace(plan, seed=plan.seed + 1, effort=replace(effort, games=0))
+                trials, counted = function.calls - counted, function.calls
+                yield Outcome(index, probe, trials, plan.batch_size, plan.rounding, echo, draw)
+                plan = replace(plan, seed=plan.seed + 1, effort=replace(plan.effort, games=0))
         except StepFailedError as error:
             raise TargetError(f"The step failed on a batch of your own records: {error}") from error
         function.parameters, earlier[index] = after, _sketch(update)
@@ -149,8 +172,8 @@ class _Function:
     def __init__(self, step: Callable[..., Any], parameters: Any, records: Any) -> None:
         if not callable(step):
             raise InputError(f"The step is {step!r}. Give a function step(parameters, batch).")
-        self._step, self.parameters, self._maker = step, parameters, Sliced(records)
-        self.records, self.calls = self._maker.records, 0
+        self._step, self.parameters, self.maker = step, parameters, Sliced(records)
+        self.records, self.calls = self.maker.records, 0
         if self.records < 2:
             raise InputError(
                 "The records must be arrays with the same length, of at least 2, along their "
@@ -160,18 +183,33 @@ class _Function:
             raise InputError("The parameters hold no array of floats. Give the model's weights.")
         inventory = Inventory(roots=[step])
         self.chance, self.models = Chance(inventory.generators), inventory.models
+        self.types = {one.dtype for one in arrays_in(parameters) if isinstance(one, torch.Tensor)}
         self._takes = inspect.signature(step).parameters.keys() & {"rng", "seed"}
 
     def __call__(self, batch: Batch, seed: int, /) -> Update:
         self.chance.reseed(seed)
         return self.run(batch, seed)[1]
 
-    def run(self, batch: Batch, seed: int) -> tuple[Any, Update]:
+    def excused(self, batch: Batch) -> bool:
+        """Whether the canary makes the step overflow, or may do so where that cannot be seen."""
+        assert batch.canary is not None
+        if batch.canary.change != "none" and sys.modules.keys() & {"jax", "tensorflow"}:
+            return True
+        return bool(self._overflows(batch) - self._overflows(Batch(batch.rows)))
+
+    def _overflows(self, batch: Batch) -> set[tuple[int, str]]:
+        overflows = Overflows()
+        self.run(batch, 0, overflows.noting())
+        return overflows.places
+
+    def run(
+        self, batch: Batch, seed: int, watch: AbstractContextManager[None] | None = None
+    ) -> tuple[Any, Update]:
         self.calls += 1
         offers = {"rng": np.random.Generator(np.random.PCG64(seed)), "seed": seed % 2**31}
-        given = map_arrays(_copy, self.parameters), self._maker.make(batch)
+        given = map_arrays(_copy, self.parameters), self.maker.make(batch)
         try:
-            with np.errstate(all="ignore"):
+            with watch or np.errstate(all="ignore"):
                 after = self._step(*given, **{name: offers[name] for name in self._takes})
         except Exception as error:
             raise StepFailedError(failure(error)) from error
@@ -191,7 +229,7 @@ def _named(tree: Any, name: str = "parameters") -> Iterator[tuple[str, Array]]:
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _named(item, f"{name}[{key!r}]")
     elif isinstance(tree, torch.Tensor):
-        yield from [(name, to_array(tree))] if tree.is_floating_point() else []
+        yield from [(name, to_floats(tree))] if tree.is_floating_point() else []
     elif (array := np.asarray(tree)).dtype.kind == "f":
         yield name, array.astype(np.promote_types(array.dtype, np.float32), copy=False)
 

@@ -8,13 +8,27 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
+from unittest import mock
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "training"
-DISTILBERT_MEGABYTES = 268
+ROOT = Path(__file__).parents[2]
+EXAMPLES, ZOO = ROOT / "examples" / "training", ROOT / "tests" / "audit" / "training" / "zoo"
+DIGITS, DELTA, DISTILBERT_MEGABYTES = "opacus_digits.py", 1e-5, 268
+CORRECT = (
+    ("with_opacus.py", "hooks"),
+    ("by_hand.py", "adam"),
+    ("with_opacus.py", "ghost"),
+    ("by_hand.py", "no_optimizer"),
+    ("with_opacus.py", "memory_manager"),
+    ("functional.py", "rebound_weights"),
+    ("with_opacus.py", "autocast"),
+    ("assorted.py", "resumed"),
+)
 
 
 @dataclass(frozen=True)
@@ -68,17 +82,41 @@ def audit_of(script: str, seed: int = 0, *, weigh_memory: bool = False) -> tuple
     return cost, json.loads(cost.output)["verdict"] if cost.output else "failed"
 
 
-def small_model(seeds: int) -> None:
-    alone = cost_of([EXAMPLES / "opacus_digits.py"], weigh_memory=False)
-    audits = [audit_of("opacus_digits.py", seed) for seed in range(seeds)]
-    median = sorted((cost for cost, _ in audits), key=lambda cost: cost.seconds)[seeds // 2]
+def small_model(repeats: int) -> None:
+    """The script and its audit take turns, so that a busy moment slows both alike."""
+    pairs = [
+        (cost_of([EXAMPLES / DIGITS], weigh_memory=False), *audit_of(DIGITS, seed))
+        for seed in range(repeats)
+    ]
+    alone, audit, verdict = sorted(pairs, key=lambda p: p[1].seconds - p[0].seconds)[repeats // 2]
     print(
-        f"small model: the audit adds {median.seconds - alone.seconds:.1f} s "
-        f"({median.processor_seconds - alone.processor_seconds:.1f} s of CPU) to the script's "
-        f"{alone.seconds:.1f} s, on {os.cpu_count()} cores (target: at most 15 s)"
+        f"small model: {verdict}; the audit adds {audit.seconds - alone.seconds:.1f} s "
+        f"({audit.processor_seconds - alone.processor_seconds:.1f} s of CPU) to the script's "
+        f"{alone.seconds:.1f} s, on {os.cpu_count()} cores, median of {repeats} "
+        "(target: at most 15 s)"
     )
-    cleared = sum(verdict == "not_refuted" for _, verdict in audits)
-    print(f"correct script: not refuted on {cleared} of {seeds} seeds (target: at least 95%)")
+
+
+def false_alarms(seeds: int) -> None:
+    """Each seed is a new run of a correct script, whose noise is just what its claim needs."""
+    from dpaudit import Claim, audit_training, theory
+    from experiments.benchmarks._forked_child import ForkedChild
+
+    by_hand = Claim(theory.dpsgd(1.2, 0.1, 40).epsilon(DELTA), DELTA)
+    verdicts: Counter[str] = Counter()
+    with mock.patch("dpaudit.audit.training.launch.start", ForkedChild):
+        for seed, (script, variant) in zip(range(seeds), cycle(CORRECT), strict=False):
+            os.environ["ZOO_SEED"] = str(seed)
+            claim = by_hand if script == "by_hand.py" else None
+            report = audit_training(
+                ZOO / script, claim, arguments=[variant], delta=DELTA, seed=seed
+            )
+            verdicts[str(report.verdict)] += 1
+    print(
+        f"false alarms: {verdicts['violated']} in {seeds} audits of "
+        f"{min(seeds, len(CORRECT))} correct scripts, and {verdicts['inconclusive']} inconclusive "
+        "(target: at most 5%)"
+    )
 
 
 def distilbert() -> None:
@@ -97,12 +135,13 @@ def distilbert() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one seed, and no DistilBERT")
-    parser.add_argument("--seeds", type=int, default=5, help="audits of the small script")
+    parser.add_argument("--quick", action="store_true", help="few seeds, and no DistilBERT")
+    parser.add_argument("--seeds", type=int, default=40, help="audits of correct scripts")
     options = parser.parse_args()
-    small_model(1 if options.quick else options.seeds)
+    small_model(1 if options.quick else 3)
     if not options.quick:
         distilbert()
+    false_alarms(min(options.seeds, 4) if options.quick else options.seeds)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,16 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from dpaudit.audit.training.generators import GENERATORS
+from dpaudit.audit.training.tensors import as_tensor
+
 Read = Callable[[], Any]
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, set, deque)
 _MOST_OBJECTS, _LONGEST = 60_000, 2_000
 _ATOMS = {str, int, float, bool, bytes, type(None), torch.dtype, torch.device, range}
 _OWN_CODE = str(Path(__file__).parent.parent)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # These hold locks, threads or files, and nothing of training.
 _OFF_LIMITS = ("dpaudit", "logging", "threading", "queue", "multiprocessing", "rich", "_io", "io")
 
@@ -41,8 +44,7 @@ def script_frames() -> list[FrameType]:
 @cache
 def is_users(file: str | None) -> bool:
     """Whether code from this file is the user's own, rather than a library's."""
-    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    if not file or file.startswith(("<frozen", _OWN_CODE, *libraries)):
+    if not file or file.startswith(("<frozen", _OWN_CODE, *_LIBRARIES)):
         return False
     return "site-packages" not in file and "dist-packages" not in file
 
@@ -107,7 +109,7 @@ class Inventory:
     def _visit_container(self, name: str, value: Any, read: Read | None) -> None:
         if len(value) > _LONGEST:
             return
-        if type(value) in CONTAINERS:
+        if type(value) in _CONTAINERS:
             self.containers.append(value)
         for key, item in list(dict.items(value) if isinstance(value, dict) else enumerate(value)):
             if type(item) in _ATOMS or (type(key) is str and key.startswith("__")):
@@ -134,6 +136,8 @@ class Inventory:
         if issubclass(kind, nn.Module | Optimizer | Dataset) or not _defined_by_user(kind):
             read = None
         for key, item in list(attributes.items()):
+            if type(item) in _ATOMS:
+                continue
             if not issubclass(kind, Dataset) or issubclass(type(item), (*GENERATORS, Dataset)):
                 self._queue.append((f"{name}.{key}", item, read and partial(_attribute, read, key)))
 
@@ -181,22 +185,6 @@ class Inventory:
                     self.parameters[label] = parameter
                     owned.add(id(parameter))
         self.variables = {n: read for n, read in self.variables.items() if id(read()) not in owned}
-
-
-def as_tensor(value: Any) -> torch.Tensor | None:
-    """An array of floats as a tensor that shares its memory. Anything else gives None."""
-    if type(value) is np.ndarray and value.dtype in (np.float32, np.float64):
-        plain = value.flags.writeable and min(value.strides, default=0) >= 0
-        return torch.from_numpy(value) if plain else None
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and is_dense(value):
-        return value.detach()
-    return None
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    if nn.parameter.is_lazy(tensor):
-        return False
-    return tensor.layout is torch.strided and not tensor.is_meta and not tensor.is_nested
 
 
 def _defined_by_user(kind: type) -> bool:

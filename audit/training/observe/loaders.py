@@ -11,7 +11,8 @@ import numpy as np
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dpaudit.audit.training.observe.log import Population, Rows
+from dpaudit.attacks.sampler import Rows
+from dpaudit.audit.training.observe.log import Population
 from dpaudit.audit.training.observe.populations import Populations
 
 Fetch = Callable[[], tuple[Any, Rows]]

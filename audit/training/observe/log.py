@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Rows = NDArray[np.int64]
+from dpaudit.attacks.gradient_step import Array
+from dpaudit.attacks.sampler import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +46,8 @@ class Mark:
     """A few values of one trained tensor, by which a model is recognised."""
 
     owner: object
-    before: NDArray[Any]
-    after: NDArray[Any]
+    before: Array
+    after: Array
 
 
 @dataclass(eq=False)
@@ -120,8 +120,6 @@ class Log:
     targets: list[Target] = field(default_factory=list)
     closing_output: str = ""
     """What the script printed after its last step."""
-    seeded: bool = False
+    seeded: set[str] = field(default_factory=set)
+    """The libraries whose seeded generators the loop draws from."""
     stopped_early: bool = False
-    parameters: int = 0
-    """How many numbers the largest trained model has."""
-    step_seconds: list[float] = field(default_factory=list)

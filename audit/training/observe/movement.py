@@ -1,35 +1,14 @@
 """Notices updates by their effect, for loops that have no optimizer object."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from dpaudit.audit.training.observe.inventory import Inventory, Read, as_tensor, is_dense
-
-_SAMPLE, _SKETCHED_TENSORS = 512, 12
-
-
-def sample(tensor: torch.Tensor, size: int = _SAMPLE) -> NDArray[Any]:
-    """A copy of at most `size` coordinates, spread over the tensor."""
-    flat = (tensor.to_dense() if tensor.is_sparse else tensor).detach().reshape(-1)
-    return to_array(flat[:: max(1, len(flat) // size) | 1][:size])
-
-
-def to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A copy on the CPU, in single precision at least."""
-    kind = torch.float64 if tensor.dtype is torch.float64 else torch.float32
-    return tensor.detach().to("cpu", kind, copy=True).numpy()
-
-
-def sketch(samples: Iterable[NDArray[Any]]) -> NDArray[Any]:
-    """One short vector that stands for a whole update."""
-    parts = [part for part, _ in zip(samples, range(_SKETCHED_TENSORS), strict=False)]
-    return np.concatenate(parts).astype(np.float32) if parts else np.zeros(0, dtype=np.float32)
+from dpaudit.attacks.gradient_step import Array
+from dpaudit.audit.training.observe.inventory import Inventory, Read
+from dpaudit.audit.training.tensors import as_tensor, is_dense, sample
 
 
 def _may_be_weights(tensor: torch.Tensor | None) -> bool:
@@ -55,8 +34,8 @@ class Move:
     """A tensor that changed. Its `owner` is a parameter, or the name of a variable."""
 
     owner: Any
-    before: NDArray[Any]
-    after: NDArray[Any]
+    before: Array
+    after: Array
 
 
 class Movement:
@@ -68,7 +47,7 @@ class Movement:
 
     def __init__(self) -> None:
         self._watched: list[tuple[Any, Read]] = []
-        self._samples: list[NDArray[Any] | None] = []
+        self._samples: list[Array | None] = []
         self._variables: set[str] = set()
         self._views: set[str] = set()
         self.temporaries: set[str] = set()
@@ -83,6 +62,10 @@ class Movement:
             if eligible and name not in self.temporaries and _may_be_weights(as_tensor(read())):
                 self._watched.append((name, read))
         self.reset()
+
+    def rest(self) -> None:
+        """Follow nothing, as an optimizer will report its own steps."""
+        self._watched, self._samples, self._variables = [], [], set()
 
     def note_temporaries(self, inventory: Inventory) -> None:
         """At the second batch of a pass, whatever is new belongs to the loop's body."""
@@ -106,6 +89,6 @@ class Movement:
         return [move for move in moves if not isinstance(move.owner, str)] or moves
 
     @staticmethod
-    def _sample(read: Read) -> NDArray[Any] | None:
+    def _sample(read: Read) -> Array | None:
         tensor = as_tensor(read())
         return None if tensor is None else sample(tensor)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from dpaudit.audit.training.observe.log import Population, Rows
+from dpaudit.attacks.sampler import Rows
+from dpaudit.audit.training.observe.log import Population
 
 _RECORDS_PER_SOURCE = 2**40
 _MOST_COMPARED_BYTES, _FEWEST_COPIES = 2**28, 10

@@ -1,26 +1,29 @@
 """Follows a run batch by batch and writes its log."""
 
+import math
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any, Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dpaudit.attacks.gradient_step import Array, norm
+from dpaudit.attacks.sampler import Rows
+from dpaudit.audit.training.nesting import arrays_in
 from dpaudit.audit.training.observe.accountants import Accountants, setting_of
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Fetch, Pass, wrap_loaders
-from dpaudit.audit.training.observe.log import Log, Mark, Rows, Setting, Step
-from dpaudit.audit.training.observe.movement import Movement, sample, sketch
+from dpaudit.audit.training.observe.log import Log, Mark, Setting, Step
+from dpaudit.audit.training.observe.movement import Movement
+from dpaudit.audit.training.observe.seeds import Seeds
+from dpaudit.audit.training.observe.workload import Workload
+from dpaudit.audit.training.tensors import sample, sketch
 
 _MARK, _MOST_SKETCHES = 64, 3000
 
@@ -43,25 +46,29 @@ class Watcher:
         self._stepping = stepping
         self.log = Log()
         self.movement = Movement()
+        self.workload, self.seeds = Workload(), Seeds(self.log)
         self.accountants = Accountants(self.log, self._notice_movement)
-        self.sketches: dict[int, NDArray[Any]] = {}
+        self.sketches: dict[int, Array] = {}
         self.takeover: Takeover | None = None
         self._opening, self._process = opening, os.getpid()
-        self._unseeded = torch.initial_seed()
         self._serials, self._next_serial = WeakIdKeyDictionary(), count()
         self._parameter_sets: dict[frozenset[object], frozenset[object]] = {}
         self._passes: list[Pass] = []
         self._unsettled: list[Step] = []
-        self._entered: NDArray[Any] | None = None
+        self._entered: Array | None = None
         self._stored: list[Callable[[], object]] = []
         self._doubt: str | None = None
-        self._handed_at = 0.0
         self.openings = 0
 
     def attach(self) -> None:
         wrap_loaders(self._request)
         optimizers.register_optimizer_step_pre_hook(self._before_optimizer)
         optimizers.register_optimizer_step_post_hook(self._after_optimizer)
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        """The tensors that it has seen trained, and that are still alive."""
+        return list(self._serials)
 
     def serials(self, tensors: Iterable[torch.Tensor]) -> frozenset[object]:
         """The numbers by which the log knows those of these tensors that it has seen trained."""
@@ -79,8 +86,7 @@ class Watcher:
         if len(private) == 1 < len(entries):
             private[0].entries = tuple(entries)
         entries.clear()
-        if len(self.log.step_seconds) < 50:
-            self.log.step_seconds.append(time.process_time() - self._handed_at)
+        self.workload.step_ended()
         for current in self._passes:
             current.pending = []
         self._passes, self._unsettled = self._passes[-1:], []
@@ -105,14 +111,14 @@ class Watcher:
         if len(current.pending) == 1 or not any(map(len, current.pending[:-1])):
             current.opening, self.openings = self.openings, self.openings + 1
             batch = self._opening(current, batch)
-        self._handed_at = time.process_time()
+        self.workload.batch_handed(batch, len(positions))
         return batch
 
     def _note_batch(self, current: Pass, batch: Any, positions: Rows) -> None:
         if current.handed == 0:
             self._stored = []
         if current.handed < 8:
-            tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor)]
+            tensors = [leaf for leaf in arrays_in(batch) if isinstance(leaf, torch.Tensor)]
             self._stored += map(weakref.ref, tensors[:1])
         current.handed += 1
         current.pending.append(positions)
@@ -124,12 +130,14 @@ class Watcher:
         previous = self._passes[-1] if self._passes else None
         by_batch = previous is not None and previous.handed == 1 and not previous.pending
         if (current.handed or by_batch) and last is not None and last.by_optimizer:
-            self.movement.follow(Inventory())
+            self.movement.rest()
         elif current.handed == 0 and not (by_batch and len(self.log.steps) % 64 > 1):
             inventory = Inventory(script_frames())
             if by_batch:
                 self.movement.note_temporaries(inventory)
             self.movement.follow(inventory)
+            self.seeds.before_pass(inventory.generators)
+            self.workload.weights = sum(p.numel() for p in inventory.parameters.values())
         elif current.handed == 1:
             self.movement.note_temporaries(Inventory(script_frames()))
 
@@ -144,7 +152,7 @@ class Watcher:
             return
         owners = [m.owner if isinstance(m.owner, str) else self._serial(m.owner) for m in moves]
         sizes = [len(m.after) if isinstance(m.owner, str) else m.owner.numel() for m in moves]
-        self.log.parameters = max(self.log.parameters, sum(sizes))
+        self.workload.trained = max(self.workload.trained, sum(sizes))
         mark = Mark(owners[0], moves[0].before[:_MARK].copy(), moves[0].after[:_MARK].copy())
         self._add_step(frozenset(owners), mark, None, sketch(m.after - m.before for m in moves))
 
@@ -164,7 +172,7 @@ class Watcher:
         parameters = trained_by(optimizer)
         if not parameters:
             return
-        self.log.parameters = max(self.log.parameters, sum(p.numel() for p in parameters))
+        self.workload.trained = max(self.workload.trained, sum(p.numel() for p in parameters))
         serials = frozenset[object](map(self._serial, parameters))
         serials = self._parameter_sets.setdefault(serials, serials)
         marked = _marked(optimizer)
@@ -177,7 +185,7 @@ class Watcher:
         parameters: frozenset[object],
         mark: Mark,
         setting: Setting | None,
-        update: NDArray[Any],
+        update: Array,
     ) -> None:
         current = self._passes[-1] if self._passes else None
         again = any(step.parameters & parameters for step in self._unsettled)
@@ -199,14 +207,12 @@ class Watcher:
             after_pass=current is not None and current.exhausted,
             doubt=self._doubt or self._other_loader(),
             from_store=len(self._stored) > 2 and all(ref() is not None for ref in self._stored),
-            loudness=float(np.sqrt(np.mean(np.square(update, dtype=np.float64))))
-            if len(update)
-            else 0,
+            loudness=norm(update) / math.sqrt(max(len(update), 1)),
         )
         self.log.steps.append(step)
         self._unsettled.append(step)
         self.log.closing_output = ""
-        self.log.seeded |= torch.initial_seed() != self._unseeded
+        self.seeds.after_step()
         self.accountants.note_step()
         self.sketches[step.index] = update
         if step.index >= _MOST_SKETCHES:
@@ -230,7 +236,7 @@ def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [p for p in parameters if p.grad is not None] or parameters
 
 
-def gradient_sketch(optimizer: Optimizer) -> NDArray[Any]:
+def gradient_sketch(optimizer: Optimizer) -> Array:
     return sketch(sample(p.grad) for p in trained_by(optimizer) if p.grad is not None)
 
 

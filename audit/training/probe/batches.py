@@ -1,16 +1,16 @@
 """Builds the batches that trials feed, in the form that the script's own loader gives them."""
 
-from collections.abc import Callable, MutableMapping, Sequence
-from copy import copy
-from dataclasses import fields, is_dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from dpaudit.attacks.gradient_canaries import Canary
-from dpaudit.attacks.gradient_step import Array, Batch
+from dpaudit.attacks.gradient_canaries import Canary, has_only_tokens
+from dpaudit.attacks.gradient_step import Batch
+from dpaudit.audit.training.nesting import arrays_in, like, map_arrays, to_numpy
+
+_PLAIN = {torch.Tensor, np.ndarray, int, float, str}
 
 
 class Maker(Protocol):
@@ -36,10 +36,9 @@ class Collated:
         records = [self._record(row) for row in batch.rows]
         if (canary := batch.canary) is not None:
             donor = None if canary.label_from is None else self._record(canary.label_from)
-            added = [altered(self._record(canary.row), donor, canary)] * batch.copies
+            added = [_altered(self._record(canary.row), donor, canary)] * batch.copies
             records = added + records if canary.first else records + added
-        # Some collate functions change their records in place.
-        return self._collate([map_arrays(_same, record) for record in records])
+        return self._collate(list(map(_own_containers, records)))
 
     def read(self, row: int) -> Any:
         if not (many := getattr(self._dataset, "__getitems__", None)):
@@ -69,7 +68,7 @@ class Sliced:
         if canary is None:
             return self._take(rows)
         donor = None if canary.label_from is None else self._take(canary.label_from)
-        record = iter(arrays_in(altered(self._take(canary.row), donor, canary)))
+        record = iter(arrays_in(_altered(self._take(canary.row), donor, canary)))
 
         def join(array: Any) -> Any:
             added = next(record)
@@ -101,69 +100,18 @@ def maker_for(loader: DataLoader[Any], real_batch: Any) -> Maker:
     return Sliced(real_batch)
 
 
-def altered(record: Any, donor: Any, canary: Canary) -> Any:
+def takes_tokens(maker: Maker) -> bool:
+    return has_only_tokens(list(map(to_numpy, arrays_in(maker.read(0)))))
+
+
+def _altered(record: Any, donor: Any, canary: Canary) -> Any:
     own, donated = (list(map(to_numpy, arrays_in(one))) for one in (record, donor))
     changed = iter(canary.alter(own, donated if len(donated) == len(own) else []))
-    return map_arrays(lambda original: _like(original, next(changed)), record)
+    return map_arrays(lambda original: like(original, next(changed)), record)
 
 
-def arrays_in(tree: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def collect(array: Any) -> Any:
-        found.append(array)
-        return array
-
-    map_arrays(collect, tree)
-    return found
-
-
-def map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of nested containers with each array, number or list of numbers changed."""
-    if _is_array(tree):
-        return change(tree)
-    if isinstance(tree, MutableMapping):
-        mapping = copy(tree)
-        for key, value in tree.items():
-            mapping[key] = map_arrays(change, value)
-        return mapping
-    if isinstance(tree, list | tuple):
-        items = [map_arrays(change, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-    if is_dataclass(tree) and not isinstance(tree, type):
-        parts = {f.name: map_arrays(change, getattr(tree, f.name)) for f in fields(tree) if f.init}
-        return replace(tree, **parts)
-    return tree
-
-
-def _is_array(value: Any) -> bool:
-    if isinstance(value, torch.Tensor | int | float):
-        return True
-    if isinstance(value, np.ndarray | np.generic):
-        return value.dtype.kind in "biuf"
-    if isinstance(value, list):
-        return bool(value) and isinstance(value[0], int | float) and _all_numbers(value)
-    return hasattr(value, "__array__") and hasattr(value, "dtype") and hasattr(value, "shape")
-
-
-def _all_numbers(values: Sequence[Any]) -> bool:
-    return all(type(value) is type(values[0]) for value in values)
-
-
-def to_numpy(value: Any) -> Array:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        return np.asarray((value.float() if value.dtype is torch.bfloat16 else value).numpy())
-    return np.asarray(value)
-
-
-def _like(original: Any, array: Array) -> Any:
-    if isinstance(original, torch.Tensor):
-        return torch.tensor(array, dtype=original.dtype, device=original.device)
-    if isinstance(original, np.generic):
-        return array[()]
-    return array.tolist() if isinstance(original, int | float | list) else array
-
-
-def _same(value: Any) -> Any:
-    return value
+def _own_containers(record: Any) -> Any:
+    """Some collate functions change their records in place."""
+    if type(record) is tuple and _PLAIN.issuperset(map(type, record)):
+        return record
+    return map_arrays(lambda array: array, record)

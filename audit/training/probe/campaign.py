@@ -9,7 +9,7 @@ import numpy as np
 from dpaudit.attacks.gradient_plan import Effort, Plan
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
-from dpaudit.audit.training.probe.points import effort_of, strangest_unprobed
+from dpaudit.audit.training.probe.points import strangest_unprobed
 from dpaudit.audit.training.verdict.charges import TOLERANCE
 from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.steps import BOUND_SHARE
@@ -26,8 +26,7 @@ class Campaign:
 
     def __init__(self, session: "Session", inquiries: list[Inquiry], seed: int) -> None:
         self._session, self._seed = session, seed
-        self._log = session.watcher.log
-        self._effort = effort_of(self._log)
+        self._workload, self._effort = session.watcher.workload, session.points.effort
         self._steps = {inquiry: self._probeable(inquiry) for inquiry in inquiries}
         self._done = 0
 
@@ -48,7 +47,7 @@ class Campaign:
         step = strangest_unprobed(inquiry.fit.steps, {one.index for one in self._steps[inquiry]})
         if step is None or not self._starts_with_batch(step):
             return
-        if step.index * statistics.median(self._log.step_seconds) > _LONGEST_SECOND_RUN:
+        if step.index * self._workload.seconds > _LONGEST_SECOND_RUN:
             reason = "it lies too far into the run, although the size of its update stands out"
             inquiry.failures.append(Failure(step.index, reason))
         else:
@@ -77,6 +76,9 @@ class Campaign:
             effort = replace(effort, games=0)
         if _suspect(inquiry):
             effort = replace(effort.brief(), most_games=0, proofs=min(effort.proofs, 6))
+        if any(outcome.probe.mixing for outcome in inquiry.outcomes):
+            # Without them, these steps would seem to make up for the one that was found.
+            effort = replace(effort, crowds=self._effort.crowds)
         confirmed = any(_exceeds(inquiry, outcome) for outcome in played)
         return replace(effort, most_games=0) if confirmed or len(played) > 1 else effort
 
@@ -92,7 +94,7 @@ class Campaign:
             batches=len(step.batches),
             after_pass=step.after_pass,
             by_optimizer=step.by_optimizer,
-            patience=_LEAST_PATIENCE + int(50 * max(self._log.step_seconds, default=0)),
+            patience=_LEAST_PATIENCE + int(50 * self._workload.longest),
             fork_each_trial=sum(outcome.forked for outcome in inquiry.outcomes) > 1,
         )
         if isinstance(result := self._session.probe(order), Outcome):
@@ -124,16 +126,14 @@ def _suspect(inquiry: Inquiry) -> bool:
     for outcome in inquiry.outcomes:
         probe = outcome.probe
         uneven = probe.noise_ratio and not (inquiry.sampling and inquiry.sampling.fixed_size)
-        if (
-            probe.exposure
-            or probe.sharing
-            or uneven
-            or (inquiry.declared and _exceeds(inquiry, outcome))
-        ):
+        excessive = (inquiry.declared or probe.crowd) and _exceeds(inquiry, outcome)
+        silenced = probe.silence and probe.silence.trials
+        if probe.exposure or probe.sharing or uneven or excessive or silenced:
             return True
     return False
 
 
 def _exceeds(inquiry: Inquiry, outcome: Outcome) -> bool:
     effect = outcome.probe.effect
-    return effect is not None and effect.mu_lower > TOLERANCE * inquiry.expected_bar(outcome.step)
+    bar = (TOLERANCE + outcome.rounding) * inquiry.expected_bar(outcome.step)
+    return effect is not None and effect.mu_lower > bar

@@ -12,6 +12,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from dpaudit.audit.training.generators import (
+    global_generators,
+    seed_with,
+    set_state,
+    state_of,
+    torch_generators,
+)
+
 _GAUSSIANS = [(torch, "randn"), (torch, "randn_like"), (torch, "normal"), (torch.Tensor, "normal_")]
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
 
@@ -20,7 +28,7 @@ class Chance:
     """Seeds the global generators and `generators`, and outlasts the script's own seeding."""
 
     def __init__(self, generators: Sequence[Any]) -> None:
-        self._generators: list[Any] = [*_torch_generators(), np.random, random, *generators]
+        self._generators: list[Any] = [*global_generators(), *generators]
         self._seed: int | None = None
         self._entropy = random.Random()
 
@@ -28,12 +36,7 @@ class Chance:
         self._seed = None
         words = np.random.SeedSequence(seed).generate_state(len(self._generators)).tolist()
         for generator, word in zip(self._generators, words, strict=True):
-            if isinstance(generator, torch.Generator):
-                generator.manual_seed(word)
-            elif isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(word).state
-            else:
-                generator.seed(word)
+            seed_with(generator, word)
         self._entropy.seed(seed)
         self._seed = seed
 
@@ -45,13 +48,13 @@ class Chance:
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """Whatever draws random numbers in here leaves the generators as they were."""
-        seed, states = self._seed, [_state(generator) for generator in self._generators]
+        seed, states = self._seed, [state_of(generator) for generator in self._generators]
         try:
             yield
         finally:
             self._seed = seed
             for generator, state in zip(self._generators, states, strict=True):
-                _set_state(generator, state)
+                set_state(generator, state)
 
     @contextmanager
     def in_control(self) -> Iterator[None]:
@@ -75,7 +78,7 @@ class Chance:
         def stirred(*arguments: Any, **keywords: Any) -> Any:
             if self._seed is not None:
                 given = keywords.get("generator")
-                for generator in _torch_generators() if given is None else [given]:
+                for generator in torch_generators() if given is None else [given]:
                     state = generator.get_state().numpy().tobytes()
                     generator.manual_seed(zlib.crc32(state, self._seed % 2**32))
             return draw(*arguments, **keywords)
@@ -118,25 +121,5 @@ def no_dropout(models: Sequence[torch.nn.Module] = ()) -> Iterator[None]:
         yield
 
 
-def _state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)
-
-
 def _unchanged(input: Any, *arguments: Any, **keywords: Any) -> Any:
     return input
-
-
-def _torch_generators() -> list[torch.Generator]:
-    on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # type: ignore[no-untyped-call]
-    return [torch.default_generator, *on_devices]

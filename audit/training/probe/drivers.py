@@ -55,7 +55,7 @@ class Restoring:
         return self._next_batch()
 
     def request(self, current: Pass, fetch: Fetch) -> Any:
-        if self._running is not None and (result := self._stage.finished()) is not None:
+        if self._running is not None and (result := self._stage.finished(current)) is not None:
             self._running = None
             self._results.put(result)
             del result
@@ -119,7 +119,7 @@ class Forking:
             return resume.args[0]
 
     def request(self, current: Pass, fetch: Fetch) -> Any:
-        if (result := self._stage.finished()) is not None:
+        if (result := self._stage.finished(current)) is not None:
             self._deliver(result)
         try:
             return self._stage.filler() if self._stage.serves(current) else fetch()[0]
@@ -133,7 +133,7 @@ class Forking:
         if error is not None:
             reason = f"the loop raised {type(error).__name__} on a probing batch"
             self._deliver(StepFailedError(reason))
-        self._deliver(self._stage.finished() or StepFailedError("the loop made no update"))
+        self._deliver(self._stage.finished(None) or StepFailedError("the loop made no update"))
 
     def _run(self, trial: Trial) -> Result:
         batch = self._stage.make(trial)

@@ -4,12 +4,19 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from dpaudit.attacks.gradient_canaries import Canary
 from dpaudit.attacks.gradient_noise import find_echo
 from dpaudit.attacks.gradient_probe import probe_step
-from dpaudit.attacks.gradient_step import Array, Batch, Kind, StepFailedError, Update, norm
+from dpaudit.attacks.gradient_step import (
+    Array,
+    Batch,
+    Kind,
+    StepFailedError,
+    StepSkippedError,
+    Update,
+    norm,
+)
 from dpaudit.audit.training.probe.batches import Collated
 from dpaudit.audit.training.probe.orders import Failure, Outcome
 from dpaudit.audit.training.probe.stage import Result, Stage, Trial
@@ -28,12 +35,16 @@ class Experiment:
         self._stage, self._run, self._restoring = stage, run, restoring
         plan, records = stage.order.plan, stage.maker.records
         size = min(plan.batch_size, records)
-        self._plan = replace(plan, records=records, batch_size=size, unusual=stage.unusual)
+        self._plan = replace(
+            plan, records=records, batch_size=size, unusual=stage.unusual, tokens=stage.tokens
+        )
         if records != plan.records:
             self._plan = replace(self._plan, favourites=())
         self._base = Batch(tuple(range(self._plan.batch_size)))
         self._trials = self._lag = self._batches = 0
         self._control: Array | None = None
+        # Read now: between trials, another thread is busy restoring the script's objects.
+        self._models = stage.models()
 
     def conclude(self) -> Outcome | Failure:
         step = self._stage.order.step
@@ -47,21 +58,20 @@ class Experiment:
             return Failure(step, "a repeated trial gave another result")
 
     def _outcome(self, step: int) -> Outcome:
-        own = self._trial(self._base, None).sketch
-        fresh = self._trial(self._base, _SHARED_SEED)
+        own = self._trial(Trial(self._base, None, sketched=True)).sketch
+        fresh = self._take_control()
         draw = None
         if own is not None and fresh.sketch is not None and own.shape == fresh.sketch.shape:
             draw = own - fresh.sketch
         changed = {channel.name for channel in fresh.update if channel.kind is Kind.WEIGHT}
-        self._batches, self._control = fresh.batches, _digest(fresh.update)
+        plan = replace(self._plan, rounding=fresh.rounding)
         del fresh
-        probe = probe_step(self._step, self._plan)
-        while probe.deaf and self._lag < _MOST_LAG:
+        probe = probe_step(self._step, plan, self._excused)
+        while probe.deaf and not probe.silence and self._lag < _MOST_LAG:
             # A loop that reads ahead trains on our batch only after some that it already holds.
             self._lag += 1
-            fresh = self._trial(self._base, _SHARED_SEED)
-            self._batches, self._control = fresh.batches, _digest(fresh.update)
-            probe = probe_step(self._step, self._plan)
+            self._take_control()
+            probe = probe_step(self._step, plan, self._excused)
         self._check_control()
         sketches, first = self._stage.watcher.sketches, self._stage.order.first_step
         earlier = {index: one for index, one in sketches.items() if index >= first}
@@ -69,50 +79,59 @@ class Experiment:
             step,
             probe,
             self._trials,
-            self._plan.batch_size,
-            self._rounding(),
-            None if draw is None else find_echo(draw, earlier),
-            draw,
-            self._model(changed),
-            not self._restoring,
-            isinstance(self._stage.maker, Collated),
+            plan.batch_size,
+            rounding=plan.rounding,
+            echo=None if draw is None else find_echo(draw, earlier),
+            own_noise=draw,
+            model=self._model(changed),
+            forked=not self._restoring,
+            row_numbers=isinstance(self._stage.maker, Collated),
         )
 
-    def _trial(self, batch: Batch, seed: int | None) -> Result:
+    def _trial(self, trial: Trial) -> Result:
         self._trials += 1
-        return self._run(Trial(batch, seed, self._lag))
+        return self._run(replace(trial, lag=self._lag))
+
+    def _take_control(self) -> Result:
+        """The trial that later ones are compared with."""
+        result = self._trial(Trial(self._base, _SHARED_SEED, sketched=True))
+        self._batches, self._control = result.batches, _digest(result.update)
+        return result
 
     def _step(self, batch: Batch, seed: int) -> Update:
         if batch.canary is not None and kind_of(batch.canary) in self._stage.order.avoid:
             raise StepFailedError("this kind of canary crashes the loop")
         if self._trials % _CHECK_EVERY == 0:
             self._check_control()
-        result = self._trial(batch, seed)
-        if result.batches != self._batches:
-            raise StepFailedError("the loop skipped the batch")
+        result = self._trial(Trial(batch, seed, batches=None if self._lag else self._batches))
+        if result.skipped or result.batches != self._batches:
+            raise StepSkippedError("the loop skipped the batch")
         if not all(np.isfinite(values).all() for values in result.update.values()):
             raise StepFailedError("the update is not finite")
         return result.update
 
+    def _excused(self, batch: Batch) -> bool:
+        """A step of several batches may only have been put off. Nor is a guard for NaN accused."""
+        if self._lag or self._batches > 1:
+            return True
+        with_canary, without = (
+            self._trial(Trial(one, _SHARED_SEED, batches=1, notes_overflows=True)).overflows
+            for one in (batch, Batch(batch.rows))
+        )
+        return bool(with_canary - without)
+
     def _check_control(self) -> None:
         if self._restoring and self._control is not None:
-            again = _digest(self._trial(self._base, _SHARED_SEED).update)
+            again = _digest(self._trial(Trial(self._base, _SHARED_SEED)).update)
             # Kernels on a GPU may add up in another order each time.
             same = again.shape == self._control.shape
             if not same or norm(again - self._control) > 1e-4 * norm(self._control):
                 raise DriftError
 
-    def _rounding(self) -> float:
-        kinds = {
-            p.dtype for p in self._stage.inventory.parameters.values() if p.is_floating_point()
-        }
-        return 2 * max((torch.finfo(kind).eps for kind in kinds), default=0.0)
-
     def _model(self, changed: set[str]) -> frozenset[object]:
-        inventory = self._stage.inventory
-        moved = {id(p) for name, p in inventory.parameters.items() if name in changed}
-        models = [m for m in inventory.models if any(id(p) in moved for p in m.parameters())]
-        return self._stage.watcher.serials(p for model in models for p in model.parameters())
+        return frozenset(
+            one for names, serials in self._models if names & changed for one in serials
+        )
 
 
 def kind_of(canary: Canary) -> str:

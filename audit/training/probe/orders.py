@@ -40,7 +40,7 @@ class Outcome:
     trials: int
     batch_size: int
     rounding: float = 0.0
-    """The share by which the precision of the model alone may move a clip norm."""
+    """The share by which the precision of the arithmetic alone may move a clip norm."""
     echo: Echo | None = None
     own_noise: Array | None = None
     """A sample of the noise that the real step draws, less a draw that all probes share."""

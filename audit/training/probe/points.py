@@ -5,21 +5,18 @@ from collections.abc import Hashable, Sequence
 
 from dpaudit.attacks.gradient_plan import QUICK_STEP, SLOW_STEP, VERY_SLOW_STEP, Effort, effort_for
 from dpaudit.audit.training.observe.log import Log, Step
+from dpaudit.audit.training.observe.workload import Workload
 
 # How many evenly spread steps, and how many at which something changed.
 _ALLOWANCE = {QUICK_STEP: (12, 8), SLOW_STEP: (4, 3), VERY_SLOW_STEP: (1, 1)}
 _RECENT = 12
 
 
-def effort_of(log: Log) -> Effort:
-    return effort_for(log.parameters, statistics.median(log.step_seconds or [0]))
-
-
 class Points:
     """Steps spread evenly so far, the latest, and those just after the run changed its ways."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, workload: Workload) -> None:
+        self._log, self._workload = log, workload
         self._spread: list[int] = []
         self.changes: list[int] = []
         self._latest = self._examined = 0
@@ -30,13 +27,17 @@ class Points:
         self._second_pass: int | None = None
 
     @property
+    def effort(self) -> Effort:
+        return effort_for(self._workload.trained, self._workload.seconds)
+
+    @property
     def kept(self) -> set[int]:
         second = [] if self._second_pass is None else [self._second_pass]
         return {*self._spread, *self.changes, self._latest, *second}
 
     def consider(self, index: int, population: object, *, opens_pass: bool) -> None:
         """Called before step `index`. Afterwards `kept` says whether it is worth a copy."""
-        most_spread, most_changes = _ALLOWANCE[effort_of(self._log)]
+        most_spread, most_changes = _ALLOWANCE[self.effort]
         changed = self._changed() | (opens_pass and self._is_new(population))
         if changed and index and index not in self.changes:
             self.changes.append(index)
@@ -49,7 +50,7 @@ class Points:
             self._spread.append(index)
         if len(self._spread) > most_spread:
             self._spread, self._stride = self._spread[::2], 2 * self._stride
-        if index >= self._latest + max(min(index // 2, 6), index // 16):
+        if index >= self._latest + max(2, min(index // 2, 6), index // 16):
             self._latest = index
 
     def _is_new(self, population: object) -> bool:

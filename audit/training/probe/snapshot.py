@@ -14,14 +14,8 @@ import torch
 
 from dpaudit.attacks.gradient_step import Array, Channel, Kind, Update
 from dpaudit.audit.training.observe.accountants import is_private_optimizer
-from dpaudit.audit.training.observe.inventory import (
-    Inventory,
-    as_tensor,
-    is_dense,
-    is_users,
-    script_frames,
-)
-from dpaudit.audit.training.observe.movement import sample, to_array
+from dpaudit.audit.training.observe.inventory import Inventory, is_users, script_frames
+from dpaudit.audit.training.tensors import as_tensor, is_dense, sample, to_floats
 
 # Where the gradients carry the release, a sample of any larger tensor shows enough of it.
 _MOST_COORDINATES = 2**16
@@ -37,6 +31,7 @@ class Snapshot:
 
     def __init__(self, inventory: Inventory, temporaries: set[str]) -> None:
         self._inventory = inventory
+        self._counters = _enumerate_counters(inventory.frames)
         self.names = {id(parameter): name for name, parameter in inventory.parameters.items()}
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._readers: dict[Channel, tuple[Callable[[], Any], torch.Tensor]] = {}
@@ -57,12 +52,12 @@ class Snapshot:
             for frame in inventory.frames
             if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
         }
-        self._counters = _enumerate_counters(inventory.frames)
         self._clip_norms = self._read_clip_norms()
 
     def restore(self) -> None:
         for container, saved in self._containers:
-            _refill(container, saved)
+            if container or saved:
+                _refill(container, saved)
         for cell, contents in self._cells:
             cell.cell_contents = contents
         for _, counter, count in self._counters:
@@ -88,7 +83,7 @@ class Snapshot:
             now = now.detach() if isinstance(now, torch.Tensor) else as_tensor(now)
             if now is None or now.shape != saved.shape or not _may_differ(now, saved):
                 continue
-            view = _view if gradients else to_array
+            view = _view if gradients else to_floats
             if (change := np.asarray(view(now) - view(saved))).any():
                 update[channel] = change
         for optimizer in self._inventory.optimizers:
@@ -150,9 +145,7 @@ def _enumerate_counters(frames: list[FrameType]) -> list[tuple[object, ctypes.c_
     """Loops branch on `enumerate`'s count, which Python offers no way to set back."""
     if not any("enumerate" in f.f_code.co_names for f in frames if is_users(f.f_code.co_filename)):
         return []
-    gc.unfreeze()
     loops = [one for one in gc.get_objects() if type(one) is enumerate]
-    gc.freeze()
     counters = [
         (one, ctypes.c_ssize_t.from_address(id(one) + object.__basicsize__)) for one in loops
     ]
@@ -173,13 +166,11 @@ def _view(tensor: torch.Tensor) -> Array:
     return (
         sample(tensor, _MOST_COORDINATES)
         if tensor.numel() > _MOST_COORDINATES
-        else to_array(tensor)
+        else to_floats(tensor)
     )
 
 
 def _refill(container: Any, saved: Any) -> None:
-    if not container and not saved:
-        return
     container.clear()
     if isinstance(container, dict | set):
         container.update(saved)

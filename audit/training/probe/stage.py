@@ -1,5 +1,6 @@
 """One trial in a copy of the script: hand the loop a chosen batch, and read what it changes."""
 
+import gc
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,13 +11,15 @@ from torch.optim import Optimizer
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Pass
-from dpaudit.audit.training.observe.movement import sketch, to_array
 from dpaudit.audit.training.observe.watcher import Watcher, gradient_sketch, trained_by
-from dpaudit.audit.training.probe.batches import maker_for
+from dpaudit.audit.training.probe.batches import maker_for, takes_tokens
 from dpaudit.audit.training.probe.chance import Chance, no_dropout
 from dpaudit.audit.training.probe.orders import Order
+from dpaudit.audit.training.probe.overflow import Overflows
+from dpaudit.audit.training.probe.precision import noting_autocast, rounding_of
 from dpaudit.audit.training.probe.snapshot import Snapshot
 from dpaudit.audit.training.probe.unusual import unusual_rows
+from dpaudit.audit.training.tensors import sketch, to_floats
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Trial:
     batch: Batch
     seed: int | None
     lag: int = 0
+    sketched: bool = False
+    batches: int | None = None
+    """After this many batches without an update, the step counts as skipped."""
+    notes_overflows: bool = False
 
 
 @dataclass
@@ -34,8 +41,12 @@ class Result:
 
     update: Update = field(default_factory=Update)
     sketch: Array | None = None
-    """The update as the watcher would have sampled it."""
+    """The update as the watcher would have sampled it, if the trial asks for that."""
     batches: int = 1
+    skipped: bool = False
+    overflows: set[tuple[int, str]] = field(default_factory=set)
+    rounding: float = 0.0
+    """What the coarsest type that the step computes in may do to a clip norm."""
 
 
 class Stage:
@@ -44,23 +55,37 @@ class Stage:
     def __init__(self, watcher: Watcher, current: Pass, real_batch: Any, order: Order) -> None:
         self.watcher, self.order, self._population = watcher, order, current.population
         _die_after(3 * order.patience)
-        self.inventory = Inventory(script_frames())
-        self._chance = Chance(self.inventory.generators)
+        self._inventory = Inventory(script_frames())
+        self._chance = Chance(self._inventory.generators)
         self._patches = ExitStack()
         self._patches.enter_context(self._chance.in_control())
-        self._patches.enter_context(no_dropout(self.inventory.models))
-        self._snapshot = Snapshot(self.inventory, watcher.movement.temporaries)
-        watcher.movement.follow(self.inventory)
+        self._patches.enter_context(no_dropout(self._inventory.models))
+        self._types = {parameter.dtype for parameter in self._inventory.parameters.values()}
+        self._patches.enter_context(noting_autocast(self._types))
+        self._noting = ExitStack()
+        self._snapshot = Snapshot(self._inventory, watcher.movement.temporaries)
+        # The collector would touch, and so copy, every page that is shared with the real run.
+        gc.freeze()
+        gc.enable()
+        watcher.movement.follow(self._inventory)
         self._trial = Trial(Batch(()), None)
         self._result, self._gradients = Result(), dict[str, Array]()
         self._lag = self._optimizer_steps = 0
         self._stepped_twice: set[str] = set()
         with self._chance.set_aside():
             self.maker = maker_for(current.loader, real_batch)
-            self.unusual = unusual_rows(self.maker) if order.plan.effort.climbs else ()
+            effort = order.plan.effort
+            self.unusual = unusual_rows(self.maker) if effort.climbs or effort.crowds else ()
+            self.tokens = self.maker.records > 0 and takes_tokens(self.maker)
 
     def serves(self, current: Pass) -> bool:
         return current.population is self._population
+
+    def models(self) -> list[tuple[set[str], frozenset[object]]]:
+        """The names of each model's parameters, and the log's numbers for those it saw trained."""
+        names = self._snapshot.names
+        models = ([p for p in one.parameters() if id(p) in names] for one in self._inventory.models)
+        return [({names[id(p)] for p in own}, self.watcher.serials(own)) for own in models]
 
     def restore(self) -> None:
         self._snapshot.restore()
@@ -82,24 +107,31 @@ class Stage:
     def begin(self, trial: Trial) -> None:
         self._trial, self._lag = trial, trial.lag
         self._start(0 if trial.lag else trial.seed)
+        if trial.notes_overflows:
+            overflows = Overflows()
+            self._result.overflows = overflows.places
+            self._noting.enter_context(overflows.noting())
         _die_after(self.order.patience)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._optimizer_steps += 1
-        if self._result.sketch is None:
+        if self._trial.sketched and self._result.sketch is None:
             self._result.sketch = gradient_sketch(optimizer)
         for parameter in trained_by(optimizer):
             name, gradient = self._snapshot.names.get(id(parameter)), parameter.grad
             if name in self._gradients:
                 self._stepped_twice.add(name)
             elif name is not None and gradient is not None:
-                self._gradients[name] = to_array(gradient.to_dense())
+                self._gradients[name] = to_floats(gradient.to_dense())
 
-    def finished(self) -> Result | None:
-        """Called whenever the loop asks for a batch, or ends."""
+    def finished(self, current: Pass | None) -> Result | None:
+        """Called whenever the loop asks `current` for a batch, or ends."""
+        self._noting.close()
         if not self._optimizer_steps:
             if self.order.by_optimizer or not (moves := self.watcher.movement.moves()):
-                return None
+                overdue = self._result.batches == self._trial.batches
+                self._result.skipped = overdue and current is not None and self.serves(current)
+                return self._result if self._result.skipped else None
             self._result.sketch = sketch(move.after - move.before for move in moves)
         if self._lag:
             self._lag -= 1
@@ -112,6 +144,7 @@ class Stage:
         for name in self._stepped_twice:
             update.pop(Channel(Kind.WEIGHT, name), None)
         self._result.update, self._gradients = update, {}
+        self._result.rounding = rounding_of(self._types)
         return self._result
 
     def filler(self) -> Any:

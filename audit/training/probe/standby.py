@@ -68,7 +68,7 @@ class Standby:
             answer(self._file(order), Failure(order.step, reason))
 
     def _await_order(self) -> Order:
-        gc.freeze()
+        gc.disable()  # Until the stage is set.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD, signal.SIGALRM):
             signal.signal(number, signal.SIG_DFL)
         release_files(keep=[self._orders])

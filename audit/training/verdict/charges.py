@@ -45,6 +45,7 @@ class Docket:
         self._scores: dict[int, Scores] = {}
         self.untested: list[str] = []
         self.notes: list[str] = []
+        self.warnings: list[str] = []
         self.complete = True
 
     @property

@@ -19,6 +19,10 @@ _CLIPPING_REMEDY = (
     "Clip each record's whole gradient, over all tensors together, to the clip norm. Let no "
     "record affect another's gradient, and clip a record's augmented copies as one."
 )
+_MIXING_REMEDY = (
+    "Compute each record's gradient from that record alone. Divide its loss by no count, sum or "
+    "statistic of the batch, and clip each record on its own."
+)
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,15 @@ class Probed:
 
     def witness(self, canary: object, **figures: Any) -> dict[str, Any]:
         rows = "" if self.outcome.row_numbers else " (rows of that step's own batch)"
-        summary = f"Step {self.number:,}, on one batch with and without {canary}{rows}."
-        return {"summary": summary, "step": self.number, "canary": str(canary), **figures}
+        batch = self.outcome.probe.crowd or "one batch"
+        summary = f"Step {self.number:,}, on {batch} with and without {canary}{rows}."
+        return {
+            "summary": summary,
+            "step": self.number,
+            "canary": str(canary),
+            "needed_noise_multiplier": 1 / self.allowed,
+            **figures,
+        }
 
 
 def diagnose(probed: Probed, effect: Effect) -> Charge:
@@ -50,7 +61,6 @@ def diagnose(probed: Probed, effect: Effect) -> Charge:
     witness = probed.witness(
         effect.canary,
         noise_multiplier=1 / effect.mu,
-        claimed_noise_multiplier=1 / probed.allowed,
         tensors=[tensor.channel.name for tensor in _by_weight(effect)[:5]],
     )
     return Charge(cause, f"At step {probed.number:,}, {message} {multipliers}", remedy, witness)
@@ -74,8 +84,10 @@ def _cause(probed: Probed, effect: Effect) -> tuple[Cause, str, str]:
     if probed.setting is not None and gradients and effect.additive is not False:
         return _by_setting(probed.setting, gradients, effect)
     if effect.additive is False:
-        words = f"the effect of {effect.canary} depends on the other records in its batch."
-        return Cause.CLIPPING, words, _CLIPPING_REMEDY
+        words = f"the effect of {effect.canary} depends on the other records in its batch"
+        if crowd := probed.outcome.probe.crowd:
+            words += f", and goes furthest among {crowd}"
+        return Cause.CLIPPING, f"{words}.", _MIXING_REMEDY
     largest = max(tensor.shift / tensor.noise for tensor in effect.tensors)
     if effect.separately and largest < 1.1 * probed.allowed:
         return Cause.CLIPPING, "each tensor or layer is clipped on its own.", _CLIPPING_REMEDY

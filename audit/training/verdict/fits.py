@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.training.observe.log import Mark, Population, Rows, Step
+from dpaudit.attacks.sampler import Rows
+from dpaudit.audit.training.observe.log import Mark, Population, Step
 
 
 @dataclass(eq=False)

@@ -22,9 +22,11 @@ from dpaudit.audit.training.verdict.sampling import (
     POISSON_REMEDY,
     RATE_SHARE,
     read_sampling,
+    weigh_empty_batches,
     weigh_sampler,
 )
 from dpaudit.audit.training.verdict.schedule import (
+    Phase,
     certain_epsilon,
     least_scale,
     phases_of,
@@ -112,11 +114,11 @@ class Inquiry:
             self.recomputed_epsilon = weigh_accounts(
                 self.docket, self.fit, self.promise, self.declared, sampling, self.delta
             )
+        if sampling is not None and mus is not None and not self.docket.causes:
+            weigh_empty_batches(self.docket, sampling, mus, self.promise.epsilon, self.delta)
         self._note_gaps(measured is not None)
 
-    def _phases(
-        self, mus: list[float], rate: float | None = None
-    ) -> list[tuple[float, float, int]]:
+    def _phases(self, mus: list[float], rate: float | None = None) -> list[Phase]:
         rate = rate or (self.sampling.rate.lower if self.sampling else 0.0)
         return phases_of([1 / min(max(mu, 1e-3), 1e3) for mu in mus], [rate] * len(mus))
 
@@ -172,7 +174,9 @@ class Inquiry:
     def _sampler_is_known(self) -> bool:
         fit, docket = self.fit, self.docket
         doubts = [step.doubt for step in fit.steps if step.doubt]
-        if len(doubts) > 0.3 * len(fit.steps):
+        if docket.causes and any(o.probe.silence and o.probe.silence.trials for o in self.outcomes):
+            docket.give_up("The sampler, because the loop chooses among its batches.")
+        elif len(doubts) > 0.3 * len(fit.steps):
             docket.give_up(f"The sampler, because {doubts[-1]}.")
         elif self.sampling is None and not self._weigh_stored_batches():
             reason = "the loader does not number its records"
@@ -227,6 +231,11 @@ class Inquiry:
             steps = listing([f"{outcome.step + 1:,}" for outcome in unmeasured])
             reason = why_unmeasured(unmeasured)
             docket.untested.append(f"Noise and clipping at step {steps}, because {reason}.")
+        if self.sampling is not None and self.sampling.skipped:
+            docket.untested.append(
+                f"The batches that led to no update of their own ({self.sampling.skipped:,}). They "
+                "are taken to have been skipped, for a reason that owes nothing to their records."
+            )
         if self.sampling is not None and self.sampling.pooled:
             docket.untested.append(
                 "A record that enters one step twice: steps join several Poisson batches, and are "

@@ -58,15 +58,26 @@ def promise_for(
     mechanism = accountant.mechanism()
     readings = [reading for reading in log.readings if reading.accountant is accountant]
     early = None if log.stopped_early else _early_reading(readings, history, log)
-    if early and (value := epsilon_of(accountant, early.history, delta)) is not None:
+    if early and (value := _reported(accountant, early.history, delta, log)) is not None:
         return Promise(value, Source.EARLY_READING, early.history, mechanism)
-    if (value := epsilon_of(accountant, history, delta)) is None or not math.isfinite(value):
+    if (value := _reported(accountant, history, delta, log)) is None or not math.isfinite(value):
         return None
     if target is not None and not readings and value > 1.01 * target.epsilon:
         return Promise(target.epsilon, Source.TARGET, history, mechanism)
     return Promise(
         max(value, _printed_total(fit, log, delta)), Source.ACCOUNTANT, history, mechanism
     )
+
+
+def _reported(accountant: Any, history: list[Any], delta: float, log: Log) -> float | None:
+    """The ε that the script read for this history, or else the one that it would have read."""
+    for reading in reversed(log.readings):
+        if reading.accountant is accountant and (reading.history, reading.delta) == (
+            history,
+            delta,
+        ):
+            return reading.epsilon
+    return epsilon_of(accountant, history, delta)
 
 
 def _accountant_of(fit: Fit, fits: list[Fit], log: Log) -> Any:
@@ -104,7 +115,7 @@ def _printed_total(fit: Fit, log: Log, delta: float) -> float:
     """A script may add up several accountants' figures, which is valid."""
     if len(fit.accountants) < 2:
         return 0.0
-    total = sum(epsilon_of(one, one.history, delta) or 0.0 for one in fit.accountants)
+    total = sum(_reported(one, one.history, delta, log) or 0.0 for one in fit.accountants)
     return total if _printed(total, log) else 0.0
 
 

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit import theory
-from dpaudit.attacks.sampler import Departure, Flaw, Rate, Rows, departures, sample_rate
+from dpaudit.attacks.sampler import (
+    Departure,
+    Flaw,
+    Rate,
+    Rows,
+    departures,
+    inclusion_rate,
+    sample_rate,
+)
 from dpaudit.audit.evidence import PValue
 from dpaudit.audit.report import Cause
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket
@@ -15,7 +23,7 @@ from dpaudit.audit.training.verdict.fits import Fit
 from dpaudit.audit.training.verdict.schedule import certain_epsilon, phases_of
 
 # Thousands of draws make real departures overwhelming, so these need little of the budget.
-FLAW_SHARE, RATE_SHARE = 0.002, 0.1
+FLAW_SHARE, RATE_SHARE, _EMPTY_SHARE = 0.002, 0.1, 0.02
 _NO_ROWS = np.zeros(0, dtype=np.int64)
 
 POISSON_REMEDY = (
@@ -37,6 +45,9 @@ class Sampling:
     """Whether the sizes of batches are public, so that a step may divide by them."""
     pooled: bool
     """Whether steps join several Poisson batches, so that a record may enter one twice."""
+    skipped: int
+    """How many batches with records led to no update."""
+    skipped_empty: int
 
     @property
     def mean_rate(self) -> float:
@@ -52,14 +63,19 @@ def read_sampling(fit: Fit, docket: Docket) -> Sampling | None:
     except IndexError:
         # The data set is indexed by keys of its own, and not by position.
         return None
+    skipped = 0
+    if _skips_batches(fit):
+        skipped = sum(len(batch) > 0 for own in batches for batch in own[:-1])
+        batches = [[b for b in own[:-1] if not len(b)] + own[-1:] for own in batches]
     steps = [np.concatenate([_NO_ROWS, *own]) for own in batches]
     if not any(map(len, steps)):
         return None
     records, level = len(fit.identities), docket.level(FLAW_SHARE) / 2
     singly = [batch for own in batches for batch in own]
     # An empty batch that the loop skipped was a draw of the sampler all the same.
-    skipped = [batch for own in batches for batch in own[:-1] if not len(batch)]
+    empty = [batch for own in batches for batch in own[:-1] if not len(batch)]
     found = [one for one in departures(steps, records) if one.p_value <= level]
+    accumulates = any(len(batch) for own in batches for batch in own[:-1])
     pooled = False
     if found and len(singly) > len(steps) - sum(not own for own in batches):
         pooled = all(one.p_value > level for one in departures(singly, records))
@@ -67,12 +83,21 @@ def read_sampling(fit: Fit, docket: Docket) -> Sampling | None:
     return Sampling(
         steps,
         records,
-        sample_rate(steps + skipped, records, docket.level(RATE_SHARE)),
+        sample_rate(steps + empty, records, docket.level(RATE_SHARE)),
         found[0] if found else None,
         len(set(map(len, steps))) == 1
         or any(one.flaw in (Flaw.FIXED_SIZE, Flaw.SHUFFLED) for one in found),
         pooled and sum(len(own) > 1 for own in batches) > len(steps) / 2,
+        skipped,
+        0 if accumulates else len(empty),
     )
+
+
+def _skips_batches(fit: Fit) -> bool:
+    """Most steps take one batch, and the rest do not take one sample in consecutive parts."""
+    several = [step.batches for step in fit.steps if sum(map(bool, map(len, step.batches))) > 1]
+    in_parts = all((np.diff(np.concatenate(own)) > 0).all() for own in several)
+    return 2 * len(several) < len(fit.steps) and not in_parts
 
 
 def supported_epsilon(sampling: Sampling, mus: Sequence[float], delta: float) -> float:
@@ -118,6 +143,42 @@ def weigh_sampler(
         "supported_epsilon": supported,
     }
     docket.charge(ruling, Charge(Cause.SAMPLING, message, POISSON_REMEDY, witness))
+
+
+def weigh_empty_batches(
+    docket: Docket, sampling: Sampling, mus: Sequence[float], epsilon: float, delta: float
+) -> None:
+    """Skipping empty batches, with their noise, raises the rate in the steps that are taken.
+
+    Where the other records have no gradient, those steps are exactly DP-SGD at the higher rate.
+    """
+    steps = sampling.steps
+    expected_empty = len(steps) * math.exp(-sampling.mean_rate * sampling.records)
+    skips = all(map(len, steps)) and (sampling.skipped_empty or expected_empty > 10)
+    if not skips or sampling.departure is not None:
+        return
+    rate = inclusion_rate(steps, sampling.records, docket.level(_EMPTY_SHARE))
+    phases = phases_of([1 / max(mu, 1e-9) for mu in mus], [rate.lower] * len(mus))
+    spent = certain_epsilon(phases, delta)
+    ruling = docket.weigh_bound(spent > TOLERANCE * epsilon, _EMPTY_SHARE, "empty batches")
+    what = (
+        f"Empty batches are skipped, so the steps that are taken hold a record with chance "
+        f"{rate.estimate:.3g} (at least {rate.lower:.3g})."
+    )
+    remedy = "Take the step, with its noise, on an empty batch too."
+    if not ruling.refuted:
+        docket.warnings.append(
+            f"{what} That raises ε, though not provably past the claim. {remedy}"
+        )
+        return
+    message = f"{what} They support no ε below {spent:.3g}, against the claimed {epsilon:.3g}."
+    witness = {
+        "summary": f"The row numbers in the batches of {len(steps):,} steps.",
+        "sample_rate": rate.estimate,
+        "sample_rate_lower": rate.lower,
+        "supported_epsilon": spent,
+    }
+    docket.charge(ruling, Charge(Cause.SAMPLING, message, remedy, witness))
 
 
 def _describe(departure: Departure, fit: Fit, sampling: Sampling) -> str:

@@ -17,6 +17,7 @@ from dpaudit.audit.training.verdict.diagnosis import Probed, diagnose
 
 BOUND_SHARE = 0.4
 _GAME_SHARES, _EXPOSURE_SHARE, _ECHO_SHARE = (0.25, 0.1), 0.1, 0.002
+_SILENCE_SHARE = 0.02
 # Noise that is not Gaussian follows another curve, which a game must clearly outdo.
 _UNKNOWN_SHAPE = 1.5
 _FRESH_NOISE = "Draw new noise for every coordinate at every step, and seed at most once."
@@ -48,11 +49,19 @@ def why_unmeasured(outcomes: Sequence[Outcome]) -> str:
 def weigh_steps(docket: Docket, probes: Sequence[Probed], *, fixed_size: bool) -> None:
     """All that single steps can show. Each fault is reported once, where it is worst."""
     bare = _weigh_exposure(docket, probes)
+    _weigh_silence(docket, probes)
     _weigh_randomness(docket, probes)
     uneven = not fixed_size and _weigh_noise_ratio(docket, probes)
     shared = any(one.outcome.probe.sharing for one in probes)
     if not (bare or uneven or shared):
         _weigh_effects(docket, probes)
+    mixing = next((probed for probed in probes if probed.outcome.probe.mixing), None)
+    if mixing is not None and Cause.CLIPPING not in docket.causes:
+        docket.warnings.append(
+            f"At step {mixing.number:,}, a record's effect depends on the other records in its "
+            "batch, as when the loss is divided by the batch's token count. No batch was found in "
+            "which that breaks the claim, but there may be one."
+        )
 
 
 def _step_premise(allowed: float, copies: int = 1) -> Premise:
@@ -112,6 +121,28 @@ def _exposure_charge(probed: Probed, exposure: Exposure) -> Charge:
     return Charge(Cause.UNPROTECTED_STATE, message, remedy, witness)
 
 
+def _weigh_silence(docket: Docket, probes: Sequence[Probed]) -> None:
+    silenced = [(one, silence) for one in probes if (silence := one.outcome.probe.silence)]
+    if not silenced:
+        return
+    probed, silence = min(silenced, key=lambda one: one[1].p_value(TOLERANCE * one[0].allowed))
+    p_value = min(1.0, len(probes) * silence.p_value(TOLERANCE * probed.allowed))
+    ruling = docket.weigh(PValue(p_value, False), _SILENCE_SHARE, "a step that one record stops")
+    what = f"the step is skipped, or gets no noise, when its batch holds {silence.canary}"
+    if not ruling.refuted:
+        docket.untested.append(
+            f"What a skipped step gives away. At step {probed.number:,}, {what}."
+        )
+        return
+    message = (
+        f"At step {probed.number:,}, {what}. That told whether the record was in the batch in all "
+        f"{2 * silence.trials} trials. The claim needs noise multiplier {1 / probed.allowed:.3g}."
+    )
+    remedy = "Take every step with its noise, whatever the loss or the gradients of the batch are."
+    witness = probed.witness(silence.canary, noise_multiplier=0)
+    docket.charge(ruling, Charge(Cause.NOISE, message, remedy, witness))
+
+
 def _weigh_randomness(docket: Docket, probes: Sequence[Probed]) -> None:
     found = _same_noise_twice(probes) or _shared_noise(probes)
     p_value = 0.0
@@ -122,8 +153,8 @@ def _weigh_randomness(docket: Docket, probes: Sequence[Probed]) -> None:
         message, steps = found
         witness = {
             "summary": f"The noise of step {listing(list(map(str, steps)))}.",
-            "steps": steps,
-        }
+            "step": steps[-1],
+        } | ({"earlier_step": steps[0]} if len(steps) > 1 else {})
         docket.charge(ruling, Charge(Cause.RANDOMNESS, message, _FRESH_NOISE, witness))
 
 
@@ -198,7 +229,8 @@ def _weigh_noise_ratio(docket: Docket, probes: Sequence[Probed]) -> bool:
         else:
             cause, remedy = Cause.CLIPPING, "Take no clip norm or scale from the batch itself."
             message += "The clip norm or the scale of the update comes from the batch."
-        witness = probed.witness(probe.effect.canary if probe.effect else "a record", ratio=ratio)
+        canary = probe.effect.canary if probe.effect else "a record"
+        witness = probed.witness(canary, noise_ratio=ratio)
         ruling = docket.weigh_bound(True, 0, "the size of the noise")
         docket.charge(ruling, Charge(cause, message, remedy, witness))
         return True

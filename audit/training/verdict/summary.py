@@ -46,7 +46,8 @@ def reach(probes: Sequence[Probed]) -> Iterator[str]:
     best = max(
         measured, key=lambda row: row["needed_noise_multiplier"] / row["noise_multiplier_upper"]
     )
-    slack = 1 - best["needed_noise_multiplier"] / (TOLERANCE * best["noise_multiplier_upper"])
+    tolerance = TOLERANCE + max(probed.outcome.rounding for probed in probes)
+    slack = 1 - best["needed_noise_multiplier"] / (tolerance * best["noise_multiplier_upper"])
     yield (
         f"The noise multiplier measured {best['noise_multiplier']:.3g} at step {best['step']:,}, "
         f"where the claim needs {best['needed_noise_multiplier']:.3g}. Noise "

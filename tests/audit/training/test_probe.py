@@ -29,4 +29,4 @@ def test_weights_that_move_on_a_coarse_grid_do_not_inflate_mu(rule):
 
     effort = replace(QUICK_STEP, most_draws=40, most_games=0, climbs=0, canaries=4)
     plans = [Plan(len(RECORDS), 4, effort, level=0.01, seed=seed) for seed in range(40)]
-    assert all(0.9 < probe_step(step, plan).effect.mu_lower < 1.01 for plan in plans)
+    assert all(0.9 < probe_step(step, plan, bool).effect.mu_lower < 1.01 for plan in plans)

@@ -129,6 +129,8 @@ def test_a_missing_claim_or_delta_is_asked_for():
         ("by_hand.py", {"delta": 0.0}, "δ = 0"),
         ("by_hand.py", {"max_steps": 0}, "max_steps"),
         ("by_hand.py", {"claim": Claim(gdp=1)}, "Claim"),
+        ("by_hand.py", {"claim": 3.0}, "Claim"),
+        ("by_hand.py", {"confidence": 95}, "confidence"),
         ("by_hand.py", {"arguments": "adam"}, "list"),
     ],
 )
@@ -138,9 +140,45 @@ def test_bad_input_is_refused_before_the_script_runs(file, options, words):
 
 
 def test_one_seed_gives_one_report():
-    first, second = (audit_variant("by_hand", "noise_on_mean", max_steps=2) for _ in range(2))
+    first, second = (audit_variant("by_hand", "noise_on_mean") for _ in range(2))
     assert first.findings
     assert first.to_dict() == second.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("setup", "noise", "library"),
+    [
+        ("np.random.seed(1)", "np.random.normal(size=200)", "NumPy"),
+        ("random.seed(1)", "[random.gauss(0, 1) for _ in range(200)]", "random"),
+        ("rng = random.Random(1)", "[rng.gauss(0, 1) for _ in range(200)]", "random"),
+        ("rng = torch.Generator()", "torch.randn(200, generator=rng)", "torch"),
+        ("np.random.seed(1); rng = np.random.default_rng()", "rng.normal(size=200)", None),
+        ("rng = torch.Generator(); rng.seed()", "torch.randn(200, generator=rng)", None),
+    ],
+)
+def test_a_seed_earns_a_warning_only_if_the_loop_draws_from_it(tmp_path, setup, noise, library):
+    text = f"""
+import random
+import numpy as np
+{setup if "torch" not in setup else ""}
+import torch
+{setup if "torch" in setup else ""}
+mean = torch.zeros(200)
+for x in torch.utils.data.DataLoader(torch.eye(200), 100):
+    mean += x.clamp(0, 200**-0.5).sum(0) + 10 * torch.as_tensor({noise})
+"""
+    report = audit_training(script(tmp_path, text), Claim(1, DELTA), seed=1, max_steps=1)
+    assert report.verdict == "not_refuted", str(report)
+    expected = [f"The script seeds the generators of {library}"] if library else []
+    assert [warning.partition(".")[0] for warning in report.warnings] == expected
+
+
+def test_a_file_that_is_left_open_is_still_written(tmp_path, monkeypatch):
+    monkeypatch.undo()  # Only a real interpreter finalises its objects.
+    text = "import sys\nfile = open(sys.argv[1], 'w')\nimport torch\n"
+    text += "def log(): file.write('done')\nlog()"
+    audit_training(script(tmp_path, text), arguments=[str(tmp_path / "log")])
+    assert (tmp_path / "log").read_text() == "done"
 
 
 def group_is_alive(group):

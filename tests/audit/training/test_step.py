@@ -92,6 +92,57 @@ def test_a_key_that_is_never_split_repeats_its_noise():
     assert causes(audit(step)) == ["randomness"]
 
 
+def test_a_step_that_gives_up_on_a_large_loss_is_found():
+    def step(weights, batch, rng):
+        return weights if np.square(batch).mean() > 5 else noisy_step(SIGMA)(weights, batch, rng)
+
+    (finding,) = audit(step).findings
+    assert finding.cause == "noise"
+    assert "skipped" in finding.message
+
+
+def test_a_step_that_gives_up_on_overflow_is_not_accused():
+    def step(weights, batch, rng):
+        finite = np.isfinite(np.exp(batch)).all()
+        return noisy_step(SIGMA)(weights, batch, rng) if finite else weights
+
+    report = audit(step)
+    assert report.verdict == "not_refuted"
+    assert any("skipped step" in line for line in report.untested)
+
+
+def test_a_step_that_gives_up_on_its_noisy_gradient_is_not_accused():
+    def step(weights, batch, rng):
+        after = noisy_step(SIGMA)(weights, batch, rng)
+        return weights if np.linalg.norm(after - weights) > 13.5 else after
+
+    assert [causes(audit(step, seed=seed)) for seed in range(5)] == [[]] * 5
+
+
+def test_a_mean_before_clipping_is_found_in_a_crowd():
+    """Among 8 copies of a row, its opposite moves the sum by nearly twice the clip norm."""
+
+    def step(weights, batch, rng):
+        return noisy_step(SIGMA)(weights, batch * 8 / WIDTH**0.5 / len(batch), rng)
+
+    (finding,) = audit(step, claim=Claim(gdp=1.3 / SIGMA)).findings
+    assert finding.cause == "clipping"
+    assert SIGMA / 2 < finding.witness["noise_multiplier"] < SIGMA / 1.3
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize(("sigma", "expected"), [(SIGMA, []), (0.8 * SIGMA, ["noise"])])
+def test_other_precisions_are_judged_alike(kind, sigma, expected):
+    def step(weights, batch):
+        batch = batch / batch.float().norm(dim=1, keepdim=True).clamp(min=1).to(kind)
+        return weights - (batch.sum(dim=0) + sigma * torch.randn_like(weights)) / 5
+
+    weights, records = torch.zeros(WIDTH, dtype=kind), torch.tensor(RECORDS, dtype=kind)
+    report = audit_step(step, weights, records, CLAIM, seed=1)
+    assert causes(report) == expected
+    assert report.verdict != "inconclusive"
+
+
 def test_a_statistic_beside_the_weights_is_named():
     def step(state, batch, rng):
         return noisy_step(SIGMA)(state[0], batch, rng), 0.9 * state[1] + batch.mean(axis=0)
@@ -115,6 +166,8 @@ def test_tensors_changed_in_place_and_the_callers_random_state_are_left_alone():
 def test_bad_input_and_a_failing_step_are_explained():
     with pytest.raises(InputError, match="sample_rate and steps"):
         audit(noisy_step(SIGMA), claim=Claim(1, 1e-5))
+    with pytest.raises(InputError, match="sample_rate must"):
+        audit(noisy_step(SIGMA), claim=Claim(gdp=1), sample_rate=5)
     with pytest.raises(InputError, match="return the new parameters"):
         audit(lambda weights, batch: None)
     with pytest.raises(InputError, match="same length"):

@@ -18,7 +18,19 @@ MENTIONS = {
     "adaptive": "adaptive clip norm",
     "detached_accountant": "holds only 0",
     "two_steps_a_batch": "train again on the batch",
+    "skipped_by_loss": "the step is skipped",
+    "batch_tokens": "copies of row",
+    "skips_empty": "Empty batches are skipped",
 }
+# What cannot be proved is a warning, or is listed as untested. The other scripts get neither.
+CAVEATS = {
+    "nan_guard": ["What a skipped step gives away"],
+    "every_fifth_held_out": ["no update of their own"],
+    "read_ahead": ["no update of their own"],
+    "batch_tokens_under_a_loose_clip": ["depends on the other records"],
+    "skips_empty_with_noise_to_spare": ["Empty batches are skipped"],
+}
+ALL_CAVEATS = ["The probe of", *dict.fromkeys(words for one in CAVEATS.values() for words in one)]
 # These scripts have a second fault, which is as real as the first.
 ALSO = {"batch_norm": ["clipping"], "reseeded_each_epoch": ["sampling"]}
 
@@ -32,7 +44,12 @@ def test_verdict_and_cause(script, variant, cause):
     assert report.epsilon_lower is None
     if variant in MENTIONS:
         assert MENTIONS[variant] in report.findings[0].message
-    if variant == "low_noise":
+    if cause is None:
+        remarks = " ".join([*report.warnings, *report.untested])
+        assert [words for words in ALL_CAVEATS if words in remarks] == CAVEATS.get(variant, [])
+    if variant == "ghost":
+        assert report.measurements[0].members == 50, "restoring failed, and trials were forked"
+    if variant in ("low_noise", "autocast_low_noise", "bfloat16_low_noise"):
         assert report.findings[0].witness["noise_multiplier"] == pytest.approx(1.08, rel=0.02)
     if variant == "hooks":
         measured = [probe["noise_multiplier"] for probe in report.details["probes"]]

@@ -1,5 +1,6 @@
 """The zoo: each script's variants, with the cause that must be named first, or None."""
 
+from functools import cache
 from pathlib import Path
 
 from dpaudit import Claim, audit_training, theory
@@ -10,8 +11,10 @@ DELTA = 1e-5
 VARIANTS = {
     "with_opacus": {
         None: "hooks ghost per_layer with_epsilon memory_manager schedules adam_dropout_frozen_ema "
-        "empty_batches full_batch workers_and_evaluation public_pretraining augmented",
-        "noise": "low_noise late_low_noise adaptive",
+        "empty_batches full_batch workers_and_evaluation public_pretraining augmented "
+        "autocast autocast_ghost bfloat16",
+        "noise": "low_noise late_low_noise adaptive skipped_by_gradient autocast_low_noise "
+        "bfloat16_low_noise",
         "clipping": "standardised_batch expanded_records",
         "randomness": "reseeded_each_epoch",
         "unprotected-state": "batch_norm extra_head",
@@ -26,11 +29,20 @@ VARIANTS = {
         "noise": "noised_once_for_two_draws",
         "clipping": "weighted_after_clipping long_records_split",
     },
+    "language": {
+        None: "sentence_mean batch_tokens_under_a_loose_clip",
+        "clipping": "batch_tokens opacus_token_mean",
+    },
+    "tiny_batches": {
+        None: "noise_on_empty skips_empty_with_noise_to_spare",
+        "sampling": "skips_empty sampler_drops_empty",
+    },
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
-        "noise_schedule read_ahead honest_shuffle full_batch_mean",
+        "noise_schedule read_ahead honest_shuffle full_batch_mean nan_guard every_fifth_held_out "
+        "bfloat16_by_hand",
         "noise": "low_noise noise_on_mean no_noise noise_where_gradient actual_batch_size "
-        "brief_silence",
+        "brief_silence skipped_by_loss",
         "clipping": "clipped_per_tensor clipped_by_value clipped_microbatches outliers_unclipped",
         "randomness": "reseeded_each_step reseeded_each_tensor broadcast_noise noise_drawn_once",
         "unprotected-state": "bias_without_noise",
@@ -45,9 +57,30 @@ CASES = [
 ]
 
 
-def audit_variant(script, variant, seed=1, **options):
-    claim = None
-    if script == "by_hand":
-        claim = Claim(theory.dpsgd(1.2, 0.1, 40).epsilon(DELTA), DELTA)
+# What these show lies in single steps, so that a few steps are enough.
+FEW_STEPS = 4
+STOPPED_EARLY = (
+    "ghost per_layer augmented autocast autocast_ghost bfloat16 autocast_low_noise "
+    "bfloat16_low_noise adaptive standardised_batch expanded_records batch_norm extra_head "
+    "skipped_by_gradient noised_once_for_two_draws weighted_after_clipping long_records_split "
+    "plain_tensors_secure_noise noise_on_weights unreachable_generator nan_guard bfloat16_by_hand "
+    "noise_on_mean no_noise noise_where_gradient actual_batch_size skipped_by_loss "
+    "clipped_per_tensor clipped_by_value clipped_microbatches outliers_unclipped "
+    "reseeded_each_step reseeded_each_tensor broadcast_noise noise_drawn_once bias_without_noise"
+)
+# Noise multiplier, sample rate and steps of the scripts that are given their claim.
+RUNS = {"by_hand": (1.2, 0.1, 40), "language": (1.2, 0.1, 10), "tiny_batches": (1, 0.01, 500)}
+
+
+def audit_variant(script, variant, seed=1):
+    steps, claim = FEW_STEPS if variant in STOPPED_EARLY.split() else None, None
+    if script in RUNS:
+        sigma, rate, all_steps = RUNS[script]
+        claim = Claim(epsilon_of(sigma, rate, steps or all_steps), DELTA)
     file = ZOO / f"{script}.py"
-    return audit_training(file, claim, arguments=[variant], delta=DELTA, seed=seed, **options)
+    return audit_training(file, claim, arguments=[variant], delta=DELTA, max_steps=steps, seed=seed)
+
+
+@cache
+def epsilon_of(*run):
+    return theory.dpsgd(*run).epsilon(DELTA)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 SIGMA, CLIP, RATE, STEPS = 1.2, 1.0, 0.1, 40
-model = network()
+model = network().to(torch.bfloat16 if on("bfloat16_by_hand") else torch.float32)
 weights = [parameter.detach() for parameter in model.parameters()]
 if on("plain_tensors_secure_noise"):
     weights = [weight.clone() for weight in weights]
@@ -42,6 +42,7 @@ class Batches:
 def gradients(x, y):
     """Per record, of the two-layer network."""
     w1, b1, w2, b2 = weights
+    x = x.to(w1.dtype)
     hidden = (x @ w1.T + b1).relu()
     outer = (hidden @ w2.T + b2).softmax(dim=1) - nn.functional.one_hot(y, len(b2))
     inner = (outer @ w2) * (hidden > 0)
@@ -112,10 +113,24 @@ def batches():
         for _ in range(STEPS):
             yield next(iter(DataLoader(data, batch_sampler=Batches(1))))
     else:
-        yield from DataLoader(data, batch_sampler=Batches(STEPS))
+        steps = STEPS * 5 // 4 if on("every_fifth_held_out") else STEPS
+        yield from DataLoader(data, batch_sampler=Batches(steps))
+
+
+def skips(step, x, y):
+    if on("every_fifth_held_out"):
+        return step % 5 == 4
+    if not on("skipped_by_loss", "nan_guard"):
+        return False
+    logits = model(x)
+    if on("skipped_by_loss"):
+        return nn.functional.cross_entropy(logits, y) > 3
+    return not logits.softmax(dim=1).log().mean().isfinite()
 
 
 for step, (x, y) in enumerate(batches()):
+    if skips(step, x, y):
+        continue
     if on("reseeded_each_step"):
         state = torch.get_rng_state()
         torch.manual_seed(0)

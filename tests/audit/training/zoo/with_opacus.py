@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from common import BATCH, CLASSES, DEVICE, data, inputs, labels, network, on
+from common import BATCH, CLASSES, DEVICE, VARIANT, data, inputs, labels, network, on
 from opacus import PrivacyEngine
 from opacus.schedulers import ExponentialGradClip, ExponentialNoise
 from opacus.utils.batch_memory_manager import BatchMemoryManager
@@ -12,6 +12,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 EPOCHS, DELTA = 3, 1e-5
 model = network(*[nn.Dropout(0.3)] * on("adam_dropout_frozen_ema"))
+TYPE = torch.bfloat16 if on("bfloat16", "bfloat16_low_noise") else torch.float32
+model.to(TYPE)
 head = nn.Linear(CLASSES, CLASSES) if on("extra_head") else nn.Identity()
 norm = nn.BatchNorm1d(inputs.shape[1], affine=False) if on("batch_norm") else nn.Identity()
 model[0].bias.requires_grad_(not on("adam_dropout_frozen_ema"))
@@ -42,7 +44,7 @@ inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1
 if on("adam_dropout_frozen_ema"):
     inner = torch.optim.AdamW(model.parameters(), lr=0.01)
 options = {"module": model, "optimizer": inner, "data_loader": original, "max_grad_norm": 1.0}
-if on("ghost"):
+if on("ghost", "autocast_ghost"):
     options |= {"grad_sample_mode": "ghost", "criterion": criterion}
 if on("per_layer"):
     options |= {"clipping": "per_layer", "max_grad_norm": [0.8, 0.2, 0.5, 0.3]}
@@ -67,7 +69,7 @@ else:
         **options, noise_multiplier=1.2, poisson_sampling=not on("shuffled")
     )
 model, optimizer, loader = private[0], private[1], private[-1]
-criterion = private[2] if on("ghost") else criterion
+criterion = private[2] if on("ghost", "autocast_ghost") else criterion
 loader = original if on("original_loader") else loader
 schedulers = []
 if on("schedules"):
@@ -86,7 +88,7 @@ def scale_noise(factor):
 
 
 def train_on(x, y):
-    x, y = x.to(DEVICE), y.to(DEVICE)
+    x, y = x.to(DEVICE, TYPE), y.to(DEVICE)
     if on("standardised_batch"):
         x = (x - x.mean(dim=0)) / (x.std(dim=0) + 1e-3)
     if on("expanded_records"):
@@ -94,8 +96,12 @@ def train_on(x, y):
     if on("augmented"):
         x = x + 0.05 * torch.randn_like(x)
     optimizer.zero_grad()
-    loss = criterion(head(model(norm(x))), y)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=VARIANT.startswith("autocast")):
+        loss = criterion(head(model(norm(x))), y)
     loss.backward()
+    if on("skipped_by_gradient") and model._module[0].weight.grad.norm() > 5:
+        optimizer.zero_grad()
+        return
     optimizer.step()
     if head_optimizer is not None:
         head_optimizer.step()
@@ -120,8 +126,10 @@ def one_epoch():
 
 stored = list(loader) if on("stored_batches") else None
 for epoch in range(EPOCHS):
-    if on("low_noise") or (on("late_low_noise") and epoch == 2):
-        scale_noise(0.9 if on("low_noise") else 0.5)
+    if on("low_noise", "autocast_low_noise", "bfloat16_low_noise"):
+        scale_noise(0.9)
+    if on("late_low_noise") and epoch == 2:
+        scale_noise(0.5)
     if on("reseeded_each_epoch"):
         torch.manual_seed(7)
     if on("new_engine_each_epoch"):

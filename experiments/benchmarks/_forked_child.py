@@ -1,0 +1,53 @@
+"""Starts a training audit's child process by forking this one, which has already imported torch.
+
+It stands in for `launch.start` where many audits are run, and saves each of them several seconds.
+"""
+
+import multiprocessing
+import os
+import subprocess
+from importlib import import_module
+
+import torch
+
+from dpaudit.audit import provenance
+from dpaudit.audit.training import child
+from dpaudit.audit.training.request import Request
+
+# What every audit would otherwise import or look up for itself.
+for _name in ("opacus", "torch._dynamo", "dpaudit.audit.training.session"):
+    import_module(_name)
+import_module("dpaudit.audit.training.examination")
+provenance.record()
+
+
+class ForkedChild:
+    """As much of `subprocess.Popen` as the audit uses."""
+
+    def __init__(self, request: Request, role: str, lifeline: int, **options: object) -> None:
+        context = multiprocessing.get_context("fork")
+        self._process = context.Process(target=self._main, args=(request, role))
+        self._process.start()
+        self.pid = self._process.pid or 0
+
+    @staticmethod
+    def _main(request: Request, role: str) -> None:
+        os.setsid()
+        torch.seed()  # As in a new process, whatever this one has seeded.
+        os.dup2(2, 1)
+        child.main(str(request.scratch), role, "-1")
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.exitcode
+
+    def poll(self) -> int | None:
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired("child", timeout or 0)
+
+    def send_signal(self, number: int) -> None:
+        os.kill(self.pid, number)
