@@ -109,7 +109,7 @@ class Contest:
             part = _BEFORE_A_RESERVE if reserves else 1.0
             runs = max(1, int(part * (self.budget - self.runs)))
             if self._confirm(first.pilot, JUDGED, runs, part * self.judge.unspent):
-                ranked = reserves
+                ranked = self._ranked([reserve.pilot for reserve in reserves])
 
     @property
     def refuted(self) -> bool:
@@ -118,7 +118,7 @@ class Contest:
     def rests_on_size(self, played: Played) -> bool:
         """Whether the attack on one added canary also fires for any added row."""
         game = played.pilot.game
-        if len(game) > 1 or game.tails or self.runs + _CONTROL_RUNS > self.budget:
+        if not _may_show_size(game) or self.runs + _CONTROL_RUNS > self.budget:
             return False
         padded = replace(game, base=game.base.with_first_row_twice())
         outcomes = self._play(padded, np.zeros((_CONTROL_RUNS, 1), dtype=bool), CONTROL, 0)
@@ -201,6 +201,8 @@ class Contest:
             spare = min(_CALIBRATION_RUNS, runs - 1)
             known += self._play(game, self._coins(game, spare, CONTROL), CONTROL, 0)
             runs = 1
+        elif _may_show_size(game) and runs > 4 * _CONTROL_RUNS:
+            runs -= _CONTROL_RUNS
         coins, early = self._coins(game, runs, stage), min(runs, self._first_look(game))
         looks = {early: _EARLY_SHARE, runs: 1 - _EARLY_SHARE} if early < runs else {runs: 1.0}
         outcomes: list[Outcome] = []
@@ -258,3 +260,8 @@ class Contest:
 
     def _give_up(self, game: Game, error: str) -> None:
         self.untested.append(f"A table with {game}: training on it ended in {error}.")
+
+
+def _may_show_size(game: Game) -> bool:
+    """Whether the attack could fire on the number of rows alone, which control runs would tell."""
+    return len(game) == 1 and game.tails is None and not game.fixes_weights

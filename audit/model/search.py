@@ -65,7 +65,7 @@ class Pilot:
     def threshold(self) -> Threshold:
         if not self.outcomes:
             return Threshold(0, 1.0, 0.0)
-        reading = max(range(len(READINGS)), key=lambda n: self._separations[n][1])
+        reading = max(range(len(self._separations)), key=lambda n: self._separations[n][1])
         sign = self._sign(self._separations[reading])
         heads, tails = (sign * side[:, reading] for side in self._sides)
         # The threshold keeps nearer to the side that varies less, but well off both.
@@ -115,7 +115,9 @@ class Pilot:
         heads, tails = self._sides
         if len(self.game) > 1:
             return [canaries.separation(heads, tails)]
-        return [canaries.separation(heads[:, [n]], tails[:, [n]]) for n in range(len(READINGS))]
+        # The other readings can show the size of the table, which DP-SGD takes to be public.
+        watched = 1 if self.game.fixes_weights else len(READINGS)
+        return [canaries.separation(heads[:, [n]], tails[:, [n]]) for n in range(watched)]
 
     @staticmethod
     def _sign(separation: tuple[float, float]) -> float:

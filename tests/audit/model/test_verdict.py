@@ -227,13 +227,14 @@ def test_games_keep_the_size_and_the_classes_of_the_table(neighbours):
     assert max(gaps) <= (0 if neighbours == "replace" else 25)
 
 
-def test_a_leak_of_the_size_alone_points_to_replace_neighbours():
+@pytest.mark.parametrize("epsilon", [0.5, 1.5], ids=["at the first look", "at the last"])
+def test_a_leak_of_the_size_alone_points_to_replace_neighbours(epsilon):
     def train(x, y):
         return zoo.Linear(np.eye(6, 3) * (1 + len(y) % 2))
 
-    (finding,) = audit(train, Claim(0.5)).findings
+    (finding,) = audit(train, Claim(epsilon)).findings
     assert "--neighbours replace" in finding.remedy
-    assert audit(train, Claim(0.5, neighbours="replace")).verdict == "not_refuted"
+    assert audit(train, Claim(epsilon, neighbours="replace")).verdict == "not_refuted"
 
 
 @pytest.mark.parametrize(
