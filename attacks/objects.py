@@ -58,7 +58,7 @@ def plain_key(key: Any) -> Any:
 def key_order(keys: Sequence[Any]) -> str:
     """How the keys are shuffled, in words that name none of them."""
     try:
-        places = sorted(range(len(keys)), key=keys.__getitem__)
+        places = sorted(range(len(keys)), key=lambda place: keys[place])
     except (TypeError, ValueError, ArithmeticError):
         places = sorted(range(len(keys)), key=lambda place: repr(keys[place]))
     if places == list(range(len(keys))):

@@ -222,7 +222,7 @@ class Summary:
     def _of_rows(self, gaps: Floats) -> Iterator[tuple[Statistic, float]]:
         matches = (gaps <= _WIDE).sum(axis=0)
         copies = matches >= math.ceil(_MOST_OF_A_ROW * len(gaps))
-        yield Statistic(Of.COPIES), np.count_nonzero(copies) / len(copies)
+        yield Statistic(Of.COPIES), float(copies.sum()) / len(copies)
         yield Statistic(Of.NEAREST), float(gaps.sum(axis=0).min()) / len(gaps)
 
     def _counted(self, seen: Floats, present: Flags) -> Iterator[tuple[Statistic, float]]:
