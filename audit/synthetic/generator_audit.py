@@ -165,9 +165,7 @@ def _set_budget(session: Session, spent: int, started: float) -> None:
         wanted = session.seconds_per_run * _FITS_WORTH_WAITING_FOR
         seconds = min(max(wanted, _SECONDS[0]), _SECONDS[1])
         deadline = max(started + seconds, time.monotonic() + seconds / 2)
-        # On a busy machine, the audit of a quick generator still ends within a minute.
-        latest = min(session.budget.latest, deadline + seconds / 2)
-        session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline, latest=latest)
+        session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline)
 
 
 def _attack(prober: Prober, own_seconds: float) -> Section:
