@@ -16,7 +16,6 @@ from dpaudit.attacks.reconstruction.release import (
     Floats,
     Indices,
     Release,
-    independent_blocks,
 )
 
 _EXACT = 1e-3
@@ -30,12 +29,9 @@ def decode(release: Release, prior: ArrayLike) -> Floats:
     """
     prior = release.checked_prior(prior)
     first, cell = release.cells(also=prior > 0)
-    matrix = release.matrix[:, release.columns(first)]
     sizes, allowed = np.bincount(cell), prior[first] > 0
     weights = np.full(allowed.shape, np.nan)
-    for own, cells, block in independent_blocks(matrix, release.width):
-        answers, noise_sd = release.answers[own], release.noise_sd[own]
-        part = replace(release, matrix=block, answers=answers, noise_sd=noise_sd)
+    for cells, part in replace(release, matrix=release.matrix_of(first)).blocks():
         weights[cells] = _solve(part, sizes[cells], allowed[cells])
     if release.width == 1:
         weights = _between_neighbours(weights @ release.features[:, 0], release.features, allowed)

@@ -69,7 +69,7 @@ def _noise_reach(release: Release) -> Floats:
 
 def _constraints(release: Release, first: Indices, sizes: Indices) -> tuple[Any, Floats, Floats]:
     """The answers as ranges for sums of cells. Where values are counted, each cell adds up too."""
-    matrix, reach = release.matrix[:, release.columns(first)], _noise_reach(release)
+    matrix, reach = release.matrix_of(first), _noise_reach(release)
     # Publishers round, and raise negative counts to 0.
     reach = np.where(release.noise_sd > 0, reach + 0.5, 0.0)
     least, most = release.answers - reach, release.answers + reach
@@ -103,6 +103,6 @@ def _tighten(
 
 def _tightest(release: Release, row: int) -> int:
     """The least noisy answer about this row, and the narrowest of those."""
-    touching = np.flatnonzero(release.matrix[:, release.columns(np.array([row]))].sum(axis=1))
+    touching = np.flatnonzero(release.matrix_of(np.array([row])).sum(axis=1))
     sizes = np.diff(release.matrix.indptr)[touching]
     return int(touching[np.lexsort((sizes, release.noise_sd[touching]))[0]])

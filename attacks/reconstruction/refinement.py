@@ -6,14 +6,14 @@ not counted twice. The result is exact for answers about single rows, and approx
 """
 
 import math
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import linalg, sparse, special
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from dpaudit.attacks.reconstruction.release import (
     Floats,
@@ -62,13 +62,19 @@ def refine(release: Release, prior: ArrayLike, start: ArrayLike | None = None) -
     with np.errstate(divide="ignore"):
         log_prior = np.log(prior[free]) + _direct_evidence(release.select(breadth == 1))
     belief = special.softmax(log_prior, axis=1)
-    if (breadth > 1).any():
-        first = belief if start is None else (belief + start[free]) / 2
-        system = _System(shared := release.select(breadth > 1))
-        with threadpool_limits(1, "blas") if system.size < _LEAST_THREADED else nullcontext():
-            belief = _iterate(shared, system, log_prior, first)
+    first = belief if start is None else (belief + start[free]) / 2
+    # Each block takes only the rounds that it needs.
+    for rows, block in release.select(breadth > 1).blocks():
+        system = _System(block)
+        with _blas().limit(limits=1 if system.size < _LEAST_THREADED else None):
+            belief[rows] = _iterate(block, system, log_prior[rows], first[rows])
     posterior[free] = belief
     return posterior
+
+
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _without_known_rows(release: Release, prior: Floats, free: Indices) -> Release:
@@ -76,7 +82,7 @@ def _without_known_rows(release: Release, prior: Floats, free: Indices) -> Relea
     known[free] = 0
     return replace(
         release,
-        matrix=release.matrix[:, release.columns(free)],
+        matrix=release.matrix_of(free),
         answers=release.answers - release.matrix @ known.ravel(),
         noise_sd=np.maximum(release.noise_sd, _LEAST_DEVIATION),
     )

@@ -116,6 +116,8 @@ class Release:
 
     def select(self, answers: Flags) -> Self:
         """Only these answers."""
+        if answers.all():
+            return self
         kept = np.flatnonzero(answers)
         return replace(
             self,
@@ -133,19 +135,25 @@ class Release:
             noise_sd=np.append(self.noise_sd, other.noise_sd),
         )
 
-    def columns(self, rows: Indices) -> Indices:
-        """The matrix's columns for these rows."""
-        return _columns(rows, self.width)
+    def matrix_of(self, rows: Indices) -> Any:
+        """The matrix's columns for these rows, which are distinct and in order."""
+        return self.matrix if len(rows) == self.rows else self.matrix[:, _columns(rows, self.width)]
+
+    def blocks(self) -> Iterator[tuple[Indices, Self]]:
+        """Sets of rows that share no answer, each with the release about those rows alone."""
+        for own, rows, matrix in independent_blocks(self.matrix, self.width):
+            answers, noise_sd = self.answers[own], self.noise_sd[own]
+            yield rows, replace(self, matrix=matrix, answers=answers, noise_sd=noise_sd)
 
     def cells(self, also: Flags | None = None) -> tuple[Indices, Indices]:
-        """Groups of rows that no answer tells apart: one row of each, and each row's group.
+        """Groups of rows that no answer tells apart: the first row of each, and each row's group.
 
         Rows that differ in `also` (rows by anything) are kept apart too.
         """
         keys = fingerprints(self.matrix).reshape(self.rows, self.width)
         keys = keys if also is None else np.column_stack([keys, also])
         _, first, cell = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        return first, cell.ravel()
+        return np.sort(first), first.argsort().argsort()[cell.ravel()]
 
     def checked_prior(self, prior: ArrayLike) -> Floats:
         """Weights of each row's values, scaled to add up to 1."""
