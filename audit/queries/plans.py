@@ -108,17 +108,19 @@ def _deepened(game: Game, plan: Plan, most: int, enough: float) -> tuple[Plan, f
     first = most if most <= _SMALL_BUDGET else _FIRST_LENGTH
     plan = replace(plan, length=max(game.session.affordable_queries(first, _PART_PER_TRIAL), 2))
     spread = _spread(game, plan)
+    proven, proven_spread = plan, spread
     while enough < spread < math.inf and plan.length < most:
         growth = min(_GROWTH, max(2.0, 1.2 * (spread / enough) ** 2), most / plan.length)
         length = game.session.affordable_queries(round(plan.length * growth), _PART_PER_TRIAL)
         if length <= plan.length:
             break
-        longer, growth = replace(plan, length=length), length / plan.length
-        narrower = _spread(game, longer)
-        # Independent noise falls with the square root, which a short step cannot show.
-        if narrower > spread * 1.1 / growth**0.25 and (growth >= 4 or narrower > 2 * spread):
-            break
-        plan, spread = longer, narrower
+        plan, wider = replace(plan, length=length), spread
+        spread, growth = _spread(game, plan), length / proven.length
+        # Independent noise falls with the square root, which only several short steps can show.
+        if spread <= proven_spread * 1.1 / growth**0.25:
+            proven, proven_spread = plan, spread
+        elif growth >= 4 or spread > 2 * wider:
+            return proven, proven_spread
     return plan, spread
 
 
