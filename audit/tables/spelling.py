@@ -1,19 +1,14 @@
 """Finds values of a column that differ only in how they were typed."""
 
-import unicodedata
 from collections.abc import Iterator
 
 import pandas as pd
 
+from dpaudit.attacks.synthetic.columns import folded
 from dpaudit.audit.tables.table import Table
 
 # With more distinct values, a column holds names or prose, and not categories.
 _MOST_CATEGORIES = 1000
-
-
-def folded(text: str) -> str:
-    """Text without regard to case, width, the encoding of accents, spacing or a final stop."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
 def near_duplicates(table: Table) -> Iterator[str]:
