@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks.features import Floats, Kind, Mask, Sample, Special, resolution, shown
+from dpaudit.attacks.features import Floats, Kind, Mask, Sample, Sides, Special, resolution, shown
 from dpaudit.attacks.views import Single, View
 
 Tally = NDArray[np.int64]
@@ -122,6 +122,13 @@ class Event:
     def hits(self, tally: Tally) -> int:
         within = int(tally[self.start : self.stop].sum())
         return within if self.inside else int(tally.sum()) - within
+
+    def ranked_bins(self, sides: Sides) -> NDArray[np.intp]:
+        """Its own bins and then the others, each by how much these outputs favour the member."""
+        tallies = [self.ruler.tally(side) + 1 for side in sides]
+        bins = np.arange(len(tallies[0]))
+        own = ((self.start <= bins) & (bins < self.stop)) == self.inside
+        return np.lexsort((tallies[1 - self.likelier] / tallies[self.likelier], ~own))
 
     @property
     def is_absence(self) -> bool:

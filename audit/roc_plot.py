@@ -1,9 +1,11 @@
 """The picture at the heart of a report: what an attack did, under what the claim allows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from dpaudit.attacks import roc
-from dpaudit.audit.evidence import Evidence, Scores
+from dpaudit.audit.evidence import Counts, Evidence, Scores
 from dpaudit.audit.figures import Plot, Series
 from dpaudit.audit.report import Measurement
 from dpaudit.theory import Curve
@@ -13,13 +15,18 @@ _POINTS = 80
 _LEAST_FPR_SHOWN = 1e-2
 
 
-def measured_roc(evidence: Evidence, level: float) -> Series | None:
-    """The ROC of scores, with an interval on the TPR at each threshold alone."""
-    if not isinstance(evidence, Scores):
+def measured_roc(evidence: Evidence | Sequence[Counts], level: float) -> Series | None:
+    """The ROC of scores or of growing counts, with an interval on the TPR at each point alone."""
+    if isinstance(evidence, Scores):
+        members = len(evidence.members)
+        fpr, tpr = roc.outline(evidence.members, evidence.non_members)
+        fpr, tpr = np.append(fpr, 1.0), np.append(tpr, 1.0)
+    elif isinstance(evidence, Sequence):
+        members = evidence[0].members
+        highest = {c.false_positives / c.non_members: c.true_positives / members for c in evidence}
+        fpr, tpr = np.array(list(highest.items())).T
+    else:
         return None
-    members = len(evidence.members)
-    fpr, tpr = roc.outline(evidence.members, evidence.non_members)
-    fpr, tpr = np.append(fpr, 1.0), np.append(tpr, 1.0)
     caught = np.rint(tpr * members)
     low, high = rate_lower(caught, members, level / 2), rate_upper(caught, members, level / 2)
     return Series("measured", fpr, tpr, "line", low, high)

@@ -1,7 +1,7 @@
 """Weighs evidence under one significance budget and writes the report."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,10 +84,10 @@ class Judge:
         self._strongest[attack] = max(ruling, earlier, key=_strength)
         return ruling
 
-    def illustrate(self, ruling: Ruling, scores: Scores) -> None:
-        """Show the whole ROC of the scores behind a ruling's counts. It decides nothing."""
+    def illustrate(self, ruling: Ruling, whole: Scores | Sequence[Counts]) -> None:
+        """Show the ROC behind a ruling, from scores or from growing counts. It decides nothing."""
         curve, _ = self._judged[id(ruling)]
-        self._judged[id(ruling)] = curve, measured_roc(scores, self.level(1))
+        self._judged[id(ruling)] = curve, measured_roc(whole, self.level(1))
 
     def accuse(
         self,

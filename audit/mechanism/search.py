@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from dpaudit.attacks.events import Event
+from dpaudit.attacks.events import Event, Tally
 from dpaudit.attacks.features import Mask, Sides
 from dpaudit.audit.errors import TargetError
 from dpaudit.audit.evidence import Counts
@@ -194,6 +194,7 @@ class _Search:
             counts = Counts(*sides[event.likelier], *sides[1 - event.likelier])
             attack = event.describe(self.mask)
             ruling = self.session.judge.weigh(counts, share=own_share, attack=attack)
+            self.session.judge.illustrate(ruling, _roc(event, contender, np.sum(tallies, axis=0)))
             trials.append(Trial(contender.pair, event, ruling, contender))
         return max(trials, key=lambda t: (t.ruling.refuted, t.ruling.epsilon_lower or 0.0))
 
@@ -215,6 +216,13 @@ class _Search:
         """Doubt for having chosen among many events, plus the margin that the judge will take."""
         margin = -float(ndtri(self.session.judge.level(share) / 2))
         return round(_CHOOSING + margin * min(1.0, math.sqrt(contender.runs / runs)), 1)
+
+
+def _roc(event: Event, contender: Contender, tallies: Tally) -> list[Counts]:
+    """Ever wider events on the fresh runs, in an order that the search's runs fixed."""
+    sums = np.cumsum(tallies[:, event.ranked_bins(contender.distinguisher.sides)], axis=1)
+    caught, flagged = sums[event.likelier].tolist(), sums[1 - event.likelier].tolist()
+    return [Counts(a, caught[-1], b, flagged[-1]) for a, b in zip(caught, flagged, strict=True)]
 
 
 def _check_independent(hits: np.ndarray, trials: np.ndarray) -> None:

@@ -9,6 +9,7 @@ from dpaudit import AuditError, Claim, InputError, TargetError, Verdict, audit_m
 from dpaudit.attacks.objects import seconds
 from dpaudit.audit.mechanism.domain import read_domain
 from dpaudit.audit.mechanism.masking import RowMask
+from dpaudit.theory import laplace
 from tests.audit.mechanism import zoo
 from tests.audit.mechanism.zoo import AGES, total
 
@@ -341,3 +342,14 @@ def test_a_report_holds_no_date_of_the_data(form):
     assert mask(seconds(pd.Timestamp("2021-07-19"))) == "the day in row 1"
     assert mask(seconds(pd.Timestamp("2021-07-25"))) is None
     assert mask("2021-11") == "the day in row 2"
+
+
+def test_the_plotted_roc_is_that_of_the_laplace_mechanism():
+    def count(values, rng, size):
+        return len(values) + rng.laplace(size=size)
+
+    claim = Claim(epsilon=1)
+    report = audit_mechanism(count, [1.0], claim, neighbour=[1.0, 2.0], runs=10**5, seed=0)
+    measured = next(series for series in report.plots[0].series if series.label == "measured")
+    assert len(measured.x) > 20
+    assert measured.y == pytest.approx(laplace(1).tpr(measured.x), abs=0.03)
