@@ -154,6 +154,7 @@ class Contest:
         ranked = self._ranked(pilots)
         if any(prospect.forecast.refuted for prospect in ranked):
             return ranked
+        # Games with fixed weights come last, and have the first call on what room is left.
         return self._ranked([self._prolonged(pilot) for pilot in pilots[::-1]][::-1])
 
     def _piloted(self, game: Game, runs: int, done: Sequence[Outcome] = ()) -> Pilot | None:

@@ -44,7 +44,11 @@ class InitialWeights:
     def rewind(self) -> None:
         """Undo the training of the model that was built meanwhile."""
         for tensor, first in self.drawn:
-            if tensor.shape == first.shape:
+            # A frozen layer was not trained, and may hold weights that were loaded since.
+            frozen = (
+                isinstance(tensor, sys.modules["torch"].nn.Parameter) and not tensor.requires_grad
+            )
+            if tensor.shape == first.shape and not (frozen or first.is_meta):
                 tensor.data.copy_(first)
 
     def _seeded(self, initialise: Callable[..., Any]) -> Callable[..., Any]:

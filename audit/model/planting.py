@@ -91,7 +91,8 @@ class _Designer:
         rng = self.trainer.rng(Stream.CANARIES, number)
         if plan.fixes_weights:
             self.weights.rewind()
-        heads, tails = self._canaries(plan, rng), None
+        heads = self._canaries(plan, rng)
+        tails: Rows | None = None
         if self.replace_one and plan.kind in (Kind.MISLABELLED, Kind.SCATTERED):
             tails = Rows(heads.x, self._unlike(heads.y, rng))
         elif self.replace_one:
