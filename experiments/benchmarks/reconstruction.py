@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from dpaudit import Claim, audit_averaging, audit_reconstruction
 from dpaudit.attacks.averaging import Floats, Rows
@@ -39,7 +40,8 @@ def engine(rows: int) -> Floats:
     answers = members @ truth + rng.laplace(size=members.shape[0])
     release, prior = Release.of_sums(members, [0, 1], answers, np.sqrt(2)), np.full((rows, 2), 0.5)
     timer = timeit.Timer(lambda: reconstruct(release, prior), timer=time.process_time)
-    seconds = min(timer.repeat(3, number=1))
+    with threadpool_limits(1):  # Idle threads spin, which would add a fixed time to both sizes.
+        seconds = min(timer.repeat(3, number=1))
     tracemalloc.start()
     right = accuracy(reconstruct(release, prior), truth).mean()
     peak = tracemalloc.get_traced_memory()[1]
