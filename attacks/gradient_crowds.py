@@ -59,7 +59,8 @@ class CrowdSearch:
 
     def worst(self, canary: Canary, bar: float) -> tuple[Crowd, Canary] | None:
         """The crowd and canary with the largest effect, if that passes `bar`."""
-        most, found = bar, None
+        found: tuple[Crowd, Canary] | None = None
+        most = bar
         for size, (place, row) in product(self._sizes, enumerate(self._rows)):
             crowd, other = Crowd(row, size), self._rows[place - 1]
             opposites = Canary(row, label_from=other), Canary(row, "scale", -30)

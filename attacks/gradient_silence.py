@@ -65,10 +65,11 @@ class SilenceSearch:
         raise StepFailedError("the canary silences the step")
 
     def confirm(self, excused: Callable[[Batch], bool], trials: int) -> Silence | None:
-        """The mildest suspects come first, as they are the furthest from overflow."""
+        """Tries the mildest suspects, which lie furthest from overflow, and then the wildest."""
         suspects = sorted(self._suspects, key=lambda canary: abs(canary.amount))
-        found = None
-        for canary in suspects[: _MOST_SUSPECTS - 1] + suspects[_MOST_SUSPECTS - 1 :][-1:]:
+        del suspects[_MOST_SUSPECTS - 1 : -1]
+        found: Silence | None = None
+        for canary in suspects:
             batch = self._base.plus(canary)
             with suppress(StepFailedError):
                 silent = self._try(batch, next(self._seeds))

@@ -1,35 +1,28 @@
 """`audit_step`: the probes of a training script, on a plain function of arrays."""
 
-import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import torch
 
 from dpaudit.attacks.gradient_noise import find_echo
 from dpaudit.attacks.gradient_plan import Plan, effort_for
 from dpaudit.attacks.gradient_probe import probe_step
-from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
+from dpaudit.attacks.gradient_step import Array, Batch, StepFailedError, Update
 from dpaudit.audit import provenance
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
-from dpaudit.audit.targets import failure
-from dpaudit.audit.training.nesting import arrays_in, map_arrays
-from dpaudit.audit.training.observe.inventory import Inventory
-from dpaudit.audit.training.probe.batches import Sliced, takes_tokens
-from dpaudit.audit.training.probe.chance import Chance, no_dropout
+from dpaudit.audit.training.probe.batches import takes_tokens
+from dpaudit.audit.training.probe.chance import no_dropout
+from dpaudit.audit.training.probe.function import StepFunction
 from dpaudit.audit.training.probe.orders import Outcome
-from dpaudit.audit.training.probe.overflow import Overflows
 from dpaudit.audit.training.probe.precision import noting_autocast, rounding_of
-from dpaudit.audit.training.tensors import sketch, to_floats
+from dpaudit.audit.training.tensors import sketch
 from dpaudit.audit.training.verdict import summary
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Docket
 from dpaudit.audit.training.verdict.diagnosis import Probed
@@ -45,9 +38,9 @@ _STEPS_BETWEEN_PROBES, _SKETCH = 8, 512
 
 
 def audit_step(
-    step: Callable[..., Any],
+    target: Callable[..., Any],
     parameters: Any,
-    records: Any,
+    data: Any,
     claim: Claim,
     *,
     sample_rate: float | None = None,
@@ -59,12 +52,12 @@ def audit_step(
     """Test the noise and clipping of one DP-SGD step, at `parameters` and a few steps later.
 
     Args:
-        step: `step(parameters, batch)` returns the new parameters, for a batch of any size. It
-            keeps no state but its random generator. A parameter `rng` is given a NumPy
+        target: `step(parameters, batch)`, which returns the new parameters for a batch of any
+            size. It keeps no state but its random generator. A parameter `rng` is given a NumPy
             generator, and a parameter `seed` a fresh integer, as for a JAX key.
         parameters: Arrays or tensors, alone or in tuples, lists and dicts. Optimizer state that
             the step needs goes here too.
-        records: Likewise, with one record along the first axis of each. A batch has this form.
+        data: Likewise, with one record along the first axis of each. A batch has this form.
         claim: `Claim(dpsgd=...)` for the run, `Claim(gdp=...)` for one step, or (ε, δ) for the
             run together with `sample_rate` and `steps`.
         sample_rate: The chance that a record enters a batch.
@@ -75,9 +68,9 @@ def audit_step(
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     allowed, rate = _allowed_mu(claim, sample_rate, steps)
-    function = _Function(step, parameters, records)
+    function = StepFunction(target, parameters, data)
     docket = Docket(confidence)
-    effort = effort_for(sum(array.size for _, array in _named(parameters)), 0.0)
+    effort = effort_for(function.size, 0.0)
     size = round(rate * function.records) if rate else effort.largest_batch
     plan = Plan(
         records=function.records,
@@ -111,7 +104,7 @@ def audit_step(
         details={"probes": summary.rows(probes)},
         grids=summary.grid(probes),
         plots=summary.plots(probes),
-        provenance=provenance.record(target=step, sample_rate=sample_rate, steps=steps),
+        provenance=provenance.record(target=target, sample_rate=sample_rate, steps=steps),
         complete=docket.complete,
     )
 
@@ -141,7 +134,7 @@ def _allowed_mu(claim: Claim, rate: float | None, steps: int | None) -> tuple[fl
     return 1 / sigma, rate
 
 
-def _probe_twice(function: "_Function", plan: Plan, progress: Progress) -> Iterator[Outcome]:
+def _probe_twice(function: StepFunction, plan: Plan, progress: Progress) -> Iterator[Outcome]:
     rng = np.random.default_rng(plan.seed)
     earlier: dict[int, Array] = {}
     counted = 0
@@ -164,81 +157,6 @@ def _probe_twice(function: "_Function", plan: Plan, progress: Progress) -> Itera
         except StepFailedError as error:
             raise TargetError(f"The step failed on a batch of your own records: {error}") from error
         function.parameters, earlier[index] = after, _sketch(update)
-
-
-class _Function:
-    """The user's function as a `Step`."""
-
-    def __init__(self, step: Callable[..., Any], parameters: Any, records: Any) -> None:
-        if not callable(step):
-            raise InputError(f"The step is {step!r}. Give a function step(parameters, batch).")
-        self._step, self.parameters, self.maker = step, parameters, Sliced(records)
-        self.records, self.calls = self.maker.records, 0
-        if self.records < 2:
-            raise InputError(
-                "The records must be arrays with the same length, of at least 2, along their "
-                "first axis. Give an array, or a tuple or dict of arrays."
-            )
-        if not any(_named(parameters)):
-            raise InputError("The parameters hold no array of floats. Give the model's weights.")
-        inventory = Inventory(roots=[step])
-        self.chance, self.models = Chance(inventory.generators), inventory.models
-        self.types = {one.dtype for one in arrays_in(parameters) if isinstance(one, torch.Tensor)}
-        self._takes = inspect.signature(step).parameters.keys() & {"rng", "seed"}
-
-    def __call__(self, batch: Batch, seed: int, /) -> Update:
-        self.chance.reseed(seed)
-        return self.run(batch, seed)[1]
-
-    def excused(self, batch: Batch) -> bool:
-        """Whether the canary makes the step overflow, or may do so where that cannot be seen."""
-        assert batch.canary is not None
-        if batch.canary.change != "none" and sys.modules.keys() & {"jax", "tensorflow"}:
-            return True
-        return bool(self._overflows(batch) - self._overflows(Batch(batch.rows)))
-
-    def _overflows(self, batch: Batch) -> set[tuple[int, str]]:
-        overflows = Overflows()
-        self.run(batch, 0, overflows.noting())
-        return overflows.places
-
-    def run(
-        self, batch: Batch, seed: int, watch: AbstractContextManager[None] | None = None
-    ) -> tuple[Any, Update]:
-        self.calls += 1
-        offers = {"rng": np.random.Generator(np.random.PCG64(seed)), "seed": seed % 2**31}
-        given = map_arrays(_copy, self.parameters), self.maker.make(batch)
-        try:
-            with watch or np.errstate(all="ignore"):
-                after = self._step(*given, **{name: offers[name] for name in self._takes})
-        except Exception as error:
-            raise StepFailedError(failure(error)) from error
-        old, new = dict(_named(self.parameters)), dict(_named(after))
-        if old.keys() != new.keys() or any(old[name].shape != new[name].shape for name in old):
-            raise InputError(
-                "The step must return the new parameters, in the form and shapes that it was given."
-            )
-        if not all(np.isfinite(values).all() for values in new.values()):
-            raise StepFailedError("the new parameters are not finite")
-        return after, Update({Channel(Kind.WEIGHT, n): np.asarray(new[n] - old[n]) for n in old})
-
-
-def _named(tree: Any, name: str = "parameters") -> Iterator[tuple[str, Array]]:
-    """Each array of floats, with the path to it."""
-    if isinstance(tree, Mapping | list | tuple):
-        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named(item, f"{name}[{key!r}]")
-    elif isinstance(tree, torch.Tensor):
-        yield from [(name, to_floats(tree))] if tree.is_floating_point() else []
-    elif (array := np.asarray(tree)).dtype.kind == "f":
-        yield name, array.astype(np.promote_types(array.dtype, np.float32), copy=False)
-
-
-def _copy(array: Any) -> Any:
-    """The step may work in place."""
-    if isinstance(array, torch.Tensor):
-        return array.detach().clone().requires_grad_(array.requires_grad)
-    return array.copy() if isinstance(array, np.ndarray) else array
 
 
 def _sketch(update: Update) -> Array:

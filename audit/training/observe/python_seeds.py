@@ -1,6 +1,7 @@
 """The `random` module keeps no record of its seeds, so they are noted from the script's start."""
 
 import random
+from functools import wraps
 from typing import Any
 
 _MARK = "_dpaudit_seeded"
@@ -9,6 +10,7 @@ _MARK = "_dpaudit_seeded"
 def note_python_seeds() -> None:
     seed = random.Random.seed
 
+    @wraps(seed)
     def noting(generator: random.Random, a: Any = None, version: int = 2) -> None:
         setattr(generator, _MARK, a is not None)
         seed(generator, a, version)

@@ -11,8 +11,8 @@ from dpaudit.audit.training.generators import global_generators, state_of
 from dpaudit.audit.training.observe.log import Log
 from dpaudit.audit.training.observe.python_seeds import was_seeded
 
-# NumPy takes 128 bits from the system, and torch 53. A seed that a person chose is far smaller.
-_LARGEST_CHOSEN = 2**40
+# A seed from the system has 53 bits or more. One that a person chose, even a date, has fewer.
+_LARGEST_CHOSEN = 2**45
 
 
 class Seeds:

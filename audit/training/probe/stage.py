@@ -129,7 +129,7 @@ class Stage:
         self._noting.close()
         if not self._optimizer_steps:
             if self.order.by_optimizer or not (moves := self.watcher.movement.moves()):
-                overdue = self._result.batches == self._trial.batches
+                overdue = self._result.batches == self._trial.batches and not self.order.after_pass
                 self._result.skipped = overdue and current is not None and self.serves(current)
                 return self._result if self._result.skipped else None
             self._result.sketch = sketch(move.after - move.before for move in moves)

@@ -37,6 +37,7 @@ VARIANTS = {
         None: "noise_on_empty skips_empty_with_noise_to_spare",
         "sampling": "skips_empty sampler_drops_empty",
     },
+    "whole_pass": {None: "whole_pass"},
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
         "noise_schedule read_ahead honest_shuffle full_batch_mean nan_guard every_fifth_held_out "
@@ -69,7 +70,12 @@ STOPPED_EARLY = (
     "reseeded_each_step reseeded_each_tensor broadcast_noise noise_drawn_once bias_without_noise"
 )
 # Noise multiplier, sample rate and steps of the scripts that are given their claim.
-RUNS = {"by_hand": (1.2, 0.1, 40), "language": (1.2, 0.1, 10), "tiny_batches": (1, 0.01, 500)}
+RUNS = {
+    "by_hand": (1.2, 0.1, 40),
+    "language": (1.2, 0.1, 10),
+    "tiny_batches": (1, 0.01, 500),
+    "whole_pass": (3, 1, 4),
+}
 
 
 def audit_variant(script, variant, seed=1):

@@ -1,0 +1,96 @@
+"""Runs trials on a plain step(parameters, batch) function, in this process."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
+from dpaudit.audit.errors import InputError
+from dpaudit.audit.targets import failure
+from dpaudit.audit.training.nesting import arrays_in, map_arrays
+from dpaudit.audit.training.observe.inventory import Inventory
+from dpaudit.audit.training.probe.batches import Sliced
+from dpaudit.audit.training.probe.chance import Chance
+from dpaudit.audit.training.probe.overflow import Overflows
+from dpaudit.audit.training.tensors import to_floats
+
+
+class StepFunction:
+    """The user's function as a `Step`."""
+
+    def __init__(self, step: Callable[..., Any], parameters: Any, records: Any) -> None:
+        if not callable(step):
+            raise InputError(f"The step is {step!r}. Give a function step(parameters, batch).")
+        self._step, self.parameters, self.maker = step, parameters, Sliced(records)
+        self.records, self.calls = self.maker.records, 0
+        if self.records < 2:
+            raise InputError(
+                "The data must be arrays with the same length, of at least 2, along their "
+                "first axis. Give an array, or a tuple or dict of arrays."
+            )
+        self.size = sum(array.size for _, array in _named(parameters))
+        if not self.size:
+            raise InputError("The parameters hold no array of floats. Give the model's weights.")
+        inventory = Inventory(roots=[step])
+        self.chance, self.models = Chance(inventory.generators), inventory.models
+        self.types = {one.dtype for one in arrays_in(parameters) if isinstance(one, torch.Tensor)}
+        self._takes = inspect.signature(step).parameters.keys() & {"rng", "seed"}
+
+    def __call__(self, batch: Batch, seed: int, /) -> Update:
+        self.chance.reseed(seed)
+        return self.run(batch, seed)[1]
+
+    def excused(self, batch: Batch) -> bool:
+        """Whether the canary makes the step overflow, or may do so where that cannot be seen."""
+        assert batch.canary is not None
+        if batch.canary.change != "none" and sys.modules.keys() & {"jax", "tensorflow"}:
+            return True
+        return bool(self._overflows(batch) - self._overflows(Batch(batch.rows)))
+
+    def _overflows(self, batch: Batch) -> set[tuple[int, str]]:
+        overflows = Overflows()
+        self.run(batch, 0, overflows.noting())
+        return overflows.places
+
+    def run(
+        self, batch: Batch, seed: int, watch: AbstractContextManager[None] | None = None
+    ) -> tuple[Any, Update]:
+        self.calls += 1
+        offers = {"rng": np.random.Generator(np.random.PCG64(seed)), "seed": seed % 2**31}
+        given = map_arrays(_copy, self.parameters), self.maker.make(batch)
+        try:
+            with watch or np.errstate(all="ignore"):
+                after = self._step(*given, **{name: offers[name] for name in self._takes})
+        except Exception as error:
+            raise StepFailedError(failure(error)) from error
+        old, new = dict(_named(self.parameters)), dict(_named(after))
+        if old.keys() != new.keys() or any(old[name].shape != new[name].shape for name in old):
+            raise InputError(
+                "The step must return the new parameters, in the form and shapes that it was given."
+            )
+        if not all(np.isfinite(values).all() for values in new.values()):
+            raise StepFailedError("the new parameters are not finite")
+        return after, Update({Channel(Kind.WEIGHT, n): np.asarray(new[n] - old[n]) for n in old})
+
+
+def _named(tree: Any, name: str = "parameters") -> Iterator[tuple[str, Array]]:
+    """Each array of floats, with the path to it."""
+    if isinstance(tree, Mapping | list | tuple):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _named(item, f"{name}[{key!r}]")
+    elif isinstance(tree, torch.Tensor):
+        yield from [(name, to_floats(tree))] if tree.is_floating_point() else []
+    elif (array := np.asarray(tree)).dtype.kind == "f":
+        yield name, array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+
+
+def _copy(array: Any) -> Any:
+    """The step may work in place."""
+    if isinstance(array, torch.Tensor):
+        return array.detach().clone().requires_grad_(array.requires_grad)
+    return array.copy() if isinstance(array, np.ndarray) else array
