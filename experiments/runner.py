@@ -49,7 +49,7 @@ def draw_figures(study: Study, results: pd.DataFrame, folder: Path) -> list[Path
     with matplotlib.rc_context(style.SETTINGS):
         for name, figure in import_module(f"experiments.figures.{study.module}").draw(results):
             paths.append(folder / f"{name}.png")
-            figure.savefig(paths[-1])
+            style.save(figure, paths[-1])
     return paths
 
 
@@ -67,10 +67,11 @@ def _unwritable(folder: Path, error: OSError) -> InputError:
 
 
 def _table(rows: Sequence[Row]) -> pd.DataFrame:
-    """Columns of objects keep whole numbers whole beside the blanks of other rows."""
+    """Nullable columns keep whole numbers whole beside the blanks of other rows."""
     names = dict.fromkeys(name for row in rows for name in row)
-    columns = {name: [_rounded(row.get(name)) for row in rows] for name in names}
-    return pd.DataFrame(columns, dtype=object)
+    return pd.DataFrame(
+        {name: pd.array([_rounded(row.get(name)) for row in rows]) for name in names}
+    )
 
 
 def _rounded(value: Any) -> Any:

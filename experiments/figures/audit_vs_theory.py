@@ -1,5 +1,6 @@
 """Attacks under the claimed curve, the ε that they show of each bug, and the gain in accuracy."""
 
+import textwrap
 from collections.abc import Iterator
 from itertools import product
 
@@ -57,13 +58,13 @@ def _bugs(audits: pd.DataFrame) -> Figure:
             axes.plot(caught.epsilon, caught.shown, linestyle="", markersize=6, **look)
         axes.plot(epsilons, epsilons, label="claimed ε", zorder=3, **style.BOUND)
         style.log_x(axes, epsilons)
-        axes.set(title="correct" if bug == "none" else bug, xlabel="claimed ε")
-        axes.title.set_fontsize(9)
+        axes.set(title="correct" if bug == "none" else textwrap.fill(bug, 15), xlabel="claimed ε")
     panels[0].plot([], [], "o", color="black", label="filled: violated")
     panels[0].set_yscale("symlog", linthresh=1, linscale=0.5)
     ticks = {tick: f"{tick}" for tick in (0, 1, 2, 4, 8, 16)}
     ticks[_HIGHEST_EPSILON] = f"≥ {_HIGHEST_EPSILON}"
     panels[0].set_yticks(list(ticks), list(ticks.values()))
+    panels[0].set_yticks([], minor=True)
     panels[0].set(ylabel="ε shown", ylim=(-0.1, 1.3 * _HIGHEST_EPSILON))
     style.legend(figure, 5)
     return figure
@@ -78,7 +79,7 @@ def _calibration(calibrations: pd.DataFrame) -> Figure:
     noise.set(ylabel="noise multiplier", ylim=(0, None))
     accuracy.set_ylabel("test accuracy, with 95% interval")
     goals = calibrations.drop_duplicates("epsilon")
-    names = [f"{goal.epsilon:g}\n{100 * goal.promised_tpr:.4g}%" for goal in goals.itertuples()]
+    names = [f"{goal.epsilon:g}\n{goal.promised_tpr:.2%}" for goal in goals.itertuples()]
     for axes in (noise, accuracy):
         style.log_x(axes, goals.epsilon)
         axes.set_xticks(goals.epsilon, names)

@@ -1,11 +1,14 @@
 """What the figures share."""
 
+import io
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from PIL import Image  # Matplotlib writes its own PNG files with it.
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. Markers differ too.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9")
@@ -14,7 +17,7 @@ BOUND: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1}
 REFERENCE: dict[str, Any] = {"color": "#777777", "linestyle": ":", "linewidth": 1.2}
 SETTINGS: Any = {
     "figure.constrained_layout.use": True,
-    "savefig.dpi": 100,
+    "savefig.dpi": 130,
     "font.size": 9.5,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -34,6 +37,13 @@ def panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figu
     """A figure as wide as a page, and its axes row by row."""
     figure = Figure(figsize=(9, height))
     return figure, list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """As a PNG file with a palette, which is about half the size."""
+    drawn = io.BytesIO()
+    figure.savefig(drawn, format="png")
+    Image.open(drawn).convert("RGB").quantize().save(path)
 
 
 def look(number: int) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from experiments.studies.training_time import time_epochs
 from experiments.user_table import Codes, Floats, categories
 
 DELTA, SAMPLE_RATE = 1e-5, 0.05
+# Without it, plain SGD is erratic at its best learning rate, and so a poor baseline.
+MOMENTUM = 0.9
 SHARES = (0.8, 0.15, 0.04, 0.01)
 EVERYONE = "(everyone)"
 _FEATURES, _HIDDEN, _TESTED = 8, 32, 40_000
@@ -57,10 +59,10 @@ FULL = Effort(
     sizes=(2000, 8000, 32_000),
     models=10,
     steps=600,
-    learning_rates=(0.0625, 0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0),
+    learning_rates=(0.004, 0.01, 0.025, 0.06, 0.15, 0.4, 1.0),
     histograms=4000,
 )
-QUICK = Effort((0.5, 8.0), (1000, 4000), 4, 150, (0.25, 1.0), 200)
+QUICK = Effort((0.5, 8.0), (1000, 4000), 4, 150, (0.025, 0.15), 200)
 
 
 def measure(run: Run) -> Iterator[Row]:
@@ -72,7 +74,12 @@ def measure(run: Run) -> Iterator[Row]:
         sizes = tuple(size * most // effort.sizes[-1] for size in effort.sizes)
         effort = replace(effort, sizes=sizes)
     run.parameters |= asdict(effort)
-    run.parameters |= {"delta": DELTA, "sample_rate": SAMPLE_RATE, "tested": len(tested.y)}
+    run.parameters |= {
+        "delta": DELTA,
+        "sample_rate": SAMPLE_RATE,
+        "momentum": MOMENTUM,
+        "tested": len(tested.y),
+    }
     for size in effort.sizes:
         with run.timed(f"training on {size:,} rows"):
             yield from training_costs(pool, tested, size, effort, run.rng("training", size))
@@ -128,7 +135,15 @@ def training_costs(
     def tuned(noise_multiplier: float, clip_norm: float) -> BatchedDpsgd:
         """At the learning rate that is best for the average person, as is the custom."""
         recipes = (
-            BatchedDpsgd(build, noise_multiplier, clip_norm, SAMPLE_RATE, effort.steps, rate)
+            BatchedDpsgd(
+                build,
+                noise_multiplier,
+                clip_norm,
+                SAMPLE_RATE,
+                effort.steps,
+                rate,
+                momentum=MOMENTUM,
+            )
             for rate in effort.learning_rates
         )
         return max(recipes, key=lambda one: _right(one, pool, members[:1], validation).mean())

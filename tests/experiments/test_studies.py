@@ -175,7 +175,7 @@ def test_a_noisy_histogram_costs_each_group_the_scale_over_its_count(rng):
 def test_dpsgd_costs_a_small_group_more_than_the_average(rng):
     people = tail_groups.simulate(20_000, rng)
     pool, tested = people.take(slice(10_000)), people.take(slice(10_000, None))
-    effort = replace(tail_groups.QUICK, epsilons=(1.0,), learning_rates=(0.5,), steps=300)
+    effort = replace(tail_groups.QUICK, epsilons=(1.0,), learning_rates=(0.06,), steps=300)
     rows = pd.DataFrame(tail_groups.training_costs(pool, tested, 4000, effort, rng))
     lost = rows.set_index("group").accuracy_lost
     assert rows.accuracy_without_privacy[0] > 0.9
