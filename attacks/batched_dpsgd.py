@@ -106,7 +106,7 @@ class BatchedDpsgd:
         stack = Stack(self, modules, clipper, self.sample_rate * members.sum(1).clamp(min=1))
         for rows, drawn in poisson_batches(members, self.sample_rate, self.steps):
             noise = {name: torch.randn_like(value) for name, value in stack.parameters.items()}
-            features = x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            features = x.index_select(0, rows.flatten()).view(*rows.shape, *x.shape[1:])
             stack.step(features, y[rows], drawn, noise)
         stack.copy_into(modules)
 

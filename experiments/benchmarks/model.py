@@ -8,6 +8,7 @@ pip install --no-deps sacroml fpdf pypdf multiprocess dill dictdiffer
 
 import argparse
 import logging
+import math
 import resource
 import sys
 import tempfile
@@ -87,7 +88,7 @@ def train_opacus(x: Any, y: Any, batch: int, epochs: int, rate: float, noise: fl
 
 def train_on_private_labels(x: Any, y: Any) -> Any:
     """Randomized response gives the labels ε = 1, and the features nothing."""
-    kept = np.random.random(len(y)) < (np.e - 1) / (np.e + 9)
+    kept = np.random.random(len(y)) < math.expm1(1) / (math.exp(1) + 9)
     return KNeighborsClassifier(1).fit(x, np.where(kept, y, np.random.randint(10, size=len(y))))
 
 
