@@ -74,6 +74,14 @@ def bind(target: Target, arguments: Mapping[str, Any] | None) -> Target:
     return partial(target, **arguments)
 
 
+def open_parameters(target: Target) -> set[str]:
+    """The target's parameters to which the user has given no value, such as `rng`."""
+    try:
+        return set(inspect.signature(target).parameters) - set(getattr(target, "keywords", ()))
+    except (TypeError, ValueError):
+        return set()
+
+
 def failure(error: BaseException) -> str:
     """The target's own error, and the last lines of its code that led there."""
     frames = [

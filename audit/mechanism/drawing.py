@@ -1,7 +1,6 @@
 """Runs the target. Everything here may happen in a worker."""
 
 import copy
-import inspect
 import io
 import time
 import warnings
@@ -20,6 +19,7 @@ from dpaudit.attacks.features import Feature, Kind, Sample, Sides, Special, low_
 from dpaudit.attacks.flatten import flatten
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.execution import reseed
+from dpaudit.audit.targets import open_parameters
 
 RAISES = "an exception"
 _OVERFLOW = Special(f"{RAISES} (OverflowError)")
@@ -58,12 +58,7 @@ class Subject:
     @classmethod
     def of(cls, target: Callable[..., Any], data: Any, *, reads_key_order: bool = True) -> Self:
         """With `rng` and `size` noted, unless the user has given them values."""
-        try:
-            names = set(inspect.signature(target).parameters)
-        except (TypeError, ValueError):
-            names = set()
-        if isinstance(target, partial):
-            names -= set(target.keywords)
+        names = open_parameters(target)
         # The outputs of one batch may share an order, which would not make them independent trials.
         batched = "size" in names
         return cls(target, data, "rng" in names, batched, reads_key_order and not batched)

@@ -1,6 +1,5 @@
 """Runs the user's training function, with random state of its own each time."""
 
-import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from dpaudit.audit.model.patching import calibration_sites, patched
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.records import Records
 from dpaudit.audit.model.seeds import varied_seeds
-from dpaudit.audit.targets import failure
+from dpaudit.audit.targets import failure, open_parameters
 
 Result = TypeVar("Result")
 _LEAST_RECORDS = 8
@@ -74,19 +73,13 @@ class Trainer:
         had_torch = "torch" in sys.modules
         rng = reseed(self.train, sequence)
         secret = None if self.keep_seeds else int(rng.integers(2**63))
+        offered = {"rng": rng} if "rng" in open_parameters(self.train) else {}
         with varied_seeds(self.train, secret) as asked, patched(self.train, calibration_sites()):
-            model = self.train(x.copy(), y.copy(), **({"rng": rng} if self._takes_rng() else {}))
+            model = self.train(x.copy(), y.copy(), **offered)
             result = read(model)
         if not had_torch and "torch" in sys.modules:  # It was imported too late to be seeded.
             return self.run(x, y, sequence, read)
         return result, asked
-
-    def _takes_rng(self) -> bool:
-        try:
-            parameters = inspect.signature(self.train).parameters
-        except (TypeError, ValueError):
-            return False
-        return "rng" in parameters and "rng" not in getattr(self.train, "keywords", ())
 
 
 class Trial(NamedTuple):

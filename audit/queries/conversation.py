@@ -1,9 +1,9 @@
 """Opens the service under audit and asks it queries. One opening is one trial."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import time as real_time
 from typing import Any
 
@@ -13,7 +13,7 @@ from dpaudit.attacks.averaging import Floats, Rows
 from dpaudit.audit.errors import TargetError
 from dpaudit.audit.execution import reseed
 from dpaudit.audit.queries.clock import Calendar, OutOfTime, interrupted_at
-from dpaudit.audit.targets import Target, failure
+from dpaudit.audit.targets import Target, failure, open_parameters
 
 # Squares of larger answers would overflow.
 _LARGEST_ANSWER = 1e100
@@ -54,11 +54,7 @@ class Service:
             raise TargetError(f"The target returned a {type(ask).__name__}. {PROTOCOL}")
 
     def opener(self, rng: np.random.Generator) -> Callable[[Floats], Any]:
-        with suppress(TypeError, ValueError):
-            bound = getattr(self.open, "keywords", ())
-            if "rng" in inspect.signature(self.open).parameters and "rng" not in bound:
-                return lambda values: self.open(values, rng=rng)
-        return self.open
+        return partial(self.open, rng=rng) if "rng" in open_parameters(self.open) else self.open
 
 
 @dataclass

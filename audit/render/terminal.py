@@ -37,7 +37,8 @@ def renderable(report: Report | SuiteReport) -> RenderableType:
         parts += [Text(), labelled(rows)]
     for grid in report.grids:
         parts += [Text(), tabulated(grid)]
-    parts += [Text(), Text(f"{report.runs:,} runs, seed {report.seed}", style="dim")]
+    runs = "1 run" if report.runs == 1 else f"{report.runs:,} runs"
+    parts += [Text(), Text(f"{runs}, seed {report.seed}", style="dim")]
     return Group(*parts)
 
 

@@ -10,9 +10,9 @@ import pandas as pd
 
 from dpaudit.attacks.features import Special
 from dpaudit.attacks.synthetic.summary import Statistic, Summary
-from dpaudit.audit.mechanism.drawing import Subject
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.stock import Record, Stock
+from dpaudit.audit.targets import open_parameters
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Fit:
 
     def __init__(self, generate: Callable[..., Any]) -> None:
         self.generate = generate
-        self.takes_rng = Subject.of(generate, None).takes_rng
+        self.takes_rng = "rng" in open_parameters(generate)
         # Reseeding searches the package that a target says it comes from.
         self.__module__ = str(getattr(getattr(generate, "func", generate), "__module__", ""))
 
