@@ -23,7 +23,8 @@ def _figure(results: pd.DataFrame, bound: str) -> Figure:
         for number, (library, rows) in enumerate(sweep.groupby("library", sort=False)):
             label = f"{library}: {rows.verdict.iloc[0].replace('_', ' ')}"
             # Several libraries nearly coincide, so each is drawn smaller than the one below it.
-            look = style.look(number) | {"markersize": 8 - number, "mfc": "none", "linewidth": 1}
+            look = style.look(number)
+            look.update(markersize=8 - number, mfc="none", linewidth=1)
             axes.plot(rows[varied], rows[measure], label=label, **look)
         held = (
             f"n = {sweep.n.iloc[0]:,}" if varied == "epsilon" else f"ε = {sweep.epsilon.iloc[0]:g}"

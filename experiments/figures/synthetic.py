@@ -13,7 +13,9 @@ def draw(results: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
     utility, alone, targeted = panels
     for number, (name, both) in enumerate(results.groupby("generator", sort=False)):
         for broken, rows in both.groupby("broken"):
-            look = style.look(number) | ({"linestyle": "--", "mfc": "white"} if broken else {})
+            look = style.look(number)
+            if broken:
+                look.update(linestyle="--", mfc="white")
             style.estimate(utility, rows, "epsilon", "marginal_distance", **look)
             style.estimate(alone, rows, "epsilon", "table_auc", **look)
             label = str(name).capitalize() + (", broken twin" if broken else "")
