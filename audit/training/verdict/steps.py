@@ -180,9 +180,14 @@ def _weigh_effects(docket: Docket, probes: Sequence[Probed]) -> None:
     if won is not None and (effect := won[0].outcome.probe.effect) is not None:
         docket.charge(won[1], diagnose(won[0], effect))
     elif excessive:
-        docket.charge(
-            bound, diagnose(*max(excessive, key=lambda one: one[1].mu_lower / one[0].allowed))
-        )
+        docket.charge(bound, diagnose(*_best_measured(excessive)))
+
+
+def _best_measured(excessive: Sequence[tuple[Probed, Effect]]) -> tuple[Probed, Effect]:
+    """Among the steps that are about the worst. A loose measurement can blur the cause."""
+    worst = max(effect.mu_lower / probed.allowed for probed, effect in excessive)
+    close = [one for one in excessive if one[1].mu / one[0].allowed > 0.97 * worst]
+    return min(close, key=lambda one: one[1].mu / one[1].mu_lower)
 
 
 def _tolerance(probed: Probed) -> float:

@@ -59,6 +59,14 @@ def test_verdict_and_cause(script, variant, cause):
         assert any("seeds" in warning for warning in report.warnings)
 
 
+def test_a_step_whose_noise_was_loosely_measured_does_not_name_the_cause(monkeypatch):
+    """With these seeds, one small tensor seems quieter than the rest at one step."""
+    monkeypatch.setenv("ZOO_SEED", "4")
+    (finding,) = audit_variant("by_hand", "low_noise", seed=4).findings
+    assert finding.cause == "noise"
+    assert finding.witness["noise_multiplier"] == pytest.approx(1.08, rel=0.02)
+
+
 def test_token_models_in_turn_are_each_held_to_their_own_claim():
     report = audit_training(ZOO / "tokens.py", arguments=["1.0", "2.0"], seed=1)
     assert report.verdict == "not_refuted", str(report)
