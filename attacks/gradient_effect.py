@@ -71,6 +71,11 @@ class Ruler:
         """The upper confidence bound on the noise's deviation along `direction`."""
         return math.hypot(*(norm(direction[c]) * scale.upper for c, scale in self.scales.items()))
 
+    def least(self, change: Update) -> float:
+        """A lower confidence bound on the length of a change that the seeds do not move."""
+        direction = self.direction(change)
+        return change.along(direction) / max(self.most_noise(direction), 1e-300)
+
 
 def plateau(profiles: Mapping[Canary, Array]) -> tuple[bool, bool]:
     """`saturated` and `separately`, from the profile of each canary that was tried."""

@@ -22,6 +22,7 @@ from dpaudit.attacks.gradient_step import (
 _PREFIX, _MOST_SAMPLES, _MOST_COMPARED = 256, 32, 48
 # Correlation is reported only far beyond chance, since thousands of pairs are compared.
 _SURE_SCORE = 7.0
+_LEAST_FOR_SHAPE, _LIGHT = 1000, 2.85
 
 
 class Noise:
@@ -86,14 +87,18 @@ class Noise:
         return max(found, key=lambda one: abs(one[0]) * math.sqrt(one[2]), default=(0.0, 0, 0))
 
     @property
+    def kurtosis(self) -> float:
+        """3 for Gaussian noise, less for noise with lighter tails."""
+        return self._fourths * self.dof / self._squares**2
+
+    @property
     def white(self) -> bool:
         """Whether it looks independent, Gaussian and alike in all coordinates."""
         if self._squares == 0:
             return False
-        kurtosis = self._fourths * self.dof / self._squares**2
         correlation, _, count = self.adjacent_correlation()
         return (
-            kurtosis < 3.2 + 6 * math.sqrt(24 / self.dof)
+            self.kurtosis < 3.2 + 6 * math.sqrt(24 / self.dof)
             and float(self.constant.mean()) < 0.02
             and abs(correlation) < 0.03 + 5 / math.sqrt(max(count, 1))
         )
@@ -184,6 +189,33 @@ def noise_ratio(without: Update, with_canary: Update) -> float | None:
     rest = with_canary.minus(without, without, ratio)
     unexplained = math.sqrt(rest.along(rest) / without.along(without))
     return ratio if unexplained < 0.02 * min(abs(1 - 1 / ratio), 1) else None
+
+
+@dataclass(frozen=True)
+class LightTails:
+    """Noise whose tails are too light for it to be Gaussian, such as uniform noise."""
+
+    kurtosis: float
+    """An upper confidence bound, which holds with chance 1 − `p_value`."""
+    p_value: float
+
+    @property
+    def gaussian_share(self) -> float:
+        """The most of its deviation that an independent Gaussian part can have.
+
+        Cumulants add, and no distribution has an excess kurtosis below −2.
+        """
+        return math.sqrt(max(1 - math.sqrt((3 - self.kurtosis) / 2), 1e-6))
+
+
+def find_light_tails(noise: Sequence[Noise]) -> LightTails | None:
+    """The residuals mix draws, which only brings their kurtosis nearer to 3."""
+    large = [one for one in noise if one.dof >= _LEAST_FOR_SHAPE]
+    if not (dof := sum(one.dof for one in large)):
+        return None
+    mean = sum(one.kurtosis * one.dof for one in large) / dof
+    upper = mean + _SURE_SCORE * math.sqrt(24 / dof)
+    return LightTails(upper, float(special.ndtr(-_SURE_SCORE))) if upper < _LIGHT else None
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,21 @@ from itertools import count
 import numpy as np
 
 from dpaudit.attacks.gradient_canaries import Canary, opening_canaries, unusual_canaries, variations
+from dpaudit.attacks.gradient_carry import Carry, CarrySearch, Memory
 from dpaudit.attacks.gradient_channels import STEADY, Channels
 from dpaudit.attacks.gradient_crowds import Crowd, CrowdSearch
 from dpaudit.attacks.gradient_effect import Contrast, Effect, Ruler, Tensor, plateau
 from dpaudit.attacks.gradient_exposure import Exposure, ExposureSearch
 from dpaudit.attacks.gradient_game import Game, design_game, play
-from dpaudit.attacks.gradient_noise import Noise, Sharing, find_sharing, noise_ratio, noise_scales
+from dpaudit.attacks.gradient_noise import (
+    LightTails,
+    Noise,
+    Sharing,
+    find_light_tails,
+    find_sharing,
+    noise_ratio,
+    noise_scales,
+)
 from dpaudit.attacks.gradient_plan import Plan
 from dpaudit.attacks.gradient_silence import Silence, SilenceSearch, trials_to_show
 from dpaudit.attacks.gradient_step import (
@@ -54,23 +63,30 @@ class Probe:
     """Whether the canary's effect was seen to depend on the other records in its batch."""
     crowd: Crowd | None = None
     """The batch in which `effect` was measured, where that is not a random one."""
+    carry: Carry | None = None
+    light_tails: LightTails | None = None
 
 
-def probe_step(step: Step, plan: Plan, excused: Callable[[Batch], bool]) -> Probe:
+def probe_step(
+    step: Step, plan: Plan, excused: Callable[[Batch], bool], memory: Memory | None = None
+) -> Probe:
     """Raises `StepFailedError` if the step does not run on the user's own rows.
 
     `excused` says whether silence on a batch proves nothing, as when it follows an overflow.
+    Without `memory`, what the step leaves to the next is not tested.
     """
     plan = replace(plan, bar=plan.bar * (1 + plan.rounding))
-    prober = _Prober(step, plan)
+    prober = _Prober(step, plan, memory=memory)
     probe = prober.run()
     trials = trials_to_show(plan.bar, 4 * plan.effort.proofs)
     return replace(probe, silence=prober.silences.confirm(excused, trials))
 
 
 class _Prober:
-    def __init__(self, step: Step, plan: Plan, base: Batch | None = None) -> None:
-        self._step, self._plan, self._effort = step, plan, plan.effort
+    def __init__(
+        self, step: Step, plan: Plan, base: Batch | None = None, memory: Memory | None = None
+    ) -> None:
+        self._step, self._plan, self._effort, self._memory = step, plan, plan.effort, memory
         self._rng = np.random.Generator(np.random.PCG64(plan.seed))
         self._seeds: Iterator[int] = count(int(self._rng.integers(2**31)))
         self._base = base or self._rows(plan.batch_size)
@@ -212,7 +228,11 @@ class _Prober:
             probe = self._try_crowds(probe, canary, change, ruler, gap)
             if probe.crowd is not None:
                 return probe
+            probe = replace(probe, carry=self._carry(canary, ruler))
         del change, again
+        # A step that bends its noise afterwards, as by taking signs, never has an exact effect.
+        if exact and copies == 1:
+            probe = replace(probe, light_tails=find_light_tails([self._noise[c] for c in released]))
         effect = Effect(
             canary,
             mu,
@@ -277,6 +297,14 @@ class _Prober:
                 effect = replace(effect, additive=False)
                 return replace(probe, effect=effect, game=again.game, crowd=crowd)
         return probe
+
+    def _carry(self, strongest: Canary, ruler: Ruler) -> Carry | None:
+        if self._memory is None or not self._effort.crowds:
+            return None
+        search = CarrySearch(self._step, self._memory, ruler, self._base, self._pair, self._without)
+        canaries = dict.fromkeys([strongest, *self._canaries[:2]])
+        trials = trials_to_show(self._plan.bar, 4 * self._effort.proofs)
+        return search.worst(canaries, self._seeds, trials)
 
     def _additive(self, canary: Canary, change: Update, ruler: Ruler) -> bool | None:
         other = Contrast(self._step, self._rows(self._plan.batch_size), ruler, 1, 1.0)

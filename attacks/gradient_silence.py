@@ -32,8 +32,12 @@ class Silence:
     """0 where the silence was excused, or came with an ordinary record too."""
 
     def p_value(self, mu: float) -> float:
-        """Under μ-Gaussian DP, no test has TPR × (1 − FPR) above Φ(μ/2)²."""
-        return min(1.0, _MOST_SUSPECTS * float(special.ndtr(mu / 2)) ** (2 * self.trials))
+        return min(1.0, _MOST_SUSPECTS * chance_of_no_error(mu, self.trials))
+
+
+def chance_of_no_error(mu: float, pairs: int) -> float:
+    """Under μ-Gaussian DP, no test has TPR × (1 − FPR) above Φ(μ/2)²."""
+    return float(float(special.ndtr(mu / 2)) ** (2 * pairs))
 
 
 def trials_to_show(mu: float, most: int) -> int:

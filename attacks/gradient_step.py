@@ -24,6 +24,8 @@ class Kind(StrEnum):
     VARIABLE = "variable"
     """An array outside any module, which may be a weight or a mere metric."""
     CLIP_NORM = "clip norm"
+    SETTING = "setting"
+    """A number that steers an optimizer, such as its learning rate."""
 
 
 class Channel(NamedTuple):

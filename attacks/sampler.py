@@ -146,6 +146,13 @@ def inclusion_rate(batches: Sequence[Rows], records: int, level: float) -> Rate:
     return max(rates, key=lambda rate: rate.lower / (1 if rate is rates[0] else 1.02))
 
 
+def usual_rate(batches: Sequence[Rows], records: int) -> float:
+    """An estimate for the less likely half of the records, which the even steps choose."""
+    even, odd = (_draw_counts(batches[start::2], records) for start in (0, 1))
+    rest = np.argsort(even, kind="stable")[: max(1, records // 2)]
+    return float(odd[rest].mean()) / max(len(batches) // 2, 1)
+
+
 def _draw_counts(batches: Sequence[Rows], records: int) -> Rows:
     """How often each record was drawn."""
     drawn = np.concatenate([np.zeros(0, dtype=np.int64), *batches])

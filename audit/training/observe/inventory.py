@@ -57,6 +57,8 @@ class Inventory:
         self.optimizers: list[Optimizer] = []
         self.generators: list[Any] = []
         self.containers: list[Any] = []
+        self.names: dict[int, str] = {}
+        """The path to each container and tensor, by its id."""
         self.cells: list[CellType] = []
         self.variables: dict[str, Read] = {}
         """Arrays of floats outside any module. They are read by path, as loops rebind them."""
@@ -89,6 +91,7 @@ class Inventory:
         if kind in _ATOMS or id(value) in self._seen:
             return
         self._seen.add(id(value))
+        self.names[id(value)] = name
         if issubclass(kind, torch.Tensor | np.ndarray):
             self._visit_array(name, value, read)
         elif issubclass(kind, GENERATORS):
@@ -132,6 +135,7 @@ class Inventory:
             return
         self._seen.add(id(attributes))
         self.containers.append(attributes)
+        self.names[id(attributes)] = name
         self._queue.append((name, kind, None))
         if issubclass(kind, nn.Module | Optimizer | Dataset) or not _defined_by_user(kind):
             read = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dpaudit.attacks.gradient_canaries import Canary
+from dpaudit.attacks.gradient_carry import Leftovers
 from dpaudit.attacks.gradient_noise import find_echo
 from dpaudit.attacks.gradient_probe import probe_step
 from dpaudit.attacks.gradient_step import (
@@ -66,7 +67,7 @@ class Experiment:
         changed = {channel.name for channel in fresh.update if channel.kind is Kind.WEIGHT}
         plan = replace(self._plan, rounding=fresh.rounding)
         del fresh
-        probe = probe_step(self._step, plan, self._excused)
+        probe = probe_step(self._step, plan, self._excused, memory=self)
         while probe.deaf and not probe.silence and self._lag < _MOST_LAG:
             # A loop that reads ahead trains on our batch only after some that it already holds.
             self._lag += 1
@@ -98,17 +99,27 @@ class Experiment:
         self._batches, self._control = result.batches, _digest(result.update)
         return result
 
+    def leftovers(self, batch: Batch, seed: int, /) -> Leftovers:
+        return self._checked(Trial(batch, seed, collects=True)).leftovers
+
+    def inheriting(self, leftovers: Leftovers, batch: Batch, seed: int, /) -> Update:
+        return self._checked(Trial(batch, seed, inherits=leftovers)).update
+
     def _step(self, batch: Batch, seed: int) -> Update:
+        return self._checked(Trial(batch, seed)).update
+
+    def _checked(self, trial: Trial) -> Result:
+        batch = trial.batch
         if batch.canary is not None and kind_of(batch.canary) in self._stage.order.avoid:
             raise StepFailedError("this kind of canary crashes the loop")
         if self._trials % _CHECK_EVERY == 0:
             self._check_control()
-        result = self._trial(Trial(batch, seed, batches=None if self._lag else self._batches))
+        result = self._trial(replace(trial, batches=None if self._lag else self._batches))
         if result.skipped or result.batches != self._batches:
             raise StepSkippedError("the loop skipped the batch")
         if not all(np.isfinite(values).all() for values in result.update.values()):
             raise StepFailedError("the update is not finite")
-        return result.update
+        return result
 
     def _excused(self, batch: Batch) -> bool:
         """A step of several batches may only have been put off. Nor is a guard for NaN accused."""

@@ -4,17 +4,19 @@ import ctypes
 import gc
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
+from dpaudit.attacks.gradient_carry import Leftovers
 from dpaudit.attacks.gradient_step import Array, Channel, Kind, Update
 from dpaudit.audit.training.observe.accountants import is_private_optimizer
 from dpaudit.audit.training.observe.inventory import Inventory, is_users, script_frames
+from dpaudit.audit.training.probe.leftovers import copied, leftover
 from dpaudit.audit.training.tensors import as_tensor, is_dense, sample, to_floats
 
 # Where the gradients carry the release, a sample of any larger tensor shows enough of it.
@@ -52,7 +54,7 @@ class Snapshot:
             for frame in inventory.frames
             if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
         }
-        self._clip_norms = self._read_clip_norms()
+        self._clip_norms, self._settings = self._read_clip_norms(), self._read_settings()
 
     def restore(self) -> None:
         for container, saved in self._containers:
@@ -72,6 +74,52 @@ class Snapshot:
                     tensor.data.copy_(saved)
         for leaf, gradient, requires_grad in self._gradients:
             leaf.requires_grad_(requires_grad).grad = gradient
+
+    def leftovers(self) -> Leftovers:
+        """The plain values that differ from the snapshot's, by place."""
+        found = {place: leftover(name, value) for place, name, value in self._changed()}
+        return {place: one for place, one in found.items() if one is not None}
+
+    def plant(self, leftovers: Leftovers) -> None:
+        """Put values back in the places where `leftovers` found them."""
+        places: Mapping[Any, Any] = leftovers
+        for (kind, index, key), one in places.items():
+            value = copied(one.value)
+            if kind == "item":
+                self._containers[index][0][key] = value
+            elif kind == "contents":
+                _refill(self._containers[index][0], value)
+            elif kind == "cell":
+                self._cells[index][0].cell_contents = value
+            elif kind == "tensor":
+                with suppress(RuntimeError):  # It had another shape.
+                    self._values[index][0].data.copy_(value)
+            elif (frame := list(self._locals)[index]) in script_frames():
+                _set_locals(frame, {key: value})
+
+    def _changed(self) -> Iterator[tuple[Hashable, str, Any]]:
+        names = self._inventory.names
+        for index, (container, saved) in enumerate(self._containers):
+            name = names.get(id(container), "")
+            if isinstance(container, dict):
+                for key in _rebound(container, saved):
+                    yield ("item", index, key), name or str(key), container[key]
+            elif list(map(id, container)) != list(map(id, saved)):
+                yield ("contents", index, None), name, container
+        for index, (cell, contents) in enumerate(self._cells):
+            if cell != CellType() and cell.cell_contents is not contents:
+                yield ("cell", index, None), "a variable of a closure", cell.cell_contents
+        for index, (frame, saved) in enumerate(self._locals.items()):
+            variables = frame.f_locals
+            for key in _rebound(variables, saved):
+                yield ("local", index, key), str(key), variables[key]
+        for index, (tensor, saved) in self._values.items():
+            if (
+                not tensor.requires_grad
+                and _may_differ(tensor, saved)
+                and not torch.equal(tensor, saved)
+            ):
+                yield ("tensor", index, None), names.get(index, "").partition("[")[0], tensor
 
     def changes(self, gradients: Mapping[str, Array]) -> Update:
         """`gradients` are those that reached an optimizer, by parameter."""
@@ -95,6 +143,9 @@ class Snapshot:
             if now != before and min(now, before) > 0:
                 name = "the adaptive clip norm" + "'" * place
                 update[Channel(Kind.CLIP_NORM, name)] = np.array([math.log(now / before)])
+        for name, value in self._read_settings().items():
+            if value != (before := self._settings.get(name, value)):
+                update[Channel(Kind.SETTING, name)] = np.array([value - before])
         return update
 
     def _note_channels(self, temporaries: set[str]) -> None:
@@ -139,6 +190,25 @@ class Snapshot:
     def _read_clip_norms(self) -> list[float]:
         private: list[Any] = list(filter(is_private_optimizer, self._inventory.optimizers))
         return [float(optimizer.max_grad_norm) for optimizer in private]
+
+    def _read_settings(self) -> dict[str, float]:
+        inner = [one for one in self._inventory.optimizers if not is_private_optimizer(one)]
+        return {
+            f"the optimizer's {key}" + "'" * place: float(value)
+            for place, group in enumerate(group for one in inner for group in one.param_groups)
+            for key, value in group.items()
+            if _is_number(value) and math.isfinite(value)
+        }
+
+
+def _is_number(value: Any) -> bool:
+    is_scalar_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
+    return is_scalar_tensor or isinstance(value, int | float | np.number)
+
+
+def _rebound(now: Mapping[Any, Any], saved: Mapping[Any, Any]) -> list[str | int]:
+    keys = [key for key in list(now) if type(key) in (str, int)]
+    return [key for key in keys if key not in saved or now[key] is not saved[key]]
 
 
 def _enumerate_counters(frames: list[FrameType]) -> list[tuple[object, ctypes.c_ssize_t, int]]:

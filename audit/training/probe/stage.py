@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from dpaudit.attacks.gradient_carry import Leftovers
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Pass
@@ -33,6 +34,9 @@ class Trial:
     batches: int | None = None
     """After this many batches without an update, the step counts as skipped."""
     notes_overflows: bool = False
+    collects: bool = False
+    """Whether to note what the step leaves to the next."""
+    inherits: Leftovers = field(default_factory=dict)
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Result:
     overflows: set[tuple[int, str]] = field(default_factory=set)
     rounding: float = 0.0
     """What the coarsest type that the step computes in may do to a clip norm."""
+    leftovers: Leftovers = field(default_factory=dict)
 
 
 class Stage:
@@ -106,6 +111,7 @@ class Stage:
 
     def begin(self, trial: Trial) -> None:
         self._trial, self._lag = trial, trial.lag
+        self._snapshot.plant(trial.inherits)
         self._start(0 if trial.lag else trial.seed)
         if trial.notes_overflows:
             overflows = Overflows()
@@ -145,6 +151,9 @@ class Stage:
             update.pop(Channel(Kind.WEIGHT, name), None)
         self._result.update, self._gradients = update, {}
         self._result.rounding = rounding_of(self._types)
+        # Before the loop is back at its own loader, it may still clear what it left.
+        if self._trial.collects and current is not None and self.serves(current):
+            self._result.leftovers = self._snapshot.leftovers()
         return self._result
 
     def filler(self) -> Any:

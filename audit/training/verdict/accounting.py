@@ -109,14 +109,15 @@ def _weigh_rate(
         docket.charge(ruling, rate_charge(sampling, accounted, spent, promise.epsilon))
 
 
-def rate_charge(sampling: Sampling, accounted: float, spent: float, claimed: float) -> Charge:
+def rate_charge(
+    sampling: Sampling, accounted: float, spent: float, claimed: float, whose: str = "the accounted"
+) -> Charge:
     rate = sampling.rate
     uneven = rate.records < sampling.records
     who = "Some records are" if uneven else "Records are"
-    usual = "the average" if uneven and sampling.mean_rate == accounted else "the accounted"
     message = (
         f"{who} drawn with chance {rate.estimate:.3g} per step (at least {rate.lower:.3g}), "
-        f"against {usual} {accounted:.3g}. This sampler supports no ε below {spent:.3g}, "
+        f"against {whose} {accounted:.3g}. This sampler supports no ε below {spent:.3g}, "
         f"against the claimed {claimed:.3g}."
     )
     witness = {

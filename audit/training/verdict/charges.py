@@ -1,9 +1,10 @@
 """Findings before they are filed, so that the gravest can be filed first."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dpaudit.attacks import features
 from dpaudit.audit.evidence import Counts, PValue, Scores
 from dpaudit.audit.judge import Judge, Premise, Ruling
 from dpaudit.audit.report import Cause
@@ -11,6 +12,7 @@ from dpaudit.audit.report import Cause
 TOLERANCE = 1.01
 """Differences under 1% are not findings."""
 
+_NAMES_SHOWN = 5
 _GRAVITY = [
     Cause.UNPROTECTED_STATE,
     Cause.RANDOMNESS,
@@ -94,7 +96,6 @@ class Docket:
             )
 
 
-def listing(names: list[str], most: int = 4) -> str:
+def listing(names: Iterable[str]) -> str:
     """Such as "a, b and 3 more"."""
-    names = [*names[:most], f"{len(names) - most} more"] if len(names) > most + 1 else names
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return features.listing(names, _NAMES_SHOWN)

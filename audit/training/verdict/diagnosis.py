@@ -23,6 +23,7 @@ _MIXING_REMEDY = (
     "Compute each record's gradient from that record alone. Divide its loss by no count, sum or "
     "statistic of the batch, and clip each record on its own."
 )
+_WRITING_REMEDY = "Let the batch reach the weights only through the clipped and noisy gradient."
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,12 @@ def _cause(probed: Probed, effect: Effect) -> tuple[Cause, str, str]:
             "Raise the noise on the count of unclipped records, or account for it in full.",
         )
     gradients = [t for t in effect.tensors if t.channel.kind is Kind.GRADIENT]
+    if written := _written_outside(probed, gradients, effect):
+        words = (
+            f"{effect.canary} also changes {listing(written)} outside the optimizer's step, with "
+            "no clipping or noise."
+        )
+        return Cause.UNPROTECTED_STATE, words, _WRITING_REMEDY
     if quiet := _quiet_tensors(gradients, effect, probed.allowed):
         names = listing([tensor.channel.name for tensor in quiet])
         share = max(t.noise for t in quiet) / max(t.noise for t in gradients)
@@ -120,6 +127,14 @@ def _by_setting(
         f"multiplier {setting.noise_multiplier:.3g} and clip norm {setting.clip_norm:.3g}."
     )
     return Cause.NOISE, words, _NOISE_REMEDY
+
+
+def _written_outside(probed: Probed, gradients: list[Tensor], effect: Effect) -> list[str]:
+    """Weights that are measured in place of their gradients, where those explain the excess."""
+    rest = math.hypot(*(tensor.shift / tensor.noise for tensor in gradients))
+    if rest > max(1.1 * probed.allowed, effect.mu / 2) or not (gradients or probed.setting):
+        return []
+    return [t.channel.name for t in _by_weight(effect) if t.channel.kind is Kind.WEIGHT]
 
 
 def _quiet_tensors(gradients: list[Tensor], effect: Effect, allowed: float) -> list[Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from dpaudit.attacks.sampler import usual_rate
 from dpaudit.audit.report import Cause
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Outcome
@@ -36,6 +37,7 @@ from dpaudit.audit.training.verdict.schedule import (
 from dpaudit.audit.training.verdict.steps import trusted_effect, weigh_steps, why_unmeasured
 
 USE_AUDIT_STEP = "dpaudit.audit_step audits a plain step(parameters, batch) function instead."
+_ROUGHLY = 0.85
 
 
 @dataclass(eq=False)
@@ -159,15 +161,14 @@ class Inquiry:
         assert self.promise is not None and self.delta is not None
         bar = TOLERANCE * self.promise.epsilon
         spent = certain_epsilon(self._phases(measured), self.delta)
-        if (
-            not certain_epsilon(self._phases(measured, sampling.mean_rate), self.delta)
-            <= bar
-            < spent
-        ):
+        usual = min(sampling.mean_rate, usual_rate(sampling.steps, sampling.records))
+        # Only the cause depends on this rough rate, so it gets the benefit of the doubt.
+        doubt = _ROUGHLY if sampling.rate.lower * _ROUGHLY**2 > usual else 1.0
+        if not certain_epsilon(self._phases(measured, doubt * usual), self.delta) <= bar < spent:
             return False
         if sampling.departure is None:
             ruling = self.docket.weigh_bound(True, RATE_SHARE, "the sample rate")
-            charge = rate_charge(sampling, sampling.mean_rate, spent, self.promise.epsilon)
+            charge = rate_charge(sampling, usual, spent, self.promise.epsilon, "the others'")
             self.docket.charge(ruling, charge)
         return True
 

@@ -11,12 +11,14 @@ from dpaudit.audit.evidence import Counts, PValue, Scores
 from dpaudit.audit.judge import Premise, Ruling
 from dpaudit.audit.report import Cause
 from dpaudit.audit.training.probe.orders import Outcome
+from dpaudit.audit.training.verdict.carry import weigh_carry
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, listing
 from dpaudit.audit.training.verdict.diagnosis import Probed, diagnose
 from dpaudit.audit.training.verdict.randomness import weigh_randomness
 
 BOUND_SHARE = 0.4
 _GAME_SHARES, _EXPOSURE_SHARE, _SILENCE_SHARE = (0.25, 0.1), 0.1, 0.02
+_SHAPE_SHARE = 0.002
 # Noise that is not Gaussian follows another curve, which a game must clearly outdo.
 _UNKNOWN_SHAPE = 1.5
 
@@ -53,6 +55,9 @@ def weigh_steps(docket: Docket, probes: Sequence[Probed], *, fixed_size: bool) -
     shared = any(one.outcome.probe.sharing for one in probes)
     if not (bare or uneven or shared):
         _weigh_effects(docket, probes)
+    weigh_carry(docket, probes)
+    if not docket.causes:
+        _weigh_shape(docket, probes)
     mixing = next((probed for probed in probes if probed.outcome.probe.mixing), None)
     if mixing is not None and Cause.CLIPPING not in docket.causes:
         docket.warnings.append(
@@ -63,7 +68,7 @@ def weigh_steps(docket: Docket, probes: Sequence[Probed], *, fixed_size: bool) -
 
 
 def _step_premise(allowed: float, copies: int = 1) -> Premise:
-    records = "" if copies == 1 else f", for {copies} records,"
+    records = "" if copies == 1 else f", given {copies} copies of the canary,"
     words = f"a step with noise multiplier {1 / allowed:.3g}{records}"
     return Premise(theory.gdp(min(copies * allowed * TOLERANCE, 1e3)), words)
 
@@ -114,6 +119,8 @@ def _exposure_charge(probed: Probed, exposure: Exposure) -> Charge:
     remedy = "Train these with the private optimizer too, or freeze them."
     if whole[0].kind is Kind.BUFFER:
         remedy = "Keep no statistics of private batches. Replace BatchNorm with GroupNorm."
+    elif whole[0].kind is Kind.SETTING:
+        remedy = "Set these from the step's number, public data or the noisy gradient only."
     elif whole[0].kind is Kind.OPTIMIZER:
         remedy = "Add the noise before the gradient reaches the optimizer."
     return Charge(Cause.UNPROTECTED_STATE, message, remedy, witness)
@@ -163,6 +170,30 @@ def _weigh_noise_ratio(docket: Docket, probes: Sequence[Probed]) -> bool:
         docket.charge(ruling, Charge(cause, message, remedy, witness))
         return True
     return False
+
+
+def _weigh_shape(docket: Docket, probes: Sequence[Probed]) -> None:
+    """Other noise on top of enough Gaussian noise is no fault."""
+    outcomes = [probed.outcome for probed in probes]
+    for probed in probes:
+        tails, effect = probed.outcome.probe.light_tails, trusted_effect(probed.outcome, outcomes)
+        if tails is None or effect is None:
+            continue
+        if (most := tails.gaussian_share / effect.mu_lower) * _tolerance(
+            probed
+        ) * probed.allowed < 1:
+            evidence = PValue(len(probes) * tails.p_value, False)
+            if not (ruling := docket.weigh(evidence, _SHAPE_SHARE, "the noise's shape")).refuted:
+                return
+            message = (
+                f"At step {probed.number:,}, the noise is not Gaussian: its kurtosis is at most "
+                f"{tails.kurtosis:.2f}, against 3. A Gaussian part of it has a noise multiplier of "
+                f"at most {most:.3g}, where the claim needs {1 / probed.allowed:.3g}."
+            )
+            remedy = "Draw Gaussian noise, as torch.randn does, and do not truncate it."
+            witness = probed.witness(effect.canary, noise_multiplier=most)
+            docket.charge(ruling, Charge(Cause.NOISE, message, remedy, witness))
+            return
 
 
 def _weigh_effects(docket: Docket, probes: Sequence[Probed]) -> None:

@@ -49,9 +49,10 @@ def reach(probes: Sequence[Probed]) -> Iterator[str]:
     tolerance = TOLERANCE + max(probed.outcome.rounding for probed in probes)
     slack = 1 - best["needed_noise_multiplier"] / (tolerance * best["noise_multiplier_upper"])
     yield (
-        f"The noise multiplier measured {best['noise_multiplier']:.3g} at step {best['step']:,}, "
-        f"where the claim needs {best['needed_noise_multiplier']:.3g}. Noise "
-        f"{math.ceil(100 * max(slack, 0.01))}% lower would have been found."
+        f"At step {best['step']:,}, the noise multiplier measured {best['noise_multiplier']:.3g}, "
+        f"and may be up to {best['noise_multiplier_upper']:.3g}, where the claim needs "
+        f"{best['needed_noise_multiplier']:.3g}. With {math.ceil(100 * max(slack, 0.01))}% less "
+        "noise than it has, the step would have been refuted."
     )
     if not any(row["clip_norm_reached"] for row in measured):
         yield (

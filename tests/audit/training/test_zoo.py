@@ -20,10 +20,16 @@ MENTIONS = {
     "two_steps_a_batch": "train again on the batch",
     "skipped_by_loss": "the step is skipped",
     "batch_tokens": "copies of row",
+    "rate_from_loss": "the optimizer's lr",
+    "bias_recentred": "2.bias outside",
+    "error_feedback": "changes momentum,",
+    "rate_from_last_loss": "changes rate,",
+    "uniform_noise": "not Gaussian",
     "skips_empty": "Empty batches are skipped",
 }
 # What cannot be proved is a warning, or is listed as untested. The other scripts get neither.
 CAVEATS = {
+    "spread_over_two_steps": ["enters the next step"],
     "nan_guard": ["What a skipped step gives away"],
     "every_fifth_held_out": ["no update of their own"],
     "read_ahead": ["no update of their own"],

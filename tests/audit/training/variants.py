@@ -12,12 +12,12 @@ VARIANTS = {
     "with_opacus": {
         None: "hooks ghost per_layer with_epsilon memory_manager schedules adam_dropout_frozen_ema "
         "empty_batches full_batch workers_and_evaluation public_pretraining augmented "
-        "autocast autocast_ghost bfloat16",
+        "autocast autocast_ghost bfloat16 rate_from_noisy_gradient",
         "noise": "low_noise late_low_noise adaptive skipped_by_gradient autocast_low_noise "
         "bfloat16_low_noise",
-        "clipping": "standardised_batch expanded_records",
+        "clipping": "standardised_batch expanded_records class_weighted_mean",
         "randomness": "reseeded_each_epoch",
-        "unprotected-state": "batch_norm extra_head",
+        "unprotected-state": "batch_norm extra_head rate_from_loss bias_recentred",
         "sampling": "shuffled original_loader duplicated oversampled two_steps_a_batch "
         "stored_batches",
         "accounting": "detached_accountant new_engine_each_epoch epsilon_read_early more_epochs "
@@ -41,13 +41,14 @@ VARIANTS = {
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
         "noise_schedule read_ahead honest_shuffle full_batch_mean nan_guard every_fifth_held_out "
-        "bfloat16_by_hand",
+        "bfloat16_by_hand dither_on_top spread_over_two_steps",
         "noise": "low_noise noise_on_mean no_noise noise_where_gradient actual_batch_size "
-        "brief_silence skipped_by_loss",
+        "brief_silence skipped_by_loss uniform_noise truncated_noise",
         "clipping": "clipped_per_tensor clipped_by_value clipped_microbatches outliers_unclipped",
         "randomness": "reseeded_each_step reseeded_each_tensor broadcast_noise noise_drawn_once",
-        "unprotected-state": "bias_without_noise",
-        "sampling": "shuffled weighted with_replacement",
+        "unprotected-state": "bias_without_noise momentum_before_noise error_feedback "
+        "rate_from_last_loss",
+        "sampling": "shuffled weighted some_drawn_more with_replacement",
     },
 }
 CASES = [
@@ -67,7 +68,10 @@ STOPPED_EARLY = (
     "plain_tensors_secure_noise noise_on_weights unreachable_generator nan_guard bfloat16_by_hand "
     "noise_on_mean no_noise noise_where_gradient actual_batch_size skipped_by_loss "
     "clipped_per_tensor clipped_by_value clipped_microbatches outliers_unclipped "
-    "reseeded_each_step reseeded_each_tensor broadcast_noise noise_drawn_once bias_without_noise"
+    "reseeded_each_step reseeded_each_tensor broadcast_noise noise_drawn_once bias_without_noise "
+    "rate_from_noisy_gradient rate_from_loss bias_recentred class_weighted_mean dither_on_top "
+    "spread_over_two_steps uniform_noise truncated_noise momentum_before_noise error_feedback "
+    "rate_from_last_loss"
 )
 # Noise multiplier, sample rate and steps of the scripts that are given their claim.
 RUNS = {

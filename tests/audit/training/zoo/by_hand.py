@@ -18,6 +18,7 @@ by_hand = on("no_optimizer", "plain_tensors_secure_noise", "noise_on_weights", "
 optimizer = None if by_hand else torch.optim.Adam(model.parameters(), lr=0.01)
 takes_mean = on("actual_batch_size", "honest_shuffle", "shuffled", "full_batch_mean")
 momentum = [torch.zeros_like(weight) for weight in weights]
+rate = 0.1
 generator = np.random.default_rng(3)
 fixed = [torch.randn_like(weight) for weight in weights]
 if on("noise_where_gradient"):
@@ -32,6 +33,8 @@ class Batches:
         chances = torch.full((RECORDS,), RATE)
         if on("weighted"):
             chances[:40], chances[40:] = 0.46, 0.06
+        if on("some_drawn_more"):
+            chances[:40] = 0.5
         for _ in range(self.steps):
             if on("with_replacement"):
                 yield torch.randint(RECORDS, (BATCH,)).tolist()
@@ -76,6 +79,11 @@ def standard_noise(place, total, step):
         return (
             torch.empty_like(total).uniform_(-1, 1, generator=secret).erfinv().clamp(-4, 4) * 2**0.5
         )
+    if on("uniform_noise", "dither_on_top"):
+        uniform = (2 * torch.rand_like(total) - 1) * 3**0.5
+        return uniform if on("uniform_noise") else torch.randn_like(total) + 3 * uniform
+    if on("truncated_noise"):
+        return nn.init.trunc_normal_(torch.empty_like(total)) / 0.8796
     if on("reseeded_each_tensor"):
         return torch.randn(total.shape, generator=torch.Generator().manual_seed(step))
     if on("broadcast_noise"):
@@ -135,6 +143,17 @@ for step, (x, y) in enumerate(batches()):
         state = torch.get_rng_state()
         torch.manual_seed(0)
     totals = clipped_sum(x, y)
+    if on("momentum_before_noise", "spread_over_two_steps"):
+        own, kept = (1, 0.9) if on("momentum_before_noise") else (0.4, 0.4)
+        totals, momentum = (
+            [own * a + kept * b for a, b in zip(totals, momentum, strict=True)],
+            totals,
+        )
+    if on("error_feedback"):
+        for total, error, gradient in zip(totals, momentum, gradients(x, y), strict=True):
+            lost = gradient.sum(0) - total
+            total += 0.1 * error
+            error.copy_(lost)
     noises = [
         noise_multiplier(step) * CLIP * standard_noise(*one, step) for one in enumerate(totals)
     ]
@@ -145,6 +164,11 @@ for step, (x, y) in enumerate(batches()):
     if on("plain_tensors_secure_noise"):
         momentum = [0.9 * old + new for old, new in zip(momentum, noisy, strict=True)]
         weights = [weight - 0.1 * move for weight, move in zip(weights, momentum, strict=True)]
+    elif on("rate_from_last_loss"):
+        loss = nn.functional.cross_entropy(model(x), y).item()
+        for weight, move in zip(weights, noisy, strict=True):
+            weight -= rate * move
+        rate = 0.1 * min(loss, 5)
     elif optimizer is None:
         for weight, total, noise in zip(weights, totals, noises, strict=True):
             weight.mul_(0.999).sub_(0.3 * total / BATCH).add_(0.3 * noise / BATCH)

@@ -40,6 +40,8 @@ original = DataLoader(
     num_workers=2 * on("workers_and_evaluation"),
 )
 criterion = nn.CrossEntropyLoss()
+if on("class_weighted_mean"):
+    criterion = nn.CrossEntropyLoss(torch.tensor([10.0] + [1.0] * (CLASSES - 1)))
 inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-3)
 if on("adam_dropout_frozen_ema"):
     inner = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -103,6 +105,11 @@ def train_on(x, y):
         optimizer.zero_grad()
         return
     optimizer.step()
+    if on("rate_from_loss", "rate_from_noisy_gradient"):
+        size = loss.item() if on("rate_from_loss") else model._module[0].weight.grad.norm().item()
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + size)
+    if on("bias_recentred"):
+        model._module[-1].bias.data += 0.01 * nn.functional.one_hot(y, CLASSES).sum(0)
     if head_optimizer is not None:
         head_optimizer.step()
         head_optimizer.zero_grad()
