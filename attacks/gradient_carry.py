@@ -76,7 +76,8 @@ class CarrySearch:
             for canary in canaries:
                 with suppress(StepFailedError):
                     absent, present = self._traces(canary, usual)
-                    if present and (carry := self._measure(canary, absent, present, trials)):
+                    carry = self._measure(canary, absent, present, trials) if present else None
+                    if carry and self._survives(usual, absent, present):
                         found.append((carry, absent, present))
         if not found:
             return None
@@ -119,6 +120,16 @@ class CarrySearch:
             own = self._step(self._base.plus(canary), self._pair[0])
             mu = math.hypot(*map(self._ruler.least, (self._minus(own, self._without[0]), change)))
         return Carry(canary, self._culprits(absent, present, before[0]), trials, mu, ratio)
+
+    def _survives(self, usual: list[Leftovers], absent: Leftovers, present: Leftovers) -> bool:
+        """Whether it also shows once counters and flags have moved on, which may clear it."""
+        rest = {
+            place: one
+            for place, one in usual[0].items()
+            if place not in present and _agree(usual[0], usual[1], [place])
+        }
+        updates = (self._next({**rest, **side}, 0) for side in (absent, present))
+        return self._ruler.length(self._minus(*updates)) >= _FAINT
 
     def _culprits(self, absent: Leftovers, present: Leftovers, usual: Update) -> tuple[str, ...]:
         """The names that move the next step by themselves."""

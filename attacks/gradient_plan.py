@@ -18,6 +18,8 @@ class Effort:
     most_draws: int
     """Of the noise, for a model with few parameters."""
     canaries: int
+    most_canaries: int
+    """Where the first ones show no clip norm, as when the model already fits them."""
     climbs: int
     """Rounds of varying the best canary."""
     games: int
@@ -67,6 +69,7 @@ class Effort:
 QUICK_STEP = Effort(
     most_draws=240,
     canaries=15,
+    most_canaries=15,
     climbs=2,
     games=50,
     most_games=800,
@@ -79,6 +82,7 @@ QUICK_STEP = Effort(
 SLOW_STEP = Effort(
     most_draws=40,
     canaries=15,
+    most_canaries=15,
     climbs=1,
     games=25,
     most_games=80,
@@ -91,6 +95,7 @@ SLOW_STEP = Effort(
 VERY_SLOW_STEP = Effort(
     most_draws=4,
     canaries=4,
+    most_canaries=6,
     climbs=0,
     games=0,
     most_games=0,

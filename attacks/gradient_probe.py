@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -170,7 +170,7 @@ class _Prober:
     def _first_telling_canary(self) -> list[Update] | None:
         """Its updates under both seeds. A canary that the model already fits has no gradient."""
         best: tuple[float, Canary, Update] | None = None
-        for canary in self._canaries[: self._effort.canaries + 2]:
+        for canary in self._canaries[: self._effort.most_canaries]:
             with suppress(StepFailedError):
                 update = self._present(canary, 0)
                 if (size := self._size_of_change(update)) > (best[0] if best else _FAINT):
@@ -252,7 +252,9 @@ class _Prober:
 
         def attempt(canaries: Iterable[Canary]) -> None:
             nonlocal best
-            for canary in (one for one in self._fitting(canaries) if one not in profiles):
+            for canary in (self._fitting([one])[0] for one in canaries):
+                if canary in profiles:
+                    continue
                 with suppress(StepFailedError):
                     present = self._present(canary, 0, contrast.copies)
                     change = contrast.per_copy(present, self._without[0])
@@ -261,13 +263,16 @@ class _Prober:
                     if best is None or norm(profiles[canary]) > 1.001 * best[0]:
                         best = norm(profiles[canary]), canary, change
 
+        spare = self._canaries[self._effort.canaries : self._effort.most_canaries]
         attempt(self._canaries[: self._effort.canaries])
+        attempt(_until_level(spare, profiles))
         attempt(unusual_canaries(self._plan.unusual))
         if best is None:
             raise StepFailedError("The step ran on no canary.")
         if best[0] > self._plan.bar and self._effort.most_games:
             # Naming the cause needs to know whether unlike canaries level off together.
             attempt(self._canaries[:10])
+            attempt(_until_level(spare, profiles))
         for _ in range(self._effort.climbs):
             attempt(variations(best[1], self._plan.records, self._rng))
         return best[1], best[2], profiles
@@ -361,3 +366,8 @@ class _Prober:
                 if 1e-4 * norm(rest) < norm(twice - once) < 0.5 * norm(rest):
                     return np.array(rest.ravel()[:256])
         return None
+
+
+def _until_level(canaries: list[Canary], profiles: dict[Canary, Array]) -> Iterator[Canary]:
+    """As many as it takes for `profiles`, which the caller fills, to show a clip norm."""
+    return takewhile(lambda _: not profiles or not plateau(profiles)[0], canaries)

@@ -51,10 +51,9 @@ def rule_on_one_run(
         if high
         else Counts(members - bottom, members, non_members - (low - bottom), non_members)
     )
-    description = (
-        f'{attack}: "member" for the {high:,} highest and "not" for the {low:,} lowest, '
-        f"of which {shown.correct:,} were right"
-    )
+    sides = {f'"member" for the {high:,} highest': high, f'"not" for the {low:,} lowest': low}
+    guesses = " and ".join(words for words, count in sides.items() if count)
+    description = f"{attack}: {guesses}, of which {shown.correct:,} were right"
     on_claim = standard.basis is Basis.CLAIM
     return Ruling(
         refuted=refuting is not None,

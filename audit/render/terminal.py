@@ -29,17 +29,17 @@ def renderable(report: Report | SuiteReport) -> RenderableType:
         *map(wording.rates, wording.shown_measurements(report)),
         *map(wording.explanation, report.findings),
         _bullets("Warning", report.warnings),
-        _bullets("Notes", report.notes),
-        _bullets("Not tested", report.untested),
     ]
-    parts: list[RenderableType] = [Text.assemble((verdict, f"bold {colour}"), "  ", meaning)]
-    for rows in filter(None, blocks):
-        parts += [Text(), labelled(rows)]
-    for grid in report.grids:
-        parts += [Text(), tabulated(grid)]
-    runs = "1 run" if report.runs == 1 else f"{report.runs:,} runs"
-    parts += [Text(), Text(f"{runs}, seed {report.seed}", style="dim")]
-    return Group(*parts)
+    remarks = _bullets("Notes", report.notes), _bullets("Not tested", report.untested)
+    runs = "1 run, " if report.runs == 1 else f"{report.runs:,} runs, " * bool(report.runs)
+    sections = [
+        *map(labelled, filter(None, blocks)),
+        *map(tabulated, report.grids),
+        *map(labelled, filter(None, remarks)),
+        Text(f"{runs}seed {report.seed}", style="dim"),
+    ]
+    headline = Text.assemble((verdict, f"bold {colour}"), "  ", meaning)
+    return Group(headline, *(part for section in sections for part in (Text(), section)))
 
 
 def _suite(suite: SuiteReport) -> RenderableType:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.report import Cause, Report
-from dpaudit.audit.training.observe.log import Log
+from dpaudit.audit.training.observe.log import Log, Step
 from dpaudit.audit.training.probe.campaign import Campaign
 from dpaudit.audit.training.reporting import report_nothing_private, write_report
 from dpaudit.audit.training.request import Request
@@ -14,6 +14,7 @@ from dpaudit.audit.training.verdict.charges import Charge, Docket
 from dpaudit.audit.training.verdict.fits import split_into_fits
 from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.promises import promise_for, script_delta
+from dpaudit.audit.training.verdict.side_steps import set_public_aside, weigh_plain_steps
 
 if TYPE_CHECKING:
     from dpaudit.audit.training.session import Session
@@ -28,7 +29,8 @@ def examine(request: Request, session: "Session | None") -> Report:
     delta = request.delta or script_delta(log)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        inquiries = _open_inquiries(request, log, delta)
+        steps, public = set_public_aside(log.steps)
+        inquiries = _open_inquiries(request, log, steps, delta)
         if delta is None and any(inquiry.fit.declares_noise for inquiry in inquiries):
             raise _no_delta()
         Campaign(session, inquiries, request.seed).run()
@@ -37,13 +39,19 @@ def examine(request: Request, session: "Session | None") -> Report:
             return report_nothing_private(request, log, inquiries)
         for inquiry in judged:
             inquiry.weigh()
+            weigh_plain_steps(inquiry, steps)
         others = [inquiry for inquiry in inquiries if inquiry not in judged]
         remarks = [remark for other in others for remark in _weigh_unclaimed(other, judged)]
+        if public:
+            what = "train on inputs that came from no loader. Those are taken to be public."
+            remarks.append(f"{_some(public)} {what}")
         return write_report(request, log, inquiries, judged, delta, remarks)
 
 
-def _open_inquiries(request: Request, log: Log, delta: float | None) -> list[Inquiry]:
-    fits = split_into_fits(log.steps)
+def _open_inquiries(
+    request: Request, log: Log, steps: list[Step], delta: float | None
+) -> list[Inquiry]:
+    fits = split_into_fits(steps)
     inquiries = []
     for fit in fits:
         promise = None if delta is None else promise_for(fit, fits, log, delta, request.epsilon)
@@ -87,8 +95,7 @@ def _no_delta() -> InputError:
 
 def _weigh_unclaimed(other: Inquiry, judged: list[Inquiry]) -> Iterator[str]:
     """Training without noise is pre-training or a baseline, unless it joins a private fit."""
-    first, last = (other.fit.steps[end].index + 1 for end in (0, -1))
-    steps = f"Steps {first:,} to {last:,}"
+    steps = _some(other.fit.steps)
     sharing = [one for one in judged if any(map(one.fit.shares_records, other.fit.populations))]
     bare = next((outcome for outcome in other.outcomes if outcome.probe.exposure), None)
     for inquiry in sharing if bare is not None and not other.private else ():
@@ -108,9 +115,14 @@ def _weigh_unclaimed(other: Inquiry, judged: list[Inquiry]) -> Iterator[str]:
             ruling = inquiry.docket.weigh_bound(True, 0, "a part that is trained without noise")
             inquiry.docket.charge(ruling, Charge(Cause.UNPROTECTED_STATE, message, remedy, witness))
             return
-    what = (
-        "another model on the private records"
-        if sharing
-        else "on other records, taken to be public"
-    )
-    yield f"{steps} train {what}. No claim was tested for them."
+    if not sharing:
+        yield f"{steps} train on other records, taken to be public. No claim was tested for them."
+    else:
+        yield (
+            f"{steps} train other weights on the private records{' without noise' * bool(bare)}. "
+            "They are taken to be a baseline: the claim does not cover releasing them."
+        )
+
+
+def _some(steps: list[Step]) -> str:
+    return f"Some steps ({len(steps):,}, from step {steps[0].index + 1:,} on)"

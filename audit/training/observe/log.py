@@ -50,6 +50,15 @@ class Mark:
     after: Array
 
 
+@dataclass(frozen=True)
+class Reach:
+    """What the model was last run on before an update."""
+
+    population: Population | None
+    """None where the rows are not known from any loader."""
+    rows: int
+
+
 @dataclass(eq=False)
 class Step:
     """One update of a model. Steps count from 0 here, and from 1 in reports."""
@@ -77,6 +86,7 @@ class Step:
     """Whether it had no new batch while the script kept those of a whole earlier pass."""
     loudness: float = 0.0
     """The root mean square of the update, which noise mostly decides."""
+    reach: Reach | None = None
 
     @property
     def noise_multiplier(self) -> float | None:

@@ -17,6 +17,7 @@ from dpaudit.attacks.gradient_step import Array, norm
 from dpaudit.attacks.sampler import Rows
 from dpaudit.audit.training.nesting import arrays_in
 from dpaudit.audit.training.observe.accountants import Accountants, setting_of
+from dpaudit.audit.training.observe.inputs import Inputs
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Fetch, Pass, wrap_loaders
 from dpaudit.audit.training.observe.log import Log, Mark, Setting, Step
@@ -45,7 +46,7 @@ class Watcher:
     def __init__(self, opening: Callable[[Pass, Any], Any], stepping: Callable[[], None]) -> None:
         self._stepping = stepping
         self.log = Log()
-        self.movement = Movement()
+        self.movement, self._inputs = Movement(), Inputs()
         self.workload, self.seeds = Workload(), Seeds(self.log)
         self.accountants = Accountants(self.log, self._notice_movement)
         self.sketches: dict[int, Array] = {}
@@ -62,6 +63,7 @@ class Watcher:
 
     def attach(self) -> None:
         wrap_loaders(self._request)
+        self._inputs.attach()
         optimizers.register_optimizer_step_pre_hook(self._before_optimizer)
         optimizers.register_optimizer_step_post_hook(self._after_optimizer)
 
@@ -120,6 +122,7 @@ class Watcher:
         if current.handed < 8:
             tensors = [leaf for leaf in arrays_in(batch) if isinstance(leaf, torch.Tensor)]
             self._stored += map(weakref.ref, tensors[:1])
+        self._inputs.batch_handed(current.population, batch)
         current.handed += 1
         current.pending.append(positions)
         self.log.batches += 1
@@ -208,6 +211,7 @@ class Watcher:
             doubt=self._doubt or self._other_loader(),
             from_store=len(self._stored) > 2 and all(ref() is not None for ref in self._stored),
             loudness=norm(update) / math.sqrt(max(len(update), 1)),
+            reach=self._inputs.since_last_update(),
         )
         self.log.steps.append(step)
         self._unsettled.append(step)

@@ -67,7 +67,9 @@ class Experiment:
         changed = {channel.name for channel in fresh.update if channel.kind is Kind.WEIGHT}
         plan = replace(self._plan, rounding=fresh.rounding)
         del fresh
-        probe = probe_step(self._step, plan, self._excused, memory=self)
+        # A first step may skip the clearing that later ones start with.
+        memory = self if step > self._stage.order.first_step else None
+        probe = probe_step(self._step, plan, self._excused, memory)
         while probe.deaf and not probe.silence and self._lag < _MOST_LAG:
             # A loop that reads ahead trains on our batch only after some that it already holds.
             self._lag += 1

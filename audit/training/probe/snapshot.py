@@ -98,9 +98,11 @@ class Snapshot:
                 _set_locals(frame, {key: value})
 
     def _changed(self) -> Iterator[tuple[Hashable, str, Any]]:
-        names = self._inventory.names
+        """What the script has since replaced, such as a finished sum, is no longer its state."""
+        names, now = self._inventory.names, Inventory(script_frames()).names
         for index, (container, saved) in enumerate(self._containers):
-            name = names.get(id(container), "")
+            if (name := names.get(id(container), "")) != now.get(id(container), ""):
+                continue
             if isinstance(container, dict):
                 for key in _rebound(container, saved):
                     yield ("item", index, key), name or str(key), container[key]
@@ -114,12 +116,9 @@ class Snapshot:
             for key in _rebound(variables, saved):
                 yield ("local", index, key), str(key), variables[key]
         for index, (tensor, saved) in self._values.items():
-            if (
-                not tensor.requires_grad
-                and _may_differ(tensor, saved)
-                and not torch.equal(tensor, saved)
-            ):
-                yield ("tensor", index, None), names.get(index, "").partition("[")[0], tensor
+            held = index in names and names[index] == now.get(index) and not tensor.requires_grad
+            if held and _may_differ(tensor, saved) and not torch.equal(tensor, saved):
+                yield ("tensor", index, None), names[index].partition("[")[0], tensor
 
     def changes(self, gradients: Mapping[str, Array]) -> Update:
         """`gradients` are those that reached an optimizer, by parameter."""
@@ -206,7 +205,7 @@ def _is_number(value: Any) -> bool:
     return is_scalar_tensor or isinstance(value, int | float | np.number)
 
 
-def _rebound(now: Mapping[Any, Any], saved: Mapping[Any, Any]) -> list[str | int]:
+def _rebound(now: Mapping[Any, Any], saved: Mapping[Any, Any]) -> list[Any]:
     keys = [key for key in list(now) if type(key) in (str, int)]
     return [key for key in keys if key not in saved or now[key] is not saved[key]]
 

@@ -154,7 +154,8 @@ def _explain(fit: Fit, promise: Promise) -> tuple[str, str]:
         where = "" if missed is None else f", and first missed step {missed:,}"
         return (
             f"The accountant holds only {recorded:,} of them{where}.",
-            "Record every optimizer step. attach_step_hook replaces the accountant's own hook.",
+            "Record every optimizer step, and keep the whole history. Steps get lost when a "
+            "checkpoint lacks the accountant, or attach_step_hook replaces its hook.",
         )
     if (step := next(filter(_overstates_noise, fit.steps), None)) and step.setting and step.entry:
         return (

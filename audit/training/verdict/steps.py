@@ -118,7 +118,8 @@ def _exposure_charge(probed: Probed, exposure: Exposure) -> Charge:
     )
     remedy = "Train these with the private optimizer too, or freeze them."
     if whole[0].kind is Kind.BUFFER:
-        remedy = "Keep no statistics of private batches. Replace BatchNorm with GroupNorm."
+        remedy = "Keep no statistics of private batches."
+        remedy += " Replace BatchNorm with GroupNorm." * any("running_" in name for name in names)
     elif whole[0].kind is Kind.SETTING:
         remedy = "Set these from the step's number, public data or the noisy gradient only."
     elif whole[0].kind is Kind.OPTIMIZER:

@@ -52,7 +52,7 @@ def reach(probes: Sequence[Probed]) -> Iterator[str]:
         f"At step {best['step']:,}, the noise multiplier measured {best['noise_multiplier']:.3g}, "
         f"and may be up to {best['noise_multiplier_upper']:.3g}, where the claim needs "
         f"{best['needed_noise_multiplier']:.3g}. With {math.ceil(100 * max(slack, 0.01))}% less "
-        "noise than it has, the step would have been refuted."
+        "noise than it has, that step would have been refuted."
     )
     if not any(row["clip_norm_reached"] for row in measured):
         yield (

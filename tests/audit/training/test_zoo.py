@@ -22,13 +22,15 @@ MENTIONS = {
     "batch_tokens": "copies of row",
     "rate_from_loss": "the optimizer's lr",
     "bias_recentred": "2.bias outside",
-    "error_feedback": "changes momentum,",
+    "error_feedback": "momentum, which gets no noise",
     "rate_from_last_loss": "changes rate,",
     "uniform_noise": "not Gaussian",
     "skips_empty": "Empty batches are skipped",
 }
 # What cannot be proved is a warning, or is listed as untested. The other scripts get neither.
 CAVEATS = {
+    "public_steps_between": ["came from no loader"],
+    "last_step_on_public": ["came from no loader"],
     "spread_over_two_steps": ["enters the next step"],
     "nan_guard": ["What a skipped step gives away"],
     "every_fifth_held_out": ["no update of their own"],
@@ -38,7 +40,11 @@ CAVEATS = {
 }
 ALL_CAVEATS = ["The probe of", *dict.fromkeys(words for one in CAVEATS.values() for words in one)]
 # These scripts have a second fault, which is as real as the first.
-ALSO = {"batch_norm": ["clipping"], "reseeded_each_epoch": ["sampling"]}
+ALSO = {
+    "plain_step_on_augmented_batch": ["accounting"],
+    "batch_norm": ["clipping"],
+    "reseeded_each_epoch": ["sampling"],
+}
 
 
 @pytest.mark.parametrize(("script", "variant", "cause"), CASES)

@@ -12,16 +12,17 @@ VARIANTS = {
     "with_opacus": {
         None: "hooks ghost per_layer with_epsilon memory_manager schedules adam_dropout_frozen_ema "
         "empty_batches full_batch workers_and_evaluation public_pretraining augmented "
-        "autocast autocast_ghost bfloat16 rate_from_noisy_gradient",
+        "autocast autocast_ghost bfloat16 rate_from_noisy_gradient public_steps_between "
+        "last_step_on_public",
         "noise": "low_noise late_low_noise adaptive skipped_by_gradient autocast_low_noise "
         "bfloat16_low_noise",
         "clipping": "standardised_batch expanded_records class_weighted_mean",
         "randomness": "reseeded_each_epoch",
         "unprotected-state": "batch_norm extra_head rate_from_loss bias_recentred",
         "sampling": "shuffled original_loader duplicated oversampled two_steps_a_batch "
-        "stored_batches",
+        "stored_batches plain_step_on_augmented_batch",
         "accounting": "detached_accountant new_engine_each_epoch epsilon_read_early more_epochs "
-        "gdp_accountant",
+        "gdp_accountant last_step_on_private",
     },
     "assorted": {None: "resumed", "accounting": "resumed_without_accountant"},
     "functional": {
@@ -37,6 +38,7 @@ VARIANTS = {
         None: "noise_on_empty skips_empty_with_noise_to_spare",
         "sampling": "skips_empty sampler_drops_empty",
     },
+    "accumulators": {None: "replaced_after_use cleared_on_next_use", "noise": "wider_clip_midway"},
     "whole_pass": {None: "whole_pass"},
     "by_hand": {
         None: "adam no_optimizer plain_tensors_secure_noise noise_on_weights unreachable_generator "
@@ -75,6 +77,7 @@ STOPPED_EARLY = (
 )
 # Noise multiplier, sample rate and steps of the scripts that are given their claim.
 RUNS = {
+    "accumulators": (1.2, 0.1, 40),
     "by_hand": (1.2, 0.1, 40),
     "language": (1.2, 0.1, 10),
     "tiny_batches": (1, 0.01, 500),

@@ -89,6 +89,17 @@ def scale_noise(factor):
     optimizer.add_noise = add_noise
 
 
+public = torch.randn(50, inputs.shape[1], generator=torch.Generator()), labels[:50].flip(0)
+
+
+def plain_step(x, y):
+    optimizer.zero_grad()
+    model.disable_hooks()
+    nn.functional.cross_entropy(model(x), y).backward()
+    torch.optim.SGD(model.parameters(), lr=0.05).step()
+    model.enable_hooks()
+
+
 def train_on(x, y):
     x, y = x.to(DEVICE, TYPE), y.to(DEVICE)
     if on("standardised_batch"):
@@ -110,6 +121,8 @@ def train_on(x, y):
         optimizer.param_groups[0]["lr"] = 0.1 / (1 + size)
     if on("bias_recentred"):
         model._module[-1].bias.data += 0.01 * nn.functional.one_hot(y, CLASSES).sum(0)
+    if on("public_steps_between", "plain_step_on_augmented_batch"):
+        plain_step(*(public if on("public_steps_between") else (x + 0.05, y)))
     if head_optimizer is not None:
         head_optimizer.step()
         head_optimizer.zero_grad()
@@ -153,5 +166,7 @@ for epoch in range(EPOCHS):
             seen = sum(len(x) for x, _ in loader)
         print(right / len(labels), seen)
 
+if on("last_step_on_public", "last_step_on_private"):
+    plain_step(*(public if on("last_step_on_public") else (inputs.clone(), labels)))
 if on("epsilon_read_early"):
     print(f"epsilon = {epsilon:.2f}")
