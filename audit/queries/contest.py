@@ -54,7 +54,7 @@ def contest(
 ) -> Outcome | None:
     """Up to three looks, the last of about `queries` queries. None if there was no time for one."""
     outcome, rivals = None, list(plans)
-    least = _FEWEST_TRIALS if premise else _trials_for_ceiling(judge)
+    least = _FEWEST_TRIALS if premise else trials_for_ceiling(judge)
     for part, part_of_share, part_of_time in _LOOKS:
         for plan in rivals:
             wanted = round(part * queries / len(rivals) / (plan.length + OPENING_COST))
@@ -84,7 +84,7 @@ def look(
     return Outcome(attack, judge.weigh(scores, share=share, attack=name, premise=premise), scores)
 
 
-def _trials_for_ceiling(judge: Judge) -> float:
+def trials_for_ceiling(judge: Judge) -> float:
     """About so many trials let a perfect attack pass the claim."""
     if judge.claim is None:
         return _FEWEST_TRIALS

@@ -1,5 +1,6 @@
 """Opens the service under audit and asks it queries. One opening is one trial."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from dpaudit.audit.targets import Target, failure, open_parameters
 
 # Squares of larger answers would overflow.
 _LARGEST_ANSWER = 1e100
+_WORD = re.compile(r"[\w.+-]+")
 PROTOCOL = "The target is `open(values) -> ask`, and `ask(rows)` returns a sum or None."
 
 
@@ -79,6 +81,8 @@ class Transcripts:
     cost: Cost = field(default_factory=Cost)
     complaint: str | None = None
     """The first exception, or the first answer that was no number."""
+    words: list[set[str]] = field(default_factory=list)
+    """For a caller who listens, the words of all such outputs in each finished opening."""
 
 
 def converse(
@@ -86,10 +90,11 @@ def converse(
     openings: Iterable[tuple[Floats, Iterable[Rows]]],
     persistence: Persistence,
     seed: np.random.SeedSequence,
+    listens: bool = False,
 ) -> Transcripts:
     """Open the service on each column and ask its queries, until they or the time run out."""
     opener = service.opener(reseed(service.open, seed))
-    caller = _Caller(service.deadline, persistence)
+    caller = _Caller(service.deadline, persistence, listens)
     with suppress(OutOfTime), interrupted_at(service.deadline), caller.clocks():
         for values, queries in openings:
             caller.run(opener, values, queries)
@@ -97,11 +102,13 @@ def converse(
 
 
 class _Caller:
-    def __init__(self, deadline: float, persistence: Persistence) -> None:
+    def __init__(self, deadline: float, persistence: Persistence, listens: bool) -> None:
         self.transcripts = Transcripts()
         self._deadline = deadline
         self._persistence = persistence
         self._calendar = Calendar()
+        self._listens = listens
+        self._heard: set[str] = set()
 
     @contextmanager
     def clocks(self) -> Iterator[None]:
@@ -126,6 +133,14 @@ class _Caller:
         cost.queries += len(answers)
         cost.query_seconds += real_time() - opened
         self.transcripts.answers.append(self._numbers(answers))
+        if self._listens:
+            self.transcripts.words.append(self._heard)
+            self._heard = set()
+
+    def _hear(self, output: Any) -> None:
+        if self._listens:
+            with suppress(Exception):
+                self._heard.update(_WORD.findall(f"{type(output).__name__} {output}"))
 
     def _insist(self, ask: Any, rows: Rows) -> Any:
         for _ in range(self._persistence.retries):
@@ -141,6 +156,7 @@ class _Caller:
         try:
             return function(argument.copy())
         except (Exception, SystemExit) as error:
+            self._hear(error)
             if self.transcripts.complaint is None:
                 self.transcripts.complaint = f"it failed with {failure(error)}"
             return None
@@ -156,6 +172,7 @@ class _Caller:
         try:
             return float(np.asarray(answer, dtype=np.float64).item())
         except Exception:
+            self._hear(answer)
             if self.transcripts.complaint is None:
                 self.transcripts.complaint = f"it returned a {type(answer).__name__}"
             return np.nan

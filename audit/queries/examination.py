@@ -9,7 +9,7 @@ import numpy as np
 from dpaudit import theory
 from dpaudit.attacks.averaging import REFUSALS
 from dpaudit.audit.judge import Judge, Premise
-from dpaudit.audit.queries import faults, suspicion
+from dpaudit.audit.queries import faults, refusals, suspicion
 from dpaudit.audit.queries.contest import MOST_QUERIES, Outcome, contest, look
 from dpaudit.audit.queries.faults import Fault, Kind, fault
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan
@@ -28,6 +28,8 @@ _TESTS = {
     "declared composition": (0.075, 400_000, 0.5),
     "paid answers": (0.075, 800_000, 1.0),
 }
+# The test of a refusal's words seldom runs. When it does, the near miss gives up this share.
+_WORDS_SHARE = 0.1
 # Far beyond any bound that a service would clip to, and far from overflow.
 _FAR = 1e6
 _CLEAR_EXCESS = 1.25
@@ -57,6 +59,7 @@ class Examination:
     plans: dict[Plan, bool] = field(default_factory=dict)
     """The plans of many answers, each with whether the service refuses after it."""
     complete: bool = False
+    _listened: bool = False
 
     def run(self) -> None:
         unclipped = self._test_clipping() if self.unbounded else None
@@ -65,15 +68,22 @@ class Examination:
         self.plans = many_answers(self.game, self.base, self._claimed_epsilon())
         # Queries that were never asked look like refusals, and must not pass for a budget.
         scouted = not self.game.session.spent
+        # Asking on shows whether the moment of the first refusal, or its text, depends on the row.
+        overruns = [
+            replace(plan, length=2 * plan.length + 2)
+            for plan, refuses in list(self.plans.items())[:1]
+            if refuses
+        ]
+        worded = self._test_words([*singles, *(overruns or [replace(singles[0], length=2)])])
         if self.plans and (self.query_epsilon or not _refuted(self.one)):
-            # Asking on shows whether the moment of the first refusal depends on the row.
-            plan, refuses = next(iter(self.plans.items()))
-            overrun = [replace(plan, length=2 * plan.length + 2)] if refuses else []
-            self.many = self._contest("many answers", [*self.plans, *overrun])
+            self.many = self._contest("many answers", [*self.plans, *overruns])
         self._name_faults(singles)
-        if not self.faults and not unclipped and self.many:
+        # Refusals that come on one side only have telling words too, and one finding will do.
+        repeated = any(known.kind is faults.TELLING_REFUSALS for known in self.faults)
+        others = [one for one in (unclipped, None if repeated else worded) if one]
+        if not self.faults and not others and self.many:
             self._pursue(self.many)
-        self.faults += [unclipped] if unclipped else []
+        self.faults += others
         needed = [self.one, self.many] if self.plans else [self.one]
         telling = all(outcome and outcome.ruling.could_refute for outcome in needed)
         if obstacle := self._late_obstacle():
@@ -127,6 +137,13 @@ class Examination:
         rejected = outcome.attack.statistic == REFUSALS
         return fault(faults.REJECTED_VALUE if rejected else faults.NO_CLIPPING, outcome)
 
+    def _test_words(self, plans: list[Plan]) -> Fault | None:
+        if (found := refusals.telling_word(self.game, plans)) is None:
+            return None
+        self._listened = True
+        outcome = refusals.listen(self.game, self.judge, *found, _WORDS_SHARE * self.share)
+        return fault(faults.TELLING_WORDS, outcome) if outcome and outcome.ruling.refuted else None
+
     def _name_faults(self, singles: list[Plan]) -> None:
         one, many = self.one, self.many
         if self.query_epsilon is not None:
@@ -174,6 +191,8 @@ class Examination:
         # A service that never refuses is at fault whatever its noise.
         if exact or (self.plans.get(plan) and suspicion.noise_cancels(trials)):
             return faults.CANCELLING_NOISE
+        if otherwise.cause is Cause.NOISE and suspicion.noise_on_one_side(trials):
+            return faults.EXACT_FOR_SOME_SUMS
         return otherwise
 
     def _composed(self, epsilon: float, answers: int) -> theory.Curve:
@@ -244,6 +263,7 @@ class Examination:
         if suggested <= _CLEAR_EXCESS * self._claimed_epsilon():
             return
         share, queries, ration = _TESTS["near miss"]
+        share -= _WORDS_SHARE * self._listened
         needed = suspicion.trials_to_refute(many.scores, claim)
         most = queries // (plan.length + OPENING_COST)
         if needed <= 1.5 * most:
@@ -258,8 +278,8 @@ class Examination:
         advice = "" if self.query_epsilon else " To test that, give --query-epsilon."
         self.warnings.append(
             f"If the noise of the answers is independent, {plan} add up to about ε = "
-            f"{suggested:.2g}. The attack on one row did not show it, since it lies in outcomes "
-            f"too rare for these trials.{advice}"
+            f"{suggested:.2g}. The attack on one row did not confirm that estimate: such an excess "
+            f"would lie in outcomes too rare for these trials.{advice}"
         )
 
 

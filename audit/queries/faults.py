@@ -41,6 +41,12 @@ NO_NOISE = Kind(
     "do not hide a row from someone who knows the others.",
     _SCALE,
 )
+EXACT_FOR_SOME_SUMS = Kind(
+    Cause.NOISE,
+    "Some true sums always get the same answer, while others get noise, so the answer shows "
+    "whether the sum is one of them.",
+    "Add the noise whatever the true sum is, 0 included. Round or suppress only the noisy value.",
+)
 NOISE_BELOW_DECLARED = Kind(
     Cause.NOISE, "The noise is too small for the ε that each query is said to spend.", _SCALE
 )
@@ -56,6 +62,11 @@ TELLING_REFUSALS = Kind(
     Cause.UNPROTECTED_STATE,
     "Whether the service refuses depends on the secret values, and that choice has no noise.",
     "Decide on refusals from the query, the budget and noisy values only.",
+)
+TELLING_WORDS = Kind(
+    Cause.UNPROTECTED_STATE,
+    "The text or the type of a refusal depends on the secret values, and has no noise.",
+    "Refuse in the same words whatever the values are. Put no true answer in an error.",
 )
 NO_CLIPPING = Kind(
     Cause.SENSITIVITY,

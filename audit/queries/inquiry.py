@@ -18,7 +18,7 @@ from dpaudit.audit.queries.survey import survey
 
 UNTESTED = (
     "Queries other than sums over rows, and queries chosen from earlier answers.",
-    "Leaks through timing, the last bits of an answer, or the wording of a refusal.",
+    "Leaks through timing, the last bits of an answer, or a noisy number in a refusal.",
     "Several users who pool their answers, or one who opens the service again.",
 )
 

@@ -55,6 +55,15 @@ class Session:
         missing = [np.full(len(queries), np.nan)] * (openings - len(transcripts.answers))
         return np.array([*transcripts.answers, *missing])
 
+    def overhear(self, columns: Sequence[Floats], queries: Sequence[Rows]) -> list[set[str]]:
+        """The words of the refusals in one opening on each column, in this process."""
+        openings = [(values, queries) for values in columns]
+        transcripts = converse(
+            self.service, openings, self.persistence, self.next_seed(), listens=True
+        )
+        self.record(transcripts, len(openings))
+        return transcripts.words
+
     def record(self, transcripts: Transcripts, planned: int) -> None:
         self.cost.add(cost := transcripts.cost)
         if cost.queries:

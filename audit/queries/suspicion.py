@@ -11,6 +11,8 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.evidence import Scores
 from dpaudit.audit.queries.game import Trials
 
+_FEWEST_PASSES, _FEWEST_ALIKE = 5, 20
+
 
 def look_independent(trials: Trials) -> bool:
     """False where the answers share noise, as those from one noisy copy of the data do."""
@@ -25,14 +27,31 @@ def noise_cancels(trials: Trials) -> bool:
     return float(np.sum(errors.sum(axis=1) ** 2)) < apart * (0.85 - 3 * chance)
 
 
+def noise_on_one_side(trials: Trials) -> bool:
+    """Whether one of the row's values always gives one first answer, and the other gives many."""
+    first, given = trials.readings[:, 0], ~np.isnan(trials.readings[:, 0])
+    sides = [first[given & side] for side in (trials.truth, ~trials.truth)]
+    if min(map(len, sides)) < _FEWEST_ALIKE:
+        return False
+    commonest = [np.unique(side, return_counts=True)[1].max() / len(side) for side in sides]
+    return bool(max(commonest) == 1 and min(commonest) < 0.75)
+
+
 def suggested_epsilon(trials: Trials, scores: Scores, delta: float) -> float:
     """The answers' summed ε, read from how often they pass the higher value; less at δ > 0."""
     passed = trials.readings >= 1
+    # Each answer counts for itself, since some may be refused or may leave the row out.
+    passes = passed.sum(axis=0)
+    passed = passed[:, passes >= max(_FEWEST_PASSES, passes.max() / 10)]
     high, low = passed[trials.truth], passed[~trials.truth]
     if not (high.any() and low.any()):
         return 0.0
-    each = math.log(high.mean() / low.mean()) - 2 * math.sqrt(1 / high.sum() + 1 / low.sum())
-    total = max(each, 0.0) * float(np.sum(~np.isnan(trials.readings))) / len(trials)
+    rates = passed.mean(axis=0)
+    # Unlike the log of a ratio, this has no bias to add up over many answers. It is tanh(ε / 2).
+    contrasts = (high.mean(axis=0) - low.mean(axis=0)) / (2 * rates)
+    error = math.sqrt(np.sum((1 - rates) / rates) * (1 / len(high) + 1 / len(low))) / 2
+    each = np.clip((contrasts.sum() - 2 * error) / len(rates), 0, 1 - 1e-9)
+    total = 2 * math.atanh(each) * len(rates)
     return min(total, theory.gdp(_separation(scores)).epsilon(delta))
 
 

@@ -159,11 +159,43 @@ def test_the_command(cli):
     assert [finding["cause"] for finding in result.json["findings"]] == ["composition"]
 
 
-def test_refused_queries_add_nothing_to_the_suggested_epsilon():
+@pytest.mark.parametrize("raises", [True, False], ids=["raised", "returned"])
+@pytest.mark.parametrize("telling", [True, False])
+def test_the_text_of_a_refusal_is_an_output(raises, telling):
+    def service(values):
+        answer = zoo.enforced(values, answers=4, scale=4)
+
+        def ask(rows):
+            if (noisy := answer(rows)) is not None:
+                return noisy
+            withheld = values[rows].sum() if telling else len(rows)
+            text = f"Request {np.random.randint(10**6)}: budget spent, withholding {withheld}"
+            if raises:
+                raise PermissionError(text)
+            return text
+
+        return ask
+
+    report = audit(service)
+    assert report.verdict == ("violated" if telling else "not_refuted")
+    assert ["text or the type" in found.message for found in report.findings] == [True] * telling
+
+
+def test_a_zero_without_noise_is_told_from_small_noise():
+    def exact_zeros(values):
+        ask = zoo.laplace(values, 4)
+        return zoo.limited(lambda rows: ask(rows) if values[rows].any() else 0.0, 4)
+
+    (finding,) = audit(exact_zeros).findings
+    assert finding.cause == "noise" and "0 included" in finding.remedy
+
+
+@pytest.mark.parametrize("later", [np.nan, -30.0], ids=["refused", "without the rows"])
+def test_only_answers_that_hold_the_row_add_to_the_suggested_epsilon(later):
     rng = np.random.default_rng(0)
     truth = rng.random(20_000) < 0.5
     readings = truth[:, None] + rng.laplace(scale=4, size=(len(truth), 10))
-    readings[:, 4:] = np.nan
+    readings[:, 4:] = later + rng.laplace(scale=4, size=(len(truth), 6))
     scores = readings[:, :4].sum(axis=1)
     suggested = suggested_epsilon(Trials(readings, truth), Scores(scores[truth], scores[~truth]), 0)
     assert suggested == pytest.approx(1, abs=0.15)
