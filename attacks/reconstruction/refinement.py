@@ -105,6 +105,7 @@ def _iterate(release: Release, system: "_System", log_prior: Floats, belief: Flo
     rows = _moments(belief, features)
     noise = _Gaussians(release.answers, release.noise_sd**2)
     widest = 25 * float(np.ptp(features)) ** 2
+    calm = 0
     for _ in range(_MOST_ROUNDS):
         precision, pull, predicted = system.cavities(rows, noise)
         shape = len(belief), release.width
@@ -113,7 +114,9 @@ def _iterate(release: Release, system: "_System", log_prior: Floats, belief: Flo
         rows.move_towards(_site(_moments(belief, features), precision, pull, widest))
         if not release.gaussian:
             noise = _laplace_sites(release, predicted, noise)
-        if np.sqrt(np.mean((belief - earlier) ** 2)) < _SETTLED:
+        # One round may land near the start, or turn round, long before the sites have settled.
+        calm = calm + 1 if np.sqrt(np.mean((belief - earlier) ** 2)) < _SETTLED else 0
+        if calm == 2:
             break
     return belief
 

@@ -125,6 +125,14 @@ def test_blocks_that_share_nothing_give_what_each_gives_alone():
         assert stage(whole, np.ones((180, 2))) == pytest.approx(alone[order], abs=tolerance)
 
 
+def test_one_exact_count_gives_its_share_from_any_prior():
+    rows, ones = 40, 25
+    for chance in np.linspace(0.25, 0.45, 101):
+        prior = np.tile([1 - chance, chance], (rows, 1))
+        posterior = reconstruct(sums([range(rows)], [ones], rows), prior)
+        assert posterior[:, 1].mean() == pytest.approx(ones / rows, abs=0.02)
+
+
 def test_a_refusal_says_nothing():
     members, counted, prior = [[1, 0], [0, 1]], [[False, True, False]] * 2, np.ones((2, 3))
     for release in (
