@@ -52,8 +52,9 @@ class ModelJob(CurveJob):
         str, _option("--neighbours", _FUNCTION, "What the claim covers.", "add-remove|replace")
     ] = "add-remove"
     runs: Annotated[
-        int, _option("--runs", _FUNCTION, "The most models to train with canaries.", "N")
-    ] = 96
+        int | None,
+        _option("--runs", _FUNCTION, "The most models to train with canaries (96 to 384).", "N"),
+    ] = None
     design: Annotated[
         str | None,
         _option("--design", _FUNCTION, "By default the search chooses.", "one-run|independent"),

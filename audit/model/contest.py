@@ -13,21 +13,21 @@ import numpy as np
 
 from dpaudit.attacks import canaries, roc
 from dpaudit.attacks.membership import Mask
-from dpaudit.audit.evidence import Counts, Design, Scores
+from dpaudit.audit.evidence import Counts, Design, PValue, Scores
 from dpaudit.audit.execution import Pool
 from dpaudit.audit.figures import Plot, histogram_plot
 from dpaudit.audit.judge import Judge, Premise, Ruling
-from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
+from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.search import (
     CONTROL,
     EARLY,
     JUDGED,
+    DeviationPilot,
     Pilot,
     Prospect,
     is_needless,
     margins,
     pilot_runs,
-    readings,
     run_pilot,
 )
 from dpaudit.audit.model.trainer import Stream, Trainer
@@ -38,6 +38,10 @@ _SEARCH_SHARE = 0.42
 _BEFORE_A_RESERVE = 0.75
 # An early look, after this part of the runs, may end the game. It spends this part of the budget.
 _EARLY_RUNS, _EARLY_SHARE = 0.125, 0.25
+# With overtime there are three looks: after the usual runs, midway, and at the end.
+_OVERTIME_SHARES = (0.4, 0.3, 0.3)
+# A game that may overflow leaves this part of the budget to the next.
+_AFTER_OVERFLOW = 0.1
 _PROMISING = 0.5
 _CALIBRATION_RUNS = 16
 _CONTROL_RUNS = 8
@@ -85,7 +89,11 @@ class Played:
 
 @dataclass
 class Contest:
-    """The runs spent on a claim."""
+    """The runs spent on a claim.
+
+    Games from fixed weights may add `overtime` to the `budget` of runs: to settle a doubt, and
+    where they are forecast to win with it.
+    """
 
     pool: Pool[Trainer]
     trainer: Trainer
@@ -93,6 +101,7 @@ class Contest:
     progress: Progress
     budget: int
     design: Design | None
+    overtime: int = 0
     runs: int = 0
     played: list[Played] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
@@ -108,7 +117,10 @@ class Contest:
             reserves = [other for other in ranked if other.backs_up(first)]
             part = _BEFORE_A_RESERVE if reserves else 1.0
             runs = max(1, int(part * (self.budget - self.runs)))
-            if self._confirm(first.pilot, JUDGED, runs, part * self.judge.unspent):
+            if ranked and not reserves and first.pilot.game.may_overflow:
+                part -= _AFTER_OVERFLOW
+            extra = self.overtime * (first.pilot.game.fixes_weights and first.forecast.refuted)
+            if self._confirm(first.pilot, JUDGED, runs, part * self.judge.unspent, extra):
                 ranked = self._ranked([reserve.pilot for reserve in reserves])
 
     @property
@@ -120,7 +132,7 @@ class Contest:
         game = played.pilot.game
         if not _may_show_size(game) or self.runs + _CONTROL_RUNS > self.budget:
             return False
-        padded = replace(game, base=game.base.with_first_row_twice())
+        padded = replace(game, base=game.base.resized(+1))
         outcomes = self._play(padded, np.zeros((_CONTROL_RUNS, 1), dtype=bool), CONTROL, 0)
         return sum(map(played.pilot.threshold.says_heads, outcomes)) > 0.75 * _CONTROL_RUNS
 
@@ -151,35 +163,56 @@ class Contest:
             if self.refuted:
                 return []
         pilots = pilots or [Pilot(g, np.empty((0, len(g)), dtype=bool), []) for g in untried]
+        pilots = [self._settled(pilot) for pilot in pilots]
         ranked = self._ranked(pilots)
         if any(prospect.forecast.refuted for prospect in ranked):
             return ranked
-        # Games with fixed weights come last, and have the first call on what room is left.
-        return self._ranked([self._prolonged(pilot) for pilot in pilots[::-1]][::-1])
+        return self._ranked([self._prolonged(pilot) for pilot in pilots])
 
     def _piloted(self, game: Game, runs: int, done: Sequence[Outcome] = ()) -> Pilot | None:
         """None where the search has no room left."""
         more = runs - len(done)
-        if self._searched + more > _SEARCH_SHARE * self.budget or self.runs + more >= self.budget:
+        if game.watches_deviation and more <= self.overtime:
+            self._extend(more)
+        elif self._searched + more > _SEARCH_SHARE * self.budget or self.runs + more >= self.budget:
             return None
+        else:
+            self._searched += more
         self.progress("Searching for canaries", self.runs, self.budget)
-        self._searched += more
         self.runs += more
         return run_pilot(self.pool, self.trainer, game, runs, done)
 
+    def _extend(self, runs: int) -> None:
+        self.overtime -= runs
+        self.budget += runs
+
+    def _settled(self, pilot: Pilot) -> Pilot:
+        """Doubled until it is plain whether one canary shows from fixed weights."""
+        while isinstance(pilot, DeviationPilot) and pilot.in_doubt:
+            longer = self._piloted(pilot.game, 2 * len(pilot.outcomes), pilot.outcomes)
+            if longer is None or longer.error:
+                break
+            pilot = longer
+        return pilot
+
     def _prolonged(self, pilot: Pilot) -> Pilot:
         """With as many runs again, where they may settle a doubt about one canary."""
-        if len(pilot.game) > 1 or not pilot.shows_wide_gap:
+        if len(pilot.game) > 1 or pilot.game.fixes_weights or not pilot.shows_wide_gap:
             return pilot
         longer = self._piloted(pilot.game, 2 * len(pilot.outcomes), pilot.outcomes)
         return pilot if longer is None or longer.error else longer
 
     def _ranked(self, pilots: Sequence[Pilot]) -> list[Prospect]:
-        runs = self._judged_runs()
+        return sorted(map(self._outlook, pilots), key=lambda one: one.promise, reverse=True)
+
+    def _outlook(self, pilot: Pilot) -> Prospect:
+        """The prospect of a game with the runs that it would get."""
+        if not pilot.game.fixes_weights:
+            return self._prospect(pilot, self._judged_runs())
         # A game with fixed weights always leaves some runs to one that can bound ε.
-        fewer = max(1, int(_BEFORE_A_RESERVE * runs))
-        prospects = [self._prospect(p, fewer if p.game.fixes_weights else runs) for p in pilots]
-        return sorted(prospects, key=lambda prospect: prospect.promise, reverse=True)
+        runs = max(1, int(_BEFORE_A_RESERVE * self._judged_runs()))
+        longest = self._prospect(pilot, runs + self.overtime)
+        return longest if longest.forecast.refuted else self._prospect(pilot, runs)
 
     def _prospect(self, pilot: Pilot, runs: int) -> Prospect:
         assert self.judge.claim is not None
@@ -194,8 +227,8 @@ class Contest:
         runs = self._judged_runs()
         return max(1, int(runs * (0.5 if len(game) == 1 else _EARLY_RUNS)))
 
-    def _confirm(self, pilot: Pilot, stage: int, runs: int, share: float) -> bool:
-        """Have fresh runs judged. False where they gave nothing to judge."""
+    def _confirm(self, pilot: Pilot, stage: int, runs: int, share: float, extra: int = 0) -> bool:
+        """Have fresh runs judged, and `extra` if needed. False where they gave nothing to judge."""
         game = pilot.game
         known = list(pilot.outcomes)
         if self.design is Design.ONE_RUN:
@@ -204,21 +237,32 @@ class Contest:
             runs = 1
         elif _may_show_size(game) and runs > 4 * _CONTROL_RUNS:
             runs -= _CONTROL_RUNS
-        coins, early = self._coins(game, runs, stage), min(runs, self._first_look(game))
-        looks = {early: _EARLY_SHARE, runs: 1 - _EARLY_SHARE} if early < runs else {runs: 1.0}
+        coins, looks = self._coins(game, runs + extra, stage), self._looks(game, runs, extra)
         outcomes: list[Outcome] = []
         played = None
-        for total, part in looks.items():
+        for total, part in looks:
+            self._extend(max(0, total - max(runs, len(outcomes))))
             outcomes += self._play(game, coins[len(outcomes) : total], stage, len(outcomes))
             error = next((outcome.error for outcome in outcomes if outcome.error), None)
-            if error and game.kind is Kind.DISTANT:
+            if error and game.may_overflow:
                 self._give_up(game, error)
+                # The runs decided that these looks are off, so their shares cannot be used again.
+                lost = share * sum(later for size, later in looks if size >= total)
+                self.judge.weigh(PValue(1.0, could_refute=False), share=lost, attack=str(game))
                 return False
             played = self._weigh(pilot, known, outcomes, coins[:total], share * part) or played
             if played and played.ruling.refuted:
                 break
         self.played += [played] if played else []
         return played is not None
+
+    def _looks(self, game: Game, runs: int, extra: int) -> list[tuple[int, float]]:
+        """The runs up to each look, and its part of the share. All are fixed before the first."""
+        if extra:
+            totals = runs, round((runs * (runs + extra)) ** 0.5), runs + extra
+            return list(zip(totals, _OVERTIME_SHARES, strict=True))
+        early = self._first_look(game)
+        return [(early, _EARLY_SHARE), (runs, 1 - _EARLY_SHARE)] if early < runs else [(runs, 1.0)]
 
     def _weigh(
         self, pilot: Pilot, known: list[Outcome], outcomes: list[Outcome], coins: Mask, share: float
@@ -229,10 +273,10 @@ class Contest:
         evidence: Counts | Scores
         if len(game) == 1:
             rule = pilot.threshold
-            scores = np.nan_to_num([rule.sign * readings(one)[rule.reading] for one in outcomes])
+            scores = np.nan_to_num([rule.score(outcome) for outcome in outcomes])
             said = np.array([rule.says_heads(outcome) for outcome in outcomes])
             evidence = Counts(*(int(n.sum()) for n in (said & heads, heads, said & ~heads, ~heads)))
-            attack = f"{game}: {rule}"
+            attack = f"{game}: {rule.words}"
         else:
             pooled = canaries.calibrated(margins(game, known + outcomes))
             scores = pilot.sign * pooled[len(known) :].ravel()

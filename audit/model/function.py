@@ -25,6 +25,8 @@ from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
 from dpaudit.audit.targets import Target, bind
 
+_RUNS, _OVERTIME = 96, 288
+
 
 def audit_model(
     target: Target,
@@ -35,7 +37,7 @@ def audit_model(
     group: Any = None,
     arguments: Mapping[str, Any] | None = None,
     shadows: int = 32,
-    runs: int = 96,
+    runs: int | None = None,
     design: str | None = None,
     bounds: tuple[float, float] | None = None,
     keep_seeds: bool = False,
@@ -58,7 +60,8 @@ def audit_model(
         group: A column, or one value per row, by which to report leakage and accuracy.
         arguments: Further keyword arguments of the target.
         shadows: How many models to train on random halves, for the risk figures.
-        runs: The most models to train with canaries, search included.
+        runs: The most models to train with canaries, search included. By default 96, and up
+            to 384 where a network seems to lack noise.
         design: `one-run` judges a single run with many canaries, and `independent` many runs with
             one. By default the search chooses, and may pool many runs of many canaries.
         bounds: The range of feature values that the claim covers. Without it, any finite value.
@@ -81,7 +84,8 @@ def audit_model(
             second = trial(trainer, 1)
             same = first.behaviour == second.behaviour
             habits = explain.Habits(same, bool(first.seeds & second.seeds))
-            contest = Contest(pool, trainer, judge, progress, runs, chosen)
+            overtime = _OVERTIME if runs is None and chosen is not Design.ONE_RUN else 0
+            contest = Contest(pool, trainer, judge, progress, runs or _RUNS, chosen, overtime)
             replace_one = claim.neighbours == "replace"
             contest.hold(design_games(trainer, task, replace_one=replace_one, bounds=bounds))
             explain.accuse(contest, habits, bounds)
@@ -133,10 +137,10 @@ def audit_model(
 
 
 def _checked_design(
-    claim: Claim | None, runs: int, design: str | None, bounds: Bounds, records: Records
+    claim: Claim | None, runs: int | None, design: str | None, bounds: Bounds, records: Records
 ) -> Design | None:
     """Refuse settings under which canaries would not test the claim as it is meant."""
-    if not isinstance(runs, Integral) or runs < 1:
+    if runs is not None and (not isinstance(runs, Integral) or runs < 1):
         raise InputError(f"runs must be a whole number of at least 1, but is {runs!r}.")
     if design not in (None, Design.ONE_RUN, Design.INDEPENDENT):
         raise InputError(f"Unknown design {design!r}. Choose one-run or independent.")

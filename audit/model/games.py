@@ -60,8 +60,16 @@ class Base:
         x[self.choice >= 0] = self.stand_ins[self.choice[self.choice >= 0]]
         return Rows(x, self.labels)
 
-    def with_first_row_twice(self) -> "Base":
-        order = np.append(np.arange(len(self.rows)), 0)
+    def distinct_stand_ins(self) -> Rows:
+        choices, first = np.unique(self.choice, return_index=True)
+        return Rows(self.stand_ins[choices[choices >= 0]], self.labels[first[choices >= 0]])
+
+    def resized(self, change: int) -> "Base":
+        """With a row of the commonest label once more, or once less, or as it is."""
+        _, first, counts = np.unique(self.labels, return_index=True, return_counts=True)
+        copies = np.ones(len(self.rows), dtype=np.intp)
+        copies[first[counts.argmax()]] += change
+        order = np.repeat(np.arange(len(self.rows)), copies)
         return Base(self.rows[order], self.labels[order], self.stand_ins, self.choice[order])
 
 
@@ -94,6 +102,16 @@ class Game:
     def fixes_weights(self) -> bool:
         return self.weights_seed is not None
 
+    @property
+    def may_overflow(self) -> bool:
+        """Whether its table holds values so large that a failure says nothing of privacy."""
+        return self.kind is Kind.DISTANT or self.fixes_weights
+
+    @property
+    def watches_deviation(self) -> bool:
+        """Whether its runs are alike enough to hold each against those that came up tails."""
+        return self.fixes_weights and len(self) == 1
+
     def table(self, real: Rows, coins: Mask, rng: np.random.Generator) -> Rows:
         """The training set, shuffled, so that no position gives a coin away."""
         tails = None if self.tails is None else self.tails.take(~coins)
@@ -115,7 +133,7 @@ class Outcome(NamedTuple):
     margins: Floats
     """A row for heads and any for tails, higher where a canary was used. NaN for a failed run."""
     probes: Floats
-    """The margins of some real rows."""
+    """The margins of some real rows, or of the stand-ins where the game watches for deviation."""
     error: str | None = None
 
 
@@ -125,13 +143,17 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
     order, training = trainer.sequence(Stream.GAME, game.number, *toss.identity).spawn(2)
     table = game.table(real, toss.coins, np.random.default_rng(order))
     probes = real.take(game.base.rows[:_PROBES])
-    # One row alone would not show whether the outputs are logits or probabilities.
-    asked = Rows.joined([game.heads, game.tails, probes])
+    # A few rows alone would not show whether the outputs are logits or probabilities.
+    padding = None
+    if game.watches_deviation:
+        probes, padding = game.base.distinct_stand_ins(), probes
+    asked = Rows.joined([game.heads, game.tails, padding, probes])
     shape = (2 if game.tails else 1, len(game))
 
     def read(model: Any) -> Outcome:
         predictions = game.task.predict(model, asked.x, table.y, sharp=True)
-        ours, theirs = np.split(game.task.fit(predictions, asked.y).margin, [-len(probes.y)])
+        margins = game.task.fit(predictions, asked.y).margin
+        ours, theirs = margins[: shape[0] * shape[1]], margins[-len(probes.y) :]
         if game.kind is Kind.NEARBY:
             beside = game.task.predict(model, game.base.stand_ins, table.y, sharp=True)
             ours = canaries.disagreement(predictions[: ours.size], np.tile(beside, (shape[0], 1)))

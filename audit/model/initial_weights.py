@@ -6,6 +6,9 @@ that as privacy: a proof of DP-SGD holds for initial weights that the attacker k
 
 Only initialisers whose scale follows from a layer's shape are fixed. One that takes a scale, such
 as `nn.init.normal_`, could be how the target draws its noise.
+
+Dropout between a network's layers hides a record too, and the proof holds for any masks as well. So
+it gets the mask that drops nothing.
 """
 
 import sys
@@ -39,6 +42,9 @@ class InitialWeights:
                 stack.enter_context(
                     mock.patch.object(home, name, self._seeded(getattr(home, name)))
                 )
+            if (torch := sys.modules.get("torch")) is not None:
+                home = torch.nn.functional
+                stack.enter_context(mock.patch.object(home, "dropout", _keeping_all(home.dropout)))
             yield
 
     def rewind(self) -> None:
@@ -68,6 +74,18 @@ class InitialWeights:
             return result
 
         return seeded
+
+
+def _keeping_all(dropout: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(dropout)
+    def kept(input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+        # Dropout on data, gradients or each record's loss could be how the target samples.
+        hidden = input.requires_grad and input.ndim > 1 and input.shape[-1] > 1
+        if training and hidden and 0 < p < 1:
+            return input / (1 - p)
+        return dropout(input, p, training, inplace)
+
+    return kept
 
 
 def _initialisers() -> list[tuple[Any, str]]:

@@ -29,6 +29,8 @@ _COPIES = 10
 # Canaries' gradients drown one another unless each has about so many weights to itself.
 _WEIGHTS_PER_CANARY = 10
 _CANDIDATES = 512
+# In log-odds. Beyond this, a row that is fitted has next to no gradient.
+_SURE_MARGIN = 10.0
 
 
 class _Plan(NamedTuple):
@@ -82,7 +84,12 @@ class _Designer:
             weights = x[0].size * (1 if self.task.classes is None else len(self.task.classes))
             kind = Kind.DISTANT if floats else Kind.SCATTERED
             several = min(many // _FEW, weights // _WEIGHTS_PER_CANARY)
-            plans += [_Plan(kind, count, fixes_weights=True) for count in (several, 1)]
+            # One canary is read far more sharply than each of a few.
+            plans.append(_Plan(kind, several * (several >= _FEW), fixes_weights=True))
+            # Far rows saturate a bounded network, so a near canary has the first layer to itself.
+            plans.append(
+                _Plan(Kind.SCATTERED if floats and self._bounded() else kind, 1, fixes_weights=True)
+            )
         elif floats and (count := min(spare // (_COPIES + 1), _MOST_CANARIES)) > 1:
             plans.append(_Plan(Kind.NEARBY, count))
         return [plan for plan in dict.fromkeys(plans) if 0 < plan.canaries <= spare]
@@ -102,6 +109,17 @@ class _Designer:
             )
         seed = self.weights.seed if plan.fixes_weights else None
         return Game(number, plan.kind, self.task, self._base(plan, rng), heads, tails, seed)
+
+    def _bounded(self) -> bool:
+        """Whether the model stays unsure even far from the data, as with tanh or a layer norm."""
+        predictions = self._predict(self._far(_CANDIDATES, self.trainer.rng(Stream.CANARIES)))
+        if predictions is None or self.task.classes is None:
+            return False
+        sureness = signals.class_margin(predictions, predictions.argmax(axis=1))
+        return bool(np.median(sureness) < _SURE_MARGIN)
+
+    def _far(self, count: int, rng: np.random.Generator) -> NDArray[Any]:
+        return self._invented(_Plan(Kind.DISTANT, 1), count, rng)
 
     @cached_property
     def _spare(self) -> NDArray[np.intp]:
@@ -159,7 +177,7 @@ class _Designer:
         rows = rng.permutation(rows)
         spare = np.isin(rows, self._spare)
         if plan.fixes_weights:
-            return self._quiet_base(plan, rows, spare, rng)
+            return self._quiet_base(rows, spare, rng)
         if plan.kind is Kind.NEARBY:
             return Base(
                 rows, y[rows], x[sources], np.where(spare, spare.cumsum() % len(sources), -1)
@@ -169,15 +187,15 @@ class _Designer:
         # Where most rows share their features, sampling them adds little noise of its own.
         return Base(rows, y[rows], x[rows[:1]], np.where(spare, 0, -1))
 
-    def _quiet_base(
-        self, plan: _Plan, rows: NDArray[np.intp], spare: Mask, rng: np.random.Generator
-    ) -> Base:
+    def _quiet_base(self, rows: NDArray[np.intp], spare: Mask, rng: np.random.Generator) -> Base:
         """Rows that the untrained model fits already, so that only canaries move it."""
         labels, classes = self.real.y[rows], self.task.classes
         if classes is None:
             points = self._within_bounds(np.zeros_like(self.real.x[:1]))
+        elif self.real.x.dtype.kind == "f":
+            points = self._far(_CANDIDATES, rng)
         else:
-            points = self._invented(plan, _CANDIDATES, rng)
+            points = canaries.scattered(self.real.x, _CANDIDATES, rng)
         choice = np.zeros(len(rows), dtype=np.intp)
         if (predictions := self._predict(points)) is None:
             return Base(rows, labels, points[:1], choice)

@@ -122,7 +122,7 @@ def _refuse_gaps(missing: Mask, what: str, member: Mask, rows: NDArray[np.intp])
     if missing.any():
         first = int(missing.argmax())
         raise InputError(
-            f"{missing.sum():,} rows have a {what} that is missing or NaN, first row "
+            f"A {what} is missing or NaN in {missing.sum():,} of the rows, first row "
             f"{rows[first]:,} (counting from 0) of the {'' if member[first] else 'non-'}members. "
             "Leaving them out could hide a leak, so fill them in or remove them yourself."
         )

@@ -76,7 +76,7 @@ def as_records(data: Any, label: str | None, group: Any = None) -> Records:
     if not known.any():
         raise InputError("No row has a label. Check the name of the label column.")
     if not known.all():
-        warnings.append(f"{np.sum(~known):,} rows have no label, and were left out.")
+        warnings.append(f"Rows without a label were left out: {np.sum(~known):,}.")
     y, names = label_numbers(labels.fillna(labels[known].iloc[0]))
     everything = Records(x, y, np.arange(len(y)), names, groups, tuple(notes), tuple(warnings))
     return everything if known.all() else everything.take(known)

@@ -11,6 +11,8 @@ from dpaudit.audit.roc_plot import roc_plot
 from dpaudit.theory import Curve
 
 _SHOWN_PARTS = 15
+# Scores that spread over so many times their usual size would fill one bar of a plain histogram.
+_LONG_TAIL = 100
 _MEASURES = {
     "accuracy": ("Accuracy", "{:.1%}"),
     "rmse": ("RMSE", "{:.4g}"),
@@ -94,13 +96,21 @@ def plots(
     non_members: NDArray[np.floating],
 ) -> list[Plot]:
     """Every attack's ROC, and the scores of the best one."""
-    frame = roc_plot(curve, outlines[0])
-    series = [*frame.series, *outlines[1:]]
+    # The claim's curve must reach as far to the left as any attack's.
+    leftmost = min(outlines, key=lambda one: min((fpr for fpr in one.x if fpr > 0), default=1))
+    frame = roc_plot(curve, leftmost)
+    series = [*(one for one in frame.series if one is not leftmost), *outlines]
     title = "Attacks on real records"
-    samples = {"members": members, "non-members": non_members}
+    samples, axis = {"members": members, "non-members": non_members}, f"score of the attack {best}"
+    middle, far = np.quantile(
+        np.abs(np.concatenate([members, non_members])), [0.25, 0.99], method="lower"
+    )
+    if far > _LONG_TAIL * max(middle, 1):
+        samples = {name: np.arcsinh(scores) for name, scores in samples.items()}
+        axis = f"arcsinh of the {axis}"
     return [
         Plot(title, frame.x_label, frame.y_label, series, frame.caption, log_x=True, log_y=True),
-        histogram_plot("Scores of real records", f"score of the attack {best}", samples),
+        histogram_plot("Scores of real records", axis, samples),
     ]
 
 

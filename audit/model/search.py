@@ -1,20 +1,21 @@
 """Tries each game on a few runs, to choose the one that fresh runs will judge."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from dpaudit.attacks import canaries, signals
+from dpaudit.attacks import canaries, deviation, signals
+from dpaudit.attacks.membership import Mask
 from dpaudit.attacks.signals import Floats
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.evidence import Counts, Design, Scores
 from dpaudit.audit.execution import Pool
 from dpaudit.audit.judge import Judge, Ruling
-from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
+from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
 
 PILOT, JUDGED, CONTROL, EARLY = range(4)
@@ -28,22 +29,22 @@ READINGS = (
 )
 _PAIRS_OF_MANY, _PAIRS_OF_FEW, _MANY = 2, 4, 8
 # Gaps between heads and tails, in standard deviations.
-_FAINT, _CLEAR, _WIDE, _SURE = 0.25, 1.0, 1.5, 8.0
+_FAINT, _WIDE, _SURE = 0.25, 1.5, 8.0
+# P-values of a search for deviation: a reason to search on, to play the game, and to stop.
+_HINT, _LIKELY, _SETTLED = 0.11, 0.02, 5e-4
+_FEWEST_TO_SETTLE, _MOST_TO_SETTLE = 16, 64
 
 
 @dataclass(frozen=True)
 class Threshold:
-    """The frozen attack on one canary: heads where `sign` times a reading is above `value`."""
+    """The frozen attack on one canary: heads where the score is above `value`."""
 
-    reading: int
-    sign: float
+    words: str
+    score: Callable[[Outcome], float]
     value: float
 
     def says_heads(self, outcome: Outcome) -> bool:
-        return bool(self.sign * readings(outcome)[self.reading] > self.value)
-
-    def __str__(self) -> str:
-        return f"{READINGS[self.reading]} is {'high' if self.sign > 0 else 'low'}"
+        return self.score(outcome) > self.value
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,19 +59,20 @@ class Pilot:
     def error(self) -> str | None:
         """Why the game cannot be played. Beyond the data's range, one failure may be overflow."""
         errors = [outcome.error for outcome in self.outcomes if outcome.error]
-        tolerated = 0 if self.game.kind is Kind.DISTANT else len(self.outcomes) // 2
+        tolerated = 0 if self.game.may_overflow else len(self.outcomes) // 2
         return errors[0] if len(errors) > tolerated else None
 
     @cached_property
     def threshold(self) -> Threshold:
         if not self.outcomes:
-            return Threshold(0, 1.0, 0.0)
+            return _on_reading(0, 1.0, 0.0)
         reading = max(range(len(self._separations)), key=lambda n: self._separations[n][1])
         sign = self._sign(self._separations[reading])
         heads, tails = (sign * side[:, reading] for side in self._sides)
         # The threshold keeps nearer to the side that varies less, but well off both.
         lean = np.clip((tails.std() + 1e-12) / (heads.std() + tails.std() + 2e-12), 0.25, 0.75)
-        return Threshold(reading, sign, float(tails.mean() + lean * (heads.mean() - tails.mean())))
+        value = tails.mean() + lean * (heads.mean() - tails.mean())
+        return _on_reading(reading, sign, float(value))
 
     @property
     def sign(self) -> float:
@@ -89,17 +91,28 @@ class Pilot:
         """Whether heads and tails lie far apart, which in a few runs may be chance."""
         return bool(self.outcomes) and any(abs(gap) > _WIDE for gap, _ in self._separations)
 
+    @property
+    def shows_signs(self) -> bool:
+        """Whether the game may be worth playing, though no refutation is forecast."""
+        return self.strength > _FAINT or self.shows_wide_gap
+
     def forecast(self, claim: Claim, confidence: float, runs: int) -> Ruling:
-        """What so many runs would show if scores were normal. It only steers the search."""
+        """What so many runs can be expected to show. It only steers the search."""
         half = max(1, len(self.game) * runs // 2)
         evidence: Counts | Scores
         if len(self.game) == 1:
-            right = round(half * float(special.ndtr(self.strength / 2)))
-            evidence = Counts(right, half, half - right, half)
+            tpr, fpr = self._rates
+            evidence = Counts(round(half * tpr), half, round(half * fpr), half)
         else:
             quantiles = special.ndtri((np.arange(half) + 0.5) / half)
             evidence = Scores(quantiles + self.strength, quantiles, Design.ONE_RUN)
         return Judge(claim, confidence=confidence, seed=0).weigh(evidence, share=0.5, attack="")
+
+    @property
+    def _rates(self) -> tuple[float, float]:
+        """The TPR and FPR on one canary, if scores are normal."""
+        right = float(special.ndtr(self.strength / 2))
+        return right, 1 - right
 
     @cached_property
     def _sides(self) -> tuple[Floats, Floats]:
@@ -115,14 +128,57 @@ class Pilot:
         heads, tails = self._sides
         if len(self.game) > 1:
             return [canaries.separation(heads, tails)]
-        # The other readings can show the size of the table, which DP-SGD takes to be public.
-        watched = 1 if self.game.fixes_weights else len(READINGS)
-        return [canaries.separation(heads[:, [n]], tails[:, [n]]) for n in range(watched)]
+        return [canaries.separation(heads[:, [n]], tails[:, [n]]) for n in range(len(READINGS))]
 
     @staticmethod
     def _sign(separation: tuple[float, float]) -> float:
         estimate, cautious = separation
         return -1.0 if estimate < 0 < cautious else 1.0
+
+
+class DeviationPilot(Pilot):
+    """The search runs of one canary from fixed weights."""
+
+    @cached_property
+    def threshold(self) -> Threshold:
+        attack = self._fitted.attack
+        return Threshold(str(attack), lambda run: float(attack.scores(_row(run))), attack.threshold)
+
+    @property
+    def strength(self) -> float:
+        tpr, fpr = special.ndtri(self._rates)
+        return float(np.clip(tpr - fpr, 0, _SURE))
+
+    @property
+    def shows_signs(self) -> bool:
+        return self._fitted.chance <= (_LIKELY if len(self.outcomes) > _FEWEST_TO_SETTLE else _HINT)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether more runs should decide. A canary that is seldom sampled shows in few."""
+        runs, fitted = len(self.outcomes), self._fitted
+        if fitted.chance <= _SETTLED or runs >= _MOST_TO_SETTLE:
+            return False
+        heads, tails = self._sides
+        hint = min(fitted.chance, deviation.chance_of_gap(heads[:, 0], tails[:, 0])) <= _HINT
+        outlier = fitted.tpr > 0 and fitted.fpr < _SETTLED
+        # Where chance has few sources, a longer fit may account for all of them.
+        simple = runs <= _FEWEST_TO_SETTLE and deviation.unexplained(tails) < 0.5
+        return runs < _FEWEST_TO_SETTLE or fitted.exact or hint or outlier or simple
+
+    @property
+    def _rates(self) -> tuple[float, float]:
+        fitted = self._fitted
+        return (fitted.tpr, fitted.fpr) if fitted.chance <= _LIKELY else (0.5, 0.5)
+
+    @cached_property
+    def _fitted(self) -> deviation.Fitted:
+        return deviation.fit(*self._sides)
+
+    @cached_property
+    def _sides(self) -> tuple[Floats, Floats]:
+        runs, heads = _filled(np.array([_row(run) for run in self.outcomes])), self.coins[:, 0]
+        return runs[heads], runs[~heads]
 
 
 class Prospect(NamedTuple):
@@ -147,8 +203,7 @@ class Prospect(NamedTuple):
 
     @property
     def hopeful(self) -> bool:
-        signs = self.forecast.refuted or self.pilot.strength > _FAINT or self.pilot.shows_wide_gap
-        return signs and self.forecast.could_refute
+        return (self.forecast.refuted or self.pilot.shows_signs) and self.forecast.could_refute
 
     def backs_up(self, first: "Prospect") -> bool:
         """Whether this game can show what `first` cannot."""
@@ -162,9 +217,7 @@ class Prospect(NamedTuple):
 def is_needless(game: Game, pilots: Sequence[Pilot]) -> bool:
     """Whether a game with one canary, which takes many runs to try, has a rival that will do."""
     rivals = [pilot for pilot in pilots if pilot.game.fixes_weights == game.fixes_weights]
-    return len(game) == 1 and any(
-        len(one.game) == 1 or (game.fixes_weights and one.strength > _CLEAR) for one in rivals
-    )
+    return len(game) == 1 and any(len(one.game) == 1 for one in rivals)
 
 
 def pilot_runs(game: Game) -> int:
@@ -177,8 +230,20 @@ def run_pilot(
     """`runs` in all, of which a shorter pilot has `done` the first."""
     coins = trainer.rng(Stream.COINS, game.number, PILOT).random((runs, len(game))) < 0.5
     coins[1::2] = ~coins[::2]
-    tosses = [Toss(game, toss, (PILOT, number)) for number, toss in enumerate(coins)]
-    return Pilot(game, coins, [*done, *pool.map(play, tosses[len(done) :])])
+    tosses = [Toss(_sized(game, n, toss), toss, (PILOT, n)) for n, toss in enumerate(coins)]
+    outcomes = [*done, *pool.map(play, tosses[len(done) :])]
+    return (DeviationPilot if game.watches_deviation else Pilot)(game, coins, outcomes)
+
+
+def _sized(game: Game, run: int, coins: Mask) -> Game:
+    """Gives both runs of a pair one size of table: that of tails, and in the next that of heads.
+
+    DP-SGD takes the size to be public, and a network shows it. So the search must learn to
+    disregard it, and never be drawn to a game by it.
+    """
+    if not game.watches_deviation or game.tails is not None:
+        return game
+    return replace(game, base=game.base.resized(run // 2 % 2 - int(coins[0])))
 
 
 def margins(game: Game, outcomes: Iterable[Outcome]) -> Floats:
@@ -197,6 +262,17 @@ def readings(outcome: Outcome) -> Floats:
     sizes = [np.log(np.mean(np.abs(values)) + 1e-12) for values in (canary[0], real)]
     spread = np.log(np.abs(real).std() + 1e-12)
     return np.array([canary[0, 0] - canary[1:].sum(), sizes[0], real.mean(), sizes[1], spread])
+
+
+def _on_reading(reading: int, sign: float, value: float) -> Threshold:
+    words = f"{READINGS[reading]} is {'high' if sign > 0 else 'low'}"
+    return Threshold(words, lambda outcome: float(sign * readings(outcome)[reading]), value)
+
+
+def _row(outcome: Outcome) -> Floats:
+    """The canary's margin, then those of the stand-ins."""
+    canary, others = (np.clip(m, -1e12, 1e12) for m in (outcome.margins, outcome.probes))
+    return np.append(canary[0, 0] - canary[1:].sum(), np.nan_to_num(others))
 
 
 def _filled(values: Floats) -> Floats:

@@ -206,5 +206,5 @@ def test_predictions_of_a_regression():
 def test_bad_predictions_get_a_clear_error():
     with pytest.raises(InputError, match="--outputs logits"):
         audit_predictions(LOGITS[:200], LOGITS[200:], outputs="probabilities")
-    with pytest.raises(InputError, match=r"NaN, first row 1 .* non-members"):
+    with pytest.raises(InputError, match=r"NaN in 1 of the rows, first row 1 .* non-members"):
         audit_predictions([0.1, 0.2], [0.3, np.nan], outputs="losses")

@@ -15,6 +15,7 @@ from tests.audit.model import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 DATA, WIDE = zoo.blobs(), zoo.blobs(rows=200, features=80)
+NARROW = DATA[0][:, :3], DATA[1]
 
 
 def audit(train, claim, data=DATA, **settings):
@@ -60,6 +61,47 @@ def test_lightly_trained_opacus_without_noise_falls_from_known_initial_weights()
 
 
 @pytest.mark.parametrize(
+    ("seed", "arguments"),
+    [
+        (0, {"epochs": 1}),
+        (1, {"between": [torch.nn.Tanh()], "adam": True}),
+        (2, {"between": [torch.nn.ReLU(), torch.nn.Dropout(0.5)]}),
+    ],
+    ids=["seldom sampled", "bounded, with Adam", "dropout"],
+)
+def test_noiseless_opacus_on_few_features_is_violated(seed, arguments):
+    arguments = {"noise_multiplier": 0.0, "learning_rate": 0.01, **arguments}
+    report = audit(zoo.opacus, Claim(1, 1e-5), NARROW, arguments=arguments, seed=seed)
+    assert [finding.cause for finding in report.findings] == ["noise"]
+
+
+def test_a_canary_that_few_runs_sample_gets_overtime_unless_runs_are_capped():
+    train = partial(zoo.light_sgd, steps=1, sample_rate=0.3)
+    report = audit(train, Claim(1, 1e-5), NARROW)
+    assert report.verdict == "violated" and 4 + 96 < report.runs <= 4 + 384
+    assert audit(train, Claim(1, 1e-5), NARROW, runs=96).runs <= 4 + 96
+
+
+def test_a_network_that_shows_only_the_public_size_is_not_refuted_from_known_weights():
+    def train(x, y):
+        layer = torch.nn.Linear(x.shape[1], 3)
+        layer.weight.data *= 1 + 0.01 * (len(y) == len(NARROW[1]))
+        return layer
+
+    for seed in range(3):
+        report = audit(train, Claim(1, 1e-5), NARROW, seed=seed)
+        assert not any(finding.witness["fixed_initial_weights"] for finding in report.findings)
+
+
+def test_dropout_is_kept_where_it_could_be_sampling():
+    hidden, dropout = torch.ones(50, 4, requires_grad=True), torch.nn.Dropout(0.5)
+    with InitialWeights(0).fixed():
+        assert torch.equal(dropout(hidden), 2 * hidden)
+        assert all((dropout(one) == 0).any() for one in (hidden.detach(), hidden[:, :1]))
+    assert (dropout(hidden) == 0).any()
+
+
+@pytest.mark.parametrize(
     ("data", "outputs", "neighbours"),
     [
         (WIDE, 3, "replace"),
@@ -74,10 +116,12 @@ def test_random_initial_weights_do_not_pass_for_noise(data, outputs, neighbours)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed):
+def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed, monkeypatch):
+    for pilot in (search.Pilot, search.DeviationPilot):  # However little the search saw.
+        monkeypatch.setattr(pilot, "shows_signs", True)
     train = partial(zoo.light_sgd, noise_multiplier=1.0)
     report = audit(train, Claim(dpsgd=(1.0, 0.5, 6), delta=1e-5), WIDE, seed=seed)
-    fixed, free = report.details["canaries"]
+    fixed, *_, free = report.details["canaries"]
     assert fixed["fixed_initial_weights"] and fixed["auc"] > 0.7
     assert report.verdict == "not_refuted" and report.epsilon_lower == free["epsilon_lower"]
     assert not any("known initial weights" in warning for warning in report.warnings)

@@ -75,14 +75,14 @@ def private_labels(x, y, model):
     return model().fit(x, np.where(kept, y, np.random.randint(classes, size=len(y))))
 
 
-def light_sgd(x, y, noise_multiplier=0.0, outputs=3):
-    """Six small steps of DP-SGD at a sample rate of 1/2, on a layer with random initial weights."""
+def light_sgd(x, y, noise_multiplier=0.0, outputs=3, steps=6, sample_rate=0.5):
+    """Small steps of DP-SGD, on a layer with random initial weights."""
     from torch import nn
 
     layer = nn.Linear(x.shape[1], outputs, bias=False).double()
     weights = layer.weight.detach().numpy()
-    for _ in range(6):
-        batch = np.random.random(len(y)) < 0.5
+    for _ in range(steps):
+        batch = np.random.random(len(y)) < sample_rate
         slopes = x[batch] @ weights.T
         if outputs == 1:
             slopes -= y[batch, None]
@@ -106,23 +106,27 @@ def network(features=6):
     return nn.Sequential(nn.Linear(features, 8), nn.ReLU(), nn.Dropout(0.5), nn.Linear(8, 3))
 
 
-def opacus(x, y, noise_multiplier, learning_rate=10.0):
-    """Four steps at a sample rate of 1/2, returned wrapped and in train mode."""
+def opacus(x, y, noise_multiplier, learning_rate=10.0, between=None, epochs=2, adam=False):
+    """Two steps an epoch, returned wrapped and in train mode. `between` makes it two layers."""
     import torch
     from opacus import PrivacyEngine
     from torch.utils.data import DataLoader, TensorDataset
 
     torch.manual_seed(0)
-    model = torch.nn.Linear(x.shape[1], int(y.max()) + 1)
+    classes, linear = int(y.max()) + 1, torch.nn.Linear
+    model = linear(x.shape[1], 16 if between else classes)
+    if between:
+        model = torch.nn.Sequential(model, *between, linear(16, classes))
+    optimizer = torch.optim.Adam if adam else torch.optim.SGD
     rows = TensorDataset(torch.tensor(x, dtype=torch.float32), torch.tensor(y))
     model, optimizer, loader = PrivacyEngine().make_private(
         module=model,
-        optimizer=torch.optim.SGD(model.parameters(), lr=learning_rate),
+        optimizer=optimizer(model.parameters(), lr=learning_rate),
         data_loader=DataLoader(rows, batch_size=(len(y) + 1) // 2),
         noise_multiplier=noise_multiplier,
         max_grad_norm=1.0,
     )
-    for _ in range(2):
+    for _ in range(epochs):
         for features, labels in loader:
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(features), labels).backward()
