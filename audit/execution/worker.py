@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -49,6 +49,9 @@ def start(parcel: Parcel, parent: int) -> None:
         os._exit(0)
 
     threading.Thread(target=follow, daemon=True).start()
+    # All workers get ready at once. A failure comes again with the first task, which reports it.
+    with suppress(Exception, SystemExit):
+        _shared()
 
 
 def perform(call: bytes | None) -> Reply:

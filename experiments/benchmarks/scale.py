@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from multiprocessing import Process
 from pathlib import Path
 
 import numpy as np
@@ -28,27 +29,43 @@ def slow_count(values: NDArray[np.float64]) -> float:
     return len(values) + float(np.random.laplace())
 
 
-def two_workers_against_one(runs: int) -> None:
+def timed_audit(runs: int, workers: int) -> tuple[float, dpaudit.Report]:
     """Starting the workers is part of the time."""
-    seconds, bounds = [], []
-    for workers in (1, 2):
-        started = time.perf_counter()
-        report = dpaudit.audit_mechanism(
-            slow_count,
-            np.arange(50.0),
-            dpaudit.Claim(epsilon=1),
-            runs=runs,
-            seed=0,
-            workers=workers,
+    audit, claim = dpaudit.audit_mechanism, dpaudit.Claim(epsilon=1)
+    started = time.perf_counter()
+    report = audit(slow_count, np.arange(50.0), claim, runs=runs, seed=0, workers=workers)
+    return time.perf_counter() - started, report
+
+
+def bare_calls(calls: int) -> None:
+    for _ in range(calls):
+        slow_count(np.zeros(1))
+
+
+def timed_bare_processes(calls: int, count: int) -> float:
+    """The same work with no audit, which shows what the machine's second core can give."""
+    processes = [Process(target=bare_calls, args=(calls // count,)) for _ in range(count)]
+    started = time.perf_counter()
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    return time.perf_counter() - started
+
+
+def two_workers_against_one(runs: int, turns: int) -> None:
+    """Several turns, since the speed of a shared machine drifts."""
+    ratios = []
+    for _ in range(turns):
+        (one, alone), (two, together) = (timed_audit(runs, workers) for workers in (1, 2))
+        bare = timed_bare_processes(runs // 6, 1) / timed_bare_processes(runs // 6, 2)
+        ratios.append(one / two)
+        print(
+            f"{one:.1f} s on one worker and {two:.1f} s on two, {one / two:.2f}× (bare processes: "
+            f"{bare:.2f}×); same bound: {alone.epsilon_lower == together.epsilon_lower}",
+            flush=True,
         )
-        seconds.append(time.perf_counter() - started)
-        bounds.append(report.epsilon_lower)
-    print(
-        f"Two workers against one: {seconds[0] / seconds[1]:.2f}× (target: 1.7×). "
-        f"{seconds[0]:.1f} s and {seconds[1]:.1f} s for {report.runs:,} runs; "
-        f"same bound: {bounds[0] == bounds[1]}",
-        flush=True,
-    )
+    print(f"Two workers against one: a median of {np.median(ratios):.2f}× (target: 1.7×)")
 
 
 def many_scores(count: int) -> None:
@@ -92,7 +109,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="Smaller sizes.")
     quick = parser.parse_args().quick
     many_scores(10**6 if quick else 10**7)
-    two_workers_against_one(500 if quick else 3000)
+    two_workers_against_one(*((500, 1) if quick else (3000, 3)))
     bounds_on_gaussian_scores(2 if quick else 4)
 
 
