@@ -102,10 +102,8 @@ def plots(
     series = [*(one for one in frame.series if one is not leftmost), *outlines]
     title = "Attacks on real records"
     samples, axis = {"members": members, "non-members": non_members}, f"score of the attack {best}"
-    middle, far = np.quantile(
-        np.abs(np.concatenate([members, non_members])), [0.25, 0.99], method="lower"
-    )
-    if far > _LONG_TAIL * max(middle, 1):
+    usual, far = np.quantile(np.abs(np.append(members, non_members)), [0.25, 0.99], method="lower")
+    if far > _LONG_TAIL * max(usual, 1):
         samples = {name: np.arcsinh(scores) for name, scores in samples.items()}
         axis = f"arcsinh of the {axis}"
     return [

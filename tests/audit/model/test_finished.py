@@ -42,6 +42,18 @@ def warned(report, words):
     return any(words in warning for warning in report.warnings)
 
 
+def test_plots_hold_unequal_sides_long_tails_and_the_claim_under_every_attack():
+    members, others = (X[:100], Y[:100]), (X[100:], Y[100:])
+    model = zoo.tree(*members)
+    report = audit_finished_model(
+        model, members, others, Claim(1), train=zoo.tree, shadows=8, seed=0, workers=1
+    )
+    roc, scores = report.plots[-2:]
+    (limit,) = (series for series in roc.series if series.label == "the most allowed")
+    assert min(limit.x) <= min(fpr for series in roc.series for fpr in series.x if fpr > 0)
+    assert max(abs(x) for series in scores.series for x in series.x) < 1000
+
+
 def test_a_claim_gets_its_curve_and_no_verdict_and_shadows_add_strength():
     x, y = zoo.Memoriser.data(2000)
     sides = (x[:1000], y[:1000]), (x[1000:], y[1000:])
