@@ -33,24 +33,35 @@ def whole_audit(table: pd.DataFrame, secret: str, target: str) -> None:
     )
 
 
-def engine(rows: int) -> Floats:
-    """The entries of the queries, and all three stages' CPU seconds (best of three) and bytes."""
+def engine(rows: int) -> tuple[timeit.Timer, int, int]:
+    """A timer of all three stages, the entries of the queries, and the peak bytes of arrays."""
     rng = np.random.default_rng(0)
     truth, members = rng.integers(2, size=rows), Hadamard(rows, 4, 10**9, 128, 0, 0).members()
     answers = members @ truth + rng.laplace(size=members.shape[0])
     release, prior = Release.of_sums(members, [0, 1], answers, np.sqrt(2)), np.full((rows, 2), 0.5)
-    timer = timeit.Timer(lambda: reconstruct(release, prior), timer=time.process_time)
-    with threadpool_limits(1):  # Idle threads spin, which would add a fixed time to both sizes.
-        seconds = min(timer.repeat(3, number=1))
     tracemalloc.start()
     right = accuracy(reconstruct(release, prior), truth).mean()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     print(
-        f"engine on {rows:,} rows: {members.nnz:,} entries, {right:.2%} right, {seconds:.2f} s, "
+        f"engine on {rows:,} rows: {members.nnz:,} entries, {right:.2%} right, "
         f"{peak / 1e6:.0f} MB of arrays"
     )
-    return np.array([members.nnz, seconds, peak])
+    timer = timeit.Timer(lambda: reconstruct(release, prior), timer=time.process_time)
+    return timer, members.nnz, peak
+
+
+def growth(small: int, large: int) -> None:
+    """The sizes take five turns of equal length, so that a busy moment slows both alike."""
+    (quick, few, little), (slow, many, much) = engine(small), engine(large)
+    calls = large // small
+    with threadpool_limits(1):  # Idle threads spin, which would add a fixed time to both sizes.
+        turns = np.array([(quick.timeit(calls) / calls, slow.timeit(1)) for _ in range(5)])
+    (short, long), ratio = np.median(turns, axis=0), np.median(turns[:, 1] / turns[:, 0])
+    print(
+        f"growth: time {ratio:.1f}x ({short:.2f} s to {long:.2f} s) and memory "
+        f"{much / little:.1f}x (target: no more than the queries' {many / few:.1f}x)"
+    )
 
 
 def averaging() -> None:
@@ -78,12 +89,7 @@ def main() -> None:
     whole_audit(table[:small], options.secret, "target at 1,000 rows: 99% in 60 s")
     if not options.quick:
         whole_audit(table[:large], options.secret, "no target")
-    before = engine(small)
-    entries, seconds, memory = engine(large) / before
-    print(
-        f"growth: time {seconds:.1f}x and memory {memory:.1f}x (target: no more than the queries' "
-        f"{entries:.1f}x)"
-    )
+    growth(small, large)
     averaging()
 
 
