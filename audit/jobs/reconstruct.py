@@ -46,14 +46,16 @@ class ReconstructJob(ServiceJob):
     def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.attacks.reconstruction import STAGES
         from dpaudit.audit.queries.reconstruction import audit_reconstruction
-        from dpaudit.audit.targets import load_target, parse_arguments
+        from dpaudit.audit.targets import bind, load_target, parse_arguments
 
         claim, table = self.claim("replace"), inputs.table(self.data)
         published = self.target.lower().endswith(_TABLES)
+        arguments = parse_arguments(self.arg)
         if published:
             target = inputs.table(self.target, blanks_expected=True).frame
         else:
-            target = load_target(self.target)
+            # Bound here, so that a suite finds a wrong argument before its first audit.
+            target, arguments = bind(load_target(self.target), arguments), {}
         try:
             secret = table.column(self.secret)
         except InputError:
@@ -72,7 +74,7 @@ class ReconstructJob(ServiceJob):
             noise_scale=self.noise_scale,
             noise_sd=self.noise_sd,
             posteriors=self.posteriors,
-            arguments=parse_arguments(self.arg),
+            arguments=arguments,
             query_epsilon=self.query_epsilon,
             bounds=self.bounds,
             runs=self.runs,

@@ -148,3 +148,14 @@ def test_what_is_no_report_is_refused(cli, tmp_path, content, message):
     outcome = cli("show", tmp_path / "saved.json")
     assert outcome.code == 2
     assert message in outcome.err
+
+
+def test_a_services_wrong_argument_is_found_before_any_audit_runs(tmp_path):
+    (tmp_path / "service.py").write_text("def open_service(values):\n    return sum\n")
+    (tmp_path / "people.csv").write_text("age,ill\n30,0\n40,1\n")
+    (tmp_path / "suite.toml").write_text(
+        '[[audit]]\nkind = "reconstruct"\ntarget = "service.py:open_service"\n'
+        'data = "people.csv"\nsecret = "ill"\narg = {scale = 1}\n'
+    )
+    with pytest.raises(InputError, match=r"audit 1.*scale"):
+        run_suite(tmp_path / "suite.toml")
