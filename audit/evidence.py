@@ -37,6 +37,11 @@ class Counts:
         ):
             raise InputError(f"Each side needs a trial, and no more successes than trials: {self}")
 
+    @classmethod
+    def of_guesses(cls, said: NDArray[np.bool_], member: NDArray[np.bool_]) -> "Counts":
+        """From what the attack said in each run, and whether that run had the record."""
+        return cls(*(int(n.sum()) for n in (said & member, member, said & ~member, ~member)))
+
     def __add__(self, other: "Counts") -> "Counts":
         return Counts(
             self.true_positives + other.true_positives,

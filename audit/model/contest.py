@@ -275,7 +275,7 @@ class Contest:
             rule = pilot.threshold
             scores = np.nan_to_num([rule.score(outcome) for outcome in outcomes])
             said = np.array([rule.says_heads(outcome) for outcome in outcomes])
-            evidence = Counts(*(int(n.sum()) for n in (said & heads, heads, said & ~heads, ~heads)))
+            evidence = Counts.of_guesses(said, heads)
             attack = f"{game}: {rule.words}"
         else:
             pooled = canaries.calibrated(margins(game, known + outcomes))

@@ -38,7 +38,7 @@ def listen(
     if high.all() or not high.any():
         return None
     attack = Attack(plan, _STATISTIC, 1, np.ones(plan.length))
-    counts = Counts(*(int(n.sum()) for n in (said & high, high, said & ~high, ~high)))
+    counts = Counts.of_guesses(said, high)
     ruling = judge.weigh(counts, share=share, attack=str(attack))
     return Outcome(attack, ruling, Scores(said[high] * 1.0, said[~high] * 1.0))
 

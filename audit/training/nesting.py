@@ -23,6 +23,11 @@ def arrays_in(tree: Any) -> list[Any]:
     return [array for part in parts for array in arrays_in(part)]
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Those of the arrays that are tensors."""
+    return [one for one in arrays_in(tree) if isinstance(one, torch.Tensor)]
+
+
 def map_arrays(change: Callable[[Any], Any], tree: Any) -> Any:
     """A copy of nested containers with each array, number or list of numbers changed."""
     if _is_array(tree):

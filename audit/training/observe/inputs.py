@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from dpaudit.audit.training.nesting import arrays_in
+from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe.log import Population, Reach
 from dpaudit.audit.training.tensors import is_dense
 
@@ -28,7 +28,7 @@ class Inputs:
 
     def batch_handed(self, population: Population, batch: Any) -> None:
         self._given.clear()
-        tensors = [one for one in arrays_in(batch) if isinstance(one, torch.Tensor)]
+        tensors = tensors_in(batch)
         with suppress(Exception):  # An unusual tensor must not break the user's run.
             self._storages = {one.untyped_storage().data_ptr(): population for one in tensors}
             if len(rows := self._rows.setdefault(population, [])) < _MOST_REMEMBERED:

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from dpaudit.attacks.gradient_step import Array, norm
 from dpaudit.attacks.sampler import Rows
-from dpaudit.audit.training.nesting import arrays_in
+from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe.accountants import Accountants, setting_of
 from dpaudit.audit.training.observe.inputs import Inputs
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
@@ -120,8 +120,7 @@ class Watcher:
         if current.handed == 0:
             self._stored = []
         if current.handed < 8:
-            tensors = [leaf for leaf in arrays_in(batch) if isinstance(leaf, torch.Tensor)]
-            self._stored += map(weakref.ref, tensors[:1])
+            self._stored += map(weakref.ref, tensors_in(batch)[:1])
         self._inputs.batch_handed(current.population, batch)
         current.handed += 1
         current.pending.append(positions)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.audit.training.nesting import arrays_in
+from dpaudit.audit.training.nesting import tensors_in
 
 _MOST_MEASURED = 25
 # Rough seconds on one core.
@@ -43,7 +43,7 @@ class Workload:
 
     def batch_handed(self, batch: Any, records: int) -> None:
         if len(self._timed) < _MOST_MEASURED:
-            tensors = [one for one in arrays_in(batch) if isinstance(one, torch.Tensor)]
+            tensors = tensors_in(batch)
             self._records, self._inputs = records, sum(one.numel() for one in tensors)
             self._tokens = sum(one.numel() for one in tensors if one.dtype is torch.int64)
             self._operations, self._started = _operations_so_far(), time.process_time()

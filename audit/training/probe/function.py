@@ -12,7 +12,7 @@ import torch
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.targets import failure
-from dpaudit.audit.training.nesting import arrays_in, map_arrays
+from dpaudit.audit.training.nesting import map_arrays, tensors_in
 from dpaudit.audit.training.observe.inventory import Inventory
 from dpaudit.audit.training.probe.batches import Sliced
 from dpaudit.audit.training.probe.chance import Chance
@@ -38,7 +38,7 @@ class StepFunction:
             raise InputError("The parameters hold no array of floats. Give the model's weights.")
         inventory = Inventory(roots=[step])
         self.chance, self.models = Chance(inventory.generators), inventory.models
-        self.types = {one.dtype for one in arrays_in(parameters) if isinstance(one, torch.Tensor)}
+        self.types = {one.dtype for one in tensors_in(parameters)}
         self._takes = inspect.signature(step).parameters.keys() & {"rng", "seed"}
 
     def __call__(self, batch: Batch, seed: int, /) -> Update:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dpaudit.attacks.gradient_carry import Leftover
+from dpaudit.audit.training.nesting import to_numpy
 from dpaudit.audit.training.tensors import is_dense
 
 _MOST_COORDINATES, _MOST_ITEMS, _DEEPEST = 2**20, 256, 3
@@ -48,8 +49,7 @@ def copied(value: Any, depth: int = 0) -> Any:
 
 def _digest(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
-        value = value.cpu()
-        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy()
+        value = to_numpy(value)
     if isinstance(value, np.ndarray):
         return value.shape, zlib.crc32(value.tobytes())
     if isinstance(value, dict | list | tuple | deque):

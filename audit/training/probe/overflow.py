@@ -5,10 +5,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-import torch
 from torch.overrides import TorchFunctionMode
 
-from dpaudit.audit.training.nesting import arrays_in
+from dpaudit.audit.training.nesting import tensors_in
 
 
 class Overflows(TorchFunctionMode):
@@ -27,10 +26,10 @@ class Overflows(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         self._operations += 1
-        for tensor in arrays_in(args):
+        for tensor in tensors_in(args):
             # Inside vmap, a tensor has no single value.
             with suppress(RuntimeError):
-                if isinstance(tensor, torch.Tensor) and not tensor.detach().isfinite().all():
+                if not tensor.detach().isfinite().all():
                     self._note("NaN" if tensor.isnan().any() else "infinity")
         return func(*args, **(kwargs or {}))
 
