@@ -14,6 +14,7 @@ class Request:
     delta: float | None
     confidence: float
     seed: int
+    secret_seed: bool
     max_steps: int | None
     fork: bool
     folder: Path

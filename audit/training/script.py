@@ -26,6 +26,7 @@ def audit_training(
     fork: bool = True,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -44,6 +45,7 @@ def audit_training(
             as far as each probed step.
         confidence: A correct script is accused at most 1 − `confidence` of the time.
         seed: Chooses the canaries and the trials' noise. The script's own randomness is untouched.
+        secret_seed: The script's fixed seed will be kept secret, so judge the algorithm alone.
         workers: Accepted as by every audit. Probes run one at a time, to bound their memory.
         scheduler: Likewise. Probes are copies of one process, so they stay on this machine.
         progress: Called with a stage, the work done and its total.
@@ -61,6 +63,7 @@ def audit_training(
             delta=delta,
             confidence=confidence,
             seed=seed,
+            secret_seed=secret_seed,
             max_steps=max_steps,
             fork=fork,
             folder=Path.cwd(),
