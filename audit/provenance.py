@@ -2,7 +2,9 @@
 
 import hashlib
 import inspect
+import os
 import platform
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -30,32 +32,58 @@ _LIBRARIES = {
     "transformers": "transformers",
 }
 _CORE = ("dpaudit", "numpy", "scipy", "pandas", "sklearn", "torch", "opacus")
+_SETTINGS = (bool, int, float, str)
+_ABSOLUTE = re.compile(r"(?<![^\s='\"])(?:/|[A-Za-z]:\\)[^\s'\"]+")
 
 
 def record(*, target: Any = None, data: Any = None, **parameters: Any) -> dict[str, Any]:
     """A report's `provenance`.
 
-    `target` is a callable or the path of a script. `data` is an array, a table, a path, or a
-    sequence or mapping of those.
+    `target` is a callable or the path of a script. There is no hash of the data, since it would
+    confirm a guess at a record.
     """
     versions = {"python": platform.python_version()}
     for module, distribution in _LIBRARIES.items():
         if (module in _CORE or module in sys.modules) and (version := _version(distribution)):
             versions[distribution] = version
     return {
-        "parameters": to_plain(parameters),
+        "parameters": _without_folders(to_plain(parameters)),
         "versions": versions,
         "target_sha256": None if target is None else target_hash(target),
-        "data_sha256": None if data is None else data_hash(data),
+        "data_sha256": None,
     }
 
 
+def without_folders(text: str) -> str:
+    """Absolute paths in `text` become relative to the working folder, or else bare names."""
+
+    def shortened(name: str) -> str:
+        path, here = Path(name), Path.cwd()
+        return str(path.relative_to(here)) if path.is_relative_to(here) else path.name
+
+    # A word that is one path may have spaces in it.
+    if Path(text).is_absolute() and os.path.lexists(Path(text).parent):
+        return shortened(text)
+    return _ABSOLUTE.sub(lambda match: shortened(match[0]), text)
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_folders(part) for name, part in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return without_folders(value) if isinstance(value, str) else value
+
+
 def target_hash(target: Any) -> str:
-    """Changes with the target's source, the user's files that it imports, and bound arguments."""
+    """Changes with the target's source, the user's files that it imports, and bound settings."""
     if isinstance(target, str | Path):
         return files_hash([Path(target)])
     if isinstance(target, partial):
-        return data_hash([target_hash(target.func), target.args, target.keywords])
+        # Anything larger than one value could be private data.
+        bound = [*enumerate(target.args), *sorted(target.keywords.items())]
+        settings = [(name, v if isinstance(v, _SETTINGS) else None) for name, v in bound]
+        return data_hash([target_hash(target.func), settings])
     if isinstance(command := getattr(target, "command", None), list | tuple):
         return data_hash([command, files_hash(Path(part) for part in command)])
     code = inspect.unwrap(target) if inspect.isroutine(target) else type(target)

@@ -69,6 +69,14 @@ Confidence = Annotated[
 Seed = Annotated[
     int | None, Option("--seed", help="Makes the audit repeatable.", rich_help_panel=_AUDIT)
 ]
+SecretSeed = Annotated[
+    bool,
+    Option(
+        "--secret-seed",
+        help="The target's fixed seed will be kept secret, so judge the algorithm.",
+        rich_help_panel=_AUDIT,
+    ),
+]
 Workers = Annotated[
     int | None,
     Option("--workers", metavar="N", min=1, help="Processes to use.", rich_help_panel=_AUDIT),

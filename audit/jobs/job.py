@@ -47,6 +47,7 @@ class Job(ABC):
     delta: flags.Delta = None
     confidence: flags.Confidence = 0.95
     seed: flags.Seed = None
+    secret_seed: flags.SecretSeed = False
     workers: flags.Workers = None
     scheduler: flags.Scheduler = None
 
@@ -65,6 +66,7 @@ class Job(ABC):
         settings = {
             "confidence": self.confidence,
             "seed": self.seed,
+            "secret_seed": self.secret_seed,
             "workers": self.workers,
             "scheduler": self.scheduler,
             "progress": progress,

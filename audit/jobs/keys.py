@@ -8,6 +8,7 @@ from typing import Any, get_args, get_type_hints
 from typer.models import ArgumentInfo
 
 from dpaudit.audit.jobs.job import CurveJob, Job
+from dpaudit.audit.provenance import without_folders
 
 
 @dataclass(frozen=True)
@@ -76,4 +77,4 @@ def _flag(field: str, annotation: Any) -> str | None:
 def _word(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
-    return str(value.value if isinstance(value, Enum) else value)
+    return without_folders(str(value.value if isinstance(value, Enum) else value))

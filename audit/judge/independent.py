@@ -3,6 +3,7 @@
 import numpy as np
 
 from dpaudit.audit.evidence import Counts, Scores
+from dpaudit.audit.judge.power import SmallestFault, shortfall, smallest_fault
 from dpaudit.audit.judge.ruling import Ruling, Standard
 from dpaudit.audit.report import Basis, Measurement
 from dpaudit.theory.checks import Floats
@@ -45,6 +46,24 @@ def rule_on_scores(scores: Scores, standard: Standard, level: float, attack: str
     )
 
 
+def smallest_fault_of(evidence: Counts | Scores, standard: Standard, level: float) -> SmallestFault:
+    """The smallest faults that as many trials would show."""
+    if isinstance(evidence, Counts):
+        members, non_members, levels = evidence.members, evidence.non_members, (level / 2,) * 2
+    else:
+        # Each threshold has only a part of the level, so take the least that any has.
+        members, non_members = len(evidence.members), len(evidence.non_members)
+        roc = roc_bounds(np.broadcast_to(1.0, members), np.broadcast_to(0.0, non_members), level)
+        levels = (float(roc.tpr_level.min()), float(roc.fpr_level.min()))
+
+    def refutes(counts: Counts) -> bool:
+        tpr = rate_lower([counts.true_positives], members, levels[0])
+        fpr = rate_upper([counts.false_positives], non_members, levels[1])
+        return bool(_beats(standard, tpr, fpr).any())
+
+    return smallest_fault(members, non_members, refutes)
+
+
 def measure(
     attack: str,
     counts: Counts,
@@ -83,14 +102,21 @@ def _most_telling(roc: RocBounds, standard: Standard, members: int, non_members:
     return int(np.lexsort((gap, epsilon, _beats(standard, roc.tpr_lower, roc.fpr_upper)))[-1])
 
 
+def _best(tpr: Floats, fpr: Floats) -> tuple[float, float]:
+    best = int(np.argmax(epsilon_from_rates(tpr, fpr, 0.0) + tpr - fpr))
+    return float(tpr[best]), float(fpr[best])
+
+
 def _ruling(
     standard: Standard,
     measurement: Measurement,
     seen: tuple[Floats, Floats],
     perfect: tuple[Floats, Floats],
 ) -> Ruling:
+    on_premise = standard.basis is Basis.PREMISE
+
     def epsilon(rates: tuple[Floats, Floats]) -> float | None:
-        if standard.basis is Basis.PREMISE:
+        if on_premise:
             return None
         return float(epsilon_from_rates(*rates, standard.delta).max())
 
@@ -101,4 +127,5 @@ def _ruling(
         measurement=measurement,
         epsilon_lower=epsilon(seen),
         epsilon_ceiling=epsilon(perfect),
+        shortfall=1.0 if on_premise else shortfall(standard, *_best(*perfect)),
     )

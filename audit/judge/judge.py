@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from dpaudit.audit.claim import Claim, checked_delta
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.evidence import Counts, Design, Evidence, PValue, Scores
 from dpaudit.audit.figures import Grid, Plot, Series
-from dpaudit.audit.judge.independent import rule_on_counts, rule_on_scores
-from dpaudit.audit.judge.one_run import rule_on_one_run
+from dpaudit.audit.judge.independent import rule_on_counts, rule_on_scores, smallest_fault_of
+from dpaudit.audit.judge.one_run import rule_on_one_run, smallest_fault_in_one_run
+from dpaudit.audit.judge.power import MARGIN
 from dpaudit.audit.judge.ruling import Premise, Ruling, Standard
 from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Basis, Cause, Finding, Measurement, Report, Verdict
@@ -19,6 +21,9 @@ from dpaudit.audit.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.settings import checked_confidence, checked_seed
 from dpaudit.audit.strict_json import to_plain
 from dpaudit.theory import Curve
+
+# More runs bring more looks and thresholds, each with a smaller share of the budget.
+_SPARE_RUNS = 1.5
 
 
 class Judge:
@@ -50,6 +55,8 @@ class Judge:
         self._strongest: dict[str, Ruling] = {}
         self._judged: dict[int, tuple[Curve | None, Series | None]] = {}
         self._findings: list[Finding] = []
+        self._doubts: list[str] = []
+        self._most_trials: tuple[Ruling, Counts | Scores, float] | None = None
 
     @property
     def unspent(self) -> float:
@@ -80,9 +87,18 @@ class Judge:
         ruling = self._rule(evidence, standard, self.level(share), attack)
         self._judged[id(ruling)] = standard.curve, measured_roc(evidence, self.level(1))
         self._rulings.append(ruling)
+        if ruling.basis is Basis.CLAIM and not isinstance(evidence, PValue):
+            best = self._most_trials
+            if best is None or _power(ruling) > _power(best[0]):
+                self._most_trials = ruling, evidence, self.level(share)
         earlier = self._strongest.get(attack, ruling)
         self._strongest[attack] = max(ruling, earlier, key=_strength)
         return ruling
+
+    def cannot_clear(self, reason: str) -> None:
+        """Rule out "not refuted". `reason` says what is unknown, and what would settle it."""
+        if reason not in self._doubts:
+            self._doubts.append(reason)
 
     def illustrate(self, ruling: Ruling, whole: Scores | Sequence[Counts]) -> None:
         """Show the ROC behind a ruling, from scores or from growing counts. It decides nothing."""
@@ -142,10 +158,11 @@ class Judge:
                 "Check the sensitivity, the noise and the accounting.",
             )
         has_claim = self.claim is not None or not complete
-        judged = has_claim and (observed is None or bool(rulings))
+        judged = self._doubts or (has_claim and (observed is None or bool(rulings)))
+        verdict = self._verdict(complete) if judged else None
         return Report(
             audit=audit,
-            verdict=self._verdict(complete) if judged else None,
+            verdict=verdict,
             claim=self.claim,
             confidence=self.confidence,
             seed=self.seed,
@@ -158,8 +175,8 @@ class Judge:
             measurements=(*(r.measurement for r in rulings if r.measurement), *(observed or ())),
             notes=tuple(notes),
             warnings=tuple(warnings),
-            untested=tuple(untested),
-            details=to_plain(details or {}),
+            untested=(*(self._doubts if verdict is Verdict.VIOLATED else ()), *untested),
+            details=to_plain(self._limits(verdict, runs) | dict(details or {})),
             grids=tuple(grids),
             plots=(*self._roc_plot(rulings), *plots),
             provenance=to_plain(provenance or record()),
@@ -174,9 +191,40 @@ class Judge:
     def _verdict(self, complete: bool) -> Verdict:
         if any(ruling.refuted for ruling in self._rulings):
             return Verdict.VIOLATED
-        if complete and any(ruling.could_refute for ruling in self._rulings):
+        # Where the claim itself was attacked, a test of a premise cannot make up for few trials.
+        deciding = self._rulings if self._most_trials is None else self._most_trials[:1]
+        if complete and not self._doubts and any(ruling.can_clear for ruling in deciding):
             return Verdict.NOT_REFUTED
         return Verdict.INCONCLUSIVE
+
+    def _limits(self, verdict: Verdict | None, runs: int) -> dict[str, Any]:
+        """What a cleared target could still hide, or why it was not cleared."""
+        if verdict is Verdict.NOT_REFUTED and self._most_trials is not None:
+            _, evidence, level = self._most_trials
+            standard = self._standard(None)
+            if isinstance(evidence, Scores) and evidence.design == Design.ONE_RUN:
+                fault = smallest_fault_in_one_run(evidence, standard, level)
+            else:
+                fault = smallest_fault_of(evidence, standard, level)
+            return {"smallest_fault": asdict(fault)}
+        if verdict is not Verdict.INCONCLUSIVE:
+            return {}
+        if self._most_trials is None or self._most_trials[0].can_clear:
+            return {"inconclusive": self._doubts}
+        ruling, evidence, _ = self._most_trials
+        reason = (
+            f"The trials are too few: a perfect attack must be able to pass the claimed ε by "
+            f"{MARGIN:g} before finding nothing says anything."
+        )
+        if math.isinf(ruling.shortfall):
+            return {"inconclusive": [*self._doubts, reason]}
+        one_run = isinstance(evidence, Scores) and evidence.design == Design.ONE_RUN
+        if isinstance(evidence, Scores) and one_run:
+            runs = len(evidence.members) + len(evidence.non_members)
+        needed = _rounded_up(runs * ruling.shortfall * _SPARE_RUNS)
+        reason += f" That takes about {needed:,} {'canaries' if one_run else 'runs'}."
+        figure = {} if one_run else {"runs_needed": needed}
+        return {"inconclusive": [*self._doubts, reason], **figure}
 
     def _standard(self, premise: Premise | None) -> Standard:
         if premise is not None:
@@ -211,6 +259,16 @@ def _strength(ruling: Ruling) -> tuple[bool, float, float]:
     if seen is None or seen.allowed_tpr is None:
         return ruling.refuted, ruling.epsilon_lower or 0.0, -math.inf
     return ruling.refuted, ruling.epsilon_lower or 0.0, seen.tpr_interval[0] - seen.allowed_tpr
+
+
+def _power(ruling: Ruling) -> tuple[bool, float]:
+    return ruling.can_clear, ruling.epsilon_ceiling or 0.0
+
+
+def _rounded_up(count: float) -> int:
+    """To two digits."""
+    unit = 10 ** max(0, math.floor(math.log10(max(count, 1))) - 1)
+    return int(math.ceil(count / unit) * unit)
 
 
 def _largest(values: Iterable[float | None]) -> float | None:

@@ -11,6 +11,7 @@ from dpaudit.attacks.guessing import members_in_extremes
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.evidence import Counts, Scores
 from dpaudit.audit.judge.independent import measure
+from dpaudit.audit.judge.power import SmallestFault, least, shortfall_of_ceiling
 from dpaudit.audit.judge.ruling import Ruling, Standard
 from dpaudit.audit.report import Basis
 from dpaudit.theory import one_run
@@ -55,14 +56,38 @@ def rule_on_one_run(
     guesses = " and ".join(words for words, count in sides.items() if count)
     description = f"{attack}: {guesses}, of which {shown.correct:,} were right"
     on_claim = standard.basis is Basis.CLAIM
+    could_refute = any(map(refutes, perfect))
     return Ruling(
         refuted=refuting is not None,
-        could_refute=any(map(refutes, perfect)),
+        could_refute=could_refute,
         basis=standard.basis,
         measurement=measure(description, counts, standard, level / 2, level / 2),
         epsilon_lower=epsilon if on_claim else None,
         epsilon_ceiling=max(ceiling, epsilon) if on_claim else None,
+        shortfall=_shortfall(standard, ceiling, could_refute) if on_claim else 1.0,
     )
+
+
+def smallest_fault_in_one_run(scores: Scores, standard: Standard, level: float) -> SmallestFault:
+    """One run cannot see a leak that shows in a small share of the runs, so there is no δ."""
+    members, non_members = len(scores.members), len(scores.non_members)
+    canaries = members + non_members
+    plans = _plans(canaries, _coin_fairness(members, non_members))
+    (high, low), share = max(plans.items(), key=lambda plan: sum(plan[0]))
+    guesses, refutes = high + low, _test_of(standard)
+
+    def at_epsilon(epsilon: float) -> bool:
+        correct = round(guesses * float(special.expit(epsilon)))
+        return refutes(Guesses(canaries, guesses, correct, level * share))
+
+    return SmallestFault(least(at_epsilon, float(np.log(2 * guesses)) + 1), None)
+
+
+def _shortfall(standard: Standard, ceiling: float, could_refute: bool) -> float:
+    if standard.epsilon is not None:
+        return shortfall_of_ceiling(ceiling, standard.epsilon)
+    # A whole curve has no one ε for the ceiling to pass.
+    return 1.0 if could_refute else float("inf")
 
 
 def _coin_fairness(members: int, non_members: int) -> float:

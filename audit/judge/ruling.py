@@ -38,3 +38,10 @@ class Ruling:
     measurement: Measurement | None = None
     epsilon_lower: float | None = None
     epsilon_ceiling: float | None = None
+    shortfall: float = 1.0
+    """Against the claim: by what factor the trials must grow before they can clear it."""
+
+    @property
+    def can_clear(self) -> bool:
+        """Whether finding nothing with these trials says anything."""
+        return self.could_refute and self.shortfall == 1

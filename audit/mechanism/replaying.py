@@ -13,7 +13,7 @@ from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting, Track
 from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe
 from dpaudit.audit.mechanism.screening import Candidates
 from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import data_hash, target_hash
+from dpaudit.audit.provenance import target_hash
 from dpaudit.audit.report import Report
 from dpaudit.audit.targets import bind
 
@@ -54,11 +54,6 @@ def replay(
     # The audit's own seed would repeat its runs.
     judge = Judge(report.claim, confidence=level, seed=seed + 1 if seed == report.seed else seed)
     setting = Setting.checked(data, report.claim, parameters.get("bounds"), neighbour)
-    if data_hash(setting.data) != report.provenance.get("data_sha256"):
-        raise InputError(
-            "The data has changed since the audit, so the rows that its witnesses name may not be "
-            "the same. Give the original data, or run the audit again."
-        )
     target = bind(target, arguments)
     result = run_tracks(
         target,

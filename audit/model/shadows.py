@@ -77,7 +77,9 @@ def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> Sha
     records = trainer.records
     key = provenance.record(
         target=trainer.train,
-        data=[records.x, records.y, first.behaviour if repeatable else _captured(trainer.train)],
+        made_from=provenance.data_hash(
+            [records.x, records.y, first.behaviour if repeatable else _captured(trainer.train)]
+        ),
         seed=trainer.seed,
         keep_seeds=trainer.keep_seeds,
     )

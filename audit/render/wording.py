@@ -1,19 +1,12 @@
 """A report's sentences, the same in the terminal and on the page."""
 
 import math
-import re
 from collections import Counter
 
 from dpaudit.audit.figures import Grid
 from dpaudit.audit.report import Basis, Finding, Measurement, Report, Verdict
+from dpaudit.audit.stderr import printable as printable
 from dpaudit.audit.suite.report import FAILED, SuiteEntry, SuiteReport
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot steer a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def headline(report: Report) -> tuple[str, str]:
@@ -26,7 +19,7 @@ def headline(report: Report) -> tuple[str, str]:
     if report.verdict is Verdict.NOT_REFUTED:
         return "NOT REFUTED", f"No violation was found ({confidence}). This is no proof of privacy."
     if report.verdict is Verdict.INCONCLUSIVE:
-        return "INCONCLUSIVE", "This audit could not have detected a violation."
+        return "INCONCLUSIVE", "This audit can neither refute the claim nor clear it."
     if report.claim is None:
         return "NO VERDICT", "There is no claim to judge. These figures describe the risk."
     return "NO VERDICT", "This design cannot test a claim. These figures describe the risk."
@@ -61,9 +54,10 @@ def _outcome(entry: SuiteEntry) -> str:
 
 def summary(report: Report) -> list[tuple[str, str]]:
     """Labelled lines on the claim and on what the audit shows as a whole."""
-    rows = []
+    reasons = report.details.get("inconclusive", ())
+    rows = [("" if number else "Why", reason) for number, reason in enumerate(reasons)]
     if report.claim is not None:
-        rows.append(("Claim", str(report.claim)))
+        rows.append(("Claim", str(report.claim) + _scope(report)))
     if report.epsilon_lower is not None and report.epsilon_ceiling is not None:
         at_delta = f" at δ = {report.delta:g}" if report.delta else ""
         rows.append(
@@ -73,9 +67,32 @@ def summary(report: Report) -> list[tuple[str, str]]:
                 f"a perfect attack would have shown {_floor(report.epsilon_ceiling)}.",
             )
         )
+    if fault := report.details.get("smallest_fault"):
+        rows.append(("Power", _power(fault.get("epsilon"), fault.get("delta"), report.delta)))
     if report.auc is not None:
         rows.append(("AUC", f"{report.auc:.3f} (guessing gives 0.5, a perfect attack 1)"))
     return rows
+
+
+def _scope(report: Report) -> str:
+    """What the audit takes to be private, and what public."""
+    text = ""
+    if private := report.details.get("private"):
+        text += f". The private records are {private}"
+    if public := report.details.get("public"):
+        text += f". Taken to be public: {'; '.join(public)}"
+    return text and f"{text}."
+
+
+def _power(epsilon: float | None, delta: float | None, claimed: float) -> str:
+    faults = [] if epsilon is None else [f"a true ε of {math.ceil(epsilon * 100) / 100:g}"]
+    faults += [] if delta is None else [f"a true δ of {delta:.2g}"]
+    text = f"The smallest fault that this audit could have found is {', or '.join(faults)}."
+    if delta is None:
+        text += " It cannot see a fault in δ."
+    elif 0 < claimed < delta / 2:
+        text += f" A δ of {claimed:g} is out of its reach."
+    return text if faults else "Only a nearly perfect attack would have shown."
 
 
 def rates(measurement: Measurement) -> list[tuple[str, str]]:

@@ -1,0 +1,18 @@
+"""Audits every correct and broken program of the tests on many seeds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dpaudit import Report
+
+
+@dataclass(frozen=True)
+class Case:
+    """One program. Each `tests/audit/*/*cases.py` lists its own in `CASES`."""
+
+    name: str
+    broken: bool
+    audit: Callable[[int], Report]
+    """Audits the program with that seed, at 99.9% and with one worker."""
+    waits_for_tracing: bool = False
+    """Sampling outputs cannot give this program its true verdict."""
