@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -18,6 +18,7 @@ from typing import IO, Any, NoReturn
 import numpy as np
 
 from dpaudit.audit.errors import InputError, TargetError
+from dpaudit.audit.processes import end_with_this_process
 
 _BLOCK = 2**20
 _LONGEST_REPLY = 2**30
@@ -110,7 +111,8 @@ class _Process:
         assert self._child.stdin is not None and self._child.stdout is not None
         self._input, self._output = self._child.stdin.fileno(), self._child.stdout.fileno()
         os.set_blocking(self._input, False)
-        self.end = weakref.finalize(self, _end, self._child, self._errors)
+        call_off = end_with_this_process(self._child.pid, group=True)
+        self.end = weakref.finalize(self, _end, self._child, self._errors, call_off)
         self._unread = bytearray()
 
     def ask(self, request: bytes, timeout: float) -> bytes:
@@ -166,7 +168,7 @@ class _Process:
         raise _ProtocolError(f"{how} before it replied. It must answer until its input ends.")
 
 
-def _end(child: "subprocess.Popen[bytes]", errors: IO[bytes]) -> None:
+def _end(child: "subprocess.Popen[bytes]", errors: IO[bytes], call_off: Callable[[], None]) -> None:
     for stream in (child.stdin, child.stdout):
         if stream is not None:
             stream.close()
@@ -174,6 +176,7 @@ def _end(child: "subprocess.Popen[bytes]", errors: IO[bytes]) -> None:
         child.wait(_SECONDS_TO_EXIT)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
+    call_off()
     child.wait()
     errors.close()
 

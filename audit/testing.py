@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dpaudit.audit.errors import InputError
+from dpaudit.audit.exits import exits_refused
 from dpaudit.audit.report import Report, Verdict
 from dpaudit.audit.storage import cache_folder, write_atomically
 
@@ -27,7 +28,8 @@ def assert_not_refuted(audit: Callable[..., Report], /, *arguments: Any, **optio
             "Give the audit itself and then its arguments, as in "
             "assert_not_refuted(dpaudit.audit_mechanism, release, data, claim)."
         )
-    report = audit(*arguments, **{"seed": _SEED, "confidence": _CONFIDENCE, **options})
+    with exits_refused():
+        report = audit(*arguments, **{"seed": _SEED, "confidence": _CONFIDENCE, **options})
     if report.verdict is not Verdict.NOT_REFUTED:
         raise AssertionError(f"{report}\n\n{_how_to_replay(audit, report)}")
     return report
@@ -40,10 +42,10 @@ def _how_to_replay(audit: Callable[..., Report], report: Report) -> str:
     try:
         file = cache_folder("reports") / f"{hashlib.sha256(content).hexdigest()[:12]}.json"
         write_atomically(file, content)
-    except OSError:
+    except (OSError, RuntimeError):
         return again
     lines = [again, f"To see it as a page: dpaudit show {file} --report audit.html"]
-    if report.audit == "mechanism" and report.findings:
+    if isinstance(report, Report) and report.audit == "mechanism" and report.findings:
         saved = f"dpaudit.load_report({str(file)!r})"
         lines.append(f"To replay the witness: dpaudit.replay({saved}, release, data)")
     return "\n".join(lines)

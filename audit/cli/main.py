@@ -3,22 +3,21 @@
 import io
 import os
 import re
-import signal
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
-from types import FrameType
 from typing import Annotated
 
 import typer
 
 from dpaudit.audit.cli import audits, calibrate, demo, ledger, options, replay, risk
+from dpaudit.audit.cli.supervisor import FAILED, INTERRUPTED, supervised
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.jobs import JOBS
 from dpaudit.audit.render.wording import printable
 
-_FAILED, _INTERRUPTED = 2, 130
 _LARGE_COUNTS = ("--runs", "--steps", "--max-steps", "--records", "--releases")
 _WITH_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d\d?")
 
@@ -36,7 +35,7 @@ app.command()(demo.demo)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"dpaudit {version('dpaudit')}")
+        print(f"dpaudit {version('dpaudit')}", flush=True)
         raise typer.Exit
 
 
@@ -66,12 +65,12 @@ def run(arguments: Sequence[str]) -> int:
         return stop.exit_code
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return _INTERRUPTED
+        return INTERRUPTED
     except BaseException as error:
         if isinstance(error.__context__, BrokenPipeError) and isinstance(error, SystemExit):
             return 0  # Rich's way to stop printing help to a reader that has left.
         _explain(error, with_traceback=len(own) < end)
-        return _FAILED
+        return FAILED
     return 0
 
 
@@ -100,23 +99,19 @@ def _explain(error: BaseException, *, with_traceback: bool) -> None:
         )
 
 
-def _interrupt(signal_number: int, frame: FrameType | None) -> None:
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     """The `dpaudit` command."""
+    supervised(_run_command_line)
+
+
+def _run_command_line() -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    # A job runner stops a command with SIGTERM, and its children must stop too.
-    signal.signal(signal.SIGTERM, _interrupt)
     code = run(sys.argv[1:])
-    try:
+    # Results are flushed as they are printed, so `code` already tells of any failure.
+    with suppress(OSError, AttributeError):
         sys.stdout.flush()
-    except BrokenPipeError:
-        pass
-    finally:
-        # The target's exit handlers may still print.
-        os.dup2(2, 1)
-    sys.exit(code)
+    with suppress(OSError):
+        os.dup2(2, 1)  # The target's exit handlers may still print.
+    return code

@@ -10,7 +10,9 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dpaudit.audit.errors import AuditError, InputError
+import typer
+
+from dpaudit.audit.errors import AuditError, InputError, TargetError
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.render.wording import printable
 from dpaudit.audit.storage import write_atomically
@@ -64,7 +66,10 @@ def deliver(report: "Report | SuiteReport", *, as_json: bool, page: Path | None)
 def working() -> Iterator[Progress]:
     """Keeps standard output clear for the result, and shows progress meanwhile."""
     with target_output_diverted(), progress_bar() as progress:
-        yield progress
+        try:
+            yield progress
+        except (SystemExit, typer.Exit) as stop:
+            raise TargetError("The target asked to exit, so there is no verdict.") from stop
 
 
 def print_json(data: Any) -> None:

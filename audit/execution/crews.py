@@ -1,6 +1,7 @@
 """The workers behind a pool: processes on this machine, or those of a Dask cluster."""
 
 import os
+import re
 import secrets
 import time
 import warnings
@@ -16,6 +17,8 @@ from dpaudit.audit.execution.worker import Reply
 
 _SECONDS_TO_CONNECT = 5
 _SECONDS_WITHOUT_WORKERS = 30
+# loky tells how its workers ended only in its message, as in {SIGSEGV(-11), EXIT(0)}.
+_RETURN_CODE = re.compile(r"\b[A-Z]+\((-?\d+)\)")
 
 
 class Crew(Protocol):
@@ -58,7 +61,10 @@ class LocalCrew:
         for _ in range(worker.ATTEMPTS):
             try:
                 reply = ticket.future.result()
-            except BrokenExecutor:
+            except BrokenExecutor as error:
+                for code in _RETURN_CODE.findall(str(error)):
+                    if crashed := worker.crash(int(code)):
+                        raise crashed from None
                 self._restart()
             else:
                 del self._open[id(ticket)]

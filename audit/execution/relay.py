@@ -7,6 +7,7 @@ stream, and the worker outlives the audit, so the user's modules must not stay i
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
 import threading
@@ -19,6 +20,8 @@ from dpaudit.audit.execution.shipping import Parcel
 
 # A client that was killed cannot dismiss its processes, so they leave by themselves.
 _SECONDS_IDLE = 120
+# Its pipe closes a moment before its status can be read.
+_SECONDS_TO_EXIT = 1
 _idle: dict[str, list["subprocess.Popen[bytes]"]] = {}
 _lock = threading.Lock()
 
@@ -37,7 +40,11 @@ def relay(pool: str, call: bytes | None, parcel: Parcel) -> worker.Reply:
             _send(call, child.stdin)
             reply: worker.Reply = pickle.load(child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_SECONDS_TO_EXIT)
             _end(child)
+            if crashed := worker.crash(child.returncode):
+                return worker.Reply(error=crashed)
             continue
         with _lock:
             if _idle.get(pool) is idle:
@@ -89,7 +96,7 @@ def _serve(parent: int) -> None:
         while True:
             _send(worker.perform(pickle.load(requests)), replies)
             if not select.select([requests], [], [], _SECONDS_IDLE)[0]:
-                return
+                signal.raise_signal(signal.SIGKILL)  # An exit would be taken for the target's.
 
 
 if __name__ == "__main__":

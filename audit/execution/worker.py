@@ -15,15 +15,16 @@ from typing import Any
 import cloudpickle
 from threadpoolctl import threadpool_limits
 
-from dpaudit.audit.errors import AuditError
+from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.execution.shipping import Parcel
+from dpaudit.audit.processes import how_it_ended
 from dpaudit.audit.targets import failure
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 ATTEMPTS = 3
 KEEPS_DYING = (
-    "A worker died each time that it ran the target. That is no output, so there is no verdict. "
-    "Look for a crash, a call of os._exit or a lack of memory."
+    "A worker was killed each time that it ran the target, as when memory runs out. That is no "
+    "output, so there is no verdict."
 )
 _SECONDS_BETWEEN_PARENT_CHECKS = 0.5
 _parcels: list[Parcel] = []
@@ -36,6 +37,16 @@ class Reply:
     seconds: float = 0.0
     result: bytes | None = None
     error: AuditError | None = None
+
+
+def crash(code: int) -> TargetError | None:
+    """The error for a worker that ended itself, or None for one that was killed from outside.
+
+    To repeat a task until it stops crashing would hide a crash that depends on the data.
+    """
+    if code < 0 and -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
+        return None
+    return TargetError(f"A worker {how_it_ended(code)}. That is no output, so there is no verdict.")
 
 
 def start(parcel: Parcel, parent: int) -> None:

@@ -1,4 +1,7 @@
+import platform
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -36,3 +39,41 @@ def test_a_failure_holds_the_finding_and_a_replay_that_works():
 def test_an_audit_that_could_not_have_failed_does_not_pass():
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):
         check(epsilon=20)
+
+
+def test_a_report_without_a_verdict_does_not_pass():
+    scores, members = np.arange(200.0), np.arange(200) % 2 == 0
+    with pytest.raises(AssertionError):
+        dpaudit.assert_not_refuted(dpaudit.audit_scores, scores, members, design="observational")
+
+
+LEAVING = """
+import ctypes, multiprocessing, os, sys
+from os import _exit as leave
+import dpaudit
+
+def swallowed():
+    try:
+        os._exit(0)
+    except BaseException:
+        pass
+
+def forks():
+    (child := multiprocessing.get_context("fork").Process()).start()
+    child.join()
+    print(child.exitcode)
+    leave(0)
+
+for target in (lambda: os._exit(0), swallowed, sys.exit, forks, lambda: ctypes.CDLL(None).exit(0)):
+    try:
+        dpaudit.assert_not_refuted(lambda **settings: target())
+    except dpaudit.TargetError:
+        print("refused", flush=True)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's exit is caught")
+def test_a_target_cannot_end_the_tests_with_success():
+    done = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True)
+    assert done.stdout.split() == ["refused"] * 3 + ["0", "refused"]
+    assert (done.returncode, "exit in C" in done.stderr) == (2, True)

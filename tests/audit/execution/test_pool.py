@@ -139,7 +139,17 @@ def test_a_killed_worker_costs_time_only(tmp_path, where):
 
 def test_a_target_that_always_kills_its_worker_gives_no_result():
     with pytest.raises(TargetError, match="no verdict"):
-        results(None, lambda _, task: os._exit(1), [0], workers=2)
+        results(None, lambda _, task: os.kill(os.getpid(), signal.SIGKILL), [0], workers=2)
+
+
+def test_a_crash_is_not_repeated_until_it_goes_away(tmp_path):
+    def exit_once(mark, task):
+        if not mark.exists():
+            mark.touch()
+            os._exit(0)
+
+    with pytest.raises(TargetError, match=r"status 0.*no verdict"):
+        results(tmp_path / "crashed", exit_once, [0], workers=2)
 
 
 def test_what_cannot_travel_runs_here():
