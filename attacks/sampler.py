@@ -122,7 +122,7 @@ def _log_choose(n: int, k: int) -> float:
 def sample_rate(batches: Sequence[Rows], records: int, level: float) -> Rate:
     """`inclusion_rate`, lowered where the sampler may have dropped its empty batches unseen."""
     rate = inclusion_rate(batches, records, level)
-    if rate.lower == 1 or not all(map(len, batches)):
+    if not all(map(len, batches)):
         return rate
     overall = _rate(sum(map(len, batches)), records, len(batches), level / _BOUNDS)
     return replace(rate, lower=rate.lower * _share_not_empty(overall.lower * records))
@@ -162,8 +162,8 @@ def _draw_counts(batches: Sequence[Rows], records: int) -> Rows:
 def _rate(draws: int, records: int, steps: int, level: float) -> Rate:
     """Chernoff's bound, which holds for any sum of independent coins."""
     estimate = min(1.0, draws / (records * steps))
-    if draws == 0 or (estimate == 1 and records * steps > 50):
-        return Rate(estimate, estimate, records)
+    if draws == 0:
+        return Rate(0.0, 0.0, records)
 
     def excess(rate: float) -> float:
         divergence = special.rel_entr(estimate, rate) + special.rel_entr(1 - estimate, 1 - rate)

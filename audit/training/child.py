@@ -13,7 +13,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from dpaudit.audit.errors import AuditError, TargetError
-from dpaudit.audit.training.imports import after_import
+from dpaudit.audit.stderr import print_private
+from dpaudit.audit.training.imports import after_import, cancel_actions
 from dpaudit.audit.training.observe.python_seeds import note_python_seeds
 from dpaudit.audit.training.probe.sandbox import Diversion
 from dpaudit.audit.training.request import Request
@@ -55,6 +56,7 @@ def _watch(request: Request) -> None:
     note_python_seeds()
     after_import("torch", begin)
     error = _execute_script(request)
+    cancel_actions()
     if sessions and sessions[0].watcher.takeover is not None:
         sessions[0].watcher.takeover.script_ended(error)
     # Only what the collector can see is finalised at exit, such as a file that was left open.
@@ -73,7 +75,8 @@ def _watch(request: Request) -> None:
     except KeyboardInterrupt:
         return
     except Exception:
-        result = AuditError(f"The audit itself failed:\n{traceback.format_exc()}")
+        print_private(traceback.format_exc())
+        result = AuditError("The audit itself failed. Its traceback is on standard error.")
     for session in sessions:
         session.dismiss()
     request.result_file.write_bytes(pickle.dumps(result))
@@ -121,13 +124,16 @@ def _execute_script(request: Request) -> BaseException | None:
 
 def _crash(request: Request, error: BaseException) -> TargetError:
     if isinstance(error, SystemExit):
-        how = (
-            f"status {error.code}" if isinstance(error.code, int) else f"the message: {error.code}"
-        )
+        how = f"status {error.code}" if isinstance(error.code, int) else "a message"
+        if not isinstance(error.code, int):
+            print_private(str(error.code))
         return TargetError(
-            f"{request.script} exited with {how}. The script's own arguments go after --."
+            f"{request.script.name} exited with {how}. The script's own arguments go after --."
         )
     report = traceback.TracebackException.from_exception(error)
     own = str(Path(__file__).parent)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(own)]
-    return TargetError(f"{request.script} failed:\n{''.join(report.format()).rstrip()}")
+    print_private("".join(report.format()).rstrip())
+    return TargetError(
+        f"{request.script.name} raised {type(error).__name__}. Its traceback is on standard error."
+    )

@@ -80,8 +80,8 @@ def _those_with_a_claim(
         if request.epsilon is not None:
             raise _no_delta()
         raise InputError(
-            f"{request.script} has no Opacus accountant that reports a finite ε, so there is no "
-            "claim to test. Give the one that it makes, such as --epsilon 3 --delta 1e-5."
+            f"{request.script.name} has no Opacus accountant that reports a finite ε, so there "
+            "is no claim to test. Give the one that it makes, such as --epsilon 3 --delta 1e-5."
         )
     return [inquiry for inquiry in private if inquiry.promise]
 

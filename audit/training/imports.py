@@ -16,6 +16,11 @@ def after_import(name: str, action: Callable[[], object]) -> None:
     _FINDER.actions.setdefault(name, []).append(action)
 
 
+def cancel_actions() -> None:
+    """The script has ended, and whatever is imported from here on is the audit's own."""
+    _FINDER.actions.clear()
+
+
 class _Finder:
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[], object]]] = {}

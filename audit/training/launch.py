@@ -78,7 +78,7 @@ def _result(request: Request, status: int) -> Report:
     if not request.result_file.exists():
         how = f"was killed by signal {-status}" if status < 0 else f"left with status {status}"
         raise TargetError(
-            f"The process of {request.script} {how} before the audit was over. Check that the "
+            f"The process of {request.script.name} {how} before the audit was over. Check that the "
             "script runs on its own, has memory enough, and does not call os._exit or exec."
         )
     result = pickle.loads(request.result_file.read_bytes())

@@ -13,6 +13,10 @@ from dpaudit.audit.training.verdict import summary
 from dpaudit.audit.training.verdict.charges import listing
 from dpaudit.audit.training.verdict.inquiry import USE_AUDIT_STEP, Inquiry
 
+_SCOPE = {
+    "private": "the rows that noisy steps read, in any copy or slice",
+    "public": ["the number of records"],
+}
 _UNTESTED = (
     "Steps between those that were probed, except for their batches, accounts and size.",
     "What the script does with private records outside its steps: preprocessing, tuning, choosing "
@@ -36,11 +40,19 @@ def write_report(
         Claim(main.promise.epsilon, delta), confidence=request.confidence, seed=request.seed
     )
     dockets = [main.docket, *(inquiry.docket for inquiry in judged if inquiry is not main)]
+    for inquiry in judged:
+        # Of many fits only some are probed, as only some steps of one fit are.
+        if inquiry is not main and not inquiry.outcomes:
+            inquiry.docket.doubts.clear()
     for docket in dockets:
         docket.file(judge)
     probed = sum(len(inquiry.outcomes) for inquiry in judged)
     ending = ", where --max-steps stopped the script" if log.stopped_early else ""
     notes = [f"Watched {len(log.steps):,} steps{ending}, and probed {probed}."]
+    details = _details(log, main)
+    share = summary.detectable_share(main.probes)
+    if share and not any(docket.causes or docket.doubts for docket in dockets):
+        details["smallest_fault"] = {"epsilon": main.epsilon_with_noise(share), "delta": None}
     if not any(docket.causes for docket in dockets):
         notes += [*summary.reach(main.probes), summary.PREMISES_ONLY]
     return judge.report(
@@ -51,11 +63,10 @@ def write_report(
         warnings=dict.fromkeys(
             [*remarks, *(w for d in dockets for w in d.warnings), *_warnings(log, main)]
         ),
-        details=_details(log, main),
+        details=details,
         grids=summary.grid(main.probes),
         plots=summary.plots(main.probes),
         provenance=_provenance(request),
-        complete=all(one.docket.complete for one in judged if one is main or one.outcomes),
     )
 
 
@@ -83,6 +94,7 @@ def _warnings(log: Log, main: Inquiry) -> Iterator[str]:
 def _details(log: Log, main: Inquiry) -> dict[str, Any]:
     sampling = main.sampling
     return {
+        **_SCOPE,
         "steps": len(log.steps),
         "stopped_early": log.stopped_early,
         "records": sampling and sampling.records,
@@ -101,7 +113,7 @@ def report_nothing_private(request: Request, log: Log, inquiries: list[Inquiry])
         runs=_trials(inquiries),
         untested=["Noise, clipping, sampling and accounting.", *failures],
         notes=[f"No private step was seen in {seen}. {USE_AUDIT_STEP}"],
-        details={"steps": len(log.steps), "stopped_early": log.stopped_early},
+        details={**_SCOPE, "steps": len(log.steps), "stopped_early": log.stopped_early},
         provenance=_provenance(request),
         complete=False,
     )

@@ -4,6 +4,7 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from types import FrameType
 from typing import Any
@@ -27,10 +28,18 @@ class Accountants:
     def attach(self) -> None:
         from opacus import accountants
 
-        self._after(accountants.IAccountant, "__init__", self._created)
-        for kind in accountants.IAccountant.__subclasses__():
-            self._after(kind, "step", self._stepped)
-            self._after(kind, "get_epsilon", self._read)
+        base = accountants.IAccountant
+        kinds = [base]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            self._listen_to(kind)
+        base.__init_subclass__ = classmethod(self._listen_to)
+
+    def _listen_to(self, kind: type) -> None:
+        listeners = {"__init__": self._created, "step": self._stepped, "get_epsilon": self._read}
+        for name, listener in listeners.items():
+            if inspect.isfunction(vars(kind).get(name)):
+                self._after(kind, name, listener)
 
     def note_step(self) -> None:
         """A reading is in the loop unless the code runs straight on from step to it to step."""
@@ -45,10 +54,18 @@ class Accountants:
 
         @wraps(method)
         def wrapped(accountant: Any, *arguments: Any, **keywords: Any) -> Any:
-            result = method(accountant, *arguments, **keywords)
-            if self.listening:
-                given = signature.bind(accountant, *arguments, **keywords).arguments
-                listener(accountant, given, result)
+            # An accountant may call its parent class, or another accountant.
+            listening, self.listening = self.listening, False
+            try:
+                result = method(accountant, *arguments, **keywords)
+            finally:
+                self.listening = listening
+            if listening:
+                given = signature.bind(accountant, *arguments, **keywords)
+                given.apply_defaults()
+                # The script's own accountant need not name its arguments as Opacus's do.
+                with suppress(LookupError, AttributeError, TypeError):
+                    listener(accountant, keywords | given.arguments, result)
             return result
 
         setattr(kind, name, wrapped)

@@ -48,6 +48,7 @@ class Docket:
         self.untested: list[str] = []
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.doubts: list[str] = []
         self.complete = True
 
     @property
@@ -79,12 +80,21 @@ class Docket:
     def charge(self, ruling: Ruling, charge: Charge) -> None:
         self._charges.append((ruling, charge))
 
-    def give_up(self, reason: str) -> None:
-        """The claim needs a test that could not be run."""
-        self.untested.append(reason)
+    def give_up(self, test: str) -> None:
+        """The claim needs a test that could not be run. `test` names it, and says why."""
+        self.untested.append(test)
+        self.cannot_clear(f"The claim needs a test that could not be run. {test}")
+
+    def cannot_clear(self, reason: str) -> None:
+        """`reason` says what is unknown, and what would settle it."""
+        self.doubts.append(reason)
         self.complete = False
 
     def file(self, judge: Judge) -> None:
+        for reason in () if self.causes else self.doubts:
+            judge.cannot_clear(reason)
+        if self.causes:
+            self.untested += [d for d in self.doubts if not d.endswith(tuple(self.untested))]
         rulings = {
             id(own): judge.weigh(evidence, **terms) for own, evidence, terms in self._evidence
         }

@@ -24,6 +24,7 @@ from dpaudit.audit.training.verdict.sampling import (
     RATE_SHARE,
     read_sampling,
     weigh_empty_batches,
+    weigh_joined_batches,
     weigh_sampler,
 )
 from dpaudit.audit.training.verdict.schedule import (
@@ -118,7 +119,20 @@ class Inquiry:
             )
         if sampling is not None and mus is not None and not self.docket.causes:
             weigh_empty_batches(self.docket, sampling, mus, self.promise.epsilon, self.delta)
+            if sampling.pooled:
+                weigh_joined_batches(
+                    self.docket, self.fit, sampling, mus, self.promise.epsilon, self.delta
+                )
         self._note_gaps(measured is not None)
+
+    def epsilon_with_noise(self, share: float) -> float:
+        """ε if every step had only this share of the noise that the claim needs."""
+        assert self.promise is not None and self.delta is not None
+        mus = [self.expected_bar(step.index) / share for step in self.fit.steps]
+        phases = self._phases(mus)
+        if self.declared is not None:
+            phases = phases_of([1 / min(mu, 1e3) for mu in mus], self.declared.rates)
+        return max(self.promise.epsilon, certain_epsilon(phases, self.delta))
 
     def _phases(self, mus: list[float], rate: float | None = None) -> list[Phase]:
         rate = rate or (self.sampling.rate.lower if self.sampling else 0.0)
@@ -236,9 +250,4 @@ class Inquiry:
             docket.untested.append(
                 f"The batches that led to no update of their own ({self.sampling.skipped:,}). They "
                 "are taken to have been skipped, for a reason that owes nothing to their records."
-            )
-        if self.sampling is not None and self.sampling.pooled:
-            docket.untested.append(
-                "A record that enters one step twice: steps join several Poisson batches, and are "
-                "taken as one sample at the sum of their rates."
             )

@@ -167,9 +167,13 @@ def weigh_empty_batches(
     )
     remedy = "Take the step, with its noise, on an empty batch too."
     if not ruling.refuted:
-        docket.warnings.append(
-            f"{what} That raises ε, though not provably past the claim. {remedy}"
-        )
+        likely = phases_of([1 / max(mu, 1e-9) for mu in mus], [rate.estimate] * len(mus))
+        if certain_epsilon(likely, delta) > TOLERANCE * epsilon:
+            docket.cannot_clear(
+                f"{what} The claim fails at the first rate, and holds at the second. {remedy}"
+            )
+        else:
+            docket.warnings.append(f"{what} The noise is enough for that rate. {remedy}")
         return
     message = f"{what} They support no ε below {spent:.3g}, against the claimed {epsilon:.3g}."
     witness = {
@@ -179,6 +183,28 @@ def weigh_empty_batches(
         "supported_epsilon": spent,
     }
     docket.charge(ruling, Charge(Cause.SAMPLING, message, remedy, witness))
+
+
+def weigh_joined_batches(
+    docket: Docket, fit: Fit, sampling: Sampling, mus: Sequence[float], epsilon: float, delta: float
+) -> None:
+    """A step that joins k Poisson batches may hold a record k times.
+
+    It reveals no more than k steps that share out its noise, and less by an unknown amount.
+    """
+    parts = [max(1, len(step.batches)) for step in fit.steps]
+    sigmas = [
+        1 / max(mu * k**0.5, 1e-9) for mu, k in zip(mus, parts, strict=True) for _ in range(k)
+    ]
+    rate = sampling.rate.lower * len(parts) / len(sigmas)
+    if (
+        spent := certain_epsilon(phases_of(sigmas, [rate] * len(sigmas)), delta)
+    ) > TOLERANCE * epsilon:
+        docket.cannot_clear(
+            "Steps join several Poisson batches, so a record may enter one step twice. Accounted "
+            f"batch by batch, they spend ε = {spent:.3g}, against the claimed {epsilon:.3g}. Draw "
+            "one sample for each step, and split it as Opacus's BatchMemoryManager does."
+        )
 
 
 def _describe(departure: Departure, fit: Fit, sampling: Sampling) -> str:

@@ -60,6 +60,17 @@ def reach(probes: Sequence[Probed]) -> Iterator[str]:
         )
 
 
+def detectable_share(probes: Sequence[Probed]) -> float | None:
+    """The share of the noise that the claim needs, below which a step would have been refuted."""
+    measured = [row for row in rows(probes) if row["noise_multiplier"]]
+    if not measured:
+        return None
+    tolerance = TOLERANCE + max(probed.outcome.rounding for probed in probes)
+    return float(
+        max(r["noise_multiplier"] / r["noise_multiplier_upper"] for r in measured) / tolerance
+    )
+
+
 def grid(probes: Sequence[Probed]) -> Iterator[Grid]:
     measured = [row for row in rows(probes) if row["noise_multiplier"]]
     if not measured:
