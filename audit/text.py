@@ -1,6 +1,8 @@
 """Reads text in whichever encoding it was saved."""
 
 import codecs
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from dpaudit.audit.errors import InputError
@@ -12,13 +14,16 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _MOST_BYTES = 2**28
+_BLOCK = 2**20
 
 
 def read_text(path: Path) -> str:
     """The content of a suite, a saved report or a file like them."""
     try:
         with path.open("rb") as stream:
-            content = stream.read(_MOST_BYTES + 1)
+            # One large `read` would reserve the whole limit, however small the file.
+            blocks = iter(partial(stream.read, _BLOCK), b"")
+            content = b"".join(islice(blocks, _MOST_BYTES // _BLOCK + 1))
     except FileNotFoundError:
         raise InputError(f"There is no file {path}. Check the path.") from None
     except OSError as error:

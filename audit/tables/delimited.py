@@ -127,7 +127,7 @@ def _has_row_names(content: bytes, delimiter: str) -> bool:
     if len(records) < 2 or any(len(cells) != len(header) + 1 for cells in records):
         return False
     names = [cells[0] for cells in records]
-    quoted = re.match(rb'"[^\n]*\n"\d+"', content) and all(map(str.isdigit, names))
+    quoted = re.match(rb'"[^\n]*\n"', content) and len(set(names)) == len(names)
     counting = names == [str(number + 1) for number in range(len(names))]
     return bool(quoted or counting) and any(cells[-1].strip() for cells in records)
 
@@ -155,7 +155,7 @@ def _read_quickly(content: bytes, delimiter: str, header: Header) -> Sheet:
         kept = (n for n, cells in rows if not is_blank(cells) or (cells and len(names) == 1))
         return next(islice(kept, index, None))
 
-    return Sheet(header.names, table.columns, row_number, delimiter, header.is_given)
+    return header.above(table.columns, row_number, delimiter)
 
 
 def _start_of_records(content: bytes, delimiter: str, header: Header) -> int:

@@ -27,13 +27,14 @@ def only_records(sheet: Sheet, mark: str | None) -> Sheet:
         return sheet
     sheet = _without_footnotes(sheet)
     dropped, warnings = _repeated_headers(sheet), list(sheet.warnings)
+    # The number of a row at the end would give away how many records there are.
     for index, found, what in (
-        (0, _starts_with_units(sheet), "units"),
-        (len(dropped) - 1, _ends_with_totals(sheet, mark), "totals"),
+        (0, _starts_with_units(sheet), "The row below the header holds units"),
+        (-1, _ends_with_totals(sheet, mark), "The last row holds totals"),
     ):
         if found:
             dropped[index] = True
-            warnings.append(f"Row {sheet.row_number(index)} holds {what}, and was left out.")
+            warnings.append(f"{what}, and was left out.")
     if not dropped.any():
         return sheet
     kept = np.flatnonzero(~dropped)
@@ -56,7 +57,7 @@ def _without_footnotes(sheet: Sheet) -> Sheet:
             start = index
     if start == rows:
         return sheet
-    warning = f"The notes from row {sheet.row_number(start)} on were left out."
+    warning = "The notes below the table were left out."
     columns = [column.slice(0, start) for column in sheet.columns]
     return replace(sheet, columns=columns, warnings=[*sheet.warnings, warning])
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.tables import limits
@@ -25,25 +26,35 @@ from dpaudit.audit.tables.sheet import (
     sheet_of_rows,
     tidy,
 )
+from dpaudit.audit.tables.unpacking import check_archive
+
+# Bytes for each Parquet value in memory, where that is not 8.
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 
 
 def read_archive(content: bytes, wanted: Sequence[str]) -> Sheet:
     """An xlsx workbook or an npz file, both of which are zip archives."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        size, names = sum(part.file_size for part in archive.infolist()), archive.namelist()
-        if any(name.startswith("xl/") for name in names):
-            limits.check(size, limits.WORKBOOK_BYTES, "bytes once unpacked")
+        if any(name.startswith("xl/") for name in archive.namelist()):
+            check_archive(archive, limits.WORKBOOK_BYTES)
             return _read_workbook(content, wanted)
-        if not names or not all(name.endswith(".npy") for name in names):
-            raise InputError("it is an archive, but neither xlsx nor npz. Give the table itself.")
-        limits.check(size, limits.BYTES, "bytes once unpacked")
-        arrays = {name.removesuffix(".npy"): _array(archive.read(name)) for name in names}
+    arrays = named_arrays(content)
     if list(arrays) == ["arr_0"]:
         return _sheet_of_array(arrays["arr_0"])
     sought = set(map(loose, wanted))
     if sought and sought <= set(map(loose, arrays)):
         arrays = {name: array for name, array in arrays.items() if loose(name) in sought}
     return _sheet_of_arrays(arrays)
+
+
+def named_arrays(content: bytes) -> dict[str, np.ndarray]:
+    """The arrays of an npz file."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        names = archive.namelist()
+        if not names or not all(name.endswith(".npy") for name in names):
+            raise InputError("it is an archive, but neither xlsx nor npz. Give the table itself.")
+        check_archive(archive, limits.BYTES)
+        return {name.removesuffix(".npy"): _array(archive.read(name)) for name in names}
 
 
 def read_array(content: bytes) -> Sheet:
@@ -55,11 +66,23 @@ def read_parquet(content: bytes) -> Sheet:
     """A Parquet file. A named index counts as a column."""
     from pyarrow import parquet
 
-    file = parquet.ParquetFile(pa.BufferReader(content))
-    facts = file.metadata
+    facts = parquet.read_metadata(pa.BufferReader(content))
     limits.check(facts.num_columns, limits.COLUMNS, "columns")
     limits.check(facts.num_rows * facts.num_columns, limits.CELLS, "cells")
-    table = file.read()
+    groups = map(facts.row_group, range(facts.num_row_groups))
+    chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+    size = sum(
+        max(chunk.total_uncompressed_size, chunk.num_values * _WIDTHS.get(chunk.physical_type, 8))
+        for chunk in chunks
+    )
+    limits.check(size, limits.BYTES, "bytes once unpacked")
+    # Text that repeats is stored once, so its size shows only after reading it in that form.
+    # Arrow cannot read the delta encodings so.
+    coded = {chunk.path_in_schema for chunk in chunks if chunk.has_dictionary_page}
+    coded &= set(facts.schema.names)
+    coded -= {chunk.path_in_schema for chunk in chunks if "DELTA" in " ".join(chunk.encodings)}
+    table = parquet.ParquetFile(pa.BufferReader(content), read_dictionary=sorted(coded)).read()
+    limits.check(sum(map(_decoded_size, table.columns)), limits.BYTES, "bytes once unpacked")
     names = [name for name in table.column_names if not name.startswith("__index_level_")]
     return Sheet(list(map(tidy, names)), [_series(table[name]) for name in names])
 
@@ -86,31 +109,35 @@ def _read_workbook(content: bytes, wanted: Sequence[str]) -> Sheet:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They concern styles.
         book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        pages = {
-            page.title: _cells(page) for page in book.worksheets if page.sheet_state == "visible"
-        }
-    pages = {title: rows for title, rows in pages.items() if rows}
+        # Sheets go by number, since a title may be a person's name.
+        visible = [page for page in book.worksheets if page.sheet_state == "visible"]
+        pages = {number: _cells(page) for number, page in enumerate(visible, start=1)}
+    pages = {n: rows for n, rows in pages.items() if rows}
     if not pages:
         raise InputError("it is empty. Give a table with a header and at least one row.")
-    headers = {title: find_header(rows[:ROWS_SAMPLED], wanted) for title, rows in pages.items()}
+    headers = {n: find_header(rows[:ROWS_SAMPLED], wanted) for n, rows in pages.items()}
     sought = set(map(loose, wanted))
-    fitting = [title for title in pages if sought <= set(map(loose, headers[title].names))]
+    fitting = [n for n in pages if sought <= set(map(loose, headers[n].names))]
     # A page of notes has a single column, or no rows to speak of.
-    tables = [title for title in fitting if len(headers[title].names) > 1 and len(pages[title]) > 2]
+    tables = [n for n in fitting if len(headers[n].names) > 1 and len(pages[n]) > 2]
     chosen, *others = tables or fitting or list(pages)
     sheet = sheet_of_rows(headers[chosen], pages[chosen], None)
     if others and fitting:
-        sheet.warnings.append(f"The sheet {chosen!r} was read, and not {others[0]!r}.")
+        sheet.warnings.append(f"Sheet {chosen} was read, and not sheet {others[0]}.")
     return sheet
 
 
 def _cells(page: Any) -> list[Row]:
     page.reset_dimensions()  # Some programs record them wrongly.
-    numbered = enumerate(page.iter_rows(values_only=True), start=1)
-    rows = [(n, cells) for n, row in numbered if not is_blank(cells := list(map(_text, row)))]
-    width = max((len(cells) for _, cells in rows), default=0)
-    limits.check(width * len(rows), limits.CELLS, "cells")
-    return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    # One cell far to the right makes a row wide, so only filled cells are kept until all is seen.
+    rows, width = [], 0
+    for number, row in enumerate(page.iter_rows(values_only=True), start=1):
+        filled = {n: _text(value) for n, value in enumerate(row) if value is not None}
+        if not is_blank(list(filled.values())):
+            rows.append((number, filled))
+            width = max(width, max(filled) + 1)
+            limits.check(width * len(rows), limits.WORKBOOK_CELLS, "cells")
+    return [(number, [filled.get(n, "") for n in range(width)]) for number, filled in rows]
 
 
 def _text(value: Any) -> str:
@@ -133,6 +160,8 @@ def _array(content: bytes) -> np.ndarray:
             "of text, or use Parquet."
         )
     limits.check(math.prod(shape) * dtype.itemsize, limits.BYTES, "bytes")
+    if math.prod(shape) * max(dtype.itemsize, 1) > len(content) - stream.tell():
+        raise EOFError("an array is shorter than its header says")
     array = np.asarray(np.load(io.BytesIO(content), allow_pickle=False))
     return array.astype(dtype.newbyteorder("="), copy=False)
 
@@ -161,6 +190,13 @@ def _sheet_of_arrays(arrays: Mapping[str, np.ndarray]) -> Sheet:
     return Sheet(list(map(tidy, columns)), list(columns.values()))
 
 
+def _decoded_size(column: pa.ChunkedArray) -> int:
+    if not pa.types.is_dictionary(column.type) or pa.types.is_primitive(column.type.value_type):
+        return int(column.nbytes)
+    lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
+    return sum(pc.sum(some, min_count=0).as_py() for some in lengths)
+
+
 def _series(column: pa.ChunkedArray) -> pd.Series:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
@@ -176,7 +212,7 @@ def _json_records(content: bytes) -> Iterator[tuple[int, Any]]:
     if not is_document:
         yield from ((number, _parsed(line, number)) for number, line in lines)
         return
-    document = _parsed(content, 1)
+    document = _without_index(_parsed(content, 1))
     if isinstance(document, dict) and all(isinstance(part, list) for part in document.values()):
         if len(set(map(len, document.values()))) > 1:
             raise InputError("its lists differ in length. Give each one an entry for each record.")
@@ -184,6 +220,30 @@ def _json_records(content: bytes) -> Iterator[tuple[int, Any]]:
             dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)
         ]
     yield from enumerate(document if isinstance(document, list) else [document], start=1)
+
+
+def _without_index(document: Any) -> Any:
+    """A frame in any layout of pandas' `to_json`, as records or as columns."""
+    if not isinstance(document, dict) or not document:
+        return document
+    if set(document) - {"index"} == {"columns", "data"}:
+        names = list(map(str, document["columns"]))
+        return [dict(zip(names, row, strict=True)) for row in document["data"]]
+    if set(document) == {"schema", "data"}:
+        return [{k: v for k, v in row.items() if k != "index"} for row in document["data"]]
+    parts = list(document.values())
+    if not all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
+        return document
+    if all(map(str.isdigit, parts[0])):
+        return {name: [part[row] for row in parts[0]] for name, part in document.items()}
+    if all(map(str.isdigit, document)):
+        return parts
+    if any(isinstance(value, dict) for value in parts[0].values()):
+        return document
+    raise InputError(
+        "it is an object of objects, whose keys may name the rows or the columns. "
+        "Save it as a list of records."
+    )
 
 
 def _parsed(text: bytes, first_line: int) -> Any:

@@ -6,6 +6,8 @@ BYTES = 4 * 2**30
 WORKBOOK_BYTES = 2**30
 COLUMNS = 200_000
 CELLS = 10**9
+# More than `WORKBOOK_BYTES` can hold, unless most of them are empty.
+WORKBOOK_CELLS = 10**8
 CELL_CHARACTERS = 2**24
 NESTING = 32
 

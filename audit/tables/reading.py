@@ -1,9 +1,9 @@
 """Opens a file, tells its format from its content, and types the columns that are wanted."""
 
-import gzip
-import io
+import errno
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,12 +11,15 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.tables import cells, formats, limits
+from dpaudit.audit.stderr import print_private
+from dpaudit.audit.tables import cells, formats
 from dpaudit.audit.tables.delimited import read_delimited
 from dpaudit.audit.tables.extras import only_records
+from dpaudit.audit.tables.index import is_unnamed, values_of, without_index
 from dpaudit.audit.tables.sheet import Sheet, tidy
 from dpaudit.audit.tables.spelling import near_duplicates
 from dpaudit.audit.tables.table import Table, complaint, find_column
+from dpaudit.audit.tables.unpacking import file_content
 from dpaudit.audit.text import as_utf8
 
 _REFUSED = {
@@ -25,7 +28,7 @@ _REFUSED = {
     b"\x80\x05\x95": "it is a pickle, and loading one can run code. Save it as Parquet or CSV.",
 }
 _COLUMNS_SAMPLED = 100
-_BLOCK = 2**26
+_COLUMNS_NAMED = 10
 
 
 def read_table(
@@ -37,14 +40,27 @@ def read_table(
     Missing values get a warning, unless `blanks_expected` says that they have a meaning.
     """
     path, wanted = Path(path).expanduser(), list(dict.fromkeys(columns or ()))
-    sheet = _read_sheet(path, wanted)
+    with _within_memory(path):
+        return _typed(path, _read_sheet(path, wanted), wanted, blanks_expected)
+
+
+def read_arrays(path: str | Path) -> dict[str, np.ndarray]:
+    """The arrays of an npz file in their own shapes, within the limits of a table."""
+    path = Path(path).expanduser()
+    with _within_memory(path), _explained(path):
+        return formats.named_arrays(file_content(path))
+
+
+def _typed(path: Path, sheet: Sheet, wanted: Sequence[str], blanks_expected: bool) -> Table:
     if not sheet.columns or len(sheet.columns[0]) == 0:
         raise InputError(f"{path} has no rows below its header. Give at least one record.")
     texts = [column for column in sheet.columns if not isinstance(column, pd.Series)]
     mark = cells.decimal_mark(texts[:_COLUMNS_SAMPLED], sheet.delimiter)
     sheet = only_records(sheet, mark)
+    if not any(is_unnamed(tidy(name)) for name in wanted):
+        sheet = without_index(sheet)
     table = Table(pd.DataFrame(), path, sheet.row_number)
-    typed, warnings = {}, [f"{path}: {warning}" for warning in sheet.warnings]
+    typed, warnings = {}, [f"{path.name}: {warning}" for warning in sheet.warnings]
     for name, column in _chosen(path, sheet, wanted):
         try:
             typed[name] = column if isinstance(column, pd.Series) else cells.typed(column, mark)
@@ -53,45 +69,62 @@ def read_table(
             if wanted or "separator" in error.problem:
                 raise InputError(message) from None
             typed[name] = cells.as_text(column)
-            warnings.append(f"{message} The whole column is read as text.")
+            print_private(message)
+            warnings.append(
+                f"{path.name}, row {table.row_number(error.index)}, column {name!r}: the cell "
+                f"{error.problem}. The whole column is read as text."
+            )
     table = replace(table, frame=pd.DataFrame(typed, copy=True))
     if not blanks_expected:
-        warnings += _missing_values(path, table.frame)
+        warnings += _missing_values(table)
     return replace(table, warnings=(*warnings, *near_duplicates(table)))
 
 
 def _read_sheet(path: Path, wanted: Sequence[str]) -> Sheet:
+    with _explained(path):
+        return _parse(file_content(path), path, wanted)
+
+
+@contextmanager
+def _within_memory(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"{path} does not fit in the memory that is free. Give the part that you need."
+        ) from None
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
     if not path.exists():
         raise InputError(f"There is no file {path}. Check the path.")
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give a file in it.")
     try:
-        return _parse(_content(path), path, wanted)
+        yield
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from error
+    except ImportError:
+        raise  # No fault of the file.
     except Exception as error:  # Each library has its own errors for a damaged file.
+        if _is_out_of_memory(error):
+            raise MemoryError from error
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
         raise InputError(
             f"{path} seems to be damaged ({type(error).__name__}: {error}). Save it again."
         ) from error
 
 
-def _content(path: Path) -> bytes:
-    limits.check(path.stat().st_size, limits.BYTES, "bytes")
-    with path.open("rb") as stream:
-        content = stream.read() if path.is_file() else _within_limit(stream)
-    if content.startswith(b"\x1f\x8b"):
-        return _within_limit(gzip.GzipFile(fileobj=io.BytesIO(content)))
-    return content
-
-
-def _within_limit(stream: io.BufferedIOBase) -> bytes:
-    content = io.BytesIO()
-    while block := stream.read(_BLOCK):
-        content.write(block)
-        limits.check(content.tell(), limits.BYTES, "bytes")
-    return content.getvalue()
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Libraries wrap the error in their own, and C code has only its words."""
+    return error is not None and (
+        isinstance(error, MemoryError)
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or re.search("out of memory|bad_alloc|launch worker thread", str(error), re.I) is not None
+        or _is_out_of_memory(error.__context__)
+    )
 
 
 def _parse(content: bytes, path: Path, wanted: Sequence[str]) -> Sheet:
@@ -144,7 +177,7 @@ def _all_columns(path: Path, sheet: Sheet) -> Iterator[tuple[str, cells.Texts]]:
     for number, (name, column) in enumerate(zip(sheet.names, sheet.columns, strict=True), start=1):
         if name in seen:
             raise InputError(f"{path}: column {number} repeats the name {name!r}. Rename one.")
-        if name and name != "Unnamed: 0":
+        if not is_unnamed(name):
             seen.add(name)
             yield name, column
         elif not _is_filler(column):
@@ -153,13 +186,16 @@ def _all_columns(path: Path, sheet: Sheet) -> Iterator[tuple[str, cells.Texts]]:
 
 def _is_filler(column: cells.Texts) -> bool:
     """Whether a column with no name is empty, or only numbers the rows."""
-    values = column if isinstance(column, pd.Series) else cells.as_text(column)
+    values = values_of(column)
     counted = pd.to_numeric(values, errors="coerce").to_numpy() - np.arange(len(values))
     return bool(values.isna().all() or (counted == 0).all() or (counted == 1).all())
 
 
-def _missing_values(path: Path, frame: pd.DataFrame) -> Iterator[str]:
-    counts = frame.isna().sum()
+def _missing_values(table: Table) -> Iterator[str]:
+    """How many are missing is a statistic of the records, so the warning names only columns."""
+    counts = table.frame.isna().sum()
     if (counts := counts[counts > 0]).size:
-        listing = ", ".join(f"{count:,} in {name!r}" for name, count in counts[:10].items())
-        yield f"{path} has missing values: {listing}{' and more' if counts.size > 10 else ''}."
+        shown, more = counts.iloc[:_COLUMNS_NAMED], " and more" * (counts.size > _COLUMNS_NAMED)
+        listing = ", ".join(f"{count:,} in {name!r}" for name, count in shown.items())
+        print_private(f"{table.path} has missing values: {listing}{more}.")
+        yield f"{table.path.name} has missing values in {', '.join(map(repr, shown.index))}{more}."

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +16,10 @@ Row = tuple[int, list[str]]
 """A row's number in the file, from 1, and its cells."""
 
 ROWS_SAMPLED = 1000
+_DOUBTFUL = "Row {} was taken for {}. If that is wrong, give the columns names in words."
 _NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,]*([eE][-+]?\d+)?|[-+]?(inf|nan)", re.IGNORECASE)
+_WHOLE = re.compile(r"\s*-?\d{1,15}\s*")
+_YEARS = range(1800, 2200)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
@@ -39,6 +43,14 @@ class Header:
     names: list[str]
     rows_before: int
     is_given: bool = True
+    warning: str | None = None
+
+    def above(
+        self, columns: list[Any], row_number: Callable[[int], int], delimiter: str | None
+    ) -> Sheet:
+        """The sheet that has this header."""
+        warnings = [self.warning] if self.warning else []
+        return Sheet(self.names, columns, row_number, delimiter, self.is_given, warnings)
 
 
 def tidy(name: object) -> str:
@@ -68,10 +80,66 @@ def find_header(rows: Sequence[Row], wanted: Sequence[str]) -> Header:
     if naming and filled[position] not in naming:
         position = filled.index(naming[0])
     number, cells = filled[position]
-    counts_columns = len(cells) > 1 and cells == list(map(str, range(len(cells))))
-    if naming or counts_columns or not all(_is_number(cell) for cell in cells if cell.strip()):
+    below = [row for _, row in filled[position + 1 :] if len(row) == len(cells)]
+    if naming:
         return Header(_names(cells), number)
-    return Header([str(column) for column in range(len(cells))], number - 1, is_given=False)
+    if _numbers_columns(cells, below):
+        # pandas calls the columns of a bare array 0, 1, 2, so they have no names of their own.
+        doubt = _DOUBTFUL.format(number, "the header") if cells in below else None
+        return Header(_names(cells), number, is_given=False, warning=doubt)
+    all_numbers = all(_is_number(cell) for cell in cells if cell.strip())
+    if not all_numbers and not _is_record(cells, below):
+        return Header(_names(cells), number)
+    doubt = None if all_numbers else _DOUBTFUL.format(number, "a record")
+    return Header([str(column) for column in range(len(cells))], number - 1, False, doubt)
+
+
+def _numbers_columns(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether a row of whole numbers labels the columns, after any index with no label."""
+    start = next(n for n, cell in enumerate(cells) if cell.strip())
+    if not all(map(_WHOLE.fullmatch, cells[start:])):
+        return False
+    labels = list(map(int, cells[start:]))
+    from_zero = labels == list(range(len(labels)))
+    if from_zero and len(cells) > 1:
+        return True
+    if not below or not (from_zero or (len(cells) > 1 and _rises(labels))):
+        return False
+    if start and all(row[0].strip() for row in below):
+        return True
+    return not any(_WHOLE.fullmatch(cell) for row in below for cell in row[start:])
+
+
+def _is_record(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether a first row with some text is like the rest. As names, reports would quote it."""
+    others = [row for row in below if row != cells]
+    numbers, recurring = [], []
+    for position, cell in enumerate(cells):
+        column = [text for row in others if (text := row[position].strip())]
+        if _is_number(cell):
+            numbers.append(cell.strip())
+        elif cell.strip():
+            if sum(map(_is_number, column)) > len(column) / 2 and cell.strip() not in column:
+                return False
+            recurring.append(cell.strip() in column)
+    if not others or not numbers:
+        return len(cells) > 1 and sum(recurring) > len(recurring) / 2
+    return any(recurring) or not _are_labels(numbers)
+
+
+def _are_labels(numbers: Sequence[str]) -> bool:
+    """Numbers that head columns are years, or codes and levels in order."""
+    if all(_WHOLE.fullmatch(cell) and int(cell) in _YEARS for cell in numbers):
+        return True
+    try:
+        values = [float(cell) for cell in numbers]
+    except ValueError:
+        return False
+    return _rises(values) and (len(values) > 2 or values[0] in (-1, 0, 1))
+
+
+def _rises(values: Sequence[float]) -> bool:
+    return all(low < high for low, high in pairwise(values))
 
 
 def sheet_of_rows(header: Header, rows: Iterable[Row], delimiter: str | None) -> Sheet:
@@ -90,16 +158,20 @@ def sheet_of_rows(header: Header, rows: Iterable[Row], delimiter: str | None) ->
         if len(cells) < width:
             short.append(number)
         numbers.append(number)
-        records.append(cells[:width] + [""] * (width - len(cells)))
-    columns = [pa.array([cells[n] for cells in records], pa.large_string()) for n in range(width)]
-    sheet = Sheet(header.names, columns, numbers.__getitem__, delimiter, header.is_given)
+        records.append(cells)
+    limits.check(width * len(records), limits.CELLS, "cells")
+    columns = [
+        pa.array([cells[n] if n < len(cells) else "" for cells in records], pa.large_string())
+        for n in range(width)
+    ]
+    sheet = header.above(columns, numbers.__getitem__, delimiter)
     if short:
         sheet.warnings.append(
-            f"{len(short):,} rows are short of cells, the first at row {short[0]}. "
+            f"Some rows are short of cells, the first at row {short[0]}. "
             "Those cells count as missing."
         )
-    if width == 1 and numbers and (gaps := numbers[-1] - numbers[0] + 1 - len(numbers)):
-        sheet.warnings.append(f"{gaps:,} empty rows were skipped. They may be missing values.")
+    if width == 1 and numbers and numbers[-1] - numbers[0] >= len(numbers):
+        sheet.warnings.append("Empty rows were skipped. They may be missing values.")
     return sheet
 
 

@@ -20,7 +20,7 @@ _CHARACTERS_SHOWN = 40
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Typed columns. Missing values are kept as NaN, and `warnings` says where they are."""
+    """Typed columns. Missing values are kept as NaN, and `warnings` are fit for a report."""
 
     frame: pd.DataFrame
     path: Path

@@ -1,7 +1,10 @@
+import bz2
 import gzip
 import io
+import lzma
 import pickle
 import re
+import tracemalloc
 import zipfile
 
 import numpy as np
@@ -12,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpaudit import InputError
-from dpaudit.audit.tables import delimited, limits, read_table, write_csv
+from dpaudit.audit.tables import cells, delimited, formats, limits, read_table, write_csv
 
 CLEAN = 'name,age,income,member\nZoë,34,52000.25,1\n"Li, Wei",51,-310.5,0\nAna,28,1200.5,1\n'
 EXPECTED = pd.read_csv(io.StringIO(CLEAN))
@@ -40,6 +43,17 @@ SAVED_AS = {
     "spaces": CLEAN.replace("name,age", " name , age ").replace(",34,", ", 34 ,").encode(),
     "trailing separator": CLEAN.replace("\n", ",\n").encode(),
     "index column": EXPECTED.to_csv().encode(),
+    "shuffled index": EXPECTED.set_axis([7, 0, 4]).to_csv().encode(),
+    "index saved twice": pd.read_csv(io.StringIO(EXPECTED.to_csv())).to_csv().encode(),
+    "two-level index": EXPECTED.set_index([[0, 0, 1], [5, 6, 5]]).to_csv().encode(),
+    "R's row names": EXPECTED.set_axis(["a", "b", "c"]).to_csv(quoting=2).encode(),
+    "R's write.table with row names": re.sub(r'"(\d)"', r'"row \1"', R_TABLE).encode(),
+    **{
+        f"JSON by {orient}": EXPECTED.to_json(orient=orient).encode()
+        for orient in ("columns", "index", "split", "table")
+    },
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
     "R's write.table": R_TABLE.encode(),
     "R's write.table with tabs": re.sub("(?<!,) ", "\t", R_TABLE).encode(),
     "header again": CLEAN.replace("\nAna", f"\n{HEADER}\nAna").encode(),
@@ -80,10 +94,54 @@ def test_a_file_as_people_save_it_gives_the_clean_table(file, way):
 
 
 @pytest.mark.parametrize("other", ["ZOË", "Zoe\u0308", "Zoë.", "Ｚｏë"])
-def test_two_spellings_of_one_category_earn_a_warning(file, other):
+def test_two_spellings_of_one_category_earn_a_warning(file, other, capsys):
     assert not read_table(file(CLEAN)).warnings
     (warning,) = read_table(file(CLEAN.replace("Ana", other))).warnings
-    assert "row 4, column 'name': the value is that of row 2 in another spelling" in warning
+    assert warning.startswith("table.csv, column 'name': a value has two spellings")
+    assert f"row 4, column 'name': {other!r} is 'Zoë' of row 2" in capsys.readouterr().err
+
+
+def test_warnings_hold_no_cell_no_count_and_no_folder(file, capsys):
+    records = [f"{n},{'' if n < 37 else 1},Lupus" for n in range(61)]
+    records[5], records[7], records[9] = "HIV+,,Lupus", "7,,LUPUS", "9"
+    lines = ["Ward of Dr Quill", "", "age,dose,illness", *records, "Total,24,", "", "Ask Dr Quill"]
+    path = file("\n".join(lines))
+    warnings = " ".join(read_table(path).warnings)
+    assert "table.csv, row 9, column 'age'" in warnings
+    assert not re.search("(?i)HIV|lupus|Quill", warnings) and str(path.parent) not in warnings
+    assert set(re.findall(r"\d+", warnings)) == {"9", "13"}
+    assert "'HIV+' is not a number" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("either_reader")
+@pytest.mark.parametrize("labels", [[0], [0, 1], [1, 2, 3], [-1, 1]], ids=str)
+@pytest.mark.parametrize("index", [False, range(4), [9, 2, 5, 2]], ids=str)
+def test_numbered_columns_are_a_header(file, labels, index):
+    frame = pd.DataFrame(np.random.default_rng(0).random((4, len(labels))), columns=labels)
+    saved = frame.set_axis(index or range(4)).to_csv(index=bool(index))
+    table = read_table(file(saved))
+    pd.testing.assert_frame_equal(table.frame, frame.rename(columns=str))
+    assert not table.warnings
+    if len(labels) == 1:
+        assert read_table(file(saved), ["score"]).numbers("score").tolist() == frame[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "names", "rows"),
+    [
+        (BODY, ["0", "1", "2", "3"], 3),
+        ("m,flu\nf,flu\nm,gout\n", ["0", "1"], 3),
+        ("0\n1\n0\n", ["0"], 3),
+        (",3\n1,4\n,5\n", ["0", "1"], 3),
+        ("land,2020,2019\nPeru,5,6\nChad,7,8\n", ["land", "2020", "2019"], 2),
+        ("ward,0,1\nA,5,6\nB,7,8\n", ["ward", "0", "1"], 2),
+        (",x\n0.5,1\n0.7,2\n", ["column 1", "x"], 2),
+        (",x\nm,1\nm,2\nf,3\nm,4\n", ["column 1", "x"], 4),
+    ],
+)
+def test_a_record_is_no_header_and_data_is_no_index(file, content, names, rows):
+    frame = read_table(file(content)).frame
+    assert (list(frame), len(frame)) == (names, rows)
 
 
 def test_a_workbook_is_read_past_its_notes_and_titles(tmp_path):
@@ -153,7 +211,7 @@ def test_text_stays_text(file):
 def test_missing_values_are_kept_and_named(file, content):
     table = read_table(file(content), ["x"])
     assert len(table.frame) == 3
-    assert "1 in 'x'" in table.warnings[-1]
+    assert "missing values in 'x'" in table.warnings[-1]
     with pytest.raises(InputError, match=r"table\.csv, row 4, column 'x': the value is missing"):
         table.numbers("x")
 
@@ -204,6 +262,55 @@ def test_size_is_judged_before_unpacking(file, monkeypatch):
         packing.writestr("x.npy", bytes(10**6))
     for content in (archive.getvalue(), gzip.compress(b"1\n" * 10**6), b"1\n" * 10**5):
         with pytest.raises(InputError, match="more than 100,000 bytes"):
+            read_table(file(content))
+
+
+def zipped(method=zipfile.ZIP_DEFLATED, name="x.npy"):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", method) as packing:
+        packing.writestr(name, bytes(2**25))
+    return archive.getvalue()
+
+
+def understated(archive):
+    return archive.replace((2**25).to_bytes(4, "little"), (9).to_bytes(4, "little"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: gzip.compress(bytes(2**20)) * 32, "more than"),
+        (lambda: bz2.compress(bytes(2**20)) * 32, "more than"),
+        (lambda: lzma.compress(bytes(2**20), preset=0) * 32, "more than"),
+        (lambda: understated(zipped()), "damaged"),
+        (lambda: understated(zipped(name="xl/workbook.xml")), "damaged"),
+        (lambda: understated(zipped(zipfile.ZIP_BZIP2)), "unusual compression"),
+        (lambda: pd.DataFrame({"x": np.zeros(2**22)}).to_parquet(), "more than"),
+        (lambda: pd.DataFrame({"x": ["a" * 2**15] * 2**10}).to_parquet(), "more than"),
+    ],
+    ids=["gzip", "bzip2", "xz", "npz", "xlsx", "zip of bzip2", "Parquet", "Parquet text"],
+)
+def test_a_refusal_takes_no_memory(file, monkeypatch, content, message):
+    monkeypatch.setattr(limits, "BYTES", 2**24)
+    path = file(content())
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            read_table(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**23
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError("Out of memory: malloc failed")])
+def test_a_lack_of_memory_is_not_called_damage(file, monkeypatch, error):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(formats, "read_parquet", fail)
+    monkeypatch.setattr(cells, "typed", lambda *_: bytearray(2**62))
+    for content in (SAVED_AS["Parquet"], CLEAN):
+        with pytest.raises(InputError, match="does not fit in the memory"):
             read_table(file(content))
 
 
