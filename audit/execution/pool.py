@@ -62,10 +62,13 @@ class Pool(Generic[Shared]):
         self._journal = current_journal.get()
 
     def map(
-        self, function: Callable[[Shared, Task], Result], tasks: Iterable[Task]
+        self, function: Callable[[Shared, Task], Result], tasks: Iterable[Task], saved: bool = True
     ) -> Iterator[Result]:
-        """`function(shared, task)` for each task, in order. It reads only a few tasks ahead."""
-        prefix = _hash(self._journal.next_batch(), function) if self._journal else None
+        """`function(shared, task)` for each task, in order. It reads only a few tasks ahead.
+
+        Results that are not `saved` never reach the disk, and an interruption loses them.
+        """
+        prefix = _hash(self._journal.next_batch(), function) if self._journal and saved else None
         entries = (self._entry(prefix, number, task) for number, task in enumerate(tasks))
         waiting: deque[_Entry] = deque()
         try:

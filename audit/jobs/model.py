@@ -97,9 +97,10 @@ class ModelJob(CurveJob):
 
     shadows: Annotated[int, _option("--shadows", _SHADOWS, "How many to train.", "N")] = 32
     cache: Annotated[
-        Path | None, _option("--cache", _SHADOWS, "Keep their outputs in this folder.", "FOLDER")
+        Path | None,
+        _option("--cache", _SHADOWS, "Keep their outputs, which reveal records, here.", "FOLDER"),
     ] = None
-    no_cache: Annotated[bool, _option("--no-cache", _SHADOWS, "Keep nothing on disk.")] = False
+    no_cache: Annotated[bool, _option("--no-cache", _SHADOWS, "Disregard --cache.")] = False
 
     def audit(self, inputs: Inputs) -> Audit:
         if self.target is None:
@@ -196,13 +197,7 @@ class ModelJob(CurveJob):
         return bind(load_target(reference), parse_arguments(self.arg) if takes_arguments else None)
 
     def _shadow_settings(self) -> dict[str, Any]:
-        from dpaudit.audit.storage import cache_folder
-
-        try:
-            cache = None if self.no_cache else self.cache or cache_folder("shadows")
-        except OSError:  # A home that cannot be written only costs time.
-            cache = None
-        return {"shadows": self.shadows, "cache": cache}
+        return {"shadows": self.shadows, "cache": None if self.no_cache else self.cache}
 
     def _refuse(self, way: str, *names: str) -> None:
         for field in fields(self):

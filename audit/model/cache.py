@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,8 @@ from numpy.typing import NDArray
 from dpaudit.audit.storage import write_atomically
 
 _MOST_BYTES = 2 * 2**30
-_PATTERN = "shadow-*.npz"
+# The folder may hold the user's own files too.
+_ENTRY = re.compile(r"shadow-[0-9a-f]{32}-\d+-\d+\.npz")
 
 
 class ShadowCache:
@@ -42,6 +44,7 @@ class ShadowCache:
         np.savez(content, **{path.stem: outputs})  # type: ignore[arg-type]
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.touch(mode=0o600)  # The new content takes the mode of the old.
             write_atomically(path, content.getvalue())
         except OSError as error:
             self.problem = error.strerror or str(error)
@@ -49,7 +52,7 @@ class ShadowCache:
     def prune(self) -> None:
         """Delete the entries that were used longest ago, down to the size limit."""
         with suppress(OSError):
-            entries = [(path.stat(), path) for path in self.folder.glob(_PATTERN)]
+            entries = [(p.stat(), p) for p in self.folder.iterdir() if _ENTRY.fullmatch(p.name)]
             total = 0
             for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
                 total += status.st_size
@@ -57,4 +60,4 @@ class ShadowCache:
                     path.unlink()
 
     def _path(self, pairs: range) -> Path:
-        return self.folder / _PATTERN.replace("*", f"{self._key[:32]}-{pairs.start}-{pairs.stop}")
+        return self.folder / f"shadow-{self._key[:32]}-{pairs.start}-{pairs.stop}.npz"

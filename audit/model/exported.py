@@ -4,8 +4,10 @@
 it run anything. This reads only the JSON graph and the raw tensors, and calls only ATen operators.
 """
 
+import io
 import json
 import operator
+import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from dpaudit.audit.model.weights import load_weights
 
 # The numbers of `torch/_export/serde/schema.py`.
 _DTYPES = {
@@ -51,6 +55,13 @@ _ARITHMETIC = (
 # These reach beyond tensors.
 _REFUSED = frozenset({"from_file", "save", "_print", "set_"})
 _BATCH = 2048
+# Where torch 2.7 and earlier put each part, and where 2.8 does.
+_FIRST_LAYOUT = {
+    "serialized_exported_program.json": "models/model.json",
+    "serialized_state_dict.pt": "data/weights/model.pt",
+    "serialized_constants.pt": "data/constants/model.pt",
+}
+_POSITIONAL = 1
 
 
 class UnsupportedError(ValueError):
@@ -62,9 +73,16 @@ class ExportedModel:
 
     def __init__(self, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
-            files = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
-        if "models/model.json" not in files:
-            raise UnsupportedError("an older layout")
+            files = {
+                _FIRST_LAYOUT.get(name, name.partition("/")[2]): archive.read(name)
+                for name in archive.namelist()
+            }
+        try:
+            self._read(files)
+        except (KeyError, StopIteration):
+            raise UnsupportedError("a layout or a type that dpaudit does not know") from None
+
+    def _read(self, files: Mapping[str, bytes]) -> None:
         program = json.loads(files["models/model.json"])["graph_module"]
         graph, saved = program["graph"], _tensors(files, "weights") | _tensors(files, "constants")
         self._constants, inputs = {}, []
@@ -99,9 +117,15 @@ class ExportedModel:
         values: dict[str, Any] = {**self._constants, self._input: batch}
         for function, node in self._steps:
             given = [(one, _value(one["arg"], values)) for one in node["inputs"]]
+            # Older programs give no kinds. ATen's operators take any argument by its name.
+            usual = None if isinstance(function, torch._ops.OpOverload) else _POSITIONAL
             result = function(
-                *(value for one, value in given if one.get("kind") != 2),
-                **{one["name"]: value for one, value in given if one.get("kind") == 2},
+                *(value for one, value in given if (one.get("kind") or usual) == _POSITIONAL),
+                **{
+                    o["name"]: value
+                    for o, value in given
+                    if (o.get("kind") or usual) != _POSITIONAL
+                },
             )
             several = len(node["outputs"]) > 1
             for output, part in zip(node["outputs"], result if several else [result], strict=False):
@@ -111,6 +135,11 @@ class ExportedModel:
 
 
 def _tensors(files: Mapping[str, bytes], folder: str) -> dict[str, torch.Tensor]:
+    if (whole := files.get(f"data/{folder}/model.pt")) is not None:
+        try:
+            return dict(load_weights(io.BytesIO(whole))) if whole else {}
+        except pickle.UnpicklingError:
+            raise UnsupportedError("a pickled object") from None
     tensors = {}
     listing = json.loads(files[f"data/{folder}/model_{folder}_config.json"])["config"]
     for name, entry in listing.items():

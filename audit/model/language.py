@@ -13,6 +13,7 @@ from dpaudit.audit.model import observed
 from dpaudit.audit.model.observed import Observation
 from dpaudit.audit.model.records import joined_groups, one_per_row, partition, title_of
 from dpaudit.audit.model.trainer import refuse_nan
+from dpaudit.audit.model.weights import require_safe_torch
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.targets import failure
 
@@ -67,6 +68,7 @@ def load_language_model(name: str | Path) -> tuple[Any, Any]:
         raise InputError(
             "Language models need transformers: pip install 'dpaudit[frameworks]'."
         ) from None
+    require_safe_torch()
     try:
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             str(name), trust_remote_code=False, weights_only=True, output_loading_info=True

@@ -1,7 +1,6 @@
 """Loads saved models as data wherever that can be done, and reads the records that go with them."""
 
 import pickle
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.audit.errors import InputError, TargetError
+from dpaudit.audit.model.weights import load_weights
 from dpaudit.audit.tables import read_table
 from dpaudit.audit.targets import failure
 
@@ -94,7 +94,7 @@ def _read(path: Path, suffix: str, allow_pickle: bool) -> Any:
         except ImportError:
             raise InputError(f"Reading {path} needs a library: pip install safetensors.") from None
         return load_file(path)
-    if suffix == ".pt2" or _holds(path, "/archive_format"):
+    if suffix == ".pt2" or _holds(path, "/archive_format", "serialized_exported_program.json"):
         return _exported(path, allow_pickle)
     if suffix in _TORCH_SUFFIXES or _holds(path, "/data.pkl"):
         return _torch_file(path, allow_pickle)
@@ -110,11 +110,11 @@ def _read(path: Path, suffix: str, allow_pickle: bool) -> Any:
     return joblib.load(path)
 
 
-def _holds(path: Path, ending: str) -> bool:
+def _holds(path: Path, *endings: str) -> bool:
     if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(ending) for name in archive.namelist())
+        return any(name.endswith(endings) for name in archive.namelist())
 
 
 def _exported(path: Path, allow_pickle: bool) -> Any:
@@ -138,8 +138,7 @@ def _torch_file(path: Path, allow_pickle: bool) -> Any:
             raise InputError(f"{path} is a TorchScript program. {_TRUST}")
         return torch.jit.load(path, map_location="cpu")  # type: ignore[no-untyped-call]
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return load_weights(path)
     except pickle.UnpicklingError:
         if not allow_pickle:
             raise InputError(

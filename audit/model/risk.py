@@ -26,6 +26,7 @@ from dpaudit.theory.intervals import rate_lower, rate_upper
 _LOW_FPRS = (0.01, 0.001)
 _FALSE_POSITIVES_NEEDED = 10
 _SHOWN_RECORDS = 10
+_RISK_TABLE_HEADERS = (b"row,auc", b"row,score,fpr")
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,9 +147,22 @@ def exposure_by_member(
 
 
 def check_writable(path: str | Path | None) -> None:
-    """Fail before the training, and not after it."""
-    if path is not None and (Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK)):
+    """Fail before the training, and not after it.
+
+    Data in memory may have come from any file, so only an earlier risk table is replaced.
+    """
+    if path is None:
+        return
+    path = Path(path)
+    if path.is_dir() or not os.access(path if path.is_file() else path.parent, os.R_OK | os.W_OK):
         raise InputError(f"The risk table cannot be written to {path}. Choose another place.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as stream:
+            if stream.readline(100).strip() not in _RISK_TABLE_HEADERS:
+                raise InputError(
+                    f"{path} is no earlier risk table and may be an input, so it is not replaced. "
+                    "Choose another name, or delete it."
+                )
 
 
 def save(table: pd.DataFrame, path: str | Path | None) -> None:

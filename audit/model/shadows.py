@@ -75,14 +75,13 @@ def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> Sha
         return None
     repeatable = first.behaviour == trial(trainer, 0).behaviour
     records = trainer.records
-    key = provenance.record(
-        target=trainer.train,
-        made_from=provenance.data_hash(
-            [records.x, records.y, first.behaviour if repeatable else _captured(trainer.train)]
-        ),
-        seed=trainer.seed,
-        keep_seeds=trainer.keep_seeds,
-    )
+    key = [
+        provenance.record(target=trainer.train, seed=trainer.seed, keep_seeds=trainer.keep_seeds),
+        records.x,
+        records.y,
+        _bound(trainer.train),
+        first.behaviour if repeatable else _captured(trainer.train),
+    ]
     return ShadowCache(Path(folder).expanduser(), provenance.data_hash(key))
 
 
@@ -123,13 +122,11 @@ def train_shadows(
     if cache is not None:
         cache.prune()
         if cache.problem:
-            cautions.append(
-                f"Shadow outputs could not be saved in {cache.folder}: {cache.problem}."
-            )
+            cautions.append(f"Shadow outputs could not be saved in the cache: {cache.problem}.")
         else:
             notes.append(
-                f"Shadow outputs are kept in {cache.folder} for the same code, data and seed; "
-                f"{cached} of {2 * pairs} came from there. --no-cache turns this off."
+                f"{cached} of {2 * pairs} shadows came from the cache. It reveals much about the "
+                "records, so guard it as you do them."
             )
     found = ShadowPairs(margins[:kept], halves[:kept])
     return Shadows(found, confidences[:kept], utility / kept, cached, (*notes,), (*cautions,))
@@ -148,7 +145,8 @@ def _outputs(
         for batch in batches
         if cache and (outputs := cache.get(batch, (len(batch), *shape))) is not None
     }
-    fresh = pool.map(_train_pairs, [(task, batch) for batch in batches if batch not in saved])
+    jobs = [(task, batch) for batch in batches if batch not in saved]
+    fresh = pool.map(_train_pairs, jobs, saved=False)
     for batch in batches:
         is_new = batch not in saved
         outputs = next(fresh) if is_new else saved.pop(batch)
@@ -198,6 +196,10 @@ def _half(trainer: Trainer, task: Task, pair: int) -> Mask:
 def _is_batched(train: Any) -> bool:
     module = sys.modules.get("dpaudit.attacks.batched_dpsgd")
     return module is not None and isinstance(train, module.BatchedDpsgd)
+
+
+def _bound(train: Any) -> list[Any]:
+    return [train.args, train.keywords, *_bound(train.func)] if isinstance(train, partial) else []
 
 
 def _captured(train: Any) -> list[Any]:

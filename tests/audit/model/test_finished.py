@@ -1,5 +1,6 @@
 import json
 import zipfile
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -175,6 +176,43 @@ def test_an_exported_program_runs_as_torch_runs_it_and_only_as_data(saved, tmp_p
             new.writestr(name, content)
     outcome = saved("e.pt2")
     assert outcome.code == 2 and "more than data" in outcome.err
+
+
+@pytest.mark.parametrize("release", ["2.6", "2.8"])
+def test_a_program_from_an_older_torch_runs_as_it_did_there_and_only_as_data(
+    saved, tmp_path, release
+):
+    path = Path(__file__).with_name("fixtures") / f"torch-{release}.pt2"
+    there = [-1.43993974, -1.39844513, -1.28330612, -1.11639273, -0.99756819]
+    here = ExportedModel(path)(np.sin(np.arange(30.0)).reshape(5, 6))
+    assert here[:, 0].tolist() == pytest.approx(there, abs=1e-5)
+    assert saved(path).code == 0
+
+    torch.save({"w": Marker(tmp_path / "ran")}, tmp_path / "bad")
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "e.pt2", "w") as new:
+        for name in old.namelist():
+            bad = name.endswith(".pt")
+            new.writestr(name, (tmp_path / "bad").read_bytes() if bad else old.read(name))
+    assert "--allow-pickle" in saved("e.pt2").err and not (tmp_path / "ran").exists()
+
+
+def test_weights_are_not_loaded_by_a_torch_in_which_they_can_run_code(saved, tmp_path, monkeypatch):
+    torch.save(zoo.network().state_dict(), tmp_path / "m.pt")
+    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
+    monkeypatch.setattr(torch, "load", None)
+    outcome = saved("m.pt", "--architecture", "tests.audit.model.zoo:network")
+    assert outcome.code == 2 and "torch>=2.10" in outcome.err
+
+
+def test_the_risk_table_replaces_only_an_earlier_one(tmp_path):
+    pd.DataFrame(LOGITS[:200]).to_csv(source := tmp_path / "m.csv", index=False)
+    before = source.read_bytes()
+    with pytest.raises(InputError, match="not replaced"):
+        audit_predictions(pd.read_csv(source).to_numpy(), LOGITS[200:], risk_table=source)
+    assert source.read_bytes() == before
+    for rows in (200, 100):
+        audit_predictions(LOGITS[:rows], LOGITS[200:], risk_table=tmp_path / "risk.csv")
+        assert len(pd.read_csv(tmp_path / "risk.csv")) == rows
 
 
 @pytest.mark.parametrize("form", [lambda z, axis: z, special.softmax, special.log_softmax])

@@ -1,4 +1,6 @@
+import os
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -7,6 +9,8 @@ import torch
 from sklearn.neighbors import KNeighborsRegressor
 
 from dpaudit import BatchedDpsgd, InputError, TargetError, audit_model
+from dpaudit.audit.execution import pool
+from dpaudit.audit.execution.journal import Journal
 from tests.audit.model import zoo
 
 X, Y = zoo.blobs()
@@ -133,8 +137,12 @@ def project(tmp_path, cli):
     )
     pd.DataFrame(X).add_prefix("x").assign(y=Y).to_csv(tmp_path / "data.csv", index=False)
     flags = ["--data", tmp_path / "data.csv", "--label", "Y", "--shadows", 6, "--workers", 1]
-    flags += ["--seed", 1, "--json", "--cache", tmp_path / "kept"]
-    return lambda *more: cli("model", f"{tmp_path}/fit.py:train", *flags, *more).json
+
+    def run(*more, cache=("--cache", tmp_path / "kept")):
+        target = f"{tmp_path}/fit.py:train"
+        return cli("model", target, *flags, "--seed", 1, "--json", *cache, *more).json
+
+    return run
 
 
 def cached(report):
@@ -144,8 +152,9 @@ def cached(report):
 def test_cache_is_reused_and_a_damaged_entry_is_trained_again(project, tmp_path):
     first, again = project(), project()
     assert (cached(first), cached(again), cached(project("--no-cache"))) == (0, 6, 0)
-    assert any(str(tmp_path / "kept") in note for note in first["notes"])
+    assert str(tmp_path) not in str(first["notes"])
     flipped, cut, _ = sorted((tmp_path / "kept").iterdir())
+    assert cut.stat().st_mode & 0o077 == 0
     content = bytearray(flipped.read_bytes())
     content[len(content) // 2] ^= 1
     flipped.write_bytes(content)
@@ -155,6 +164,25 @@ def test_cache_is_reused_and_a_damaged_entry_is_trained_again(project, tmp_path)
     assert (
         first["details"]["attacks"] == again["details"]["attacks"] == mended["details"]["attacks"]
     )
+
+
+def test_shadows_reach_the_disk_only_where_a_cache_is_named(project, monkeypatch):
+    journalled = []
+    monkeypatch.setattr(pool, "_LEAST_SAVED_SECONDS", 0)
+    monkeypatch.setattr(pool, "_SAVED_BYTES_PER_SECOND", np.inf)
+    monkeypatch.setattr(Journal, "put", lambda self, key, content: journalled.append(content))
+    assert cached(project(cache=())) == cached(project(cache=())) == 0
+    assert not list(Path(os.environ["DPAUDIT_CACHE"]).rglob("*.npz"))
+    assert not any(b"numpy._core" in content for content in journalled)
+
+
+def test_the_cache_tells_bound_arrays_apart(tmp_path):
+    def train(x, y, weights):
+        return zoo.Linear(weights + np.random.default_rng().normal(size=weights.shape))
+
+    for weights in np.zeros((6, 3)), np.ones((6, 3)):
+        report = audit(train, (X, Y), arguments={"weights": weights}, cache=tmp_path)
+        assert report.details["shadows"]["cached"] == 0
 
 
 def test_cache_notices_every_change(project, tmp_path):
