@@ -10,16 +10,14 @@ from dpaudit.audit.mechanism.domain import Bounds
 from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens, Subject
 from dpaudit.audit.mechanism.findings import Narrator
 from dpaudit.audit.mechanism.plan import VALUES, Setting, Track
-from dpaudit.audit.mechanism.search import Trial, search
-from dpaudit.audit.mechanism.session import Session, open_session
+from dpaudit.audit.mechanism.search import Trial, search_in_looks
+from dpaudit.audit.mechanism.session import open_session
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Report
 from dpaudit.audit.targets import bind
 
 _CLEARLY_MORE = 0.5
-_DIAGNOSIS_RUNS = 1200
-_DIAGNOSIS_FRACTION = 0.08
 
 
 def audit_mechanism(
@@ -51,8 +49,8 @@ def audit_mechanism(
             Without them a record may hold any finite value.
         neighbour: A second table. Only this pair is then audited.
         arguments: Further keyword arguments of `target`.
-        runs: Caps the outputs drawn, and makes the result depend on `seed` alone. Without it the
-            audit takes about 10 s to a minute, and less once a violation is clear.
+        runs: Caps the outputs drawn. By default their number follows from the claim and from the
+            work in one call, and the audit ends sooner once a violation is clear.
         floating_point: Also attack the low bits of the output.
         missing_values: Also try records with NaN, infinite and null values.
         timing: Also attack the running time.
@@ -98,11 +96,13 @@ def run_tracks(
         own_data=setting.data,
         typical=setting.short_table,
         runs=runs,
+        searches=len(tracks),
         workers=workers,
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        trials = list(_searched(session, setting, tracks))
+        searched = search_in_looks(session, [(t.candidates, t.lens) for t in tracks], setting.mask)
+        trials = [(trial, tracks[number]) for trial, number in searched]
         narrator = Narrator(session, setting.domain, setting.neighbours, setting.mask)
         narrator.accuse(list(_apart_from_ordinary(trials)))
     shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
@@ -111,7 +111,11 @@ def run_tracks(
         "mechanism",
         runs=session.spent,
         untested=[*untested, *narrator.unread()],
-        notes=[*(narrator.notes(shown) if shown and stood else ()), *session.pool.notes],
+        notes=[
+            *(narrator.notes(shown) if shown and stood else ()),
+            *session.notes,
+            *session.pool.notes,
+        ],
         warnings=() if setting.given else setting.domain.warnings,
         details={"strongest": narrator.witness(shown)} if shown else {},
         plots=narrator.plots(shown) if shown else (),
@@ -124,26 +128,6 @@ def run_tracks(
             channels=[track.channel for track in tracks],
         ),
     )
-
-
-def _searched(
-    session: Session, setting: Setting, tracks: Sequence[Track]
-) -> Iterator[tuple[Trial, Track]]:
-    runs = max(session.budget.runs - session.spent, 1)
-    whole = session.part(1 - min(_DIAGNOSIS_FRACTION, _DIAGNOSIS_RUNS / runs))
-    for number, track in enumerate(tracks):
-        budget = session.part(1 / (len(tracks) - number), whole)
-        if budget.runs - session.spent < 8:
-            continue
-        for trial in search(
-            session,
-            track.candidates,
-            mask=setting.mask,
-            lens=track.lens,
-            share=1 / len(tracks),
-            budget=budget,
-        ):
-            yield trial, track
 
 
 def _apart_from_ordinary(

@@ -24,7 +24,6 @@ class Contender:
     pair: Pair
     lens: Lens
     size: float
-    seconds_per_run: float
     singly: bool = False
     overflowed: bool = False
     features: int = 1
@@ -45,7 +44,7 @@ class Contender:
         # Many features that differ by chance must not outweigh one that truly does.
         strengths = np.sort(found.strength)[::-1]
         strength = math.hypot(*strengths[:2], *(strengths[2:] / 2))
-        contender = cls(pair, lens, 1.0, drawn.seconds / drawn.runs, strength=strength)
+        contender = cls(pair, lens, 1.0, strength=strength)
         contender.distinguisher.shifts = exact_shifts(drawn.sides)
         contender.failed_at_first, contender.rows = one_side_fails(drawn.sides), drawn.rows
         contender.note(drawn)
@@ -150,5 +149,4 @@ def _absorb(contender: Contender, results: list[Drawn]) -> None:
     if batches:
         contender.distinguisher.learn(batches)
     contender.runs += sum(drawn.runs for drawn in results) // 2
-    contender.seconds_per_run = float(np.median([drawn.seconds / drawn.runs for drawn in results]))
     contender.forget_choices()

@@ -19,6 +19,7 @@ from dpaudit.attacks.features import Feature, Kind, Sample, Sides, Special, low_
 from dpaudit.attacks.flatten import flatten
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.execution import reseed
+from dpaudit.audit.external import CommandTarget
 from dpaudit.audit.targets import open_parameters
 
 RAISES = "an exception"
@@ -62,6 +63,10 @@ class Subject:
         # The outputs of one batch may share an order, which would not make them independent trials.
         batched = "size" in names
         return cls(target, data, "rng" in names, batched, reads_key_order and not batched)
+
+    @property
+    def is_program(self) -> bool:
+        return isinstance(getattr(self.target, "func", self.target), CommandTarget)
 
     def sample(self, outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
         return flatten(outputs, wanted, reads_key_order=self.reads_key_order)

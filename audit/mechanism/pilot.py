@@ -1,8 +1,7 @@
 """A few first runs on the user's own data, which show how the target has to be called."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,10 +15,11 @@ from dpaudit.audit.targets import failure
 
 _CALLS = 10
 _TRIES = 4
-_BATCH = 32
-_PATIENCE_SECONDS = 0.5
-_MEASURABLE_SECONDS = 0.01
-_LARGEST_BATCH = 1 << 17
+_BATCH = 8
+# Short batches of a few possible values often agree by chance, but not this many times running.
+_STALE_BATCHES = 3
+# From this cap on, the pilot is the same as without a cap.
+_AMPLE_RUNS = 100
 _PILOT = 0
 
 
@@ -43,11 +43,11 @@ class Pilot:
 
 
 def rehearse(
-    subject: Subject, data: Any, seed: int, size: int, stopwatch: Stopwatch | None = None
+    subject: Subject, data: Any, seed: int, size: int, wrapped: Callable[..., Any] | None = None
 ) -> tuple[Any, int]:
     """One call's result and the number of tries. Failing at every try is the user's to fix."""
     rng = reseed(subject.target, np.random.SeedSequence((seed, _PILOT)))
-    call = replace(subject, target=stopwatch or subject.target).caller(data, rng)
+    call = replace(subject, target=wrapped or subject.target).caller(data, rng)
     for tries in range(1, _TRIES + 1):
         try:
             with hushed():
@@ -73,34 +73,29 @@ def still_works(data: Any, seed: int, subject: Subject) -> int:
     return rehearse(subject, data, seed, 1)[1]
 
 
-def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None, typical: Any) -> Pilot:
-    """Try the target on `data`. With a `cap` on runs, nothing here depends on the clock."""
+def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None) -> Pilot:
+    """Try the target on `data`, in a number of runs that suits the `cap` on all runs."""
     flight = _Flight(subject, data, seed)
-    size = min(_BATCH, max(2, (cap or _BATCH * 100) // 100)) if subject.takes_size else 1
+    ample = cap is None or cap >= _AMPLE_RUNS
+    size = (_BATCH if ample else 2) if subject.takes_size else 1
     first = flight.call(0, min(size, 2))
     if isinstance(first, Iterator):
         flight.subject = subject = replace(subject, keep=_listed)
         first = list(first)
     before = flight.sample([first])
-    if cap is None and flight.seconds > _PATIENCE_SECONDS:
-        size = min(size, 2)
     seen = [flight.sample([flight.call(attempt, size)]) for attempt in (1, 1)]
     if not before.same_as(flight.sample([first])):
         flight.subject = subject = replace(subject, keep=copy.deepcopy)
     if subject.takes_size:
-        seen.append(flight.sample([flight.call(2, size)]))
-        singly, drifting = _stale(seen[1], seen[2]), frozenset[Feature]()
-        while cap is None and not singly and flight.quick and size < _LARGEST_BATCH:
-            flight.call(3, size := size * 4)
-        if singly:
-            flight.call(3, 1)
+        singly, drifting = True, frozenset[Feature]()
+        for attempt in range(_STALE_BATCHES if ample else 1):
+            seen.append(flight.sample([flight.call(2 + attempt, size)]))
+            if not (singly := _stale(*seen[-2:])):
+                break
     else:
-        ample = cap >= 20 * _CALLS if cap else flight.seconds * _CALLS < _PATIENCE_SECONDS
         outputs = [flight.call(2 + attempt, 1) for attempt in range(_CALLS * ample)]
         seen.append(flight.sample(outputs))
         singly, drifting = False, _rising(seen[-1])
-    if cap is None and typical is not None:
-        flight.time_on(typical, 1 if singly else size)
     repeatable = seen[0].without(drifting).same_as(seen[1].without(drifting))
     everything = joined([before, *seen])
     noisy = frozenset(() if singly else _varying(everything))
@@ -112,27 +107,14 @@ def run_pilot(subject: Subject, data: Any, seed: int, cap: int | None, typical: 
 class _Flight:
     def __init__(self, subject: Subject, data: Any, seed: int) -> None:
         self.subject, self._data, self._seed = subject, data, seed
-        self.runs, self.seconds, self.pace = 0, 0.0, np.inf
-        self._size = 0
-
-    @property
-    def quick(self) -> bool:
-        return self.seconds < _MEASURABLE_SECONDS
+        self.runs, self.pace = 0, np.inf
 
     def call(self, attempt: int, size: int) -> Any:
         timed = Stopwatch(self.subject.target)
         result, tries = rehearse(self.subject, self._data, self._seed * 64 + attempt, size, timed)
         self.runs += size + tries - 1
-        self.seconds = timed.seconds[-1]
-        self.pace = min(self.pace if size == self._size else np.inf, self.seconds / size)
-        self._size = size
+        self.pace = min(self.pace, timed.seconds[-1] / size)
         return self.subject.keep(result) if self.subject.keep else result
-
-    def time_on(self, table: Any, size: int) -> None:
-        self._data = table
-        with suppress(TargetError):
-            for attempt in range(3):
-                self.call(attempt, size)
 
     def sample(self, results: list[Any]) -> Sample:
         return self.subject.sample(results[0] if self.subject.takes_size else results)

@@ -51,23 +51,23 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     total = session.left(budget)
     pairs = [*candidates.core, *candidates.others]
     if len(pairs) == 1 and total >= 100 * _FEWEST_RUNS:
-        return _screened(session, pairs, _FEWEST_RUNS, lens, budget)
+        return _screened(session, pairs, _FEWEST_RUNS, lens)
     if len(pairs) == 1:
-        size, pace = session.pilot.size, session.seconds_per_run
-        return [Contender(pairs[0], lens, size, pace, features=math.ceil(size))]
+        size = session.pilot.size
+        return [Contender(pairs[0], lens, size, features=math.ceil(size))]
     repeatable = session.pilot.repeatable and lens is Lens.VALUES
     allowed = total * (0.08 if repeatable and total > 20_000 else 0.15)
     pairs = pairs[: max(2 if total >= 60 else 1, int(allowed / 2 / _FEWEST_RUNS))]
     most = 512 if session.batched else 32 if repeatable else 256
     count = len(pairs) + len(candidates.reserve)
     runs = min(int(np.clip(allowed / 2 / count, _FEWEST_RUNS, most)), max(1, total // 8))
-    field = _screened(session, pairs, runs, lens, session.part(0.3, budget))
+    field = _screened(session, pairs, runs, lens)
     swollen = max(c.size for c in field) > 20 * session.pilot.size + 200
     if not swollen and len(field) == len(candidates.core) + len(candidates.others):
         later = list(candidates.reserve[: int(allowed / 4 / runs)])
         chains = session.part(0.05, budget)
         later += filter(None, (_break_in(session, chain, chains) for chain in candidates.chains))
-        field += _screened(session, later, runs, lens, session.part(0.1, budget))
+        field += _screened(session, later, runs, lens)
     if not candidates.may_overflow:
         field = [contender for contender in field if not contender.overflowed] or field
     # A long table slows every later round, so it stays only if it shows what no short one does.
@@ -77,15 +77,9 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     return _chosen(field, min(len(candidates.core), places // 3), places)
 
 
-def _screened(
-    session: Session, pairs: Sequence[Pair], runs: int, lens: Lens, budget: Budget
-) -> list[Contender]:
-    field = []
-    for pair, drawn in zip(pairs, session.compare("screening", pairs, runs, lens), strict=True):
-        field.append(Contender.screened(pair, lens, drawn))
-        if budget.deadline is not None and not session.left(budget):
-            break
-    return field
+def _screened(session: Session, pairs: Sequence[Pair], runs: int, lens: Lens) -> list[Contender]:
+    results = session.compare("screening", pairs, runs, lens)
+    return [Contender.screened(p, lens, drawn) for p, drawn in zip(pairs, results, strict=True)]
 
 
 def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:

@@ -5,6 +5,7 @@ frozen, and a number of runs that was fixed, before the first of those runs.
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from dpaudit.audit.judge import Ruling
 from dpaudit.audit.mechanism.contender import Contender, advance
 from dpaudit.audit.mechanism.drawing import Lens, Pair
 from dpaudit.audit.mechanism.goal import Goal, goal_for
-from dpaudit.audit.mechanism.screening import GROSS, Candidates, screen
+from dpaudit.audit.mechanism.screening import Candidates, screen
 from dpaudit.audit.mechanism.session import Budget, Session
 
 # Standard errors by which a rate is doubted: for a long shot, to survive a round, to lead, and to
@@ -28,8 +29,12 @@ _LONG_SHOT_LEAD, _LONG_SHOT_SHARE = 0.3, 0.25
 _CHOOSING = 2.2
 _HALVING = 2.2
 _CONFIRMING = 0.55
-_EARLY_SHARE = 0.4
-_FEWEST_TO_CONFIRM = 12
+# Of the significance budget that is left, for a verdict before the last look.
+_EARLY_SHARE = 0.3
+# A shorter look leaves out many pairs and blurs the cause, so it ends only a costly audit.
+_THOROUGH_RUNS = 20_000
+_DIAGNOSIS_RUNS, _DIAGNOSIS_FRACTION = 1200, 0.08
+_FEWEST_TO_SEARCH = 8
 _MOST_TO_SHRINK = 4000
 
 
@@ -64,61 +69,81 @@ def search(
         share: The part of the judge's significance budget to spend.
         budget: By default, all that the session has left.
     """
-    return _Search(session, candidates, mask, lens, budget or session.budget).run(share)
+    found = _Search(session, candidates, mask, lens, session.left(budget or session.budget))
+    found.explore(share)
+    return found.conclude(share)
+
+
+def search_in_looks(
+    session: Session, tracks: Sequence[tuple[Candidates, Lens]], mask: Mask
+) -> Iterator[tuple[Trial, int]]:
+    """Search each track, with equal parts of the runs and of the significance budget.
+
+    Each look starts afresh. Only the last must ask the judge: an earlier one does so where it has
+    seen a clear violation, and a track that is refuted gets no further look. Each trial comes with
+    the number of its track.
+    """
+    shares = dict.fromkeys(range(len(tracks)), 1 / len(tracks))
+    thorough = min(_THOROUGH_RUNS, session.looks[-2:][0])
+    for look in session.looks:
+        session.begin(look)
+        runs = session.left(session.budget)
+        runs = (runs - min(_DIAGNOSIS_RUNS, math.ceil(runs * _DIAGNOSIS_FRACTION))) // len(tracks)
+        if runs < _FEWEST_TO_SEARCH and look == session.looks[-1]:
+            return
+        searches = {n: _Search(session, tracks[n][0], mask, tracks[n][1], runs) for n in shares}
+        for number, found in searches.items():
+            found.explore(shares[number])
+        clear = [number for number, found in searches.items() if found.is_clear]
+        early: dict[int, list[Trial]] = {}
+        for number in clear if thorough <= look < session.looks[-1] else ():
+            early[number] = searches[number].conclude(shares[number] * _EARLY_SHARE)
+            shares[number] *= 1 - _EARLY_SHARE
+            if any(trial.ruling.refuted for trial in early[number]):
+                del shares[number]
+                yield from ((trial, number) for trial in early[number])
+        if not shares or not session.goes_on(clear=look < thorough and clear == list(shares)):
+            for number, share in shares.items():
+                trials = early[number] if number in early else searches[number].conclude(share)
+                yield from ((trial, number) for trial in trials)
+            return
 
 
 class _Search:
+    """One search within `runs`. Others may draw between its `explore` and its `conclude`."""
+
     def __init__(
-        self, session: Session, candidates: Candidates, mask: Mask, lens: Lens, budget: Budget
+        self, session: Session, candidates: Candidates, mask: Mask, lens: Lens, runs: int
     ) -> None:
         assert session.judge.claim is not None
-        self.session, self.candidates, self.mask = session, candidates, mask
-        self.lens, self.budget = lens, budget
+        self.session, self.candidates, self.mask, self.lens = session, candidates, mask, lens
+        self.left = runs
         self.goal: Goal = goal_for(session.judge.claim)
+        self.field: list[Contender] = []
         self.failing: Contender | None = None
-        self.owed = int((budget.floor - session.spent) * _CONFIRMING)
 
-    def run(self, share: float) -> list[Trial]:
+    def explore(self, share: float) -> None:
+        """Narrow the pairs down to the best two."""
+        self.budget = Budget(self.session.spent + self.left)
         field = screen(self.session, self.candidates, self.lens, self.budget)
-        may_stop = self.budget.deadline is not None
-        rounds = self._rounds(field, may_stop)
-        trials: list[Trial] = []
-        for number, (fraction, survivors) in enumerate(rounds, start=1):
-            self._play(field, fraction)
+        for fraction, survivors in self._rounds(len(field)):
+            runs = int(self.session.left(self.budget) * fraction / 2 / len(field))
+            if runs or not field[0].runs:
+                advance(self.session, field, max(runs, 1), self.goal)
             field = self._ranked(field)[:survivors]
-            clear = self._is_clear(field[0]) or (self.failing is not None and number > 2)
-            if may_stop and clear and number < len(rounds):
-                trials = self._conclude(field, share * _EARLY_SHARE, early=True)
-                if any(trial.ruling.refuted for trial in trials):
-                    return trials
-                share, may_stop = share * (1 - _EARLY_SHARE), False
-        return self._conclude(field, share, early=False) or trials
+        self.field, self.left = field, self.session.left(self.budget)
 
-    def _rounds(self, field: list[Contender], may_stop: bool) -> list[tuple[float, int]]:
+    @property
+    def is_clear(self) -> bool:
+        """Whether the verdict is all but sure to be a violation."""
+        return self.failing is not None or any(map(self._is_clear, self.field))
+
+    def _rounds(self, pairs: int) -> list[tuple[float, int]]:
         """For each round: its fraction of what is then left, and how many pairs survive it."""
-        total = self.session.left(self.budget)
-        halvings = math.ceil(math.log(len(field), _HALVING))
-        count = max(halvings, 3 if total > 5000 else 1)
+        halvings = math.ceil(math.log(pairs, _HALVING))
+        count = max(halvings, 3 if self.session.left(self.budget) > 5000 else 1)
         fraction = 1 - _CONFIRMING ** (1 / count)
-        rounds = [
-            (fraction, max(2, math.ceil(len(field) / _HALVING**number)))
-            for number in range(1, count + 1)
-        ]
-        if (
-            may_stop
-            and total > 5000
-            and (len(field) == 1 or max(c.strength for c in field) > GROSS)
-        ):
-            rounds.insert(0, (fraction / 6, len(field)))
-        return rounds
-
-    def _play(self, field: list[Contender], fraction: float) -> None:
-        pace = float(np.mean([contender.seconds_per_run for contender in field]))
-        runs = int(self.session.left(self.budget, pace) * fraction / 2 / len(field))
-        if runs or not field[0].runs:
-            advance(
-                self.session, field, max(runs, 1 + (self.budget.deadline is not None)), self.goal
-            )
+        return [(fraction, max(2, math.ceil(pairs / _HALVING**n))) for n in range(1, count + 1)]
 
     def _ranked(self, field: list[Contender]) -> list[Contender]:
         """Best first. A plain failure is set aside, so that it hides no deeper fault."""
@@ -131,23 +156,19 @@ class _Search:
     def _is_clear(self, contender: Contender) -> bool:
         return contender.best(self.goal, _SURE).merit > self.goal.bar
 
-    def _conclude(self, field: list[Contender], share: float, *, early: bool) -> list[Trial]:
-        leader = max(field, key=lambda c: round(c.best(self.goal, _CAREFUL).merit, 6))
+    def conclude(self, share: float) -> list[Trial]:
+        """Spend the remaining runs, and `share`, on the judge's verdict."""
+        self.budget = Budget(self.session.spent + self.left)
+        leader = max(self.field, key=lambda c: round(c.best(self.goal, _CAREFUL).merit, 6))
         finalists = [leader]
         if self.failing is not None and not leader.fails_on_one_side:
             finalists = [leader, self.failing] if self._is_clear(leader) else [self.failing]
         finalists = [self._shrunk(c) if self._is_clear(c) else c for c in finalists]
-        # However long the search took, the verdict gets its part of the runs.
-        budget = replace(self.budget, floor=self.session.spent + self.owed)
         trials = []
         for contender in finalists:
-            left = self.session.left(budget, contender.seconds_per_run) // 2
+            left = self.session.left(self.budget) // 2
             runs = left if contender is finalists[-1] else int(left * 0.8)
-            if early:
-                runs = min(runs, max(4 * contender.runs, left // (8 * len(finalists))))
-            # A slow target may overrun its time, since a verdict needs a few runs at least.
-            spare = (self.budget.runs - self.session.spent) // 2
-            runs = contender.affordable(min(max(runs, _FEWEST_TO_CONFIRM), spare), self.session)
+            runs = contender.affordable(runs, self.session)
             if runs > 0:
                 trials.append(self._confirm(contender, runs, share / len(finalists)))
         return trials
@@ -169,7 +190,7 @@ class _Search:
         self, contender: Contender, runs: int, needed: float, budget: Budget
     ) -> Contender | None:
         for pair in self.candidates.simpler(contender.pair):
-            if self.session.left(budget, contender.seconds_per_run) < 2 * runs + 64:
+            if self.session.left(budget) < 2 * runs + 64:
                 break
             (drawn,) = self.session.compare("shrinking", [pair], 16, self.lens)
             rival = Contender.screened(pair, self.lens, drawn)

@@ -1,7 +1,6 @@
 """One audit's access to its target: who runs it, and how many runs are left."""
 
 import math
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,19 +11,21 @@ from typing import Any
 from dpaudit.attacks.features import Sides, Unread, joined
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.execution import Pool, open_pool, preserved_random_state
-from dpaudit.audit.external import CommandTarget
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.mechanism.drawing import Drawn, Lens, Pair, Subject, Task, draw
+from dpaudit.audit.mechanism.effort import Effort, plan_effort
 from dpaudit.audit.mechanism.pilot import Pilot, run_pilot, still_works
 from dpaudit.audit.progress import Progress, silent
 
 FEWEST_RUNS = 20
-_MOST_RUNS = 40_000_000
-_SECONDS = 7.5, 50.0
-_RUNS_WORTH_WAITING_FOR = 150_000
-_LATEST_SECONDS = 70.0
-_SLOW_RUNS = 200
-_OVERHEAD_SECONDS = 1.5e-6, 5e-8
+# The last resort, for a target whose time goes where no calls are counted: into compiled code,
+# another program or waiting. It is three times the planned work, and is reckoned for one process.
+_LONGEST_LOOK_SECONDS = 300.0
+# Once a violation is clear, more runs only sharpen the report.
+_LONGEST_SHARPENING_SECONDS = 60.0
+# A lead may take this many times the runs of the last look.
+_MOST_FOR_A_LEAD = 3
+_RUNS_WORTH_A_LAST_CHECK = 200
 _TASKS_PER_STAGE, _TASKS_PER_PROBE = 24, 4
 _VALUES_PER_TASK = 1 << 20
 _RUNS_PER_TASK = 1 << 13, 1 << 17
@@ -33,66 +34,80 @@ _LAST_CHECK = 4
 
 @dataclass(frozen=True)
 class Budget:
-    """Where a piece of work must end: at a total of runs and, by default, at a time."""
+    """The total of runs at which a piece of work must end."""
 
     runs: int
-    deadline: float | None
-    floor: int = 0
-    """Short of this total it goes on until `latest`, so a busy machine costs time and not power."""
-    latest: float = 0.0
 
 
 class Session:
-    """Draws outputs within a budget. With a cap on runs, no choice depends on the clock."""
+    """Draws outputs within a budget of runs.
+
+    A cap on runs makes one look. Without one there are several, each far longer than the last,
+    and each draws just what a cap of its length would.
+    """
 
     def __init__(
-        self, pool: Pool[Subject], pilot: Pilot, judge: Judge, runs: int | None, progress: Progress
+        self,
+        pool: Pool[Subject],
+        pilot: Pilot,
+        judge: Judge,
+        plan: int | Effort,
+        progress: Progress,
     ) -> None:
         self.pool, self.pilot, self.judge = pool, pilot, judge
-        self.spent = pilot.runs
+        self.capped = not isinstance(plan, Effort)
+        effort = plan if isinstance(plan, Effort) else Effort((plan,), 0, pilot.seconds_per_run)
+        self.looks, self.seconds_per_run = effort.looks, effort.seconds_per_run
+        self.spent = pilot.runs + effort.spent
         self.unread: set[Unread] = set()
+        self.notes: list[str] = []
         self.batched = pilot.subject.takes_size and not pilot.singly
-        self.seconds_per_run = pilot.seconds_per_run + _OVERHEAD_SECONDS[self.batched]
         self._progress = progress
-        self._started = time.monotonic()
-        self._speedup = 0.8
-        self._stages = 0
-        wanted = pilot.seconds_per_run * _RUNS_WORTH_WAITING_FOR
-        seconds = min(max(wanted, _SECONDS[0]), _SECONDS[1])
-        deadline = self._started + seconds if runs is None else None
-        cap = runs or _MOST_RUNS
-        self.checks_again = cap >= _SLOW_RUNS and (runs is not None or wanted < 1000 * seconds)
-        floor = min(int(0.6 * seconds / self.seconds_per_run), _RUNS_WORTH_WAITING_FOR)
-        latest = self._started + min(4 * seconds, _LATEST_SECONDS)
-        self.budget = Budget(cap - _LAST_CHECK * self.checks_again, deadline, floor, latest)
+        self.begin(self.looks[-1])
 
-    def left(self, budget: Budget, seconds_per_run: float | None = None) -> int:
+    def begin(self, runs: int) -> None:
+        """Start a look of this many runs, the pilot's included."""
+        self.checks_again = runs >= _RUNS_WORTH_A_LAST_CHECK
+        self.budget = Budget(self.spent + runs - self.pilot.runs - _LAST_CHECK * self.checks_again)
+        self._look, self._stages, self._drawn, self._seconds = runs, 0, 0, 0.0
+
+    def goes_on(self, *, clear: bool) -> bool:
+        """Whether another look follows this one. Only here may the clock end an audit."""
+        following = next((runs for runs in self.looks if runs > self._look), None)
+        if following is None:
+            return False
+        if self._fits(following, _LONGEST_SHARPENING_SECONDS if clear else _LONGEST_LOOK_SECONDS):
+            return True
+        self.notes.append(
+            f"The target is slow, so the clock stopped the audit short of the {self.looks[-1]:,} "
+            f"runs planned. With the same seed, --runs {self._look} repeats it on any machine."
+        )
+        return False
+
+    def extend(self, runs: int) -> int:
+        """Add up to `runs` to the budget for a lead, unless there is a cap. Returns how many."""
+        runs = min(runs, _MOST_FOR_A_LEAD * self.looks[-1])
+        if self.capped or not self._fits(self.looks[-1], _LONGEST_LOOK_SECONDS):
+            return 0
+        self.budget = Budget(self.budget.runs + runs)
+        return runs
+
+    def _fits(self, runs: int, seconds: float) -> bool:
+        # A busy machine slows the average run, but seldom the quickest.
+        average = self._seconds / self._drawn if self._drawn else math.inf
+        return runs * min(self.seconds_per_run, average) <= seconds
+
+    def left(self, budget: Budget) -> int:
         """How many more runs fit in `budget`."""
-        runs = budget.runs - self.spent
-        if budget.deadline is not None:
-            rate = self._speedup / (seconds_per_run or self.seconds_per_run)
-            timely, late = (
-                (end - time.monotonic()) * rate for end in (budget.deadline, budget.latest)
-            )
-            runs = min(runs, int(max(timely, min(late, budget.floor - self.spent))))
-        return max(0, runs)
+        return max(0, budget.runs - self.spent)
 
     def part(self, fraction: float, budget: Budget | None = None) -> Budget:
-        """A fraction of what is left of `budget`, or of the whole audit's."""
-        budget, now = budget or self.budget, time.monotonic()
-        runs, floor = (
-            self.spent + int(max(0, end - self.spent) * fraction)
-            for end in (budget.runs, budget.floor)
-        )
-        deadline, latest = (
-            now + max(0.0, end - now) * fraction for end in (budget.deadline or 0, budget.latest)
-        )
-        return Budget(runs, budget.deadline and deadline, floor, latest)
+        """A fraction of what is left of `budget`, or of the whole look's."""
+        return Budget(self.spent + int(self.left(budget or self.budget) * fraction))
 
     def split(self, task: Task, size: float, among: int = 1) -> list[Task]:
         """`task` in pieces that fit in memory, for one of `among` pairs that run together."""
-        target = self.pilot.subject.target
-        piped = isinstance(getattr(target, "func", target), CommandTarget)
+        piped = self.pilot.subject.is_program
         most = _RUNS_PER_TASK[self.batched and not task.singly and not piped]
         most = max(1, min(most, int(_VALUES_PER_TASK / size)))
         pieces = max(math.ceil(task.runs / most), min(_TASKS_PER_STAGE // among, task.runs))
@@ -101,23 +116,22 @@ class Session:
     def draw(self, stage: str, tasks: Sequence[Task]) -> Iterator[Drawn]:
         """Run the tasks in order, each with a seed of its own unless it is paired."""
         self._stages += 1
+        seed = self.judge.seed, self._look, self._stages
         seeded = (
             replace(
                 task,
-                seed=(self.judge.seed, self._stages, 0 if task.paired else number + 1, *task.seed),
+                seed=(*seed, 0 if task.paired else number + 1, *task.seed),
                 singly=task.singly or self.pilot.singly,
             )
             for number, task in enumerate(tasks)
         )
-        started, working = time.monotonic(), 0.0
         for drawn in self.pool.map(draw, seeded):
             self.spent += drawn.runs
             self.unread.update(*(side.unread for side in drawn.sides or ()))
-            working += drawn.seconds
-            self._tell(stage)
+            self._drawn += drawn.runs
+            self._seconds += drawn.seconds
+            self._progress(stage, min(self.spent / max(self.budget.runs, self.looks[-1]), 1.0), 1.0)
             yield self._without_clocks(drawn)
-        if (elapsed := time.monotonic() - started) > 0.2:
-            self._speedup = max(0.7, working / elapsed)
 
     def compare(self, stage: str, pairs: Iterable[Pair], runs: int, lens: Lens) -> Iterator[Drawn]:
         """A few runs of each pair from one random state, so that noise cancels where it can."""
@@ -125,8 +139,8 @@ class Session:
         return self.draw(stage, [Task(pair, runs, lens, paired) for pair in pairs])
 
     def probe(self, pair: Pair, runs: int) -> Sides | None:
-        """Paired outputs for a diagnosis, or None where the audit's runs or time are spent."""
-        if self.left(replace(self.budget, floor=self.budget.runs)) < 2 * runs:
+        """Paired outputs for a diagnosis, or None where the audit's runs are spent."""
+        if self.left(self.budget) < 2 * runs:
             return None
         tasks = [
             Task(pair, (runs + piece) // _TASKS_PER_PROBE, paired=True, seed=(piece,))
@@ -146,13 +160,6 @@ class Session:
         first, second = (side.without(self.pilot.drifting) for side in drawn.sides)
         return replace(drawn, sides=(first, second))
 
-    def _tell(self, stage: str) -> None:
-        done = self.spent / max(self.budget.runs, 1)
-        if self.budget.deadline is not None:
-            elapsed = time.monotonic() - self._started
-            done = max(done, elapsed / (self.budget.deadline - self._started))
-        self._progress(stage, min(done, 1.0), 1.0)
-
 
 @contextmanager
 def open_session(
@@ -162,6 +169,7 @@ def open_session(
     own_data: Any,
     typical: Any = None,
     runs: int | None = None,
+    searches: int = 1,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -170,16 +178,18 @@ def open_session(
 
     Args:
         own_data: The user's data in the form that the target takes.
-        typical: A table like those of most pairs, by which to judge the speed of the target.
-        runs: Caps the total. Without it, the session lasts about 10 s for a fast target and about
-            a minute for a slow one.
+        typical: A table like those of most pairs, by which to judge the cost of a run.
+        runs: Caps the total. Without it, the runs follow from the claim and that cost.
+        searches: How many will share the runs, each of which must be able to clear the claim.
     """
     check_runs(runs)
+    tables = [table for table in (typical, own_data) if table is not None]
     with preserved_random_state():
-        pilot = run_pilot(subject, own_data, judge.seed, runs, typical)
+        pilot = run_pilot(subject, own_data, judge.seed, runs)
+        plan = plan_effort(pilot, tables, judge, searches) if runs is None else int(runs)
     check = partial(still_works, own_data, judge.seed)
     with open_pool(pilot.subject, workers=workers, scheduler=scheduler, rehearse=check) as pool:
-        session = Session(pool, pilot, judge, runs, progress)
+        session = Session(pool, pilot, judge, plan, progress)
         yield session
         if session.checks_again:
             try:

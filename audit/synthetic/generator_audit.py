@@ -1,7 +1,6 @@
 """The audit of a generator: targeted membership inference, with one fit to a trial."""
 
 import re
-import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -36,8 +35,6 @@ from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
 from dpaudit.audit.targets import bind
 
-_SECONDS = 33.0, 60.0
-_FITS_WORTH_WAITING_FOR = 1000
 _MOST_FITS = 60_000
 _ROWS_WORTH_REPEATING = 1000
 _TRIES = 4
@@ -79,7 +76,6 @@ def audit_synthetic(
         runs: Caps the fits. Without it, the audit takes half a minute to a minute.
         confidence, seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
-    started = time.monotonic()
     fit = Fit(bind(target, arguments))
     table, stock = checked_input(data, claim, domain, label, missing_values, runs)
     holdout = None if holdout is None else checked_holdout(holdout, table.columns)
@@ -102,9 +98,9 @@ def audit_synthetic(
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        _set_budget(session, trials.count, started)
+        _set_budget(session, trials.count)
         prober = Prober(session, claim, targets)
-        section = _attack(prober, trials.seconds) + usefulness
+        section = _attack(prober) + usefulness
     report = judge.report(
         "synthetic",
         runs=session.spent,
@@ -158,17 +154,14 @@ class _Judge(Judge):
         return super().weigh(evidence, share=share, attack=attack, premise=premise)
 
 
-def _set_budget(session: Session, spent: int, started: float) -> None:
-    """The trial fits count, but never take more than half of the time from the attack."""
+def _set_budget(session: Session, spent: int) -> None:
+    """The trial fits count."""
     session.spent += spent
-    if session.budget.deadline is not None:
-        wanted = session.seconds_per_run * _FITS_WORTH_WAITING_FOR
-        seconds = min(max(wanted, _SECONDS[0]), _SECONDS[1])
-        deadline = max(started + seconds, time.monotonic() + seconds / 2)
-        session.budget = replace(session.budget, runs=_MOST_FITS, deadline=deadline)
+    if not session.capped:
+        session.budget = replace(session.budget, runs=min(session.budget.runs, _MOST_FITS))
 
 
-def _attack(prober: Prober, own_seconds: float) -> Section:
+def _attack(prober: Prober) -> Section:
     """Probe for gross leaks, search for subtle ones if there are none, and measure sensitivity."""
     session, targets = prober.session, prober.targets
     prober.run()
@@ -178,9 +171,7 @@ def _attack(prober: Prober, own_seconds: float) -> Section:
     for leak in filter(gravest.__contains__, Leak):
         _accuse(session.judge, gravest[leak])
     pairs = {"worst case": (refuting or proofs)[0].readings} if proofs else {}
-    fits = min(
-        _OWN_TABLE_FITS, session.left(session.part(0.5 if not refuting else 0.1), own_seconds)
-    )
+    fits = min(_OWN_TABLE_FITS, session.left(session.part(0.5 if not refuting else 0.1)))
     if fits >= FEWEST_FITS and fits <= (session.budget.runs - session.spent) // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
     details = {"most_exposed": [{"row": row} for row in targets.exposed]}

@@ -17,7 +17,6 @@ from dpaudit.audit.synthetic.stock import Stock
 ROWS = Statistic(Of.ROWS)
 _ROUNDING = 1e-6
 _MOST_TASKS, _FITS_PER_TASK = 64, 16
-_SLOW_SECONDS = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +73,8 @@ class Readings:
 
 def read(session: Session, pair: TargetPair, fits: int, stage: str) -> Readings:
     """Fresh, independent fits: this many on each table."""
-    slow = session.budget.deadline is not None and session.seconds_per_run > _SLOW_SECONDS
     # A multiple of four keeps two or four workers busy to the end.
-    pieces = min(fits, _MOST_TASKS, fits if slow else 4 * math.ceil(fits / 4 / _FITS_PER_TASK))
+    pieces = min(fits, _MOST_TASKS, 4 * math.ceil(fits / 4 / _FITS_PER_TASK))
     tasks = [Task(pair, (fits + piece) // pieces) for piece in range(pieces)]
     return Readings(pair, session.pilot.subject.data, session.sides(stage, tasks))
 
