@@ -16,7 +16,7 @@ from dpaudit.audit.mechanism.pilot import Pilot, rehearse
 # A function call inside pandas or scikit-learn takes about 1 µs, so this is about 100 s.
 _WORK = 1e8
 # What a run costs beyond the target's own calls, alone and in a batch, and for each value read.
-_OVERHEAD, _BATCHED_OVERHEAD, _PER_VALUE = 250, 8, 2
+_OVERHEAD, _BATCHED_OVERHEAD, _PER_VALUE = 250, 10, 2
 _BATCHES = 2, 8
 _TRIES = 2
 # A large ε may take this many times the usual work. Past that, the audit is inconclusive.
