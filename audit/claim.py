@@ -82,7 +82,10 @@ class Claim:
 
     @cached_property
     def curve(self) -> "Curve":
-        """The largest TPR that the claim allows at each FPR."""
+        """The largest TPR that the claim allows at each FPR, for the claim's neighbours."""
+        return self._curve().for_neighbours(self.neighbours)
+
+    def _curve(self) -> "Curve":
         from dpaudit import theory
 
         if self.gdp is not None:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from dpaudit.theory.divergences import gdp_mu, renyi_epsilon, zcdp_rho
 from dpaudit.theory.errors import ParameterError
 from dpaudit.theory.lattice import any_of
 from dpaudit.theory.losses import AtomicLoss, LaplaceLoss, Loss
+from dpaudit.theory.neighbours import shared
 from dpaudit.theory.polygon import ApproximateCurve, PolygonCurve, approximate_dp, symmetric_hull
 from dpaudit.theory.profile import Profile
 from dpaudit.theory.renyi import LARGEST_DIVERGENCE, ConcentratedCurve, RenyiCurve, rdp, zcdp
@@ -33,9 +34,16 @@ def compose(curves: Curves) -> Curve:
     """The curve of releasing everything. An item is a curve, or ``(curve, times)``.
 
     A mechanism may depend on earlier answers, but its guarantee must be fixed beforehand. Where
-    guarantees are chosen along the way, use ``dpaudit.Ledger``.
+    guarantees are chosen along the way, use ``dpaudit.Ledger``. The result holds for the neighbours
+    that all the curves hold for.
     """
-    members = _members(curves)
+    items = _items(curves)
+    neighbours = shared(curve.neighbours for curve, _ in items)
+    whole = _composed(_members(items))
+    return whole if whole.neighbours == neighbours else replace(whole, neighbours=neighbours)
+
+
+def _composed(members: Members) -> Curve:
     if not members:
         return approximate_dp(0.0)
     if len(members) == 1 and members[0][1] == 1:
@@ -64,8 +72,8 @@ def compare_composition(curves: Curves, delta: float) -> CompositionBounds:
     The theorem gives √(2·ln(1/δ′)·Σε²) + Σε·(e^ε − 1), where δ′ is the δ that the mechanisms leave
     unused. Curves with no (ε, δ) of their own share the spare δ, or for the theorem half of it.
     """
-    members, delta = _members(curves), checks.below_one("delta", delta)
-    exact = compose(members).epsilon(delta)
+    items, delta = _items(curves), checks.below_one("delta", delta)
+    members, exact = _members(items), compose(items).epsilon(delta)
     stated = [(_stated_bound(curve), n) for curve, n in members]
     spare = delta - math.fsum(bound[1] * n for bound, n in stated if bound)
     if spare < -1e-12 * delta:
@@ -73,9 +81,9 @@ def compare_composition(curves: Curves, delta: float) -> CompositionBounds:
     spare, sharers = max(spare, 0.0), sum(n for bound, n in stated if not bound)
     times = np.array([n for _, n in members], dtype=np.float64)
 
-    def epsilons(shared: float) -> checks.Floats:
+    def epsilons(common: float) -> checks.Floats:
         pairs = zip(stated, members, strict=True)
-        return np.array([b[0] if b else c.epsilon(shared / sharers) for (b, _), (c, _) in pairs])
+        return np.array([b[0] if b else c.epsilon(common / sharers) for (b, _), (c, _) in pairs])
 
     slack = spare / 2 if sharers else spare
     each, advanced = epsilons(spare - slack), math.inf
@@ -86,9 +94,9 @@ def compare_composition(curves: Curves, delta: float) -> CompositionBounds:
         return CompositionBounds(delta, float(times @ epsilons(spare)), advanced, exact)
 
 
-def _members(curves: Curves) -> Members:
-    """The distinct curves that have any risk, and how often each runs."""
-    totals: Counter[Curve] = Counter()
+def _items(curves: Curves) -> Members:
+    """The curves that run at all, and how often."""
+    items = []
     for item in curves if isinstance(curves, Iterable) else [None]:
         match item:
             case Curve():
@@ -99,6 +107,15 @@ def _members(curves: Curves) -> Members:
                 raise ParameterError(
                     "Give a list of curves or of (curve, times), such as [(laplace(0.1), 50)]."
                 )
+        if times:
+            items.append((curve, times))
+    return tuple(items)
+
+
+def _members(items: Members) -> Members:
+    """The distinct curves that have any risk, and how often each runs."""
+    totals: Counter[Curve] = Counter()
+    for curve, times in items:
         for member, n in curve.members if isinstance(curve, Composition) else [(curve, 1)]:
             totals[member] += n * times
     return tuple((c, n) for c, n in totals.items() if n and _stated_bound(c) != (0.0, 0.0))

@@ -3,24 +3,46 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, overload
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dpaudit.theory import checks
 from dpaudit.theory.checks import Floats
+from dpaudit.theory.errors import ParameterError
+from dpaudit.theory.neighbours import Neighbours, describe, implied_by, of_group
 
 Numbers = Sequence[float] | NDArray[Any]
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Curve(ABC):
     """The best that any attacker can do in telling two neighbouring data sets apart.
 
     A curve covers both orders of the neighbours, so it is symmetric and its TPR is concave (Dong,
     Roth and Su, "Gaussian Differential Privacy"). Where it is computed numerically, it errs towards
     more risk. Each method maps a number to a float, and an array to an array of the same shape.
+
+    ``neighbours`` names those for which it holds. It is None for a curve such as ``gdp(1)``, which
+    holds for whichever its sensitivity was worked out for.
     """
+
+    neighbours: Neighbours = field(default=None, kw_only=True, repr=False)
+
+    def holds_for(self, neighbours: str) -> bool:
+        """Whether the curve may stand for a guarantee with these neighbours."""
+        wanted = implied_by(neighbours)
+        return self.neighbours is None or wanted <= self.neighbours
+
+    def for_neighbours(self, neighbours: str) -> Self:
+        """The same curve, marked as worked out for these neighbours."""
+        if self.neighbours is not None and not self.holds_for(neighbours):
+            raise ParameterError(
+                f"This curve holds for {describe(self.neighbours)} neighbours, not {neighbours}."
+            )
+        return replace(self, neighbours=implied_by(neighbours))
 
     @overload
     def tpr(self, fpr: float) -> float: ...
@@ -102,9 +124,10 @@ class Curve(ABC):
         """The curve for ``k`` records at once: one person's, or those of ``k`` relatives.
 
         It applies the TPR function ``k`` times, which holds however the records are correlated.
+        It also covers replacing ``k // 2`` records, where this curve adds or removes one.
         """
         k = checks.count("k", k, least=1)
-        return self if k == 1 else self._group(k)
+        return self if k == 1 else replace(self._group(k), neighbours=of_group(self.neighbours))
 
     def _bayes_risk(self, prior: Floats) -> Floats:
         # The best test is the tangent whose slope is the prior odds.

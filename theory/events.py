@@ -18,7 +18,8 @@ from dpaudit.theory.mechanisms import (
     randomized_response,
     subsample,
 )
-from dpaudit.theory.polygon import approximate_dp, no_privacy
+from dpaudit.theory.neighbours import ADD_REMOVE
+from dpaudit.theory.polygon import no_privacy
 from dpaudit.theory.renyi import rdp, zcdp
 from dpaudit.theory.sgd import dpsgd_schedule
 
@@ -26,11 +27,12 @@ from dpaudit.theory.sgd import dpsgd_schedule
 _LEAST_NOISE = 1e-50
 
 
-def from_pld(pld: Any) -> Curve:
+def from_pld(pld: Any, neighbours: str = ADD_REMOVE) -> Curve:
     """The curve of a pessimistic ``PrivacyLossDistribution``, the worse of its two directions.
 
     It can be no more accurate than the distribution, which after composition is unreliable for δ
-    below about 1e-10. ``from_event`` has no such limit.
+    below about 1e-10. ``from_event`` has no such limit. A distribution does not record its
+    ``neighbours``, so state them unless they are dp-accounting's default.
     """
     from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
@@ -38,7 +40,9 @@ def from_pld(pld: Any) -> Curve:
         raise ParameterError(f"Give a dp-accounting PrivacyLossDistribution, not {pld!r}.")
     # The library offers no public view of the masses, and its own queries overflow at ε = 710.
     remove, add = pld._pmf_remove, pld._pmf_add
-    return from_atoms(_atoms(remove), None if add is remove else _atoms(add))
+    return from_atoms(_atoms(remove), None if add is remove else _atoms(add)).for_neighbours(
+        neighbours
+    )
 
 
 def from_event(event: Any) -> Curve:
@@ -53,8 +57,12 @@ def from_event(event: Any) -> Curve:
         match leaf:
             case events.PoissonSampledDpEvent(event=events.GaussianDpEvent() as noise):
                 phases.append((noise.noise_multiplier, leaf.sampling_probability, times))
+            case events.NoOpDpEvent():
+                pass
             case _:
-                curves.append((_leaf_curve(leaf), times))
+                if (curve := _leaf_curve(leaf)).neighbours is None:
+                    curve = curve.for_neighbours(ADD_REMOVE)
+                curves.append((curve, times))
     return compose([*curves, (dpsgd_schedule(phases), 1 if phases else 0)])
 
 
@@ -92,8 +100,6 @@ def _leaf_curve(event: Any) -> Curve:
     from dp_accounting import dp_event as events
 
     match event:
-        case events.NoOpDpEvent():
-            return approximate_dp(0.0)
         case events.NonPrivateDpEvent():
             return no_privacy()
         case events.GaussianDpEvent() | events.LaplaceDpEvent():

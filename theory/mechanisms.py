@@ -13,6 +13,7 @@ from dpaudit.theory.curve import Curve
 from dpaudit.theory.errors import ParameterError
 from dpaudit.theory.lattice import ladder
 from dpaudit.theory.losses import AtomicLoss
+from dpaudit.theory.neighbours import ADD_REMOVE, REPLACE, implied_by, shared
 from dpaudit.theory.polygon import PolygonCurve, approximate_dp, no_privacy, symmetric_hull
 from dpaudit.theory.profile import Profile
 from dpaudit.theory.sgd import MOST_NOISE, dpsgd
@@ -29,6 +30,10 @@ def randomized_response(noise: float, buckets: int = 2) -> Curve:
     Neighbours replace one person's answer.
     """
     noise, buckets = checks.probability("noise", noise), checks.count("buckets", buckets, least=1)
+    return _randomized_response(noise, buckets).for_neighbours(REPLACE)
+
+
+def _randomized_response(noise: float, buckets: int) -> Curve:
     if noise == 1 or buckets == 1:
         return approximate_dp(0.0)
     if (other := noise / buckets) < TAIL**10:
@@ -76,6 +81,13 @@ def subsample(curve: Curve, sample_rate: float) -> Curve:
     (1 − q)·Q + q·P against Q.
     """
     rate = checks.probability("sample_rate", sample_rate)
+    if not isinstance(curve, Curve):
+        raise ParameterError(f"Give a curve, such as laplace(1), not {curve!r}.")
+    neighbours = shared([curve.neighbours, implied_by(ADD_REMOVE)])
+    return replace(_sampled(curve, rate), neighbours=neighbours)
+
+
+def _sampled(curve: Curve, rate: float) -> Curve:
     if rate in (0, 1):
         return curve if rate else approximate_dp(0.0)
     if isinstance(curve, GaussianCurve):
@@ -119,7 +131,6 @@ def _as_polygon(curve: Curve) -> PolygonCurve:
     """A polygon that is at least as risky, and close."""
     if isinstance(curve, PolygonCurve):
         return curve
-    if not isinstance(curve, LaplaceCurve):
-        raise ParameterError(f"Give a curve, such as laplace(1), not {curve!r}.")
+    assert isinstance(curve, LaplaceCurve)
     epsilons = curve.shift - np.linspace(0, min(curve.shift, 40.0), 2048)
     return PolygonCurve(symmetric_hull(Profile.of(epsilons, curve.delta(epsilons))))

@@ -10,6 +10,7 @@ import numpy as np
 from dpaudit.theory import checks
 from dpaudit.theory.checks import Floats
 from dpaudit.theory.curve import Curve
+from dpaudit.theory.neighbours import describe
 from dpaudit.theory.profile import Profile
 
 _MOST_GROUP_BOUNDS = 20_000
@@ -70,7 +71,8 @@ class PolygonCurve(Curve):
     profile: Profile
 
     def __repr__(self) -> str:
-        return f"<Curve with advantage {self.advantage():.4g}>"
+        scope = f", for {describe(self.neighbours)} neighbours" if self.neighbours else ""
+        return f"<Curve with advantage {self.advantage():.4g}{scope}>"
 
     @cached_property
     def corners(self) -> Corners:

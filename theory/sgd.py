@@ -11,6 +11,7 @@ from dpaudit.theory.closed_forms import gdp
 from dpaudit.theory.curve import Curve
 from dpaudit.theory.lattice import any_of
 from dpaudit.theory.losses import AtomicLoss, SampledGaussianLoss, SwappedGaussianLoss
+from dpaudit.theory.neighbours import ADD_REMOVE
 from dpaudit.theory.polygon import PolygonCurve
 from dpaudit.theory.profile import Profile
 from dpaudit.theory.schedule import Phase, checked_phases, merge_phases
@@ -41,7 +42,7 @@ def dpsgd_schedule(phases: Iterable[tuple[float, float, int]]) -> Curve:
 
     The schedule must not depend on the private data or on the run's own outputs.
     """
-    return schedule_curve(checked_phases(phases), TAIL)
+    return schedule_curve(checked_phases(phases), TAIL).for_neighbours(ADD_REMOVE)
 
 
 def schedule_curve(phases: list[Phase], tail: float) -> Curve:

@@ -1,5 +1,10 @@
 """`dpaudit ledger`: keep a data set's lifetime budget."""
 
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +21,7 @@ from dpaudit.audit.risk_rounding import rounded_up
 
 if TYPE_CHECKING:
     from dpaudit.audit.ledger import Entry, Ledger
+    from dpaudit.audit.ledger.records import Amounts
 
 app = typer.Typer(no_args_is_help=True, help="Keep a data set's lifetime privacy budget.")
 
@@ -50,9 +56,11 @@ def create(
         raise InputError(
             "Give the lifetime total: --epsilon (with --delta), --zcdp, --gdp or --rdp."
         )
-    _print_status(
-        Ledger.create(file, total, budgets=_shares(budget or []), reserve=reserve), as_json
-    )
+    with _final() as done:
+        with _uninterrupted():
+            ledger = Ledger.create(file, total, budgets=_shares(budget or []), reserve=reserve)
+            done.append("The ledger was made.")
+        _print_status(ledger, as_json)
 
 
 @app.command()
@@ -66,31 +74,25 @@ def spend(
 ) -> None:
     """Charge a guarantee, before you release. A refusal charges nothing and exits 2."""
     from dpaudit.audit.ledger import BudgetExceededError, Ledger
-    from dpaudit.audit.ledger.records import describe
 
     ledger = Ledger(file)
     claim = flags.claim_from_flags(guarantee, ledger.total.neighbours, ledger.total.unit)
     if claim is None:
         raise InputError("Give the guarantee to charge, such as --epsilon 0.1.")
-    try:
-        entry = ledger.spend(claim, budget, note=note)
-    except BudgetExceededError as refusal:
+    with _final() as done:
+        with ExitStack() as committing:
+            # Waiting for another writer can be interrupted. The commit cannot.
+            with ledger.spending(claim, budget, note) as (entry, remaining):
+                committing.enter_context(_uninterrupted())
+            if entry.accepted:
+                done.append(f"Entry {entry.number} was charged, so do not spend it again.")
+        if entry.accepted:
+            _print_entry(entry, remaining, claim, as_json)
+            return
         if as_json:
-            output.print_json({**vars(refusal.entry), "remaining": refusal.remaining})
-        raise
-    remaining = ledger.balance(budget).remaining
-    if as_json:
-        output.print_json({**vars(entry), "remaining": remaining})
-    else:
-        output.show(
-            f"Entry {entry.number}: spent {describe(entry.cost)}. "
-            f"The budget {budget!r} has {describe(remaining, allowance=True)} left."
-        )
-        if claim.unit is not None:
-            output.show(
-                "This ledger protects people. The entry holds only if its guarantee covers all of "
-                "one person's records together."
-            )
+            with suppress(OSError, AttributeError):  # The refusal matters more.
+                _print_entry(entry, remaining, claim, as_json)
+        raise BudgetExceededError(entry, remaining)
 
 
 @app.command()
@@ -112,6 +114,49 @@ def history(file: File, as_json: options.Json = False) -> None:
     else:
         headers = ["#", "Time (UTC)", "Budget", "Guarantee", "Charged", "Note"]
         output.show(table(headers, map(_history_row, entries)))
+
+
+@contextmanager
+def _final() -> Iterator[list[str]]:
+    """Once the list says what is on disk, the command succeeds whatever else fails.
+
+    Any other exit code would invite a second run, and so a second charge.
+    """
+    done: list[str] = []
+    try:
+        yield done
+    except BaseException as error:
+        if not done:
+            raise
+        reason = getattr(error, "strerror", None) or type(error).__name__
+        with suppress(BaseException):
+            sys.stderr.write(f"{done[0]} Only printing the result failed ({reason}).\n")
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread else ():
+            stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+        yield
+
+
+def _print_entry(entry: "Entry", remaining: "Amounts", claim: Claim, as_json: bool) -> None:
+    from dpaudit.audit.ledger.records import describe
+
+    if as_json:
+        output.print_json({**vars(entry), "remaining": remaining})
+        return
+    output.show(
+        f"Entry {entry.number}: spent {describe(entry.cost)}. "
+        f"The budget {entry.budget!r} has {describe(remaining, allowance=True)} left."
+    )
+    if claim.unit is not None:
+        output.show(
+            "This ledger protects people. The entry holds only if its guarantee covers all of "
+            "one person's records together."
+        )
 
 
 def _shares(budgets: list[str]) -> dict[str, float]:

@@ -10,9 +10,7 @@ from fractions import Fraction
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 from dpaudit.theory import Curve, divergences
-from dpaudit.theory.compound import Composition, DirectedCurve
 from dpaudit.theory.polygon import ApproximateCurve
-from dpaudit.theory.sgd import SgdCurve
 
 Exact = dict[str, Fraction]
 
@@ -62,19 +60,6 @@ def fits(price: Fraction, spent: Fraction, limit: Fraction) -> bool:
     """
     excess = spent + price - limit
     return price == 0 or excess <= 0 or excess <= min(limit / 10**15, price / 10**9)
-
-
-def needs_add_remove(spend: Claim | Curve) -> bool:
-    """Whether a guarantee is known to rest on Poisson sampling, and so on add-remove neighbours."""
-    match spend:
-        case Claim():
-            return spend.dpsgd is not None
-        case Composition():
-            return any(needs_add_remove(member) for member, _ in spend.members)
-        case DirectedCurve():
-            # Only adding or removing a record makes the two orders of the neighbours differ.
-            return spend.part.remove is not spend.part.add
-    return isinstance(spend, SgdCurve)
 
 
 def _curve(spend: Claim | Curve) -> Curve:

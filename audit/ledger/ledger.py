@@ -2,7 +2,8 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from fractions import Fraction
 from numbers import Real
@@ -17,6 +18,7 @@ from dpaudit.audit.ledger.filters import Exact
 from dpaudit.audit.ledger.records import Amounts, Balance, BudgetExceededError, Entry
 from dpaudit.audit.ledger.store import FileStore, MemoryStore
 from dpaudit.theory import Curve
+from dpaudit.theory.neighbours import describe, of_group
 
 GENERAL, RESERVE = "general", "reserve"
 
@@ -77,6 +79,20 @@ class Ledger:
         Once this returns, the entry is on disk. A ledger of ε and δ charges any other kind of
         guarantee its ε at `delta`, or else at the claim's own δ.
         """
+        with self.spending(guarantee, budget, note, delta) as (entry, remaining):
+            pass
+        if not entry.accepted:
+            raise BudgetExceededError(entry, remaining)
+        return entry
+
+    @contextmanager
+    def spending(
+        self, guarantee: Claim | Curve, budget: str, note: str, delta: float = 0.0
+    ) -> Iterator[tuple[Entry, Amounts]]:
+        """The transaction behind `spend`: the entry, accepted or not, and what its budget has left.
+
+        Nothing is on disk until the block ends, so release nothing inside it.
+        """
         cost = self._cost(guarantee, delta)
         claim = json.dumps(guarantee.to_dict() if isinstance(guarantee, Claim) else None)
         note = str(note).encode(errors="backslashreplace").decode()
@@ -84,18 +100,17 @@ class Ledger:
             allowed, spent = _budget(database, budget)
             accepted = all(filters.fits(cost[unit], spent[unit], allowed[unit]) for unit in cost)
             if accepted:
-                after = _dump(_sum([spent, cost]))
-                database.execute("UPDATE budgets SET spent = ? WHERE name = ?", [after, budget])
+                spent = _sum([spent, cost])
+                update = "UPDATE budgets SET spent = ? WHERE name = ?"
+                database.execute(update, [_dump(spent), budget])
             time = datetime.now(UTC).isoformat(timespec="milliseconds")
             number = database.execute(
                 "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)",
                 [time, budget, claim, _dump(cost), accepted, note],
             ).lastrowid
-        assert number is not None
-        entry = Entry(number, time, budget, json.loads(claim), _floats(cost), accepted, note)
-        if not accepted:
-            raise BudgetExceededError(entry, _balance(allowed, spent).remaining)
-        return entry
+            assert number is not None
+            entry = Entry(number, time, budget, json.loads(claim), _floats(cost), accepted, note)
+            yield entry, _balance(allowed, spent).remaining
 
     def cost(self, guarantee: Claim | Curve, *, delta: float = 0.0) -> Amounts:
         """What `spend` would charge."""
@@ -132,11 +147,13 @@ class Ledger:
             raise InputError(
                 f"Spend a Claim, such as Claim(epsilon=0.1), or a curve, not {guarantee!r}."
             )
-        if self.total.neighbours != "add-remove" and filters.needs_add_remove(guarantee):
+        elif guarantee.neighbours and not guarantee.holds_for(self.total.neighbours):
+            remedy = "Work out the guarantee for those."
+            if self.total.neighbours in (of_group(guarantee.neighbours) or ()):
+                remedy = "Spend the curve's group(2), which covers replacing a record."
             raise InputError(
-                "The curve of DP-SGD, or of any Poisson sample, holds for add-remove neighbours, "
-                f"but the ledger keeps {self.total}. A ledger of ε and δ takes the curve's "
-                "group(2), which covers replacing a record: `dpaudit risk --group 2` gives its ε."
+                f"This curve holds for {describe(guarantee.neighbours)} neighbours, but the ledger "
+                f"keeps {self.total}. {remedy}"
             )
         return filters.cost(self.total, guarantee, delta)
 

@@ -1,4 +1,15 @@
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
 import pytest
+
+from dpaudit import Ledger
+from dpaudit.audit.cli import output
+from dpaudit.audit.ledger import filters
+from dpaudit.audit.ledger.store import FileStore
 
 
 @pytest.fixture
@@ -73,3 +84,51 @@ def test_a_ledger_of_people_says_what_a_spend_must_cover(cli, tmp_path, unit, pe
 def test_a_total_out_of_range_leaves_no_file(cli, tmp_path):
     assert cli("ledger", "create", tmp_path / "a", "--zcdp", 1e13).code == 2
     assert not (tmp_path / "a").exists()
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs a full device")
+@pytest.mark.parametrize("redirection", [">/dev/full", "--json >&- 2>/dev/full"])
+def test_a_charge_exits_0_though_nothing_can_be_printed(file, redirection):
+    command = [sys.executable, "-m", "dpaudit", "ledger", "spend", file, "--epsilon", "0.1"]
+    done = subprocess.run(["sh", "-c", f'"$@" {redirection}', "sh", *command], capture_output=True)
+    assert done.returncode == 0 and len(Ledger(file).history()) == 1
+    assert (b"do not spend it again" in done.stderr) == ("2>" not in redirection)
+
+
+@pytest.mark.parametrize("moment", ["before", "committed", "printing"])
+def test_the_exit_code_says_whether_an_interrupted_spend_was_charged(
+    cli, file, monkeypatch, moment
+):
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    @contextmanager
+    def interrupted(store, *, write, transaction=FileStore.transaction):
+        with transaction(store, write=write) as database:
+            yield database
+        if write:
+            interrupt()
+
+    patches = {
+        "before": (filters, "fits", interrupt),
+        "committed": (FileStore, "transaction", interrupted),
+        "printing": (output, "show", interrupt),
+    }
+    monkeypatch.setattr(*patches[moment])
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        code = cli("ledger", "spend", file, "--epsilon", 0.1).code
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert (code, len(Ledger(file).history())) == ((130, 0) if moment == "before" else (0, 1))
+
+
+def test_a_full_output_changes_neither_a_new_ledger_nor_a_refusal(cli, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(output, "print_json", full)
+    made = cli("ledger", "create", tmp_path / "a", "--epsilon", 1, "--json")
+    assert made.code == 0 and "was made" in made.err
+    refused = cli("ledger", "spend", tmp_path / "a", "--epsilon", 2, "--json")
+    assert refused.code == 2 and "Nothing was spent" in refused.err

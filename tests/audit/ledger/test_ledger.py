@@ -94,7 +94,11 @@ def test_budgets_and_the_reserve_are_kept_apart(path):
         (Claim(zcdp=1), Claim(dpsgd=(10, 0.1, 50)), {"rho": 0.25}),
         (Claim(zcdp=1), theory.discrete_gaussian(2), {"rho": 0.125}),
         (Claim(gdp=2), Claim(gdp=0.5), {"mu_squared": 0.25}),
-        (Claim(gdp=2), theory.randomized_response(0.5), {"mu_squared": 1.34898**2}),
+        (
+            Claim(gdp=2, neighbours="replace"),
+            theory.randomized_response(0.5),
+            {"mu_squared": 1.34898**2},
+        ),
         (Claim(rdp=(8, 5)), Claim(zcdp=0.5), {"renyi_epsilon": 4}),
         (Claim(rdp=(8, 5)), Claim(rdp=[(4, 1), (16, 2)]), {"renyi_epsilon": 2}),
         (Claim(rdp=(2, 5)), Claim(dpsgd=(1, 0.01, 1000)), {"renyi_epsilon": 0.1 * (math.e - 1)}),
@@ -126,6 +130,8 @@ def test_all_that_is_accepted_composes_to_within_the_total(total):
         (Claim(rdp=(8, 1)), Claim(rdp=(2, 0.1)), "no finite amount"),
         (Claim(epsilon=1, neighbours="replace"), TENTH, "different neighbours"),
         (Claim(epsilon=1, unit="patient"), TENTH, "different neighbours"),
+        (Claim(epsilon=9), theory.randomized_response(0.5), "holds for replace neighbours"),
+        (Claim(epsilon=1, neighbours="replace"), TENTH.curve, "holds for add-remove neighbours"),
         (Claim(epsilon=1), 0.1, "Spend a Claim"),
     ],
 )
@@ -228,8 +234,22 @@ def test_a_sampled_curve_is_not_charged_as_if_it_covered_replacement():
     training, survey = theory.dpsgd(2, 0.01, 100), theory.randomized_response(0.5)
     sampled = theory.subsample(theory.laplace(1), 0.1)
     for curve in (training, sampled, theory.compose([training, survey])):
-        with pytest.raises(InputError, match="add-remove"):
+        with pytest.raises(InputError, match=r"group\(2\)"):
             ledger.spend(curve, delta=1e-6)
         assert ledger.cost(curve.group(2), delta=1e-6)["epsilon"] > curve.epsilon(1e-6)
     assert ledger.history() == []
     assert ledger.spend(theory.compose([survey, theory.discrete_gaussian(4)]), delta=1e-6).accepted
+
+
+def test_full_batches_cost_twice_the_sensitivity_where_a_record_is_replaced():
+    import dp_accounting
+
+    ledger = Ledger.create(None, Claim(epsilon=20, delta=1e-4, neighbours="replace"))
+    training = theory.dpsgd(1, 1, 1)
+    with pytest.raises(InputError, match="add-remove"):
+        ledger.spend(training, delta=1e-5)
+    peer = dp_accounting.pld.PLDAccountant(dp_accounting.NeighboringRelation.REPLACE_ONE, 1e-3)
+    truth = peer.compose(dp_accounting.GaussianDpEvent(1)).get_epsilon(1e-5)
+    charged = ledger.spend(training.group(2), delta=1e-5).cost["epsilon"]
+    assert charged == pytest.approx(truth, abs=0.005) == pytest.approx(9.997, abs=0.005)
+    assert ledger.cost(theory.gdp(1), delta=1e-5)["epsilon"] == pytest.approx(4.377, abs=0.001)
