@@ -79,6 +79,8 @@ def target_hash(target: Any) -> str:
     """Changes with the target's source, the user's files that it imports, and bound settings."""
     if isinstance(target, str | Path):
         return files_hash([Path(target)])
+    if isinstance(target, partial) and not (target.args or target.keywords):
+        return target_hash(target.func)
     if isinstance(target, partial):
         # Anything larger than one value could be private data.
         bound = [*enumerate(target.args), *sorted(target.keywords.items())]

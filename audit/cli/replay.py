@@ -32,6 +32,7 @@ def replay(
     ] = None,
     confidence: Annotated[float | None, Option(help="The default is the report's.")] = None,
     seed: flags.Seed = None,
+    secret_seed: flags.SecretSeed = False,
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
     as_json: options.Json = False,
@@ -54,6 +55,7 @@ def replay(
         runs=runs,
         confidence=saved.confidence if confidence is None else confidence,
         seed=seed,
+        secret_seed=secret_seed,
         workers=workers,
         scheduler=scheduler,
     )

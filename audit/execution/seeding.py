@@ -1,6 +1,7 @@
 """Gives each task its own random state, wherever the target keeps its generators."""
 
 import gc
+import pickle
 import random
 import sys
 import types
@@ -31,10 +32,10 @@ def reseed(target: object, seed: np.random.SeedSequence) -> np.random.Generator:
     Without this, workers that each start from a copy of the target would repeat one another.
     """
     saved = _restorers.get()
-    for place, generator in _generators(target):
+    for place, generator in generators(target):
         if saved is not None and id(generator) not in saved:
-            saved[id(generator)] = _restorer(generator)
-        _seed(generator, _child(seed, place))
+            saved[id(generator)] = partial(set_state, generator, state_of(generator))
+        seed_with(generator, _child(seed, place))
     return np.random.default_rng(_child(seed, "rng"))
 
 
@@ -56,15 +57,16 @@ def _child(seed: np.random.SeedSequence, place: str) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed.entropy, spawn_key=key)
 
 
-def _seed(generator: Any, seed: np.random.SeedSequence) -> None:
+def seed_with(generator: Any, seed: np.random.SeedSequence) -> None:
+    """Seed any generator that `generators` finds."""
     if isinstance(getattr(generator, "_bit_generator", None), np.random.MT19937):
         generator.seed(seed.generate_state(4))  # Far quicker than the general way below.
     elif isinstance(generator, np.random.RandomState):
-        _seed(generator._bit_generator, seed)
+        seed_with(generator._bit_generator, seed)
         generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
     elif isinstance(generator, np.random.BitGenerator):
         # The state includes the seed sequence, from which `spawn` draws.
-        _set_state(generator, type(generator)(seed).__getstate__())
+        set_state(generator, type(generator)(seed).__getstate__())
     elif isinstance(generator, np.random.SeedSequence):
         type(generator).__init__(generator, seed.generate_state(4))
     elif isinstance(generator, random.Random):
@@ -73,23 +75,40 @@ def _seed(generator: Any, seed: np.random.SeedSequence) -> None:
         generator.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
 
 
-def _set_state(bit_generator: Any, state: object) -> None:
-    bit_generator.__setstate__(state)
-
-
-def _restorer(generator: Any) -> Callable[[], object]:
+def state_of(generator: Any) -> Any:
+    """All that decides its next draws, and its record of how it was seeded."""
     if isinstance(generator, np.random.RandomState):
-        return partial(generator.set_state, generator.get_state(legacy=False))
+        return state_of(generator._bit_generator), generator.get_state(legacy=False)
     if isinstance(generator, np.random.BitGenerator):
-        return partial(_set_state, generator, generator.__getstate__())
+        return generator.__getstate__()
     if isinstance(generator, np.random.SeedSequence):
-        return partial(type(generator).__init__, generator, **generator.state)
+        return generator.state
     if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+        return generator.getstate()
+    return generator.get_state().numpy()
 
 
-def _generators(target: object) -> Iterator[tuple[str, Any]]:
+def set_state(generator: Any, state: Any) -> None:
+    """The inverse of `state_of`."""
+    if isinstance(generator, np.random.RandomState):
+        set_state(generator._bit_generator, state[0])
+        generator.set_state(state[1])
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.__setstate__(state)  # type: ignore[attr-defined]
+    elif isinstance(generator, np.random.SeedSequence):
+        type(generator).__init__(generator, **state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(sys.modules["torch"].from_numpy(state))
+
+
+def fingerprint(generator: Any) -> bytes:
+    """Its state, as bytes that can be compared."""
+    return pickle.dumps(state_of(generator))
+
+
+def generators(target: object) -> Iterator[tuple[str, Any]]:
     """Each generator in reach, with a name for its place that is the same in every process."""
     waiting: deque[tuple[str, Any]] = deque(
         [("random", random._inst), ("numpy", np.random.mtrand._rand)]

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -62,6 +63,29 @@ def pack(value: Any, *, remote: bool) -> Parcel:
         with suppress(Exception):
             by_value = _by_value(value, loaded)
     return Parcel(sources, cloudpickle.dumps((value, module_data)), by_value)
+
+
+def pack_modules(value: Any) -> tuple[Parcel, list[str]]:
+    """What imports the modules behind `value` afresh, with none of their data, and their names.
+
+    A script, or a module whose import started the audit, is left out: it would start it again.
+    """
+    function = value
+    while isinstance(function, partial):
+        function = function.func
+    modules = [sys.modules.get(getattr(function, "__module__", None) or "")]
+    with suppress(Exception):  # Not every target can be pickled.
+        modules += _users_modules_in(value)
+    whole = {
+        module.__name__: module
+        for module in modules
+        if module is not None
+        and module.__name__.partition(".")[0] not in ("__main__", "dpaudit")
+        and not getattr(module.__spec__, "_initializing", False)
+    }
+    sources = _sources([module for module in whole.values() if is_users(module)])
+    names = sorted({*whole, *(name for name in sources if name in sys.modules)})
+    return Parcel(sources, pickle.dumps((None, {name: {} for name in names})), None), names
 
 
 class _Surveyor(cloudpickle.Pickler):  # type: ignore[misc]

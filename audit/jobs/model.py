@@ -64,7 +64,7 @@ class ModelJob(CurveJob):
         _option("--bounds", _FUNCTION, "Keep the canaries' features in this range.", "LO HI"),
     ] = None
     keep_seeds: Annotated[
-        bool, _option("--keep-seeds", _FUNCTION, "Do not vary the seeds that the function sets.")
+        bool, _option("--keep-seeds", _FUNCTION, "Never vary the seeds that the function sets.")
     ] = False
 
     members: Annotated[

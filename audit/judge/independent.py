@@ -29,9 +29,9 @@ def rule_on_scores(scores: Scores, standard: Standard, level: float, attack: str
     roc = roc_bounds(scores.members, scores.non_members, level)
     perfect = roc_bounds(np.broadcast_to(1.0, members), np.broadcast_to(0.0, non_members), level)
     best = _most_telling(roc, standard, members, non_members)
-    relation = "at least" if roc.inclusive[best] else "above"
+    # The threshold is one trial's score, which can be a private value. The FPR gives its rank.
     measurement = measure(
-        f"{attack} {relation} {roc.thresholds[best]:.6g}",
+        f"{attack} above a threshold",
         Counts(int(roc.true_positives[best]), members, int(roc.false_positives[best]), non_members),
         standard,
         roc.tpr_level[best],

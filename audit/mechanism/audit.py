@@ -11,15 +11,18 @@ from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens, Subject
 from dpaudit.audit.mechanism.findings import Narrator
 from dpaudit.audit.mechanism.plan import VALUES, Setting, Track
 from dpaudit.audit.mechanism.search import Trial, search_in_looks
+from dpaudit.audit.mechanism.seeds import try_seeds
 from dpaudit.audit.mechanism.session import open_session
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Report
+from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.targets import bind
 
 _CLEARLY_MORE = 0.5
 
 
+@with_fixed_seeds_judged(try_seeds)
 def audit_mechanism(
     target: Callable[..., Any],
     data: Any,
@@ -34,6 +37,7 @@ def audit_mechanism(
     timing: bool = False,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -56,6 +60,7 @@ def audit_mechanism(
         timing: Also attack the running time.
         confidence: Correct code is called violated at most 1 - `confidence` of the time.
         seed: Without one, one is drawn and recorded in the report.
+        secret_seed: The seeds that `target` fixes will be kept secret, so judge its algorithm.
         workers: Processes on this machine. By default, one for each core.
         scheduler: The address of a Dask scheduler, whose workers then run the target.
         progress: Called with the stage, the work done and the total.

@@ -12,12 +12,22 @@ from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting, Track
 from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe
 from dpaudit.audit.mechanism.screening import Candidates
+from dpaudit.audit.mechanism.seeds import try_seeds
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import target_hash
 from dpaudit.audit.report import Report
+from dpaudit.audit.seeds.trial import SeedTrial
+from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.targets import bind
 
 
+def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTrial:
+    report = checked_report(given["report"])
+    bounds = (report.provenance.get("parameters") or {}).get("bounds")
+    return try_seeds(target, {**given, "claim": report.claim, "bounds": bounds})
+
+
+@with_fixed_seeds_judged(_try_seeds)
 def replay(
     report: Report | Mapping[str, Any],
     target: Callable[..., Any],
@@ -28,6 +38,7 @@ def replay(
     runs: int | None = None,
     confidence: float | None = None,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -45,7 +56,7 @@ def replay(
         arguments: Further keyword arguments of `target`.
         runs: By default, the cap that the audit had, if any.
         confidence: By default, that of the report.
-        seed, workers, scheduler, progress: As for `audit_mechanism`.
+        seed, secret_seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
     report = checked_report(report)
     assert report.claim is not None
@@ -88,6 +99,8 @@ def checked_report(report: Any) -> Report:
 
 
 def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
+    if set(witness) == {"summary"}:  # A fixed seed shows on any pair.
+        return setting.track(VALUES)
     try:
         recipe = _recipe(witness["pair"], setting)
         if (channel := witness["channel"]) not in (VALUES, *SIDE_CHANNELS):

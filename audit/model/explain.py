@@ -26,8 +26,6 @@ class Habits:
 
     repeats_itself: bool
     """Both gave the same model."""
-    seeds_itself: bool
-    """Both asked for the same seed."""
 
 
 def accuse(contest: Contest, habits: Habits, bounds: Bounds) -> None:
@@ -56,12 +54,6 @@ def is_complete(contest: Contest, habits: Habits) -> bool:
 
 def cautions(contest: Contest, habits: Habits) -> Iterator[str]:
     """Warnings that the verdict alone would hide."""
-    if habits.seeds_itself and not contest.trainer.keep_seeds:
-        yield (
-            "The function fixes a random seed. Whoever knows it can subtract any noise that "
-            "follows from it, and then no ε holds: remove it before you release a model. "
-            "This audit gave each run another seed; --keep-seeds tests the function as written."
-        )
     if not contest.refuted and not is_complete(contest, habits):
         yield (
             "The model shows no sign of noise that hides a canary, but there were too few runs to "
@@ -117,12 +109,6 @@ def _diagnosis(
             Cause.UNPROTECTED_STATE,
             "The model reveals the number of rows: the attack fires for any added row.",
             "If the size of the table is public, --neighbours replace may be what you mean.",
-        )
-    if habits.seeds_itself and contest.trainer.keep_seeds and habits.repeats_itself:
-        return (
-            Cause.RANDOMNESS,
-            "The function seeds itself, so the same table always gives the same model.",
-            "Draw the noise from a secret seed. Without --keep-seeds, the audit tests the rest.",
         )
     if habits.repeats_itself:
         return (

@@ -19,15 +19,18 @@ from dpaudit.audit.model.contest import Contest
 from dpaudit.audit.model.planting import Bounds, design_games
 from dpaudit.audit.model.querying import no_better_than_guessing
 from dpaudit.audit.model.records import Records, as_records
+from dpaudit.audit.model.seeds import try_seeds
 from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, rehearse, trial
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
+from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.targets import Target, bind
 
 _RUNS, _OVERTIME = 96, 288
 
 
+@with_fixed_seeds_judged(try_seeds)
 def audit_model(
     target: Target,
     data: Any,
@@ -45,6 +48,7 @@ def audit_model(
     risk_table: str | Path | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -65,7 +69,8 @@ def audit_model(
         design: `one-run` judges a single run with many canaries, and `independent` many runs with
             one. By default the search chooses, and may pool many runs of many canaries.
         bounds: The range of feature values that the claim covers. Without it, any finite value.
-        keep_seeds: Leave the seeds that the target sets as they are, and do not vary them by run.
+        keep_seeds: Audit only the target as it is written, and not also with secret seeds.
+        secret_seed: The seeds that the target fixes will be kept secret, so judge its algorithm.
         cache: A folder in which to keep the shadow models' outputs.
         risk_table: A CSV file to which each row's risk is written.
     """
@@ -73,7 +78,7 @@ def audit_model(
     records = as_records(data, label, group)
     pairs, chosen = checked_pairs(shadows), _checked_design(claim, runs, design, bounds, records)
     risk.check_writable(risk_table)
-    trainer = Trainer(bind(target, arguments), records, judge.seed, keep_seeds)
+    trainer = Trainer(bind(target, arguments), records, judge.seed)
     contest = None
     with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
         progress("Training on the whole table", 0, None)
@@ -83,7 +88,7 @@ def audit_model(
         if claim is not None:
             second = trial(trainer, 1)
             same = first.behaviour == second.behaviour
-            habits = explain.Habits(same, bool(first.seeds & second.seeds))
+            habits = explain.Habits(same)
             overtime = _OVERTIME if runs is None and chosen is not Design.ONE_RUN else 0
             contest = Contest(pool, trainer, judge, progress, runs or _RUNS, chosen, overtime)
             replace_one = claim.neighbours == "replace"

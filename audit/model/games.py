@@ -166,6 +166,6 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
             warnings.catch_warnings(action="ignore"),
             nullcontext() if seed is None else InitialWeights(seed).fixed(),
         ):
-            return trainer.run(*table, training, read)[0]
+            return trainer.run(*table, training, read)
     except (Exception, SystemExit) as error:
         return Outcome(np.full(shape, np.nan), np.full(len(probes.y), np.nan), type(error).__name__)

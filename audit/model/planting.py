@@ -53,7 +53,7 @@ def design_games(trainer: Trainer, task: Task, *, replace_one: bool, bounds: Bou
         return [designer.game(*one) for one in enumerate(designer.plans())]
 
     with warnings.catch_warnings(action="ignore"), weights.fixed():
-        return trainer.run(*real, trainer.sequence(Stream.CANARIES), design)[0]
+        return trainer.run(*real, trainer.sequence(Stream.CANARIES), design)
 
 
 @dataclass(frozen=True, eq=False)

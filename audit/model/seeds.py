@@ -1,114 +1,28 @@
-"""Gives a training function that seeds itself a different seed in each run.
+"""Tries a training function for noise that is the same in every fresh run."""
 
-`torch.manual_seed(0)` or `random_state=0` would give every run the same noise. Shadows would then
-learn that noise, and runs would not be independent. A guarantee that holds for a secret seed is
-tested by mixing each seed with a secret of the run. Equal seeds stay equal within a run, so code
-that repeats its noise from step to step still does.
-"""
-
-import hashlib
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
-from functools import cache, wraps
-from numbers import Integral
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.model.patching import Site, patched
+from dpaudit.audit.model.calibration import remembered_calibration
+from dpaudit.audit.model.querying import Task
+from dpaudit.audit.model.records import as_records
+from dpaudit.audit.seeds.trial import Caller, Rows, SeedTrial
+from dpaudit.audit.targets import Target, open_parameters
 
 
-@dataclass
-class _Run:
-    secret: int | None
-    asked: set[int] = field(default_factory=set)
+def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
+    """For the arguments of `audit_model`."""
+    records = as_records(given["data"], given["label"], given["group"])
+    x, y = records.x, records.y
 
+    def output(train: Target, rows: Rows, rng: np.random.Generator) -> Any:
+        offered = {"rng": rng} if "rng" in open_parameters(train) else {}
+        with remembered_calibration(), warnings.catch_warnings(action="ignore"):
+            model = train(x[rows], y[rows], **offered)
+            return Task.of(model, x, y, records.label_names).predict(model, x, y[rows])
 
-_run: ContextVar[_Run | None] = ContextVar("run", default=None)
-
-
-@contextmanager
-def varied_seeds(target: Any, secret: int | None) -> Iterator[set[int]]:
-    """Meanwhile, mix each seed with `secret` (if any), and collect the seeds asked for."""
-    token = _run.set(run := _Run(secret))
-    try:
-        with patched(target, _sites()):
-            yield run.asked
-    finally:
-        _run.reset(token)
-
-
-def _sites() -> list[Site]:
-    """Where a seed can enter."""
-    sites: list[Site] = [
-        (random, "seed", _function),
-        (np.random, "seed", _function),
-        (np.random, "default_rng", _function),
-        *((np.random, name, _constructor) for name in ("RandomState", "PCG64", "MT19937")),
-    ]
-    if torch := sys.modules.get("torch"):
-        sites += [
-            (torch, "manual_seed", _function),
-            (torch.random, "manual_seed", _function),
-            (torch.cuda, "manual_seed", _function),
-            (torch.cuda, "manual_seed_all", _function),
-            (torch, "Generator", _torch_generator),
-        ]
-    return sites
-
-
-def _mixed(seed: Any) -> Any:
-    run = _run.get()
-    if run is None or not isinstance(seed, Integral):
-        return seed
-    run.asked.add(int(seed))
-    if run.secret is None:
-        return seed
-    digest = hashlib.blake2b(f"{run.secret} {int(seed)}".encode(), digest_size=4).digest()
-    return int.from_bytes(digest)
-
-
-@cache
-def _function(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)
-    def seeded(*args: Any, **kwargs: Any) -> Any:
-        return original(
-            *map(_mixed, args[:1]), *args[1:], **{k: _mixed(v) for k, v in kwargs.items()}
-        )
-
-    return seeded
-
-
-@cache
-def _constructor(original: type) -> type:
-    return _lookalike(original, _function(original))
-
-
-@cache
-def _torch_generator(original: Any) -> type:
-    class Generator(original):  # type: ignore[misc]
-        def manual_seed(self, seed: int) -> Any:
-            return super().manual_seed(_mixed(seed))
-
-    return _lookalike(original, Generator)
-
-
-def _lookalike(original: type, construct: Callable[..., Any]) -> type:
-    """A class that passes for `original`, for a library that keeps it from an import meanwhile."""
-
-    class Kind(type(original)):  # type: ignore[misc]
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return (construct if cls is made else super().__call__)(*args, **kwargs)
-
-        def __instancecheck__(cls, value: Any) -> bool:
-            return issubclass(type(value), cls)
-
-        def __subclasscheck__(cls, other: type) -> bool:
-            return (original if cls is made else cls) in other.__mro__
-
-    made: type = Kind(original.__name__, (original,), {"__module__": original.__module__})
-    return made
+    caller = Caller(given["claim"], len(records), output, counts_as_run=False)
+    return SeedTrial(target, caller, given["seed"])

@@ -76,7 +76,7 @@ def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> Sha
     repeatable = first.behaviour == trial(trainer, 0).behaviour
     records = trainer.records
     key = [
-        provenance.record(target=trainer.train, seed=trainer.seed, keep_seeds=trainer.keep_seeds),
+        provenance.record(target=trainer.train, seed=trainer.seed),
         records.x,
         records.y,
         _bound(trainer.train),
@@ -166,7 +166,7 @@ def _train_pairs(trainer: Trainer, job: tuple[Task, range]) -> NDArray[np.float3
 
     def train(side: int, rows: Mask) -> Fit:
         sequence = trainer.sequence(Stream.SHADOW, batch.start, side)
-        return trainer.run(x[rows], y[rows], sequence, partial(read, rows))[0]
+        return trainer.run(x[rows], y[rows], sequence, partial(read, rows))
 
     try:
         # The trial run has shown the target's warnings once.

@@ -15,10 +15,9 @@ from dpaudit.attacks import canaries
 from dpaudit.audit import provenance
 from dpaudit.audit.errors import AuditError, InputError, TargetError
 from dpaudit.audit.execution import reseed
-from dpaudit.audit.model.patching import calibration_sites, patched
+from dpaudit.audit.model.calibration import remembered_calibration
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.records import Records
-from dpaudit.audit.model.seeds import varied_seeds
 from dpaudit.audit.targets import failure, open_parameters
 
 Result = TypeVar("Result")
@@ -46,7 +45,6 @@ class Trainer:
     train: Callable[..., Any]
     records: Records
     seed: int
-    keep_seeds: bool = False
 
     def __post_init__(self) -> None:
         if len(self.records) < _LEAST_RECORDS:
@@ -68,18 +66,17 @@ class Trainer:
         y: NDArray[Any],
         sequence: np.random.SeedSequence,
         read: Callable[[Any], Result],
-    ) -> tuple[Result, set[int]]:
-        """Train a model and `read` it. Also returns the seeds that the function asked for."""
+    ) -> Result:
+        """Train a model and `read` it."""
         had_torch = "torch" in sys.modules
         rng = reseed(self.train, sequence)
-        secret = None if self.keep_seeds else int(rng.integers(2**63))
         offered = {"rng": rng} if "rng" in open_parameters(self.train) else {}
-        with varied_seeds(self.train, secret) as asked, patched(self.train, calibration_sites()):
+        with remembered_calibration():
             model = self.train(x.copy(), y.copy(), **offered)
             result = read(model)
         if not had_torch and "torch" in sys.modules:  # It was imported too late to be seeded.
             return self.run(x, y, sequence, read)
-        return result, asked
+        return result
 
 
 class Trial(NamedTuple):
@@ -89,7 +86,6 @@ class Trial(NamedTuple):
     fit: Fit
     behaviour: str
     """A hash that tells one model from another."""
-    seeds: set[int]
 
 
 def trial(trainer: Trainer, number: int) -> Trial:
@@ -109,7 +105,7 @@ def trial(trainer: Trainer, number: int) -> Trial:
         return task, task.fit(answers[0], records.y), provenance.data_hash(answers)
 
     try:
-        (task, fit, behaviour), seeds = trainer.run(
+        task, fit, behaviour = trainer.run(
             records.x, records.y, trainer.sequence(Stream.TRIAL, number), read
         )
     except AuditError:
@@ -121,7 +117,7 @@ def trial(trainer: Trainer, number: int) -> Trial:
             f"{records.x.dtype} and y of type {records.y.dtype}. The model then gets x as it was."
         ) from error
     refuse_nan(fit.margin, records.positions)
-    return Trial(task, fit, behaviour, seeds)
+    return Trial(task, fit, behaviour)
 
 
 def _boundary(

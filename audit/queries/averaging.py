@@ -20,6 +20,7 @@ from dpaudit.audit.queries import inquiry
 from dpaudit.audit.queries.column import Column, read_column
 from dpaudit.audit.queries.examination import Examination
 from dpaudit.audit.queries.game import Plan
+from dpaudit.audit.queries.seeds import try_seeds
 from dpaudit.audit.queries.session import (
     TIME_LIMIT,
     checked_positive,
@@ -27,12 +28,14 @@ from dpaudit.audit.queries.session import (
     service_claim,
 )
 from dpaudit.audit.report import Report
+from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.targets import Target, bind
 
 _CURVE_ANSWERS, _CURVE_TRIALS = 100, 2000
 _COUNTS = np.array([1, 2, 5, 10, 20, 50, 100])
 
 
+@with_fixed_seeds_judged(try_seeds)
 def audit_averaging(
     target: Target,
     data: ArrayLike,
@@ -46,6 +49,7 @@ def audit_averaging(
     time_limit: float = TIME_LIMIT,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,

@@ -23,6 +23,7 @@ from dpaudit.audit.queries.knowledge import Source
 from dpaudit.audit.queries.live import best_reader
 from dpaudit.audit.queries.published import read_published
 from dpaudit.audit.queries.recovery import Recovery
+from dpaudit.audit.queries.seeds import try_seeds
 from dpaudit.audit.queries.session import (
     TIME_LIMIT,
     checked_positive,
@@ -30,6 +31,7 @@ from dpaudit.audit.queries.session import (
     service_claim,
 )
 from dpaudit.audit.report import Cause, Report
+from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.tables import write_csv
 from dpaudit.audit.targets import Target, bind
 
@@ -53,6 +55,7 @@ class _Result:
     untested: list[str] = field(default_factory=list)
 
 
+@with_fixed_seeds_judged(try_seeds)
 def audit_reconstruction(
     target: Target | pd.DataFrame,
     data: pd.DataFrame,
@@ -72,6 +75,7 @@ def audit_reconstruction(
     time_limit: float = TIME_LIMIT,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,

@@ -20,6 +20,8 @@ from dpaudit.audit.mechanism.session import Session, check_runs, open_session
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Report, Verdict
+from dpaudit.audit.seeds.trial import SeedTrial
+from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.domain import Declaration, read_domain
 from dpaudit.audit.synthetic.frames import checked_column, checked_holdout, checked_table, listing
@@ -28,6 +30,7 @@ from dpaudit.audit.synthetic.neighbours import Fit, TargetPair
 from dpaudit.audit.synthetic.probing import Prober, Proof
 from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.section import Section
+from dpaudit.audit.synthetic.seeds import try_seeds
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
 from dpaudit.audit.synthetic.signs import fits_to_refute
 from dpaudit.audit.synthetic.stock import MadeUp, Stock
@@ -43,6 +46,12 @@ _DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
 _PLACE = re.compile(r"output\[<(.*?)>\]", re.DOTALL)
 
 
+def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTrial:
+    names = "data", "claim", "domain", "label", "missing_values", "runs"
+    return try_seeds(target, checked_input(*(given[name] for name in names))[0], given)
+
+
+@with_fixed_seeds_judged(_try_seeds)
 def audit_synthetic(
     target: Callable[..., Any],
     data: pd.DataFrame,
@@ -56,6 +65,7 @@ def audit_synthetic(
     runs: int | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -74,7 +84,7 @@ def audit_synthetic(
         arguments: Further keyword arguments of `target`.
         missing_values: Try them even in columns that have none.
         runs: Caps the fits. Without it, the audit takes half a minute to a minute.
-        confidence, seed, workers, scheduler, progress: As for `audit_mechanism`.
+        confidence, seed, secret_seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
     fit = Fit(bind(target, arguments))
     table, stock = checked_input(data, claim, domain, label, missing_values, runs)

@@ -1,4 +1,3 @@
-import random
 from functools import partial
 
 import numpy as np
@@ -10,7 +9,6 @@ from sklearn.neighbors import KNeighborsClassifier
 from dpaudit import Claim, InputError, audit_model
 from dpaudit.audit.model import contest, search
 from dpaudit.audit.model.initial_weights import InitialWeights
-from dpaudit.audit.model.seeds import varied_seeds
 from tests.audit.model import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -226,33 +224,11 @@ def test_nan_on_extreme_values_is_no_violation():
     assert any("ended in a NaN output" in line for line in report.untested)
 
 
-def test_a_fixed_seed_is_varied_with_a_warning_or_kept_and_blamed():
-    varied = audit(zoo.seeded_class_sums, Claim(gdp=0.5))
-    assert varied.verdict == "not_refuted" and "fixes a random seed" in varied.warnings[0]
-    kept = audit(zoo.seeded_class_sums, Claim(gdp=0.5), keep_seeds=True)
-    assert [finding.cause for finding in kept.findings] == ["randomness"]
-
-
-@pytest.mark.parametrize(
-    "draw",
-    [
-        lambda: (np.random.seed(0), np.random.rand())[1],
-        lambda: (random.seed(0), random.random())[1],
-        lambda: (torch.manual_seed(0), torch.rand(()).item())[1],
-        lambda: np.random.RandomState(seed=0).rand(),
-        lambda: np.random.Generator(np.random.PCG64(0)).random(),
-        lambda: torch.rand((), generator=torch.Generator().manual_seed(0)).item(),
-    ],
-)
-def test_seeds_differ_between_runs_and_repeat_within_one(draw):
-    plain, real = draw(), (np.random.RandomState(), torch.Generator())
-    with varied_seeds(draw, 1):
-        first = draw()
-        assert draw() == first
-        assert isinstance(real[0], np.random.RandomState) and isinstance(real[1], torch.Generator)
-    with varied_seeds(draw, 2):
-        assert len({plain, first, draw()}) == 3
-    assert draw() == plain
+def test_a_fixed_seed_is_a_violation_unless_it_is_secret():
+    for settings in ({}, {"keep_seeds": True}):
+        report = audit(zoo.seeded_class_sums, Claim(gdp=0.5), **settings)
+        assert [finding.cause for finding in report.findings] == ["randomness"]
+    assert audit(zoo.seeded_class_sums, Claim(gdp=0.5), secret_seed=True).verdict == "not_refuted"
 
 
 @pytest.mark.parametrize("neighbours", ["add-remove", "replace"])

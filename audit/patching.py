@@ -1,0 +1,55 @@
+"""Puts stand-ins in the place of libraries' functions while the target runs."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+Site = tuple[Any, str, Callable[[Any], Any]]
+"""A module or class, a name in it, and what makes the stand-in from the original."""
+
+
+class Patch:
+    """Also covers each module where `from library import name` has put an original."""
+
+    def __init__(self, sites: Callable[[], Iterable[Site]]) -> None:
+        self._sites = sites
+        self._modules = 0
+        self._places: list[tuple[Any, str, Any, Any]] = []
+        self._depth = 0
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The places are looked up again only once more modules have been imported."""
+        if not self._depth and self._modules != len(sys.modules):
+            self._places, self._modules = _places(list(self._sites())), len(sys.modules)
+        places = [] if self._depth else self._places
+        places = [place for place in places if vars(place[0]).get(place[1]) is place[2]]
+        self._depth += 1
+        try:
+            for home, name, _, stand_in in places:
+                setattr(home, name, stand_in)
+            yield
+        finally:
+            self._depth -= 1
+            for home, name, original, _ in places:
+                setattr(home, name, original)
+
+
+def _places(sites: list[Site]) -> list[tuple[Any, str, Any, Any]]:
+    stand_ins = {id(getattr(home, name)): make(getattr(home, name)) for home, name, make in sites}
+    # A library's own modules keep the originals, by which it tests types and pickles.
+    owners = {"dpaudit", "numpy", "torch", "jax", *sys.stdlib_module_names}
+    importers = [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and name.partition(".")[0] not in owners
+    ]
+    homes = {id(home): home for home in (*(home for home, _, _ in sites), *importers)}
+    return [
+        (home, name, value, stand_ins[id(value)])
+        for home in (homes.values() if sites else ())
+        for name, value in list(vars(home).items())
+        if id(value) in stand_ins
+    ]
