@@ -39,9 +39,8 @@ class Coded:
     def take(self, rows: NDArray[np.intp] | slice) -> "Coded":
         return Coded(self.values[:, rows], self.positions[:, rows], self.cells[:, rows])
 
-    def sample(self, most: int, rng: np.random.Generator) -> "Coded":
-        """At most this many rows, in random order."""
-        return self.take(rng.permutation(len(self))[:most])
+    def only(self, columns: list[int]) -> "Coded":
+        return Coded(self.values[columns], self.positions[columns], self.cells[columns])
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +65,10 @@ class Coding:
             tuple(map(_edges, seen, few)),
             tuple(is_few or not c.ordered for c, is_few in zip(columns, few, strict=True)),
         )
+
+    def only(self, columns: list[int]) -> "Coding":
+        parts = self.columns, self.knots, self.edges, self.discrete
+        return Coding(*(tuple(part[at] for at in columns) for part in parts))  # type: ignore[arg-type]
 
     def __call__(self, table: pd.DataFrame) -> Coded:
         values = np.array([column.read(table[column.name]) for column in self.columns])

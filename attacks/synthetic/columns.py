@@ -18,6 +18,10 @@ Floats = NDArray[np.float64]
 UNKNOWN = -1.0
 """The code of a category that the real table does not have."""
 
+DAY = 86_400
+EXCEL_EPOCH = -25_569
+"""The day from which Excel counts, in days since 1970."""
+
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 _EPOCH = pd.Timestamp(0, unit="s", tz="UTC")
@@ -49,7 +53,9 @@ class Column:
         if self.kind is Kind.CATEGORY:
             places, values = factorized(series)
             return np.array([*map(self._code, values), np.nan])[places]
-        numbers = _seconds(series, self.date_format) if self.kind is Kind.DATE else _numbers(series)
+        numbers = (
+            _seconds(series, self.date_format) if self.kind is Kind.DATE else numbers_of(series)
+        )
         return np.where(np.isfinite(numbers), numbers + 0.0, np.nan)
 
     def _code(self, value: Hashable) -> float:
@@ -100,7 +106,8 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).removesuffix(".")
 
 
-def _numbers(series: pd.Series) -> Floats:
+def numbers_of(series: pd.Series) -> Floats:
+    """NaN stands for what is no number. A duration counts in seconds."""
     if series.dtype.kind == "m":
         series = series.dt.total_seconds()
     if series.dtype.kind in "biuf":
@@ -120,23 +127,28 @@ def _number(value: Any) -> float:
 
 def _seconds(series: pd.Series, date_format: str | None) -> Floats:
     if series.dtype.kind in "biuf":
-        return _numbers(series)
+        numbers = numbers_of(series)
+        # As seconds, such numbers would all lie in the first days of 1970.
+        is_serial = (numbers > 0) & (numbers < 2 * DAY)
+        return np.where(is_serial, (numbers + EXCEL_EPOCH) * DAY, numbers)
     if series.dtype.kind == "M":
-        return _since_epoch(pd.to_datetime(series, utc=True))
+        return since_epoch(pd.to_datetime(series, utc=True))
     places, values = factorized(series)
     texts = pd.Series([*map(str, values), None], dtype=object)
-    seconds = _parsed(texts, date_format or "ISO8601")
+    seconds = parsed_seconds(texts, date_format or "ISO8601")
     if date_format and np.isnan(seconds[:-1]).any():
-        seconds = np.where(np.isnan(seconds), _parsed(texts, "ISO8601"), seconds)
+        seconds = np.where(np.isnan(seconds), parsed_seconds(texts, "ISO8601"), seconds)
     return seconds[places]
 
 
-def _parsed(texts: pd.Series, date_format: str) -> Floats:
-    return _since_epoch(pd.to_datetime(texts, format=date_format, errors="coerce", utc=True))
+def parsed_seconds(texts: pd.Series, date_format: str) -> Floats:
+    """Since 1970, and NaN where a text does not have this format."""
+    return since_epoch(pd.to_datetime(texts, format=date_format, errors="coerce", utc=True))
 
 
-def _since_epoch(dates: pd.Series) -> Floats:
-    return _numbers(dates - _EPOCH)
+def since_epoch(dates: pd.Series) -> Floats:
+    """Dates that have a time zone, as seconds since 1970."""
+    return numbers_of(dates - _EPOCH)
 
 
 def _date_format(texts: list[str]) -> str | None:
@@ -145,6 +157,6 @@ def _date_format(texts: list[str]) -> str | None:
         with warnings.catch_warnings(action="ignore"):
             found = guess_datetime_format(str(texts[0]), dayfirst=day_first)
         has_month = found and any(month in found for month in ("%m", "%b", "%B"))
-        if has_month and not np.isnan(_parsed(pd.Series(texts, dtype=object), found)).any():
+        if has_month and not np.isnan(parsed_seconds(pd.Series(texts, dtype=object), found)).any():
             return str(found)
     return None

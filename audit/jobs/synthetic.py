@@ -150,6 +150,11 @@ class SyntheticJob(CurveJob):
             declared = json.loads(read_text(self.domain))
         except json.JSONDecodeError as error:
             raise InputError(f"{self.domain} is not JSON: {error}.") from error
+        except (RecursionError, ValueError):
+            raise InputError(
+                f"{self.domain} is nested too deeply, or holds a number of thousands of digits. "
+                'Map each column to a list of values: {"sex": ["F", "M"]}.'
+            ) from None
         if not isinstance(declared, dict):
             raise InputError(f'{self.domain} must map columns to values: {{"sex": ["F", "M"]}}.')
         if self.column:

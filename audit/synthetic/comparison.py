@@ -1,19 +1,25 @@
 """Real, held-out and synthetic rows on one scale, checked for what would distort the figures."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from dpaudit.attacks.synthetic.coding import MOST_CELLS, Coded, Coding, occurrences, row_keys
-from dpaudit.attacks.synthetic.columns import UNKNOWN
+from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.synthetic.frames import checked_holdout, listing
+from dpaudit.audit.synthetic.spelling import counts_rows, respelt
 
 _SHIFT_LEVEL = 1e-4
 _SUSPECT_OVERLAP, _GROSS_OVERLAP = 0.05, 0.5
+_OVERLAP = (
+    "Many held-out rows are in the real table too, which hides leaks. "
+    "Hold out only rows that the generator never saw."
+)
 
 
 @dataclass(frozen=True)
@@ -24,57 +30,93 @@ class Comparison:
     real: Coded
     holdout: Coded
     synthetic: Coded
+    order: NDArray[np.intp]
+    """Where each real row, and then each held-out row, stood in the two tables joined."""
+    unmatched: tuple[Hashable, ...]
+    """The columns whose synthetic values are not like the real ones."""
     warnings: tuple[str, ...]
+    doubts: tuple[str, ...]
+    """Why the controls cannot be trusted."""
 
     @property
     def names(self) -> list[str]:
         return [str(column.name) for column in self.coding.columns]
+
+    def matched(self) -> "Comparison":
+        """Without the unmatched columns, in which a copied row would differ from its source."""
+        kept = [at for at, one in enumerate(self.coding.columns) if one.name not in self.unmatched]
+        if not kept:
+            return self
+        real, holdout, synthetic = (t.only(kept) for t in (self.real, self.holdout, self.synthetic))
+        coding = self.coding.only(kept)
+        return replace(self, coding=coding, real=real, holdout=holdout, synthetic=synthetic)
 
 
 def compare(
     real: pd.DataFrame, holdout: pd.DataFrame, synthetic: pd.DataFrame, rng: np.random.Generator
 ) -> Comparison:
     """Code the tables. Raises `InputError` where they cannot be compared."""
-    names = [name for name in real.columns if name in synthetic.columns]
-    if not names:
+    shared = [name for name in real.columns if name in synthetic.columns]
+    if not shared:
         raise InputError(
             f"The synthetic table has none of the real table's columns, {listing(real)}. "
             "Give its columns the same names."
         )
+    counters = [name for name in shared if counts_rows(synthetic[name]) or counts_rows(real[name])]
+    names = [name for name in shared if name not in counters] or shared
     holdout = checked_holdout(holdout, names)
-    coding = Coding.fit(pd.concat([real[names], holdout[names]], ignore_index=True))
-    coded = [coding(table) for table in (real, holdout, synthetic)]
-    warnings = (
-        *_other_columns(real, synthetic),
-        *_unreadable(coding, synthetic, coded[2]),
-        *_overlap(coded[0], coded[1]),
-        *_shift(coding, coded[0], coded[1]),
+    tables = respelt([table[names].reset_index(drop=True) for table in (real, holdout, synthetic)])
+    coding = Coding.fit(pd.concat(tables[:2], ignore_index=True))
+    coded = [coding(table) for table in tables]
+    unmatched = [
+        column
+        for column, values in zip(coding.columns, coded[2].values, strict=True)
+        if _is_unmatched(column, values, synthetic[column.name], tables[0][column.name])
+    ]
+    warnings = [*_other_columns(real, synthetic), *_shift(coding, coded[0], coded[1])]
+    if names != shared:
+        warnings.append(f"The figures leave out what only numbers the rows: {listing(counters)}.")
+    if unread := [column.name for column in unmatched if not _is_key(column)]:
+        warnings.append(
+            f"Most synthetic values of {listing(unread)} are not written like the real ones, so "
+            "rows are compared in the other columns. Decode them to measure what they reveal."
+        )
+    orders = [rng.permutation(len(table)) for table in coded]
+    members, controls, released = (t.take(order) for t, order in zip(coded, orders, strict=True))
+    return Comparison(
+        coding,
+        members,
+        controls,
+        released,
+        np.concatenate([orders[0], orders[1] + len(members)]),
+        tuple(column.name for column in unmatched),
+        tuple(warnings),
+        tuple(_overlap(members, controls)),
     )
-    members, controls, released = (table.sample(len(table), rng) for table in coded)
-    return Comparison(coding, members, controls, released, warnings)
 
 
 def _other_columns(real: pd.DataFrame, synthetic: pd.DataFrame) -> Iterator[str]:
     if absent := [name for name in real.columns if name not in synthetic.columns]:
-        yield f"The synthetic table lacks {listing(absent)}, which the figures leave out."
-    # Such names are not shown, since one-hot columns are named after real values.
-    if extra := sum(name not in real.columns for name in synthetic.columns):
+        yield f"The synthetic table lacks {listing(absent)}, so rows are compared without that."
+    # Such names are neither shown nor counted, since one-hot columns stand for real values.
+    if not synthetic.columns.isin(real.columns).all():
         yield (
-            f"The figures leave out the synthetic columns that the real table lacks ({extra:,}). "
-            "Those may leak too."
+            "The synthetic columns that the real table lacks were searched for real text and "
+            "identifiers only. If they are real columns, give them the real names."
         )
 
 
-def _unreadable(coding: Coding, table: pd.DataFrame, coded: Coded) -> Iterator[str]:
-    for column, values in zip(coding.columns, coded.values, strict=True):
-        given = table[column.name].notna().to_numpy()
-        lost = np.isnan(values) if column.ordered else values == UNKNOWN
-        is_key = not column.ordered and len(set(column.codes.values())) > MOST_CELLS
-        if not is_key and given.any() and lost[given].mean() > 0.5:
-            yield (
-                f"Most synthetic values of {column.name!r} are not written like the real ones, so "
-                "the figures understate what that column reveals. Decode it first."
-            )
+def _is_key(column: Column) -> bool:
+    return not column.ordered and len(set(column.codes.values())) > MOST_CELLS
+
+
+def _is_unmatched(column: Column, values: Floats, written: pd.Series, real: pd.Series) -> bool:
+    lost = np.isnan(values) if column.ordered else values == UNKNOWN
+    given = written.notna().to_numpy()
+    if not given.any():
+        return bool(real.notna().any())
+    # New names and sentences are what a good generator writes, so any match at all is of interest.
+    return bool(lost[given].all() if _is_key(column) else lost[given].mean() > 0.5)
 
 
 def _overlap(real: Coded, holdout: Coded) -> Iterator[str]:
@@ -84,14 +126,10 @@ def _overlap(real: Coded, holdout: Coded) -> Iterator[str]:
     excess = shared - np.mean(occurrences(keys, keys) > 1)
     if excess < 2.5 / np.sqrt(min(len(real), len(holdout))) and excess < 0.99:
         return
-    message = (
-        f"{shared:.0%} of the held-out rows are in the real table too, which hides leaks. "
-        "Hold out only rows that the generator never saw."
-    )
     if excess > _GROSS_OVERLAP:
-        raise InputError(message)
+        raise InputError(_OVERLAP)
     if excess > _SUSPECT_OVERLAP:
-        yield message
+        yield _OVERLAP
 
 
 def _shift(coding: Coding, real: Coded, holdout: Coded) -> Iterator[str]:

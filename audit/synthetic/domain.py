@@ -2,7 +2,7 @@
 
 import datetime
 import decimal
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,9 @@ def _date(moment: pd.Timestamp, example: Any, column: Column) -> Any:
 
 def _allowed(name: Hashable, series: pd.Series, declared: Any) -> Allowed:
     column = describe(name, series)
+    parts = declared.values() if isinstance(declared, Mapping) else declared
+    if isinstance(parts, Collection) and any(isinstance(part, list | dict) for part in parts):
+        raise InputError(f"The domain of {name!r} is nested. {_FORMS}")
     if isinstance(declared, Mapping) and set(declared) == {"min", "max"}:
         declared = declared["min"], declared["max"]
         if not column.ordered:

@@ -61,6 +61,11 @@ def _label_place(tables: Comparison, label: Hashable | None) -> int | None:
     return next(reversed(few or [at for at in varying if columns[at].ordered]), None)
 
 
+def _balanced(right: NDArray[np.bool_], truth: NDArray[np.intp]) -> float:
+    """Each class counts alike, since the plain accuracy of a poor model is a real class's share."""
+    return float(np.mean([right[truth == one].mean() for one in np.unique(truth)]))
+
+
 class _Task:
     def __init__(self, tables: Comparison, label: int, seed: int) -> None:
         self.tables, self.label = tables, label
@@ -126,9 +131,11 @@ class _Classes(_Task):
             if (truth != one).any()
         ]
         return {
-            "accuracy": float(right.mean()),
+            "accuracy": _balanced(right, truth),
             "auc": float(np.mean(aucs)) if aucs else None,
-            "accuracy_in_small_groups": float(right[small].mean()) if small.any() else None,
+            "accuracy_in_small_groups": _balanced(right[small], truth[small])
+            if small.any()
+            else None,
         }
 
     def _in_small_group(self, table: Coded) -> NDArray[np.bool_]:

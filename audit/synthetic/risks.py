@@ -9,6 +9,7 @@ from scipy.stats import rankdata
 from dpaudit.attacks import roc
 from dpaudit.attacks.synthetic.attributes import guessed_right
 from dpaudit.attacks.synthetic.coding import joined, occurrences, row_keys
+from dpaudit.attacks.synthetic.columns import Floats
 from dpaudit.attacks.synthetic.membership import membership_scores
 from dpaudit.attacks.synthetic.singling_out import families, singled_out
 from dpaudit.audit.evidence import Design, Scores
@@ -89,14 +90,17 @@ def excess(success: float, control: float) -> float:
 
 
 def membership(
-    tables: Comparison, scale: Scale, rng: np.random.Generator
+    tables: Comparison, of_text: dict[str, Floats], scale: Scale, rng: np.random.Generator
 ) -> tuple[list[Risk], dict[str, Scores]]:
-    """Each attack at a few false positive rates, verbatim copies, and each attack's ranks."""
+    """Each attack at a few false positive rates, verbatim copies, and each attack's ranks.
+
+    `of_text` has the scores of the attacks on free text.
+    """
     population, members = joined([tables.real, tables.holdout]), len(tables.real)
     copied = occurrences(row_keys(population.values), row_keys(tables.synthetic.values)) > 0
     outcomes = [(VERBATIM, copied[:members], copied[members:])]
     ranked = {}
-    for attack, scores in membership_scores(population, tables.synthetic, rng).items():
+    for attack, scores in (membership_scores(population, tables.synthetic, rng) | of_text).items():
         # Breaking ties at random lets an attack reach a low FPR where many rows score alike.
         ranks = (rankdata(scores, method="min") + rng.random(len(scores))) / len(scores)
         ranked[attack] = sides = Scores(ranks[:members], ranks[members:], Design.OBSERVATIONAL)

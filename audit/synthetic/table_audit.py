@@ -1,4 +1,4 @@
-"""The audit of one synthetic table, without its generator: risk figures and no verdict."""
+"""The audit of one synthetic table, without its generator. It neither refutes nor clears."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict
@@ -6,7 +6,8 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks import roc
+from dpaudit.attacks import features, roc
+from dpaudit.attacks.synthetic.text import WORDING
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.figures import Grid, histogram_plot
@@ -18,15 +19,19 @@ from dpaudit.audit.report import Measurement, Report
 from dpaudit.audit.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.synthetic import risks
 from dpaudit.audit.synthetic.comparison import Comparison, compare
-from dpaudit.audit.synthetic.frames import checked_column, checked_table
+from dpaudit.audit.synthetic.copies import beyond_chance, matching_rows, matching_texts
+from dpaudit.audit.synthetic.frames import checked_column, checked_table, listing
+from dpaudit.audit.synthetic.free_text import FreeText
 from dpaudit.audit.synthetic.risks import Risk
 from dpaudit.audit.synthetic.section import Section
 from dpaudit.audit.synthetic.utility import utility
 
 _MOST_SECRETS = 20
-_SECRETS_SHOWN = 3
+_SECRETS_SHOWN, _ROWS_SHOWN = 3, 5
 _FEW_CONTROLS = 1000
 _NOTES = (
+    "This report has risk figures, which were measured on your rows and say how many there are, "
+    "and it may name rows by number. It holds no value of any row.",
     "One table cannot test a claim, since its rows are not independent trials and a claim covers "
     "the worst case. For a verdict, audit the generator.",
     "Distance to the closest record proves nothing: it compares no neighbouring tables, it "
@@ -52,7 +57,9 @@ def audit_synthetic_table(
     seed: int | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Measure the risks and the utility of a synthetic table. The report has no verdict.
+    """Measure the risks and the utility of a synthetic table.
+
+    The report has no verdict, or is inconclusive where the table shows more than the claim allows.
 
     Args:
         synthetic: The table to release.
@@ -71,15 +78,29 @@ def audit_synthetic_table(
         raise InputError("These figures count rows, not people. Give a claim without a unit.")
     rng = np.random.default_rng(judge.seed)
     synthetic, real = checked_table(synthetic, "synthetic"), checked_table(data, "real")
-    tables = compare(real, holdout, synthetic, rng)
-    shared = real[[column.name for column in tables.coding.columns]]
-    guessed, left_out = _secrets(shared, secrets, rng)
+    holdout = checked_table(holdout, "held-out")
+    whole = compare(real, holdout, synthetic, rng)
+    tables, text = whole.matched(), FreeText.of(real, holdout, synthetic, whole)
+    shared = real[[column.name for column in whole.coding.columns]]
+    guessed, left_out = _secrets(tables, shared, secrets, rng)
     if label is not None:
         checked_column(label, shared, "label")
     scale = risks.Scale(claim.curve if claim else None, judge.level(1))
 
     progress("membership inference", 0, 4)
-    members, scores = risks.membership(tables, scale, rng)
+    by_column = text.scores()
+    of_text = {
+        attack.format(repr(name)): values
+        for name, found in by_column.items()
+        for attack, values in found.items()
+    }
+    members, scores = risks.membership(tables, of_text, scale, rng)
+    matches = list(matching_rows(tables)) + [
+        list(matching_texts(text.columns[name], found[WORDING], text.released))
+        for name, found in by_column.items()
+    ]
+    level = scale.level / len(matches)
+    copied = sorted({row for m in matches for row in beyond_chance(m, tables, scale.curve, level)})
     aucs = {attack: roc.auc(s.members, s.non_members) for attack, s in scores.items()}
     best = max(aucs, key=aucs.__getitem__)
     progress("attribute inference", 1, 4)
@@ -87,7 +108,11 @@ def audit_synthetic_table(
     progress("singling out", 2, 4)
     singled = risks.singling_out(tables, scale, rng)
     progress("utility", 3, 4)
-    section = _risks(tables, members, attributes, singled) + utility(tables, label, rng)
+    kinds = {"membership": members, "attribute_inference": attributes, "singling_out": singled}
+    section = _risks(tables, kinds) + utility(whole, label, rng)
+    doubts = (*_leaks(kinds, copied), *tables.doubts)
+    for doubt in doubts if claim else ():
+        judge.cannot_clear(doubt)
 
     sides = {"members": scores[best].members, "held-out rows": scores[best].non_members}
     return judge.report(
@@ -96,26 +121,34 @@ def audit_synthetic_table(
         auc=aucs[best],
         observed=list(_at_low_fpr(members)),
         notes=(*_NOTES, *section.notes),
-        warnings=(*section.warnings, *tables.warnings),
+        warnings=(*(() if claim else doubts), *section.warnings, *tables.warnings),
         untested=(*_UNTESTED, *left_out),
-        details=section.details,
+        details={**section.details, "copied_rows": [{"row": row} for row in copied]},
         grids=section.grids,
         plots=(
             roc_plot(claim.curve if claim else None, measured_roc(scores[best], judge.level(1))),
             histogram_plot("Membership scores", f"rank by {best}", sides),
             *section.plots,
         ),
-        provenance=record(data=[synthetic, real, holdout], secrets=secrets, label=label),
+        provenance=record(secrets=secrets, label=label),
     )
 
 
 def _secrets(
-    table: pd.DataFrame, named: Sequence[Hashable] | None, rng: np.random.Generator
+    tables: Comparison,
+    shared: pd.DataFrame,
+    named: Sequence[Hashable] | None,
+    rng: np.random.Generator,
 ) -> tuple[list[int], list[str]]:
     """The places of the columns to guess, and what is left untested."""
     named = [named] if isinstance(named, str) else named or ()
-    places = [table.columns.get_loc(checked_column(name, table, "secret")) for name in named]
-    count = table.shape[1]
+    names = [column.name for column in tables.coding.columns]
+    if unmatched := [n for n in named if checked_column(n, shared, "secret") not in names]:
+        raise InputError(
+            f"The synthetic values of the secret {listing(unmatched)} are not written like the "
+            "real ones, so no guess could be right. Decode them, or name another secret."
+        )
+    places, count = [names.index(name) for name in named], len(names)
     if count < 2:
         return [], ["Attribute inference, which needs two columns."]
     if places or count <= _MOST_SECRETS:
@@ -142,9 +175,8 @@ def _at_low_fpr(members: list[Risk]) -> Iterator[Measurement]:
         )
 
 
-def _risks(
-    tables: Comparison, members: list[Risk], attributes: list[Risk], singled: list[Risk]
-) -> Section:
+def _risks(tables: Comparison, kinds: dict[str, list[Risk]]) -> Section:
+    members, attributes, singled = kinds.values()
     verbatim = next(risk for risk in members if risk.attack == risks.VERBATIM)
     shown = [("Membership", members[0]), ("Verbatim copy", verbatim)]
     shown += [(f"Guessing {risk.attack!r}", risk) for risk in attributes[:_SECRETS_SHOWN]]
@@ -166,22 +198,30 @@ def _risks(
         f"gravest attacks are shown: membership by {members[0].attack}; singling out by "
         f"{singled[0].attack}. Intervals allow for that choice, and treat rows as independent.",
     )
-    kinds = {"membership": members, "attribute_inference": attributes, "singling_out": singled}
     rows = {"real": tables.real, "holdout": tables.holdout, "synthetic": tables.synthetic}
     details = {
         "table_sizes": {name: len(table) for name, table in rows.items()},
         **{kind: [asdict(risk) for risk in found] for kind, found in kinds.items()},
     }
-    return Section(details, (grid,), warnings=tuple(_cautions(tables, kinds)))
+    return Section(details, (grid,), warnings=tuple(_cautions(tables)))
 
 
-def _cautions(tables: Comparison, kinds: dict[str, list[Risk]]) -> Iterator[str]:
+def _leaks(kinds: dict[str, list[Risk]], copied: list[int]) -> Iterator[str]:
     beyond = [kind for kind, found in kinds.items() if any(risk.beyond_claim for risk in found)]
     if beyond:
         yield (
             f"Attacks did better than the claim allows ({', '.join(beyond).replace('_', ' ')}). "
-            "Audit the generator before you release this table."
+            "One table cannot refute a claim, so audit the generator before you release it."
         )
+    if copied:
+        yield (
+            "The synthetic table holds real rows, or their text, that are too unusual to be there "
+            f"by chance: row {features.listing(map(str, copied), _ROWS_SHOWN)}. Audit the "
+            "generator before you release it."
+        )
+
+
+def _cautions(tables: Comparison) -> Iterator[str]:
     if len(tables.holdout) < _FEW_CONTROLS:
         yield (
             f"With {len(tables.holdout):,} held-out rows, a leak that touches few people may not "

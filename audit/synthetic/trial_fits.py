@@ -71,7 +71,9 @@ class TrialFits:
             tables = compare(real, holdout, synthetic, rng)
         except InputError as error:
             return _no_utility(f"the tables cannot be compared. {str(error).rstrip('.')}")
-        return utility(tables, label, rng) + Section(notes=(*notes, *tables.warnings))
+        return utility(tables, label, rng) + Section(
+            notes=(*notes, *tables.warnings, *tables.doubts)
+        )
 
     def fewest_rows(self, tries: int) -> int:
         """The size of a small table on which the generator works."""

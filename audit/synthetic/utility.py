@@ -9,6 +9,7 @@ from dpaudit.audit.figures import Grid, Plot, Series
 from dpaudit.audit.synthetic.comparison import Comparison
 from dpaudit.audit.synthetic.fidelity import marginals, pairs, rare_categories, small_groups
 from dpaudit.audit.synthetic.prediction import prediction
+from dpaudit.audit.synthetic.rounding import COUNT_STEP, rounded, step_for
 from dpaudit.audit.synthetic.section import Section
 
 _BARS = 20
@@ -19,24 +20,26 @@ _TRAININGS = {
     "guessing": ("nothing (a constant guess)", "held out"),
 }
 _METRICS = {
-    "accuracy": "Accuracy",
+    "accuracy": "Balanced accuracy",
     "auc": "AUC",
-    "accuracy_in_small_groups": "Accuracy in small groups",
+    "accuracy_in_small_groups": "The same in small groups",
     "r2": "R²",
 }
 
 
 def utility(tables: Comparison, label: Hashable | None, rng: np.random.Generator) -> Section:
     """Prediction, fidelity, and the fate of rare categories and small groups."""
-    figures: dict[str, Any] = {
+    exact = {
         "prediction": prediction(tables, label, rng),
         "marginals": marginals(tables),
         "pairs": pairs(tables, rng),
         "rare_categories": rare_categories(tables),
         "small_groups": small_groups(tables, rng),
     }
+    step = step_for(len(tables.real))
+    figures = rounded(exact, step)
     grids = [_fidelity_grid(figures), _rarity_grid(figures)]
-    notes = []
+    notes = [f"Utility is rounded to {step:g}, so that it gives away no exact share of your rows."]
     if figures["prediction"] is None:
         notes.append("No models were trained: that needs two columns and a label that varies.")
     else:
@@ -66,7 +69,7 @@ def _fidelity_grid(figures: dict[str, Any]) -> Grid:
             worst = max(found, key=lambda one: one["distance"])
             means = (np.mean([one[side] for one in found]) for side in ("distance", "holdout"))
             where = " with ".join(map(repr, worst["columns"]))
-            rows.append((name, *map(_number, means), f"{worst['distance']:.3f} in {where}"))
+            rows.append((name, *map(_number, means), f"{worst['distance']:.2f} in {where}"))
     return Grid(
         "Utility: distance from the real table",
         ("", "Synthetic", "Held out", "Worst"),
@@ -86,12 +89,12 @@ def _rarity_grid(figures: dict[str, Any]) -> Grid:
         (
             (
                 name,
-                *(f"{found[key]:,}" for key in ("count", "lost", "halved", "doubled")),
+                *(_count(found[key]) for key in ("count", "lost", "halved", "doubled")),
                 "-" if found["size_ratio"] is None else f"{found['size_ratio']:.2f}×",
             )
             for name, found in kinds.items()
         ),
-        f"{figures['rare_categories']['invented_share']:.1%} of the synthetic rows hold a category "
+        f"{figures['rare_categories']['invented_share']:.0%} of the synthetic rows hold a category "
         "that no real row has.",
     )
 
@@ -110,5 +113,9 @@ def _plot(found: list[dict[str, Any]]) -> Plot:
     )
 
 
+def _count(least: int) -> str:
+    return f"{least:,} to {least + COUNT_STEP - 1:,}"
+
+
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
+    return "-" if value is None else f"{value:.2f}"

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import InputError, audit_synthetic, audit_synthetic_table
+from dpaudit.audit.synthetic.comparison import compare
+from dpaudit.audit.synthetic.fidelity import marginals, pairs
 from dpaudit.teaching import GaussianMarginals, LaplaceMarginals
 from experiments import estimates
 from experiments.census import census
@@ -71,16 +73,17 @@ def tables_alone(
     rng: np.random.Generator,
 ) -> Row:
     """Utility, and the best membership attack on ordinary rows, from synthetic tables alone."""
-    reports = [
-        audit_synthetic_table(
-            generator(real, rng), real, holdout=holdout, seed=int(rng.integers(2**31))
-        )
-        for _ in range(tables)
-    ]
+    drawn = [(generator(real, rng), int(rng.integers(2**31))) for _ in range(tables)]
+    reports = [audit_synthetic_table(one, real, holdout=holdout, seed=seed) for one, seed in drawn]
+    # A report rounds its distances too coarsely to compare generators by.
+    compared = [compare(real, holdout, one, np.random.default_rng(seed)) for one, seed in drawn]
+    exact = {
+        "marginals": [marginals(one) for one in compared],
+        "pairs": [pairs(one, np.random.default_rng(0)) for one in compared],
+    }
 
     def distances(kind: str, of: str) -> list[float]:
-        found = (report.details["utility"][kind] for report in reports)
-        return [float(np.mean([part[of] for part in parts])) for parts in found]
+        return [float(np.mean([part[of] for part in parts])) for parts in exact[kind]]
 
     return {
         **estimates.mean("marginal_distance", distances("marginals", "distance")),

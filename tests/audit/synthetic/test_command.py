@@ -64,3 +64,11 @@ def test_pac_synth_can_be_audited(cli):
     target = f"{EXAMPLES}/pac_synth.py:generate"
     outcome = cli("synthetic", target, *COMMON, *QUICK, "--delta", 1e-5, "--runs", 30)
     assert (outcome.code, outcome.json["verdict"]) == (3, "inconclusive")
+
+
+@pytest.mark.parametrize("depth", [3, 600, 100_000])
+def test_a_nested_domain_is_bad_input(cli, tmp_path, depth):
+    domain = tmp_path / "domain.json"
+    domain.write_text('{"sex": ' + "[" * depth + "]" * depth + "}")
+    outcome = cli("synthetic", "x.py:f", *COMMON, "--domain", domain)
+    assert (outcome.code, "nested" in outcome.err) == (2, True)

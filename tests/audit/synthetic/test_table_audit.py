@@ -48,8 +48,9 @@ def test_a_fresh_sample_of_the_population_shows_no_risk_and_full_utility(fresh):
     assert [fresh.details[kind][0]["risk_interval"][0] for kind in KINDS] == [0, 0, 0]
     assert fresh.auc == pytest.approx(0.5, abs=0.05)
     scores = fresh.details["utility"]["prediction"]
+    # These are rounded to 0.05, so equal scores may lie a step apart.
     for training in ("train_synthetic_test_real", "train_real_test_synthetic"):
-        assert scores[training]["auc"] == pytest.approx(scores["real_on_real"]["auc"], abs=0.04)
+        assert scores[training]["auc"] == pytest.approx(scores["real_on_real"]["auc"], abs=0.051)
     assert scores["real_on_real"]["auc"] > 0.85
     assert any("closest record proves nothing" in note for note in fresh.notes)
 
@@ -60,7 +61,7 @@ def test_each_figure_stands_beside_what_the_claim_allows(fresh):
         assert risk["allowed"] == pytest.approx(min(np.e * control, 1 - (1 - control) / np.e))
 
 
-def test_a_copy_written_another_way_is_at_full_risk_and_still_gets_no_verdict():
+def test_a_copy_written_another_way_is_at_full_risk_and_inconclusive():
     copy = REAL.assign(
         born=REAL["born"].dt.strftime("%Y-%m-%d"),
         score=REAL["score"].astype(str),
@@ -70,9 +71,9 @@ def test_a_copy_written_another_way_is_at_full_risk_and_still_gets_no_verdict():
     )
     report = audit(copy)
     assert min(report.details[kind][0]["risk_interval"][0] for kind in KINDS) > 0.9
-    assert report.verdict is None
+    assert (report.verdict, report.exit_code) == ("inconclusive", 3)
     assert {risk["attack"]: risk["success"] for risk in report.details["membership"]}[VERBATIM] == 1
-    assert "better than the claim allows" in report.warnings[0]
+    assert "better than the claim allows" in report.details["inconclusive"][0]
     assert "Rarotonga" not in json.dumps(report.to_dict())
 
 
@@ -90,10 +91,30 @@ def test_shuffled_columns_keep_their_marginals_and_lose_the_rest():
     distances = {
         tuple(one["columns"]): one["distance"] for one in found["marginals"] + found["pairs"]
     }
-    assert distances["town",] == pytest.approx((REAL["town"] == "Rarotonga").mean())
-    assert distances["heavy",] < 0.01 < 0.2 < distances["weight", "heavy"]
+    assert distances["town",] == distances["heavy",] == 0 < 0.2 < distances["weight", "heavy"]
     assert found["prediction"]["train_synthetic_test_real"]["auc"] < 0.7
-    assert (found["rare_categories"]["count"], found["rare_categories"]["lost"]) == (1, 1)
+
+
+def test_utility_tells_no_exact_share_of_the_real_table():
+    def utility(real):
+        synthetic = FRESH[["town", "heavy"]].assign(heavy=True)
+        return audit_synthetic_table(synthetic, real, holdout=HOLDOUT).details["utility"]
+
+    # Beside a column that is always true, the distance is the share of real rows that are not.
+    changed = REAL.copy()
+    changed.loc[0, ["town", "heavy"]] = "Ulm", not REAL["heavy"][0]
+    first, second = utility(REAL), utility(changed)
+    assert first["marginals"] == second["marginals"]
+    assert first["rare_categories"] == second["rare_categories"]
+    assert first["marginals"][1]["distance"] == pytest.approx(1 - REAL["heavy"].mean(), abs=0.025)
+    assert first["prediction"]["guessing"]["accuracy"] == 0.5
+
+
+def test_lost_categories_are_counted_in_fives():
+    real = REAL[["town"]].copy()
+    real.loc[:11, "town"] = [f"Hamlet {n}" for n in range(12)]
+    found = audit_synthetic_table(FRESH, real, holdout=HOLDOUT).details["utility"]
+    assert (found["rare_categories"]["count"], found["rare_categories"]["lost"]) == (10, 10)
 
 
 def test_other_columns_are_left_out_with_a_warning():
