@@ -14,3 +14,10 @@ class TargetError(AuditError):
 
     The message holds the target's own error, or its own traceback for a script.
     """
+
+
+class ResumableError(AuditError):
+    """The target and the input were in order, but the cluster or the disk failed.
+
+    As after Ctrl-C, the same command goes on from the saved work.
+    """

@@ -1,13 +1,12 @@
 """An audit as one line of a test."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.exits import exits_refused
 from dpaudit.audit.report import Report, Verdict
-from dpaudit.audit.storage import cache_folder, write_atomically
+from dpaudit.audit.storage import keep_report
 
 _SEED = 0
 _CONFIDENCE = 0.9999
@@ -38,11 +37,7 @@ def assert_not_refuted(audit: Callable[..., Report], /, *arguments: Any, **optio
 def _how_to_replay(audit: Callable[..., Report], report: Report) -> str:
     name = getattr(audit, "__name__", "the audit")
     again = f"To repeat it, call {name} with seed={report.seed} and confidence={report.confidence}."
-    content = report.to_json().encode()
-    try:
-        file = cache_folder("reports") / f"{hashlib.sha256(content).hexdigest()[:12]}.json"
-        write_atomically(file, content)
-    except (OSError, RuntimeError):
+    if (file := keep_report(report.to_json())) is None:
         return again
     lines = [again, f"To see it as a page: dpaudit show {file} --report audit.html"]
     if isinstance(report, Report) and report.audit == "mechanism" and report.findings:

@@ -10,6 +10,7 @@ from dpaudit.audit.cli import options
 from dpaudit.audit.cli.output import check_page, deliver, working
 from dpaudit.audit.cli.signatures import Command, flag, signed
 from dpaudit.audit.jobs import flags
+from dpaudit.audit.jobs.files import check_outputs
 from dpaudit.audit.jobs.job import Job
 from dpaudit.audit.jobs.keys import keys_of
 
@@ -22,6 +23,7 @@ def command_for(name: str, job_type: type[Job]) -> Command:
         from dpaudit.audit.jobs.resuming import saved_run
 
         job, page = job_type(**values), check_page(page)
+        check_outputs({"": job}, page=page)
         with saved_run(identity(job), restart=restart) as saved:
             with working() as progress:
                 report = saved.report(name, job, progress)
@@ -60,7 +62,7 @@ def run(
     given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
     with ExitStack() as saved_work:
         with working() as progress:
-            report = saved_work.enter_context(finished_suite(suite, given, restart, progress))
+            report = saved_work.enter_context(finished_suite(suite, given, restart, progress, page))
         deliver(report, as_json=as_json, page=page)
     raise typer.Exit(report.exit_code)
 
@@ -74,5 +76,6 @@ def show(
     from dpaudit.audit.suite.report import load_report
 
     page, report = check_page(page), load_report(file)
+    check_outputs({}, reads=[file.expanduser()], page=page)
     deliver(report, as_json=as_json, page=page)
     raise typer.Exit(report.exit_code)

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from dpaudit.audit.errors import AuditError, InputError, TargetError
+from dpaudit.audit.errors import InputError, ResumableError, TargetError
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.render.wording import printable
-from dpaudit.audit.storage import write_atomically
+from dpaudit.audit.storage import keep_report, write_atomically
 from dpaudit.audit.strict_json import to_plain
 
 if TYPE_CHECKING:
@@ -31,35 +31,37 @@ _BAR_WIDTH = 24
 
 
 def check_page(page: Path | None) -> Path | None:
-    """Where the page will go. A place that cannot take it is refused before the audit starts."""
+    """Where the page will go. `check_outputs` keeps it off the command's inputs."""
     if page is None:
         return None
     page = page.expanduser().absolute()
-    if page.is_dir() or not page.parent.is_dir():
-        raise InputError(f"--report {page} must be a file in a folder that exists.")
-    if not os.access(page if page.exists() else page.parent, os.W_OK):
-        raise InputError(f"--report {page} cannot be written. Choose another place.")
     if page.is_file() and page.stat().st_size and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report would overwrite {page}. Give a name that ends in .html.")
     return page
 
 
 def deliver(report: "Report | SuiteReport", *, as_json: bool, page: Path | None) -> None:
-    """Print a report, and write its page."""
-    if as_json:
-        print_json(report.to_dict())
-    else:
-        from dpaudit.audit.render.terminal import renderable
+    """Print a report, and write its page. Where either fails, the report is kept elsewhere."""
+    problems = []
+    try:
+        if as_json:
+            print_json(report.to_dict())
+        else:
+            from dpaudit.audit.render.terminal import renderable
 
-        show(renderable(report))
-    if page is not None:
-        try:
+            show(renderable(report))
+    except OSError as error:
+        problems.append(f"Standard output cannot be written: {error.strerror}.")
+    try:
+        if page is not None:
             write_atomically(page, report.to_html().encode())
-        except OSError as error:
-            raise AuditError(
-                f"{page} cannot be written: {error.strerror}. Mend that and run the same command "
-                "again."
-            ) from error
+    except OSError as error:
+        problems.append(f"{page} cannot be written: {error.strerror}.")
+    if problems:
+        text = report.to_json()
+        file = keep_report(text)
+        rescue = f"To see the report: dpaudit show {file}" if file else f"The report is:\n{text}"
+        raise ResumableError(" ".join([*problems, rescue]))
 
 
 @contextmanager
@@ -100,7 +102,9 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> "RenderableT
 def _print(text: str) -> None:
     # A reader that stops early, such as `head`, must not change the exit code.
     with suppress(BrokenPipeError):
-        sys.stdout.write(text)
+        # Unbuffered, Python takes a short write for a whole one. Only the next write fails.
+        sys.stdout.write(text[:-1])
+        sys.stdout.write(text[-1:])
         sys.stdout.flush()
 
 
@@ -139,12 +143,13 @@ def progress_bar() -> Iterator[Progress]:
             return
         drawn = now
         line = f"{_bar(done, total)} {now - started:.0f} s  {printable(stage)}"
-        if live:
-            columns = os.get_terminal_size(stream.fileno()).columns or _PIPED_WIDTH
-            stream.write(f"\x1b[K{line[: columns - 1]}\r")
-        else:
-            stream.write(f"{line}\n")
-        stream.flush()
+        with suppress(OSError):  # A full log must not cost the audit.
+            if live:
+                columns = os.get_terminal_size(stream.fileno()).columns or _PIPED_WIDTH
+                stream.write(f"\x1b[K{line[: columns - 1]}\r")
+            else:
+                stream.write(f"{line}\n")
+            stream.flush()
 
     try:
         yield draw

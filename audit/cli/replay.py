@@ -9,6 +9,7 @@ from typer import Argument, Exit, Option
 from dpaudit.audit.cli import options
 from dpaudit.audit.cli.output import check_page, deliver, working
 from dpaudit.audit.jobs import flags
+from dpaudit.audit.jobs.files import check_outputs
 from dpaudit.audit.jobs.job import Inputs
 
 
@@ -59,6 +60,7 @@ def replay(
         workers=workers,
         scheduler=scheduler,
     )
+    check_outputs({"": job}, reads=[report.expanduser()], page=page)
     with working() as progress:
         inputs = Inputs()
         audit = job.applied(partial(replaying.replay, saved), job.load(inputs))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from dpaudit.audit.errors import AuditError, InputError, TargetError
+from dpaudit.audit.errors import AuditError, InputError, ResumableError, TargetError
 from dpaudit.audit.execution import relay, worker
 from dpaudit.audit.execution.shipping import Parcel
 from dpaudit.audit.execution.worker import Reply
@@ -139,7 +139,7 @@ class ClusterCrew:
             raise TargetError(worker.KEEPS_DYING) from error
         except Exception as error:
             raise self._lost(error) from error
-        raise AuditError(
+        raise ResumableError(
             f"The cluster at {self._address} has had no worker for {_SECONDS_WITHOUT_WORKERS} s. "
             "Start one, and run the same command again."
         )
@@ -154,7 +154,7 @@ class ClusterCrew:
             self._client.close(timeout=_SECONDS_TO_CONNECT)
 
     def _lost(self, error: Exception) -> AuditError:
-        return AuditError(
+        return ResumableError(
             f"The cluster at {self._address} failed with {type(error).__name__}: {error}\n"
             "Check that it is up and has the same dpaudit, and run the same command again."
         )

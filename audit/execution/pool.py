@@ -15,10 +15,12 @@ import cloudpickle
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.execution.crews import ClusterCrew, Crew, LocalCrew
 from dpaudit.audit.execution.journal import current_journal
+from dpaudit.audit.execution.rechecking import Recheck, StaleWork, game_of, same_result
 from dpaudit.audit.execution.seeding import preserved_random_state
 from dpaudit.audit.execution.shipping import pack
 from dpaudit.audit.execution.worker import one_thread
 from dpaudit.audit.settings import checked_workers
+from dpaudit.audit.stderr import print_private
 from dpaudit.audit.targets import failure
 
 Shared = TypeVar("Shared")
@@ -40,6 +42,8 @@ class _Entry:
     task: Any
     key: str | None
     saved: tuple[Any] | None = None
+    expected: tuple[Any] | None = None
+    """A saved result that the task must give again."""
     ticket: Any = None
 
 
@@ -69,7 +73,8 @@ class Pool(Generic[Shared]):
         Results that are not `saved` never reach the disk, and an interruption loses them.
         """
         prefix = _hash(self._journal.next_batch(), function) if self._journal and saved else None
-        entries = (self._entry(prefix, number, task) for number, task in enumerate(tasks))
+        recheck = Recheck()
+        entries = (self._entry(prefix, number, task, recheck) for number, task in enumerate(tasks))
         waiting: deque[_Entry] = deque()
         try:
             while True:
@@ -105,10 +110,13 @@ class Pool(Generic[Shared]):
             self._crew.close()
             self._crew = None
 
-    def _entry(self, prefix: str | None, number: int, task: Any) -> _Entry:
+    def _entry(self, prefix: str | None, number: int, task: Any, recheck: Recheck) -> _Entry:
         key = _hash(prefix, number, task) if prefix else None
         journal = self._journal
-        return _Entry(task, key, journal.get(key) if key and journal and journal.resumed else None)
+        saved = journal.get(key) if key and journal and journal.resumed else None
+        if saved is not None and recheck.is_due(_hash(game_of(task))):
+            return _Entry(task, key, expected=saved)
+        return _Entry(task, key, saved)
 
     def _finish(self, function: Callable[[Shared, Any], Any], entry: _Entry) -> Any:
         if entry.saved is not None:
@@ -131,7 +139,10 @@ class Pool(Generic[Shared]):
         return self._save(entry, result, seconds)
 
     def _save(self, entry: _Entry, result: Any, seconds: float) -> Any:
-        if self._journal and entry.key and seconds >= _LEAST_SAVED_SECONDS:
+        if entry.expected is not None:
+            if not same_result(entry.expected[0], pickle.loads(cloudpickle.dumps(result))):
+                raise StaleWork
+        elif self._journal and entry.key and seconds >= _LEAST_SAVED_SECONDS:
             with suppress(pickle.PicklingError, TypeError, AttributeError, ValueError):
                 pickled = pickle.dumps((result,))
                 if len(pickled) <= seconds * _SAVED_BYTES_PER_SECOND:
@@ -159,10 +170,8 @@ class Pool(Generic[Shared]):
     def _work_alone(self, reason: str) -> None:
         self.close()
         self.workers = 1
-        first_line = reason.partition("\n")[0]
-        self.notes.append(
-            f"The target ran in one process, as workers could not run it: {first_line}"
-        )
+        print_private(f"Workers could not run the target: {reason}")
+        self.notes.append("The target ran in one process, as workers could not run it.")
 
 
 @contextmanager

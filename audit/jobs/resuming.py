@@ -1,14 +1,20 @@
-"""Runs jobs so that an interrupted command goes on where it stopped."""
+"""Runs jobs so that an interrupted command goes on where it stopped.
+
+Only the results of tasks are saved, and never a verdict, since only a task can be checked again.
+"""
 
 import pickle
+import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dpaudit.audit.errors import ResumableError
 from dpaudit.audit.execution.journal import Journal
+from dpaudit.audit.execution.rechecking import StaleWork
 from dpaudit.audit.jobs.fingerprint import fingerprint
 from dpaudit.audit.jobs.job import Job
 from dpaudit.audit.jobs.keys import command_line
@@ -17,71 +23,88 @@ from dpaudit.audit.report import FORMAT, Report
 from dpaudit.audit.settings import checked_seed
 from dpaudit.audit.storage import cache_folder
 
-_DAYS_KEPT = 30
+# Long enough for a weekend. A journal holds outputs on private data, so it should not stay longer.
+_DAYS_KEPT = 7
+_JOURNAL_NAME = re.compile(r"[0-9a-f]{32}\.\d+\.sqlite(-journal)?")
 
 
+@dataclass
 class SavedRun:
-    """The finished work of one command."""
+    """The finished work of one command. It holds no open file, so it can go to another process."""
 
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self.worth_keeping = False
-        """Set where the command ends in order, but should be run again."""
+    path: Path | None
+    unfinished: bool = False
+    """Set where the command ends in order, though a part of it was cut off."""
 
     def seed(self, given: int | None) -> int:
         """The user's seed, or the one that this command drew when it first ran."""
-        if given is None and (given := self._journal.get("about the seed")) is None:
-            given = checked_seed(None)
-            self._journal.put("about the seed", pickle.dumps(given))
+        if given is None:
+            with closing(Journal(self.path)) as journal:
+                given = checked_seed(journal.get("about the seed"))
+                journal.put("about the seed", pickle.dumps(given))
         return checked_seed(given)
 
     def report(self, command: str, job: Job, progress: Progress, name: str = "") -> Report:
-        """The job's report, working out only what is not saved yet."""
+        """The job's report, reusing what is saved and still holds."""
         job = replace(job, seed=self.seed(job.default_seed if job.seed is None else job.seed))
-        state, subject = fingerprint(job), repr(name) if name else "this audit"
-        if (earlier := self._journal.get(f"about audit {name}")) == state:
-            _tell(f"Going on from the saved work of {subject}. Add --restart to discard it.")
-        elif earlier is not None:
-            _tell(f"The code, data or flags of {subject} have changed, so it starts afresh.")
-        if (saved := self._journal.get(f"report {state}")) is not None:
-            return Report.from_dict(saved)
-        run = job.prepare()
-        self._journal.put(f"about audit {name}", pickle.dumps(state))
-        with self._journal.recording(state):
-            report = run(progress)
+        path = None if getattr(job, "no_cache", False) else self.path
+        with closing(Journal(path, scope=f"audit {name}")) as journal:
+            report = _resumed(job, journal, progress, repr(name) if name else "this audit")
         reproduces = command_line(command, replace(job, workers=None, scheduler=None))
-        report = replace(report, provenance={**report.provenance, "command": reproduces})
-        self._journal.put(f"report {state}", pickle.dumps(report.to_dict()))
-        return report
+        return replace(report, provenance={**report.provenance, "command": reproduces})
+
+
+def _resumed(job: Job, journal: Journal, progress: Progress, subject: str) -> Report:
+    state = fingerprint(job)
+    if journal.resumed and journal.get("about the audit") != state:
+        _tell(f"The code, data or settings of {subject} have changed, so it starts afresh.")
+    elif journal.resumed:
+        _tell(f"Going on from the saved work of {subject}. Add --restart to discard it.")
+        with suppress(StaleWork), journal.recording():
+            return job.prepare()(progress)
+        _tell(f"The target of {subject} does not repeat its saved outputs, so it starts afresh.")
+    journal.clear()
+    journal.put("about the audit", pickle.dumps(state))
+    with journal.recording():
+        return job.prepare()(progress)
 
 
 @contextmanager
 def saved_run(name: str, *, restart: bool = False) -> Iterator[SavedRun]:
-    """What is saved under `name`. It is deleted once the block ends without an error."""
-    path = _journal_path(name)
-    journal = Journal(path)
+    """What is saved under `name`. It is deleted when the block ends, unless that is cut off."""
+    saved = SavedRun(_journal_path(name))
     if restart:
-        journal.close(finished=True)
-        journal = Journal(path)
-    saved, finished = SavedRun(journal), False
+        Journal(saved.path).delete()
     try:
         yield saved
-        finished = not saved.worth_keeping
+    except (KeyboardInterrupt, ResumableError):
+        saved.unfinished = True
+        raise
     finally:
-        journal.close(finished=finished or not journal.holds_work)
+        with closing(Journal(saved.path)) as journal:
+            if saved.unfinished and journal.holds_work:
+                _tell(
+                    f"The same command goes on from {saved.path}. That file holds outputs of your "
+                    "target, so delete it if you stop here."
+                )
+            else:
+                journal.delete()
 
 
 def _journal_path(name: str) -> Path | None:
     try:
         folder = cache_folder("runs")
-    except (OSError, RuntimeError):
+    except (OSError, RuntimeError) as error:
+        _tell(f"warning: Progress is not saved ({error}). Set DPAUDIT_CACHE to a folder of yours.")
         return None
     for file in folder.iterdir():
         with suppress(OSError):
-            if time.time() - file.stat().st_mtime > _DAYS_KEPT * 86_400:
+            is_old = time.time() - file.lstat().st_mtime > _DAYS_KEPT * 86_400
+            if is_old and _JOURNAL_NAME.fullmatch(file.name):
                 file.unlink()
     return folder / f"{name[:32]}.{FORMAT}.sqlite"
 
 
 def _tell(message: str) -> None:
-    print(message, file=sys.stderr)
+    with suppress(OSError):
+        print(message, file=sys.stderr)

@@ -15,7 +15,7 @@ FAILED = 2
 
 @dataclass(frozen=True)
 class SuiteEntry:
-    """One audit's report, or the error that stopped it."""
+    """One audit's report, or the kind of failure that stopped it."""
 
     name: str
     report: Report | None

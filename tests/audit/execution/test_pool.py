@@ -110,13 +110,14 @@ def test_a_module_that_reads_a_local_file_travels_by_value(tmp_path, cluster):
     assert results(release, lambda f, x: f(x), [1, 2], scheduler=cluster[0]) == [7, 14]
 
 
-def test_a_workers_trouble_is_never_an_output(cluster):
+def test_a_workers_trouble_is_never_an_output(cluster, capfd):
     def only_here(here):
         assert os.getpid() == here, "not set up"
 
     with open_pool(os.getpid(), workers=2, rehearse=only_here) as pool:
         assert list(pool.map(lambda here, _: os.getpid() == here, range(3))) == [True] * 3
-        assert "not set up" in pool.notes[0]
+        assert "not set up" not in pool.notes[0]
+        assert "not set up" in capfd.readouterr().err
     with pytest.raises(AuditError, match="not set up"):
         results(os.getpid(), lambda here, _: None, scheduler=cluster[0], rehearse=only_here)
 

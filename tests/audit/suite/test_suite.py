@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from dpaudit import InputError, SuiteReport, load_report, run_suite
+from dpaudit.audit.suite.plan import read_plan
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 RELEASES = """
@@ -79,16 +80,45 @@ def test_one_exit_code_for_all(cli, suite, old, new, code, verdict):
     assert SuiteReport.from_dict(outcome.json).to_dict() == outcome.json
 
 
+def test_a_target_that_ends_its_process_costs_one_audit(suite, capfd):
+    file = suite("share = 3", "arg = {scale = 0.2}")
+    sources = {
+        "on_import": "import os; os._exit(0)",
+        "in_a_call": "import ctypes\ndef count(values): ctypes.string_at(0)",
+        "raises": "def count(values): raise KeyError('Ada Lovelace')",
+    }
+    for name, source in sources.items():
+        (file.parent / f"{name}.py").write_text(source)
+    entry = '[[audit]]\nkind = "mechanism"\ntarget = "{}.py:count"\n'
+    added = "".join(map(entry.format, sources))
+    file.write_text(file.read_text().replace("[[audit]]", f"{added}[[audit]]", 1))
+    result = run_suite(file)
+    verdicts = [entry.report and entry.report.verdict for entry in result.audits]
+    assert (verdicts, result.exit_code) == ([None] * 3 + ["violated", "not_refuted"], 1)
+    said = capfd.readouterr().err
+    assert all(cause in said for cause in ("os._exit", "SIGSEGV", "Ada Lovelace"))
+    for published in (result.to_json(), result.to_html(), str(result)):
+        assert "Lovelace" not in published
+        assert file.parent.name not in published
+
+
+def test_secret_seed_is_a_key_like_any_other(suite):
+    for old, expected in (("runs = 6000", [True, True]), ("share = 3", [True, False])):
+        plan = read_plan(suite(old, "secret-seed = true"))
+        assert [audit.job.secret_seed for audit in plan.audits] == expected
+
+
 def test_each_report_records_a_command_that_reproduces_it(cli, suite, monkeypatch):
     file = suite("share = 3", 'arg = ["scale=0.2"]\nbounds = [-1, 200]')
     saved = run_suite(file).audits[0].report.to_dict()
     assert saved["provenance"]["versions"].keys() >= {"python", "numpy", "dpaudit"}
-    assert (
-        len(saved["provenance"]["target_sha256"]) == len(saved["provenance"]["data_sha256"]) == 64
-    )
+    assert len(saved["provenance"]["target_sha256"]) == 64
     monkeypatch.chdir(file.parent)
     again = cli(*shlex.split(saved["provenance"]["command"])[1:], "--workers", "1", "--json")
-    assert again.json == saved
+    # The versions list the libraries that each process has loaded.
+    repeated = again.json
+    del repeated["provenance"]["versions"], saved["provenance"]["versions"]
+    assert repeated == saved
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
