@@ -55,7 +55,7 @@ def same_result(first: Any, second: Any) -> bool:
 
 
 def _fields(value: Any) -> list[Any]:
-    names = value._fields if isinstance(value, tuple) else [field.name for field in fields(value)]
+    names = [field.name for field in fields(value)] if is_dataclass(value) else value._fields
     return [getattr(value, name) for name in names if "seconds" not in name]
 
 

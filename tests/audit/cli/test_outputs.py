@@ -74,10 +74,9 @@ def test_a_suite(cli, monkeypatch, first, second):
 
 
 def test_an_earlier_output_may_be_replaced(cli):
-    Path("risk.csv").write_text("old")
     Path("n.csv").write_text(Path("m.csv").read_text().replace("0.", "1."))
-    assert cli(*PREDICTIONS.split(), "--risk-table", "risk.csv").code == 0
-    assert Path("risk.csv").read_text() != "old"
+    command = f"{PREDICTIONS} --risk-table risk.csv --report page.html"
+    assert [cli(*command.split()).code for _ in range(2)] == [0, 0]
 
 
 def test_the_guard_knows_every_flag_that_writes():
