@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 EXPERIMENTS := audit-vs-theory library-comparison averaging reconstruction defences tail-groups \
 	synthetic
 
-.PHONY: demo test test-docs lint quick-experiments benchmarks
+.PHONY: demo test test-docs lint quick-experiments benchmarks zoo
 
 demo: .venv/.core
 	$(BIN)/dpaudit demo
@@ -28,6 +28,9 @@ quick-experiments: .venv/.core
 
 benchmarks: .venv/.development
 	$(BIN)/python -m experiments.benchmarks
+
+zoo: .venv/.development
+	$(BIN)/python -m experiments.zoo
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,10 +10,9 @@ import pytest
 
 import dpaudit
 from dpaudit import Claim
+from tests.audit.seeds.zoo import AGES, FIXED, HARMLESS, HEADER, source
 
-HEADER = "import os, random, secrets, time\nimport numpy as np\nimport pandas as pd\n"
 FLAGS = "--epsilon", 1, "--seed", 1, "--confidence", 0.999, "--json"
-AGES = np.arange(20.0, 60.0)
 
 
 @pytest.fixture
@@ -24,7 +23,7 @@ def mechanism(cli, tmp_path):
 
     def audit(setup, noise, *flags):
         file = tmp_path / "release.py"
-        file.write_text(f"{HEADER}{setup}\ndef f(x):\n    return len(x) + {noise}\n")
+        file.write_text(source(setup, noise))
         workers = () if "--workers" in flags else ("--workers", 1)
         return cli(
             "mechanism", f"{file}:f", "--data", data, *FLAGS, "--runs", 3000, *workers, *flags
@@ -35,37 +34,6 @@ def mechanism(cli, tmp_path):
 
 def causes(outcome):
     return [finding["cause"] for finding in outcome.json["findings"]]
-
-
-FIXED = {
-    "module": ("rng = np.random.default_rng(42)", "rng.laplace()"),
-    "global": ("np.random.seed(0)", "np.random.laplace()"),
-    "python": ("random.seed('a')", "random.expovariate(1) - random.expovariate(1)"),
-    "long seed": ("rng = np.random.default_rng(3**80)", "rng.laplace()"),
-    "each call": ("", "np.random.default_rng(7).laplace()"),
-    "first call": (
-        "kept = {}\ndef rng():\n    if not kept: kept[0] = np.random.default_rng(5)\n"
-        "    return kept[0]",
-        "rng().laplace()",
-    ),
-    "beside fresh dither": (
-        "rng = np.random.default_rng(42)",
-        "rng.laplace() + np.random.uniform(0, 0.01)",
-    ),
-}
-HARMLESS = {
-    "no seed": ("rng = np.random.default_rng()", "rng.laplace()"),
-    "secret": ("rng = np.random.default_rng(secrets.randbits(32))", "rng.laplace()"),
-    "clock": ("np.random.seed(int(time.time()))", "np.random.laplace()"),
-    "seeded data": ("np.random.seed(0); rng = np.random.default_rng()", "rng.laplace()"),
-    "seeded dither": ("fixed = np.random.default_rng(0)", "np.random.laplace() + fixed.random()"),
-    "seeded after whole noise": (
-        "def noise():\n    drawn = np.random.geometric(0.63) - np.random.geometric(0.63)\n"
-        "    np.random.seed(0)\n    dither = np.random.random()\n    np.random.seed()\n"
-        "    return drawn + dither",
-        "noise()",
-    ),
-}
 
 
 @pytest.mark.parametrize("name", FIXED)
