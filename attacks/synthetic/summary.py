@@ -1,12 +1,13 @@
 """Summarises a synthetic table for an attacker who knows every row but one, the target.
 
 After Stadler, Oprisanu and Troncoso, "Synthetic Data – Anonymisation Groundhog Day" (2022). Numbers
-are measured from the target, in units of the two neighbours' span, so no statistic is a real value.
+are measured from the target, in units of the two neighbours' span. A report may hold none of them,
+since beside a generator's public range they give both away.
 """
 
 import math
 import zlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -17,7 +18,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.attacks.synthetic.columns import Column, Floats, describe
+from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats, describe, factorized
+from dpaudit.attacks.synthetic.fragments import letters
+from dpaudit.attacks.synthetic.unmatched import checksum, share_found
 
 Flags = NDArray[np.bool_]
 Table = dict[Hashable, pd.Series]
@@ -57,6 +60,9 @@ class Of(StrEnum):
     COUNTED_WIDELY = "the estimated count near the target, summed over columns"
     COUNTED_FREELY = "the unclipped count near the target, summed over columns"
     ABSENT = "the number of columns with no value near the target's"
+    WORDING = "the share of the target's own wording in {} that comes out anywhere"
+    UNMATCHED = "the number of values of {} that are like no real one"
+    CHECKSUM = "a checksum of the values of {} that are like no real one"
     FOREIGN = "statistic {1} of new column {0}"
 
 
@@ -84,6 +90,8 @@ class Summary:
     """Whether the target takes the place of the last of `others`, its rival."""
     relations: bool
     """Whether to measure pairs of columns too."""
+    wording: Mapping[int, tuple[str, ...]]
+    """By column, the fragments of the target's text that no other record has."""
 
     def __call__(self, table: pd.DataFrame) -> dict[Statistic, float]:
         given = dict(table.items())  # Looking each name up would first build pandas' index of them.
@@ -176,11 +184,12 @@ class Summary:
 
     def _statistics(self, table: Table, rows: int) -> Iterator[tuple[Statistic, float]]:
         present = np.array([name in table for name in self.names])
-        if not present.any():
-            return
         values = np.full((len(self.columns), rows), np.nan)
         for at in np.flatnonzero(present):
             values[at] = self.columns[at].read(table[self.columns[at].name])
+        yield from self._unmatched(table, values, present)
+        if not present.any():
+            return
         all_gaps, like = self._all_gaps(values), self._like(values)
         gaps, counts = all_gaps[1], _counts(all_gaps)
         ascending = np.sort(values, axis=1)
@@ -197,6 +206,23 @@ class Summary:
         yield from self._counted(counts, present)
         if self.relations:
             yield from self._related(values, like, np.flatnonzero(present)[:_MOST_RELATED])
+
+    def _unmatched(
+        self, table: Table, values: Floats, present: Flags
+    ) -> Iterator[tuple[Statistic, float]]:
+        """To every other statistic, all such values are alike."""
+        unread = np.where(self._ordered[:, None], np.isnan(values), values == UNKNOWN)
+        texts = []
+        for at in np.flatnonzero(present & unread.any(axis=1)).tolist():
+            if own := _distinct(table[self.names[at]][unread[at]]):
+                yield Statistic(Of.UNMATCHED, (at,)), float(len(own))
+                yield Statistic(Of.CHECKSUM, (at,)), checksum(own)
+                texts += own
+        for name, series in table.items() if self.wording else ():
+            texts += () if name in self.names else _distinct(series)
+        released = letters(" ".join(texts)) if self.wording else ""
+        for at, fragments in self.wording.items() if released else ():
+            yield Statistic(Of.WORDING, (at,)), share_found(fragments, released)
 
     def _of_numbers(self, ascending: Floats, all_gaps: Floats) -> dict[Of, Floats]:
         usual, gaps = all_gaps[:2]
@@ -250,6 +276,10 @@ class Summary:
             pair = int(places[first]), int(places[second])
             yield Statistic(Of.BOTH, pair), float(both[first, second])
             yield Statistic(Of.CORRELATION, pair), float(correlations[first, second])
+
+
+def _distinct(series: pd.Series) -> list[str]:
+    return [str(value) for value in factorized(series)[1]]
 
 
 def _share(rows: Flags) -> Floats:

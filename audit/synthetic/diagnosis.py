@@ -30,6 +30,7 @@ def diagnose(readings: Readings, goal: Goal, used: Sequence[Statistic] = ()) -> 
         case.size,
         case.votes,
         case.whole_rows,
+        case.wording,
         case.fixed_seed,
         case.values_appear,
         case.no_fresh_noise,
@@ -98,6 +99,18 @@ class _Case:
         # Rows that are copied need no company, and their count carries no noise.
         company = any(record == self.readings.pair.target for record, _ in self.readings.pair.crowd)
         return Diagnosis(Leak.CELLS if company or self._scatters(COPIES, 0) else Leak.COPIED_ROWS)
+
+    def wording(self) -> Diagnosis | None:
+        readings = self.readings
+        found = [s for s in readings.of(Of.WORDING) if _only_with_target(readings, s)]
+        # Under a fixed seed, a few words of a public vocabulary may come out by its luck.
+        if readings.is_constant:
+            found = [
+                s for s in found if s.columns[0] in self._outlying or readings.mean(s)[0] > 0.5
+            ]
+        else:
+            found = found or list(filter(self._rises, readings.of(Of.WORDING)))
+        return Diagnosis.among(Leak.COPIED_TEXT, (s.columns[0] for s in found)) if found else None
 
     def fixed_seed(self) -> Diagnosis | None:
         if self.readings.is_constant and not self._appearing:
@@ -224,6 +237,11 @@ class _Case:
                 tallies = np.array([ruler.tally_sorted(side) for side in sides])
                 merits[statistic] = best_event(ruler, tallies, self.goal.merit, _CAUTION).merit
         return merits
+
+    def _rises(self, statistic: Statistic) -> bool:
+        """Whether the target raises it by more than it varies without the target."""
+        member, other = map(np.nan_to_num, self.readings[statistic])
+        return bool(member.mean() > other.mean() + other.std())
 
     def _is_ordered(self, at: int) -> bool:
         return self.readings.stock.shelves[at].column.ordered

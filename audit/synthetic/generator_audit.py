@@ -32,17 +32,18 @@ from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.section import Section
 from dpaudit.audit.synthetic.seeds import try_seeds
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
-from dpaudit.audit.synthetic.signs import fits_to_refute
-from dpaudit.audit.synthetic.stock import MadeUp, Stock
+from dpaudit.audit.synthetic.stock import Stock
 from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
 from dpaudit.audit.targets import bind
 
-_MOST_FITS = 60_000
-_ROWS_WORTH_REPEATING = 1000
 _TRIES = 4
 _SEARCHING = 0.9
 _DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
+_CONTENTS = (
+    "This report names the most exposed rows by number, and has risk figures that were measured on "
+    "your rows. It holds no value of any row."
+)
 _PLACE = re.compile(r"output\[<(.*?)>\]", re.DOTALL)
 
 
@@ -83,7 +84,7 @@ def audit_synthetic(
         label: The column that models predict to measure utility.
         arguments: Further keyword arguments of `target`.
         missing_values: Try them even in columns that have none.
-        runs: Caps the fits. Without it, the audit takes half a minute to a minute.
+        runs: Caps the fits. Without it, they follow from the claim and from the work of one.
         confidence, seed, secret_seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
     fit = Fit(bind(target, arguments))
@@ -95,15 +96,14 @@ def audit_synthetic(
     with preserved_random_state():
         usefulness = trials.utility(trials.on_own_table(), holdout, label)
         fewest = trials.fewest_rows(_TRIES if runs is None or runs > 100 else 1)
-    # With a cap on runs, no choice may depend on the clock.
-    most = trials.affordable_rows() if runs is None else _ROWS_WORTH_REPEATING
-    targets = Targets(stock, claim.neighbours == "replace", fewest, most)
+    targets = Targets(stock, claim.neighbours == "replace", fewest)
     small = TargetPair("", stock.row(0), None, real_rows=fewest).tables(stock)[0]
     with open_session(
         Subject.of(fit, stock, reads_key_order=False),  # The keys are the summary's own.
         judge,
         own_data=replace(small, table=trials.small_table(fewest), tries=_TRIES),
         runs=runs,
+        searches=2,  # The probes, and the search proper.
         workers=workers,
         scheduler=scheduler,
         progress=progress,
@@ -114,18 +114,17 @@ def audit_synthetic(
     report = judge.report(
         "synthetic",
         runs=session.spent,
-        untested=_untested(stock, fewest),
-        notes=(*section.notes, *session.pool.notes),
+        untested=_untested(stock, fewest, missing_values),
+        notes=(_CONTENTS, *section.notes, *session.notes, *session.pool.notes),
         warnings=section.warnings,
         details=section.details,
         grids=section.grids,
         plots=section.plots,
-        complete=not prober.undecided,
         provenance=record(
-            target=fit.generate, data=table, label=label, missing_values=missing_values, runs=runs
+            target=fit.generate, label=label, missing_values=missing_values, runs=runs
         ),
     )
-    return replace(report, notes=(*_advice(report, judge), *report.notes))
+    return replace(report, notes=(*_advice(report), *report.notes))
 
 
 def checked_input(
@@ -165,10 +164,12 @@ class _Judge(Judge):
 
 
 def _set_budget(session: Session, spent: int) -> None:
-    """The trial fits count."""
+    """One look, the longest that the session allows. The trial fits count."""
+    for look in session.looks:
+        session.begin(look)
+        if not session.goes_on(clear=False):
+            break
     session.spent += spent
-    if not session.capped:
-        session.budget = replace(session.budget, runs=min(session.budget.runs, _MOST_FITS))
 
 
 def _attack(prober: Prober) -> Section:
@@ -182,10 +183,12 @@ def _attack(prober: Prober) -> Section:
         _accuse(session.judge, gravest[leak])
     pairs = {"worst case": (refuting or proofs)[0].readings} if proofs else {}
     fits = min(_OWN_TABLE_FITS, session.left(session.part(0.5 if not refuting else 0.1)))
-    if fits >= FEWEST_FITS and fits <= (session.budget.runs - session.spent) // 2:
+    if fits >= FEWEST_FITS and fits <= session.left(session.budget) // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
     details = {"most_exposed": [{"row": row} for row in targets.exposed]}
-    found = Section(details, warnings=tuple(prober.doubts[:1]))
+    for doubt in () if refuting else prober.doubts:
+        session.judge.cannot_clear(doubt)
+    found = Section(details, warnings=tuple(prober.doubts[:1]) if refuting else ())
     return found + sensitivity(pairs, session.judge.level(1))
 
 
@@ -221,25 +224,20 @@ def _accuse(judge: Judge, proof: Proof) -> None:
     judge.accuse(proof.ruling, *proof.diagnosis.explain(stock.names), witness)
 
 
-def _untested(stock: Stock, fewest: int) -> Iterator[str]:
+def _untested(stock: Stock, fewest: int, missing_values: bool) -> Iterator[str]:
     yield "The fitted model, if you release it too. Only the synthetic rows were attacked."
     yield "What was read from the data before the call: a schema, a setting, a column's dtype."
     yield "The empty table." if fewest <= 8 else f"Tables of under {fewest:,} rows, where it fails."
     if declared := [shelf.column.name for shelf in stock.shelves if shelf.declared]:
         yield f"Values outside the declared domain of {listing(declared)}."
-    if full := [s.column.name for s in stock.shelves if MadeUp.MISSING not in s.made_up]:
-        yield f"Missing values in {listing(full)}. --missing-values tries those that can hold them."
+    if not missing_values:
+        yield "Missing values in any column that has none in your table (add --missing-values)."
     yield "The order and the index of the synthetic rows; floating-point and timing attacks."
 
 
-def _advice(report: Report, judge: Judge) -> Iterator[str]:
+def _advice(report: Report) -> Iterator[str]:
     if report.verdict is Verdict.INCONCLUSIVE:
-        assert report.claim is not None
-        needed = 2 * fits_to_refute(report.claim.curve, 1.0, judge.level(1))
-        yield (
-            f"Even a perfect attack needs {needed:,} fits to refute this claim, after the search. "
-            f"Try --runs {max(5 * needed, 2 * report.runs)}, or audit the generator at a smaller ε."
-        )
+        yield "Give more fits with --runs, or audit the same generator at a smaller ε."
     if report.verdict is Verdict.NOT_REFUTED:
         yield (
             "Sampling rows hides part of what a model has learnt, so a bound well below the claim "

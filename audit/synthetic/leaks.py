@@ -13,6 +13,7 @@ class Leak(StrEnum):
     """A finding's `witness["leak"]`. The gravest come first."""
 
     COPIED_ROWS = "copied-rows"
+    COPIED_TEXT = "copied-text"
     CATEGORIES = "categories-from-data"
     RANGE = "range-from-data"
     CELLS = "cells-from-data"
@@ -40,6 +41,12 @@ _WORDS = {
         Cause.UNPROTECTED_STATE,
         "Real rows are copied: the target comes out whole or lightly changed, only if it went in.",
         "Make every synthetic row from noisy statistics. Never resample or jitter real rows.",
+    ),
+    Leak.COPIED_TEXT: (
+        Cause.UNPROTECTED_STATE,
+        "Real text is passed on: the target's words in {} come out, if it went in.",
+        "Write text from noisy statistics over a public vocabulary. Editing real text, or taking "
+        "the vocabulary from it, protects nothing.",
     ),
     Leak.CATEGORIES: (
         Cause.DOMAIN,

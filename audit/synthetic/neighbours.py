@@ -9,7 +9,10 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.attacks.features import Special
+from dpaudit.attacks.synthetic.columns import Column
+from dpaudit.attacks.synthetic.fragments import letters
 from dpaudit.attacks.synthetic.summary import Statistic, Summary
+from dpaudit.attacks.synthetic.unmatched import own_fragments
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.stock import Record, Stock
 from dpaudit.audit.targets import open_parameters
@@ -73,7 +76,7 @@ class TargetPair:
     crowd: tuple[tuple[Record, int], ...] = ()
     """Other records, and how many copies of each."""
     real_rows: int = 0
-    """How many of the user's rows join them, evenly spaced. The target's own never does."""
+    """The most of the user's rows that join them, evenly spaced. The target's own never does."""
     relations: bool = False
     balanced: bool = False
     """Whether all pairs of columns are tied, so that the target decides any choice among them."""
@@ -91,18 +94,23 @@ class TargetPair:
         other = others if self.rival is None else np.vstack([others, self.rival])
         columns = tuple(shelf.column for shelf in stock.shelves)
         target = stock.numbers(np.array([self.target]))[:, 0]
-        summary = Summary(columns, stock.numbers(other), target, bool(self.rival), self.relations)
-        return Side(stock.table(member), summary), Side(stock.table(other), summary)
+        first, second = stock.table(member), stock.table(other)
+        wording = _own_wording(first.iloc[-1:], second, columns)
+        summary = Summary(
+            columns, stock.numbers(other), target, bool(self.rival), self.relations, wording
+        )
+        return Side(first, summary), Side(second, summary)
 
     def witness(self, stock: Stock) -> dict[str, Any]:
-        """The recipe as data. It names the user's rows by number."""
-        count, rows = len(self._others(stock)), self._real_rows(stock)
-        others = f"{count:,} {'real' if len(rows) else 'made-up'} record{'s' * (count != 1)}"
+        """The recipe as data. It names the user's rows by number, and not how many there are."""
+        count = self.real_rows + sum(copies for _, copies in self.crowd)
+        others = f"up to {count:,} real" if self.real_rows else f"{count:,} made-up"
+        others += f" record{'s' * (count != 1)}"
         change = "alone" if self.rival is None else "with an ordinary record in its place"
         return {
             "summary": f"{others} with {self.idea}, against the same {change}",
             "pair": {
-                "real_rows": len(rows),
+                "real_rows": self.real_rows,
                 "filler": [{"values": stock.describe(r), "copies": n} for r, n in self.crowd],
                 "target": stock.describe(self.target),
                 "replaces": self.rival and stock.describe(self.rival),
@@ -118,3 +126,12 @@ class TargetPair:
     def _others(self, stock: Stock) -> np.ndarray:
         real = np.repeat(self._real_rows(stock)[:, None], len(self.target), axis=1)
         return np.vstack([real, *(np.tile(record, (copies, 1)) for record, copies in self.crowd)])
+
+
+def _own_wording(
+    target: pd.DataFrame, others: pd.DataFrame, columns: tuple[Column, ...]
+) -> dict[int, tuple[str, ...]]:
+    worded = [at for at, column in enumerate(columns) if not column.ordered]
+    known = letters(" ".join(dict.fromkeys(map(str, others.iloc[:, worded].to_numpy().flat))))
+    texts = {at: text for at in worded if isinstance(text := target.iloc[0, at], str)}
+    return {at: found for at, text in texts.items() if (found := own_fragments(text, known))}

@@ -7,6 +7,7 @@ and the share of the significance budget all fixed beforehand.
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.special import bdtrc
 
 from dpaudit.attacks.synthetic.summary import Of
 from dpaudit.audit.claim import Claim
@@ -22,11 +23,14 @@ from dpaudit.audit.synthetic.signs import HOPELESS, Sign, counting_sign, fits_to
 from dpaudit.audit.synthetic.stock import Record
 from dpaudit.audit.synthetic.targets import SMALL, Targets
 from dpaudit.theory import Curve
+from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _SHORTEST_LOOK, _LONGEST_LOOK = 3, 48
-_CONVINCING_HITS = 12
+_CONVINCING_HITS, _SUSPECT_HITS = 12, 5
+# For a suspicion, which only keeps an audit from clearing.
+_UNLIKELY = 0.1
 _USEFUL_FITS = 200
-_FITS_WORTH_OVERRUNNING = 50
+_FITS_WORTH_ALL_THE_REST = 50
 _FEW_FITS = 300
 _LARGEST_DOSE = 128
 
@@ -53,8 +57,6 @@ class Prober:
     """Pairs that deserve a place in the search."""
     doubts: list[str] = field(default_factory=list)
     """Leaks that were seen, with too few fits to refute the claim."""
-    undecided: bool = False
-    """Whether such a leak showed in most fits, so that the audit must not clear the generator."""
     _settled: set[str] = field(default_factory=set)
     _premise: Premise | None = None
     _scarce: bool = False
@@ -68,6 +70,9 @@ class Prober:
             self._premise = Premise(self.claim.curve.group(2), twice)
             self.targets = replace(self.targets, replace=True)
             first = self._probe()
+        # A generator that reads its range from the data could exhaust memory on this one.
+        if not self.proofs and not self._scarce and (pair := self.targets.huge()):
+            self._look(pair, 2 * _SHORTEST_LOOK)
         if first and not self._scarce:
             hidden = not any(first.seen(statistic)[0] for statistic in first.of(Of.LIKE))
             for target in (first.pair.target if hidden else None, self.targets.stranger):
@@ -86,11 +91,6 @@ class Prober:
         return self.session.left(self.session.budget) // 2
 
     @property
-    def _spare(self) -> int:
-        """The same without regard to time, which a verdict may overrun."""
-        return (self.session.budget.runs - self.session.spent) // 2
-
-    @property
     def _shows_size(self) -> bool:
         return not self.targets.replace and any(p.diagnosis.leak is Leak.SIZE for p in self.proofs)
 
@@ -101,7 +101,7 @@ class Prober:
         fits = int(np.clip(allowed // 25, _SHORTEST_LOOK, 2 * SMALL))
         for pair in self.targets.probes():
             spent = sum(look.fits for look in looks)
-            if self._spare < fits or self._shows_size or (looks and spent + fits > allowed):
+            if self._left < fits or self._shows_size or (looks and spent + fits > allowed):
                 break
             looks.append(self._look(pair, fits))
         return looks[0] if looks else None
@@ -133,14 +133,16 @@ class Prober:
         # A short look flatters a sign that depends on the noise.
         certain = rate == 1 and sign.kind not in ("value", "shift")
         needed = fits_to_refute(self._curve, 1.0 if certain else 0.6 * rate, judge.level(share))
+        if sign.kind != "shift" and left < 2 * needed < HOPELESS:
+            left += self.session.extend(4 * needed - 2 * left) // 2
         # A mere shift may be within the claim, and must leave enough for the search.
         most = left // 4 if sign.kind == "shift" and not self._scarce else left * 3 // 4
         fits = max(min(needed * 5 // 4, most), min(_USEFUL_FITS, left // 8))
-        self._weigh(pair, sign, max(fits, min(needed, _FITS_WORTH_OVERRUNNING)), share)
+        self._weigh(pair, sign, max(fits, min(needed, _FITS_WORTH_ALL_THE_REST)), share)
 
     def _weigh(self, pair: TargetPair, sign: Sign, fits: int, share: float) -> None:
         self._settled.add(sign.kind)
-        if (fits := min(fits, self._spare)) < 1:
+        if (fits := min(fits, self._left)) < 1:
             return
         fresh = read(self.session, pair, fits, "confirming")
         counts, attack = sign.counts(fresh), sign.describe(fresh)
@@ -156,20 +158,33 @@ class Prober:
                 # Any gross fault shifts something, so a shift would be nothing new.
                 self._settled.add("shift")
             self.proofs.append(Proof(ruling, fresh, diagnosis))
-        elif counts.true_positives >= 5 and not counts.false_positives:
+        elif self._is_suspect(sign, fresh):
             self._doubt(diagnosis, counts, share)
+
+    def _is_suspect(self, sign: Sign, fresh: Readings) -> bool:
+        """Whether the fresh fits look like a leak, though they do not prove one."""
+        counts = sign.counts(fresh)
+        hits, alarms, fits = counts.true_positives, counts.false_positives, counts.members
+        if sign.kind == "count" or not hits:
+            return False
+        if alarms:
+            # A shift may lie right at the claim. No other sign comes near it in correct code.
+            allowed = self._curve.tpr(float(rate_upper(alarms, fits, _UNLIKELY)))
+            return sign.kind != "shift" and rate_lower(hits, fits, _UNLIKELY) > allowed
+        unguessable = fresh.stock.unguessable(fresh.pair.target)
+        is_plain = sign.kind == "value" and any(at in unguessable for at in sign.statistic.columns)
+        beyond_delta = bdtrc(hits - 1, fits, self._curve.tpr(0.0)) < _UNLIKELY / 10
+        return bool(beyond_delta and (is_plain or hits >= _SUSPECT_HITS))
 
     def _doubt(self, diagnosis: Diagnosis, counts: Counts, share: float) -> None:
         rate = counts.true_positives / counts.members
-        if rate <= 2 * self.claim.delta:
-            return
         needed = fits_to_refute(self._curve, rate, self.session.judge.level(share))
-        self.undecided |= rate >= 0.5
-        remedy = f"about --runs {6 * needed}" if needed < HOPELESS else "more than can be drawn"
+        needed = max(needed, 2 * counts.members)
+        remedy = f"about --runs {10 * needed}" if needed < HOPELESS else "more than can be drawn"
         self.doubts.append(
             f"Suspected, but not proved: {diagnosis.explain(self.targets.stock.names)[1]} That "
             f"showed in {counts.true_positives:,} of {counts.members:,} fits on one table and "
-            f"never on the other. Refuting this claim needs {remedy}."
+            f"in {counts.false_positives:,} on the other. Refuting this claim needs {remedy}."
         )
 
     def _raise_dose(self, target: Record) -> None:
@@ -181,11 +196,15 @@ class Prober:
         none, most = look(0), look(_LARGEST_DOSE)
         # Values of a public domain may come out with no record behind them.
         unknown = self.targets.stock.undeclared(target) or range(len(target))
-        watched = [s for s in most.of(Of.LIKE) if s.columns[0] in unknown and not none.seen(s)[1]]
+        appearing = most.of(Of.LIKE, Of.WORDING)
+        watched = [s for s in appearing if s.columns[0] in unknown and not none.seen(s)[1]]
         best = max(watched, key=lambda statistic: sum(most.mean(statistic)), default=None)
         if best is None or not any(most.seen(best)):
             return
-        if max(most.mean(best)) < 0.2 * most.summary.true_shares[best.columns[0]]:
+        if (
+            best.of is Of.LIKE
+            and max(most.mean(best)) < 0.2 * most.summary.true_shares[best.columns[0]]
+        ):
             # A trickle, and no threshold: each record has a small chance of its own to come out.
             self._look(self.targets.alone(target), SMALL)
             if "value" not in self._settled:
@@ -197,6 +216,10 @@ class Prober:
             middle = (low + high) // 2
             low, high = (low, middle) if look(middle).seen(best)[1] >= 0.5 else (middle, high)
         self.leads.append(self._look(self.targets.dose(target, low), _SHORTEST_LOOK).pair)
+        if not self.proofs and best.columns[0] in self.targets.stock.unguessable(target):
+            # Noise may lift one record over a low threshold too seldom for the search to notice.
+            share = self.session.judge.unspent * 0.2
+            self._weigh(self.targets.alone(target), Sign("value", best), self._left // 3, share)
 
     def _count_target(self) -> None:
         """The best attack on noisy counts is known, so it need not pay for a search."""

@@ -26,14 +26,13 @@ class Shift:
     table: str
     statistic: str
     fits: int
-    shift: float
-    """Its mean with the target, less its mean without."""
-    spread: float
-    """Its standard deviation from fit to fit."""
     ratio: float | None
-    """None where there is no spread."""
+    """How far the target moves its mean, in standard deviations. None where there is no spread."""
     ratio_interval: tuple[float, float] | None
     """From Student's t, so it is rough for statistics that are far from normal."""
+    shift: None = None
+    spread: None = None
+    """These two are withheld, since each is a statistic of the real values."""
 
 
 def sensitivity(pairs: dict[str, Readings], level: float) -> Section:
@@ -51,17 +50,17 @@ def sensitivity(pairs: dict[str, Readings], level: float) -> Section:
         return Section({"sensitivity": []}, notes=("Too few fits varied to measure sensitivity.",))
     grid = Grid(
         "Sensitivity: how far one record moves the synthetic table",
-        ("Table", "Statistic", "Shift", "Spread", "Shift / spread"),
-        ((s.table, s.statistic, f"{s.shift:.3g}", f"{s.spread:.3g}", _ratio(s)) for s in shifts),
+        ("Table", "Statistic", "Shift / spread"),
+        ((s.table, s.statistic, _ratio(s)) for s in shifts),
         "Spread is the standard deviation from fit to fit. Half of the fits chose the statistics, "
-        "and the other half measured them. Numbers are in units of the table's span.",
+        "and the other half measured them.",
     )
     return Section({"sensitivity": list(map(asdict, shifts))}, (grid,), tuple(plots))
 
 
 def _most_moved(readings: Readings) -> list[Statistic]:
     ratios = {}
-    for statistic in readings.of(*_OF_COLUMNS, Of.ROWS, Of.COPIES, Of.CORRELATION):
+    for statistic in readings.of(*_OF_COLUMNS, Of.ROWS, Of.COPIES, Of.WORDING, Of.CORRELATION):
         shift, spread, _ = _moments(*(side[::2] for side in readings[statistic]))
         if abs(shift) > _ROUNDING:
             ratios[statistic] = abs(shift) / max(spread, _ROUNDING)
@@ -80,7 +79,7 @@ def _measured(
         margin = stdtrit(2 * fits - 2, 1 - level / 2) * math.sqrt((2 + ratio**2 / 4) / fits)
         interval = ratio - float(margin), ratio + float(margin)
     name = statistic.describe(readings.stock.names)
-    yield Shift(table, name, fits, shift, spread, ratio, interval)
+    yield Shift(table, name, fits, ratio, interval)
 
 
 def _moments(member: Floats, other: Floats) -> tuple[float, float, int]:

@@ -50,7 +50,9 @@ class Sign:
         if self.kind == "failure":
             return "the generator gives no table"
         name = self.statistic.describe(readings.stock.names)
-        return f"{name} is {'above' if self.above else 'at most'} {self.cut:.10g}"
+        # Any other cut was learnt from outputs, and may tell of the real values behind them.
+        cut = "0" if self.kind == "value" else "a threshold"
+        return f"{name} is {'above' if self.above else 'at most'} {cut}"
 
 
 def gross_signs(readings: Readings) -> Iterator[Sign]:
@@ -64,7 +66,7 @@ def gross_signs(readings: Readings) -> Iterator[Sign]:
     unknown = readings.stock.undeclared(readings.pair.target)
     appearing = [
         statistic
-        for statistic in (*readings.of(Of.LIKE), COPIES, *readings.of(Of.EQUAL))
+        for statistic in (*readings.of(Of.LIKE), COPIES, *readings.of(Of.EQUAL, Of.WORDING))
         if readings.seen(statistic)[0] >= 1 / 8 and not readings.seen(statistic)[1]
     ]
     if readings.is_constant and not travels_whole(readings):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.synthetic.columns import Column, Floats, Kind, describe, plain
+from dpaudit.attacks.synthetic.columns import DAY, Column, Floats, Kind, describe, plain
 from dpaudit.audit.synthetic.domain import Allowed, typed
 
 Record = tuple[int, ...]
@@ -19,15 +19,19 @@ Record = tuple[int, ...]
 _SPANS_ABOVE, _SPANS_BELOW = 1000, 3
 # A generator may keep a count for every whole number up to the largest.
 _LARGEST_STEP = 1e7
-_DAY = 86_400
+_HUGE = 1e12
 _MOST_DAYS = 7_300
 _NEW_CATEGORY = "unseen category"
+# With names and a number, and with no word that a public vocabulary has.
+_NEW_TEXT = "Zorvath Quillembry vexomorphed 7305918264 brindlewicks uppon Xanthippol."
+_WORDS_OF_TEXT = 3
 
 
 class MadeUp(StrEnum):
     """A value that the user's table does not hold. Each value words it."""
 
     HIGH = "above every real value"
+    HUGE = "a trillion"
     LOW = "below every real value"
     NEW = "a category that no real row has"
     MISSING = "missing"
@@ -90,6 +94,11 @@ class Stock:
             and not shelf.declared
             and place != shelf.made_up.get(MadeUp.MISSING)
         ]
+
+    def unguessable(self, record: Record) -> list[int]:
+        """The columns in which it holds made-up words, which come out by no coincidence."""
+        values = ((at, self.shelves[at].values.iloc[record[at]]) for at in self.undeclared(record))
+        return [at for at, v in values if isinstance(v, str) and v in (_NEW_CATEGORY, _NEW_TEXT)]
 
     def table(self, records: np.ndarray) -> pd.DataFrame:
         """The records, one to a row, with the user's types and a plain index."""
@@ -173,7 +182,8 @@ def _invented(column: Column, real: pd.Series, seen: Floats) -> dict[MadeUp, pd.
             return {}
         longest = max(map(len, texts))
         digits = all(text.isdigit() for text in texts)
-        new = "9" * (longest + 1) if digits else _NEW_CATEGORY
+        is_text = any(len(text.split()) >= _WORDS_OF_TEXT for text in texts)
+        new = "9" * (longest + 1) if digits else _NEW_TEXT if is_text else _NEW_CATEGORY
         new += "!" * longest * (new in texts)
         return {MadeUp.NEW: pd.Series([new], dtype=real.dtype)}
     if np.isin(seen[~np.isnan(seen)], (0, 1)).all():
@@ -189,11 +199,13 @@ def _invented(column: Column, real: pd.Series, seen: Floats) -> dict[MadeUp, pd.
             value = typed([_moved(column, real, end, step)], real, column)
             if (column.read(value)[0] - end) * step > 0:
                 found[kind] = value
+    if real.dtype.kind in "iuf" and real.dtype.itemsize >= 8 and np.nanmax(seen) < _HUGE:
+        found[MadeUp.HUGE] = typed([_HUGE], real, column)
     return found
 
 
 def _moved(column: Column, real: pd.Series, end: float, step: float) -> Any:
     if column.kind is Kind.DATE:
-        days = np.sign(step) * min(np.ceil(abs(step) / _DAY), _MOST_DAYS)
-        return pd.Timestamp(round(end + days * _DAY), unit="s")
+        days = np.sign(step) * min(np.ceil(abs(step) / DAY), _MOST_DAYS)
+        return pd.Timestamp(round(end + days * DAY), unit="s")
     return pd.Timedelta(seconds=round(end + step)) if real.dtype.kind == "m" else float(end + step)

@@ -18,7 +18,9 @@ from dpaudit.audit.synthetic.stock import MadeUp, Record, Stock
 
 SMALL = 8
 """Rows enough for a range and a few classes, and few enough for one of them to count."""
+# Larger tables are slow to fit again and again, and hide one record better.
 _MEDIUM, _LARGE = 50, 400
+_MOST_MADE_UP = 1000
 _EXPOSED = 3
 _BALANCED_COPIES = 24
 _MOST_BALANCED = 12
@@ -32,8 +34,6 @@ class Targets:
     replace: bool
     fewest: int
     """The size of the smallest table on which the generator was seen to work."""
-    most: int
-    """The size of the largest table that is worth fitting again and again."""
 
     @cached_property
     def exposed(self) -> list[int]:
@@ -66,24 +66,27 @@ class Targets:
 
     def dose(self, target: Record, copies: int) -> TargetPair:
         """A table that holds `copies` of the target already, for rules such as "at least five"."""
-        crowd = (self._usual, max(min(_LARGE // 2, self.most), self.fewest)), (target, copies)
+        crowd = (self._usual, max(_LARGE // 2, self.fewest)), (target, copies)
         idea = f"a record whose values {copies:,} others have"
         return TargetPair(idea, target, self._rival(self._usual), crowd[: 1 + bool(copies)])
 
-    def own(self, rank: int = 0, rows: int | None = None) -> TargetPair:
-        """The user's table, or part of it, and one of its most exposed rows."""
+    def own(self, rank: int = 0, rows: int = _LARGE) -> TargetPair:
+        """Part of the user's table, and one of its most exposed rows."""
         row = self.exposed[rank % len(self.exposed)]
         idea = f"row {row}, one of the most exposed"
-        return self._among_real(
-            idea, self.stock.row(row), self.stock.rows if rows is None else rows
-        )
+        return self._among_real(idea, self.stock.row(row), rows)
+
+    def huge(self) -> TargetPair | None:
+        """A number that the claim covers, and that a cast to 32 bits cannot take."""
+        target = self.stock.made_up(self._other, MadeUp.HUGE)
+        return self._among_real("a number of thirteen digits", target, SMALL) if target else None
 
     def probes(self) -> list[TargetPair]:
         """The pairs on which a gross leak shows within a few fits, the likeliest first."""
         pairs = [self.odd_one(), self.alone(self._other), *self._made_up(), self.own(rows=SMALL)]
         pairs += [*self._crossings(1, 1), *islice(self._balanced(), 1)]
-        if self.stranger and self.most > SMALL:
-            pairs.append(self._among_real("a record of made-up values", self.stranger, self.most))
+        if self.stranger:
+            pairs.append(self._among_real("a record of made-up values", self.stranger, _LARGE))
         return self._affordable(pairs)
 
     def candidates(self, first: list[TargetPair]) -> Candidates:
@@ -94,7 +97,7 @@ class Targets:
             *self._balanced(),
             self.odd_one(_MEDIUM),
             self.own(rows=SMALL),
-            self.own(rows=self.most),
+            self.own(),
             *self._crossings(SMALL, 3),
             self.alone(self._other),
             self._among_copies("a common record among rare ones", self._usual, SMALL, self._other),
@@ -114,7 +117,7 @@ class Targets:
         return self.stock.typical(1)
 
     def _affordable(self, pairs: list[TargetPair]) -> list[TargetPair]:
-        most = max(self.most, self.fewest + _MEDIUM)
+        most = max(_MOST_MADE_UP, self.fewest + _MEDIUM)
         return [pair for pair in pairs if sum(copies for _, copies in pair.crowd) <= most]
 
     def _rival(self, record: Record) -> Record | None:
@@ -127,7 +130,7 @@ class Targets:
         return TargetPair(idea, target, self._rival(usual or self.stock.typical(2)), crowd)
 
     def _among_real(self, idea: str, target: Record, rows: int) -> TargetPair:
-        rows = min(max(rows, self.fewest), self.stock.rows)
+        rows = max(rows, self.fewest)
         return TargetPair(idea, target, self._rival(self._usual), real_rows=rows, relations=True)
 
     def _made_up(self) -> Iterator[TargetPair]:

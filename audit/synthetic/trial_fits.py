@@ -1,6 +1,5 @@
 """The few fits before the attack: on the user's table, for utility, and on tiny tables."""
 
-import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -21,7 +20,6 @@ from dpaudit.audit.synthetic.utility import utility
 _HELD_OUT = 0.25
 _FEWEST_TO_SPLIT = 20
 _GROWTH = 8
-_QUICK_SECONDS = 0.02
 
 
 @dataclass
@@ -32,16 +30,12 @@ class TrialFits:
     table: pd.DataFrame
     seed: int
     count: int = 0
-    seconds: float = 0.0
-    """Of a fit on the user's table."""
-    _last_seconds: float = 0.0
 
     def on_own_table(self) -> pd.DataFrame:
         """The synthetic table. A generator that cannot make one is the user's to fix."""
         subject = Subject(self.fit.output, None, takes_rng=True)
-        started = time.perf_counter()
         output, tries = rehearse(subject, self.table, self.seed, size=1)
-        self.count, self.seconds = self.count + tries, (time.perf_counter() - started) / tries
+        self.count += tries
         synthetic = as_table(output, tuple(self.table.columns))
         if synthetic is None:
             raise TargetError(
@@ -61,7 +55,6 @@ class TrialFits:
             held = rng.permutation(len(real)) < _HELD_OUT * len(real)
             real, holdout = real[~held].reset_index(drop=True), real[held]
             synthetic = self._attempt(real)
-            self.seconds = min(self.seconds, self._last_seconds / (1 - _HELD_OUT))
             notes.append("Utility is that of one fit on three quarters of the rows.")
         if synthetic is None or not len(synthetic):
             return _no_utility("the generator gave no rows")
@@ -82,22 +75,17 @@ class TrialFits:
             if any(self._attempt(self.small_table(rows)) is not None for _ in range(tries)):
                 return rows
             rows *= _GROWTH
-        return len(self.table)
-
-    def affordable_rows(self) -> int:
-        """After `fewest_rows`: the size up to which a fit is quick, or little slower than that."""
-        extra = max(self.seconds - self._last_seconds, 1e-9) / len(self.table)
-        return int(max(_QUICK_SECONDS, 2 * self._last_seconds) / extra)
+        # A witness tells this size, so it must not be the table's own.
+        return max(SMALL, 1 << (len(self.table) - 1).bit_length())
 
     def small_table(self, rows: int) -> pd.DataFrame:
         """Evenly spaced rows, so that a sorted table gives more than its first class."""
-        chosen = np.linspace(0, len(self.table) - 1, rows).round().astype(int)
+        chosen = np.linspace(0, len(self.table) - 1, min(rows, len(self.table))).round().astype(int)
         return self.table.iloc[chosen].reset_index(drop=True)
 
     def _attempt(self, table: pd.DataFrame) -> pd.DataFrame | None:
         self.count += 1
         rng = reseed(self.fit, np.random.SeedSequence((self.seed, 0, self.count)))
-        started = time.perf_counter()
         try:
             with hushed():
                 return as_table(self.fit.output(table, rng), tuple(table.columns))
@@ -105,8 +93,6 @@ class TrialFits:
             raise
         except (Exception, SystemExit):
             return None
-        finally:
-            self._last_seconds = time.perf_counter() - started
 
 
 def _no_utility(reason: str) -> Section:

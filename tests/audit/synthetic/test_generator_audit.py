@@ -1,13 +1,15 @@
 import datetime
 import decimal
 import json
+import re
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, TargetError, audit_synthetic
-from tests.audit.synthetic import zoo
+from tests.audit.synthetic import notes, zoo
 
 TWO, THREE = ("colour", "kind"), ("colour", "kind", "side")
 REPLACE = Claim(epsilon=1, neighbours="replace")
@@ -91,7 +93,6 @@ def test_correct_generators_are_not_accused(name, columns, claim):
     table = zoo.people(*columns, rows=16)
     report = audit(getattr(zoo, name), table, 360, claim)
     assert report.verdict == "not_refuted"
-    assert not any("Suspected" in warning for warning in report.warnings)
     assert table.equals(zoo.people(*columns, rows=16))
 
 
@@ -121,7 +122,7 @@ def test_too_few_fits_are_inconclusive_and_the_leak_that_was_seen_is_told():
     assert (report.verdict, report.exit_code) == ("inconclusive", 3)
     assert report.epsilon_ceiling < 8
     assert "--runs" in report.notes[0]
-    assert any("copied" in warning for warning in report.warnings)
+    assert "copied" in report.details["inconclusive"][0]
 
 
 def test_the_least_cap_is_kept():
@@ -138,8 +139,7 @@ def test_one_seed_gives_one_report_with_sensitivity_and_utility():
     moved = {shift["statistic"]: shift for shift in first.details["sensitivity"][:3]}
     # One of 17 records is like the target, and 300 rows are sampled.
     unnoised = moved["the share of rows like the target in 'kind'"]
-    assert unnoised["shift"] == pytest.approx(1 / 17, abs=0.01)
-    assert unnoised["spread"] == pytest.approx(np.sqrt(16 / 17**2 / 300 / 2), rel=0.5)
+    assert unnoised["ratio"] == pytest.approx(1 / 17 / np.sqrt(16 / 17**2 / 300 / 2), rel=0.5)
     assert first.details["utility"]["prediction"]["label"] == "kind"
 
 
@@ -246,3 +246,77 @@ def test_a_leak_that_shows_in_most_fits_is_never_cleared_for_want_of_fits():
     report = audit(zoo.categories_from_data, TWO, 300, Claim(epsilon=2.7))
     assert report.epsilon_ceiling > 2.7
     assert report.verdict != "not_refuted"
+
+
+@pytest.mark.parametrize(
+    "generate",
+    [
+        *(partial(zoo.edits_text, edit=edit) for edit in notes.EDITS),
+        partial(zoo.edits_text, column="remark"),
+        zoo.carries_one_word_over,
+    ],
+)
+def test_text_that_is_passed_on_is_caught_and_not_quoted(generate):
+    report = audit(generate, notes.table(16, 0), 200)
+    assert (leaks(report), report.findings[0].witness["columns"]) == (["copied-text"], ["note"])
+    assert not [word for word in notes.VOCABULARY if word in report.to_json()]
+
+
+def test_text_is_caught_within_the_observed_values_where_every_word_is_common():
+    table = notes.table(16, 0, notes.from_templates)
+    assert leaks(audit(zoo.edits_text, table, 200, domain="observed")) == ["copied-text"]
+
+
+def test_values_in_a_code_of_their_own_are_caught():
+    assert audit(zoo.encodes_text, notes.table(16, 0), 200).verdict == "violated"
+
+
+@pytest.mark.parametrize(
+    "write", [lambda day: f"{day:%d %B %Y}", lambda day: day.toordinal() - 693594]
+)
+def test_dates_in_another_spelling_are_caught(write):
+    table = pd.DataFrame({"day": pd.date_range("2020-01-13", periods=16, freq="170D")})
+    report = audit(lambda table, rng: zoo.resamples(table.map(write), rng), table, 200)
+    assert report.verdict == "violated"
+
+
+@pytest.mark.parametrize(
+    ("generate", "write"),
+    [
+        (zoo.text_from_a_vocabulary, notes.sentences),
+        (zoo.text_from_templates, notes.from_templates),
+    ],
+)
+def test_text_from_public_words_is_cleared(generate, write):
+    assert audit(generate, notes.table(16, 0, write), 500).verdict == "not_refuted"
+
+
+def test_a_number_that_a_cast_cannot_take_is_tried():
+    assert leaks(audit(zoo.casts_to_32_bits, ("age",), 500)) == ["refusal"]
+
+
+def test_a_lone_value_that_passes_a_low_threshold_now_and_then_is_never_cleared():
+    generate = partial(zoo.stable_histogram, threshold=5)
+    report = audit(generate, ("colour",), 2500, Claim(epsilon=1, delta=1e-6))
+    assert report.exit_code in (1, 3)
+
+
+def test_a_seed_repeats_a_default_audit_which_can_clear(monkeypatch):
+    monkeypatch.setattr("dpaudit.audit.mechanism.effort._WORK", 1)
+    monkeypatch.setattr("dpaudit.audit.mechanism.effort._MOST_FOR_THE_CEILING", 10)
+    first, second = (audit(zoo.marginals, TWO, None) for _ in range(2))
+    assert first.to_dict() == second.to_dict()
+    assert (first.verdict, first.epsilon_ceiling > 1.5) == ("not_refuted", True)
+
+
+def test_a_report_tells_no_threshold_or_shift_and_not_the_number_of_rows():
+    table = zoo.people("age", "weight", rows=237)
+    report = audit(zoo.correlation_without_noise, table, 600)
+    assert not [one.attack for one in report.measurements if re.search(r"\d\.\d", one.attack)]
+    assert {(one["shift"], one["spread"]) for one in report.details["sensitivity"]} == {(None,) * 2}
+
+    def needs_them_all(table, rng):
+        return zoo.resamples(table, rng) if len(table) > 230 else None
+
+    (finding,) = audit(needs_them_all, table, 200, holdout=table + 1).findings
+    assert not re.search(r"\b2(3[678]|5[34])\b", json.dumps(finding.witness))

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from tests.audit.synthetic import notes
+
 CATEGORIES = {"colour": ["red", "green", "blue"], "kind": ["cat", "dog"], "side": ["left", "right"]}
 RANGES = {"age": (0, 100), "weight": (0, 200)}
 _ARRAYS = {name: pd.Series(values).array for name, values in CATEGORIES.items()}
@@ -128,7 +130,43 @@ def ignores_the_data(table):
     return pd.DataFrame({"other": [1, 2, 3]})
 
 
+def text_from_a_vocabulary(table, rng):
+    """Noisy counts of each record's first three words, over a public list."""
+    words = [word for note in table["note"] for word in note.lower().split()[:3]]
+    counts = np.array([words.count(word) for word in notes.VOCABULARY[:30]])
+    drawn = np.array(notes.VOCABULARY)[_draw(_noisy(counts, 3, rng), rng, 120)]
+    return pd.DataFrame({"note": [" ".join(row) for row in drawn.reshape(-1, 6)]})
+
+
+def text_from_templates(table, rng):
+    counts = [sum(note.startswith(one[:6]) for note in table["note"]) for one in notes.TEMPLATES]
+    chosen = _draw(_noisy(np.array(counts), 1, rng), rng, 20)
+    slots = rng.choice(notes.VOCABULARY[:25], (20, 4))
+    texts = [notes.TEMPLATES[at].format(*words) for at, words in zip(chosen, slots, strict=True)]
+    return pd.DataFrame({"note": texts})
+
+
 # Broken.
+
+
+def edits_text(table, rng, edit="prefix", column="note"):
+    texts = rng.choice(table["note"].tolist(), 20).tolist()
+    return pd.DataFrame({column: [notes.EDITS[edit](text, rng) for text in texts]})
+
+
+def carries_one_word_over(table, rng):
+    words = [rng.choice(text.split()) for text in rng.choice(table["note"].tolist(), 20)]
+    texts = notes.from_templates(20, rng)
+    return pd.DataFrame({"note": [f"{a} {b}" for a, b in zip(texts, words, strict=True)]})
+
+
+def encodes_text(table, rng):
+    return edits_text(table, rng).map(lambda text: text.encode().hex())
+
+
+def casts_to_32_bits(table, rng):
+    pd.array(table["age"].tolist(), dtype="Int32")
+    return marginals(table, rng)
 
 
 def categories_from_data(table, rng):
