@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec
 
 import pandas as pd
 
@@ -37,6 +38,8 @@ from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
 from dpaudit.audit.targets import bind
 
+P = ParamSpec("P")
+
 _TRIES = 4
 _SEARCHING = 0.9
 _DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
@@ -52,6 +55,20 @@ def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTria
     return try_seeds(target, checked_input(*(given[name] for name in names))[0], given)
 
 
+def _with_full_witnesses(audit: Callable[P, Report]) -> Callable[P, Report]:
+    """A fixed seed is found with no pair of tables, but its witness has the same keys."""
+    of_seed = {"leak": Leak.FIXED_SEED.value, "columns": [], "pair": None, "table_sizes": None}
+
+    @wraps(audit)
+    def completed(*args: P.args, **keywords: P.kwargs) -> Report:
+        report = audit(*args, **keywords)
+        findings = (replace(one, witness={**of_seed, **one.witness}) for one in report.findings)
+        return replace(report, findings=tuple(findings))
+
+    return completed
+
+
+@_with_full_witnesses
 @with_fixed_seeds_judged(_try_seeds)
 def audit_synthetic(
     target: Callable[..., Any],
