@@ -9,7 +9,7 @@ from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import Bounds
 from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens, Subject
 from dpaudit.audit.mechanism.findings import Narrator
-from dpaudit.audit.mechanism.plan import VALUES, Setting, Track
+from dpaudit.audit.mechanism.plan import LONE_KEY, VALUES, Setting, Track
 from dpaudit.audit.mechanism.search import Trial, search_in_looks
 from dpaudit.audit.mechanism.seeds import try_seeds
 from dpaudit.audit.mechanism.session import open_session
@@ -17,6 +17,7 @@ from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import record
 from dpaudit.audit.report import Report
 from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.stderr import print_private
 from dpaudit.audit.targets import bind
 
 _CLEARLY_MORE = 0.5
@@ -67,6 +68,8 @@ def audit_mechanism(
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     setting = Setting.checked(data, claim, bounds, neighbour)
+    if exceeded := ", ".join(map(repr, setting.exceeded)):
+        print_private(f"Your table passes the bounds in {exceeded}. Those values are tested too.")
     asked = {"floating-point": floating_point, "missing-values": missing_values, "timing": timing}
     channels = [VALUES, *(channel for channel, wanted in asked.items() if wanted)]
     return run_tracks(
@@ -121,7 +124,6 @@ def run_tracks(
             *session.notes,
             *session.pool.notes,
         ],
-        warnings=() if setting.given else setting.domain.warnings,
         details={"strongest": narrator.witness(shown)} if shown else {},
         plots=narrator.plots(shown) if shown else (),
         complete=all(any(own is track for _, own in trials) for track in tracks),
@@ -147,4 +149,4 @@ def _apart_from_ordinary(
             if not ordinary:
                 yield trial, None
         elif track.channel == VALUES or adds or trial.contender.fails_on_one_side:
-            yield trial, track.diagnosis
+            yield trial, LONE_KEY if trial.on_lone_key else track.diagnosis

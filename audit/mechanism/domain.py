@@ -16,10 +16,12 @@ from dpaudit.audit.errors import InputError
 Bounds = tuple[float, float] | Mapping[str, tuple[float, float]]
 _FEWEST_IDENTIFIERS = 20
 _TEXTS_SAMPLED = 200
+# Dates in nanoseconds end in 2262.
+_YEARS = 160
 _TEXT_FORMS = (
-    (r"\d{4}([-/.])\d\d?[-/.]\d\d?(.*)", "2100{0}01{0}01{1}"),
-    (r"\d\d?([-/.])\d\d?[-/.]\d{4}(.*)", "01{0}01{0}2100{1}"),
-    (r"-?\d+(?:\.\d+)?", "999999"),
+    (r"\d{4}([-/.])\d\d?[-/.]\d\d?(.*)", "{year}{0}01{0}01{1}"),
+    (r"\d\d?([-/.])\d\d?[-/.]\d{4}(.*)", "01{0}01{0}{year}{1}"),
+    (r"-?\d+(?:\.\d+)?", "{number}"),
 )
 
 
@@ -44,6 +46,8 @@ class Column:
     bounds: tuple[float, float] | None = None
     identifies: bool = False
     """Whether each row has a value of its own, which made-up rows then need too."""
+    gaps: tuple[Any, ...] = ()
+    """Each kind of missing or infinite value that the user's table has here."""
 
     @property
     def is_whole(self) -> bool:
@@ -52,32 +56,59 @@ class Column:
     def allowed(self, value: float) -> float:
         """The nearest number that the column's type and bounds allow."""
         low, high = self.bounds or (-math.inf, math.inf)
-        dtype = np.dtype(getattr(self.values.dtype, "numpy_dtype", self.values.dtype))
         if not self.is_whole:
-            # Far short of overflow, even when squared.
-            limit = float(np.finfo(dtype).max) ** 0.4 if self.bounds is None else math.inf
+            # With no bounds, far short of overflow, even when squared.
+            limit = self.largest ** (1.0 if self.bounds else 0.4)
             return float(np.clip(value, max(low, -limit), min(high, limit)))
-        span = np.iinfo(dtype)
-        low, high = max(low, span.min, -(2**53)), min(high, span.max, 2**53)
+        low, high = max(low, np.iinfo(self._dtype).min, -(2**53)), min(high, self.largest, 2**53)
         return min(max(round(value), math.ceil(low)), math.floor(high))
 
-    def like_its_texts(self) -> str | None:
+    @property
+    def largest(self) -> float:
+        """The greatest number of the column's type."""
+        return np.iinfo(self._dtype).max if self.is_whole else float(np.finfo(self._dtype).max)
+
+    @property
+    def _dtype(self) -> Any:
+        return np.dtype(getattr(self.values.dtype, "numpy_dtype", self.values.dtype))
+
+    def like_its_texts(self, number: int = 0) -> str | None:
         """A far-out date or number, if all texts are such, since code is right to parse them."""
         texts = [str(text) for text in self.values[:_TEXTS_SAMPLED]]
         for pattern, form in _TEXT_FORMS:
             if all(found := [re.fullmatch(pattern, text) for text in texts]):
                 assert found[0] is not None
-                return form.format(*(re.sub(r"\d", "0", part) for part in found[0].groups()))
+                parts = (re.sub(r"\d", "0", part) for part in found[0].groups())
+                return form.format(*parts, year=2100 + number, number=999_999 - number)
         return None
 
     def fresh(self, count: int) -> list[Any]:
         """Identifiers that no row has."""
-        if self.sort is Sort.DATE:
+        if self.values.dtype.kind in "mM":
             return [self.values.max() + np.timedelta64(day + 1, "D") for day in range(count)]
         if self.sort is Sort.NUMBER:
             start = 10 ** len(str(int(abs(self.values.max()))))
-            return list(range(start, start + count))
+            if start + count <= self.allowed(1e300):
+                return list(range(start, start + count))
+            unused = np.setdiff1d(np.arange(len(self.values) + count), _floats(self.values))
+            return list(unused[:count].tolist())
         return [f"made-up {number}" for number in range(count)]
+
+    def varied(self, count: int, *, new: bool) -> list[Any]:
+        """As many different values as the column allows: `new` ones, or those that it has."""
+        if not new or self.sort is Sort.CLOSED:
+            return list(self.values.take(np.resize(self.first_rows()[0], count)))
+        if self.sort is Sort.NUMBER:
+            numbers = np.linspace(*self.bounds, count) if self.bounds else self.fresh(count)
+            return [self.allowed(number) for number in numbers]
+        if self.sort is Sort.TEXT and self.like_its_texts():
+            return [self.like_its_texts(number % _YEARS) for number in range(count)]
+        return self.fresh(count)
+
+    def first_rows(self) -> tuple[Any, Any]:
+        """The first row with each value, and how many rows have that value."""
+        codes = pd.factorize(pd.Series(self.values, copy=False).astype(str))[0]
+        return np.unique(codes, return_index=True, return_counts=True)[1:]
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +119,6 @@ class Domain:
     form: str
     """`vector`, `matrix`, `series` or `frame`: what the target receives."""
     unit: str | None = None
-    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).values)
@@ -132,13 +162,18 @@ def read_domain(data: Any, unit: str | None = None, bounds: Bounds | None = None
             f"identifies each person. It has: {', '.join(columns)}."
         )
     for name, span in _bounds_by_column(columns, unit, bounds).items():
-        columns[name] = replace(columns[name], bounds=span)
+        columns[name] = column = replace(columns[name], bounds=span)
+        if not span[0] <= column.allowed(span[0]) <= span[1]:
+            raise InputError(
+                f"No number from {span[0]:g} to {span[1]:g} fits {name!r}, whose type is "
+                f"{column.values.dtype}. Change the bounds, or choose columns with --column."
+            )
     return Domain(columns, form, unit)
 
 
 def starting_table(domain: Domain) -> Domain:
-    """The data within its bounds and without gaps, so that every table made from it is ordinary."""
-    columns, warnings = {}, []
+    """The data with its gaps filled, so that one NaN hides no other fault. Columns note them."""
+    columns = {}
     for name, column in domain.columns.items():
         values = column.values.copy()
         if name == domain.unit:
@@ -147,36 +182,32 @@ def starting_table(domain: Domain) -> Domain:
         if column.sort is Sort.NUMBER:
             gaps = ~np.isfinite(_floats(values))
         if gaps.all():
-            columns[name] = replace(column, sort=Sort.CLOSED)
+            if name == domain.unit or len(domain.columns) == 1:
+                raise InputError(f"Every value of {name!r} is missing. Give at least one example.")
+            columns[name] = replace(column, sort=Sort.CLOSED, bounds=None)
             continue
-        if gaps.any():
-            values[gaps] = values[np.argmin(gaps)]
-            warnings.append(
-                f"{gaps.sum():,} values of {name!r} are missing or infinite. The search filled "
-                "them in, since only --missing-values attacks with such values."
-            )
-        if column.bounds and (outside := outside_bounds(replace(column, values=values))).any():
-            values[outside] = [column.allowed(value) for value in _floats(values)[outside]]
-            warnings.append(
-                f"{outside.sum():,} values of {name!r} lie outside the bounds. The search clipped "
-                "them, so the claim was not tested on such values."
-            )
-        column = replace(column, values=values, sort=_sort(values))
+        kinds = tuple({repr(gap): gap for gap in values[gaps]}.values())
+        values[gaps] = values[np.argmin(gaps)]
+        column = replace(column, values=values, sort=_sort(values), gaps=kinds)
         identifies = len(domain.columns) > 1 and _identifies(column)
         columns[name] = replace(column, identifies=identifies)
-    return replace(domain, columns=columns, warnings=tuple(warnings))
+    return replace(domain, columns=columns)
 
 
 def _with_room_for_people(values: Any) -> Any:
     if isinstance(values, pd.Categorical):
-        values = values_of(pd.Series(np.asarray(values)))
-    narrow = isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.itemsize < 4
-    return values.astype(np.int64) if narrow else values
+        values = values_of(pd.Series(np.asarray(values))).copy()
+    if values.dtype.kind == "b" or (values.dtype.kind in "iu" and values.dtype.itemsize < 4):
+        return values.astype(np.int64 if isinstance(values, np.ndarray) else "Int64")
+    return values
 
 
 def outside_bounds(column: Column) -> Any:
     """Which rows lie outside the column's bounds."""
     low, high = column.bounds or (-math.inf, math.inf)
+    if column.bounds and column.values.dtype == np.float32:
+        # A bound may round outwards in the column's type.
+        low, high = (float(np.float32(column.allowed(end))) for end in column.bounds)
     return (_floats(column.values) < low) | (_floats(column.values) > high)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,15 +16,18 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from dpaudit.attacks.events import Ruler, Tally
-from dpaudit.attacks.features import Feature, Kind, Sample, Sides, Special, low_bits
+from dpaudit.attacks.features import Feature, Kind, Sample, Sides, Special, Unread, low_bits
 from dpaudit.attacks.flatten import flatten
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.execution import reseed
 from dpaudit.audit.external import CommandTarget
+from dpaudit.audit.mechanism.hanging import Watchdog
 from dpaudit.audit.targets import open_parameters
 
 RAISES = "an exception"
 _OVERFLOW = Special(f"{RAISES} (OverflowError)")
+# Python raises OverflowError also for a cast to an integer type, which is within the claim.
+_OF_FLOATS = re.compile("float|range|Result too large")
 RUNNING_TIME = Feature((), Kind.MICROSECONDS)
 _AFTER_FAILED_BATCH = 64
 
@@ -60,16 +64,17 @@ class Subject:
     def of(cls, target: Callable[..., Any], data: Any, *, reads_key_order: bool = True) -> Self:
         """With `rng` and `size` noted, unless the user has given them values."""
         names = open_parameters(target)
-        # The outputs of one batch may share an order, which would not make them independent trials.
-        batched = "size" in names
-        return cls(target, data, "rng" in names, batched, reads_key_order and not batched)
+        return cls(target, data, "rng" in names, "size" in names, reads_key_order)
 
     @property
     def is_program(self) -> bool:
         return isinstance(getattr(self.target, "func", self.target), CommandTarget)
 
-    def sample(self, outputs: Any, wanted: Collection[Feature] | None = None) -> Sample:
-        return flatten(outputs, wanted, reads_key_order=self.reads_key_order)
+    def sample(
+        self, outputs: Any, wanted: Collection[Feature] | None = None, *, batched: bool = False
+    ) -> Sample:
+        """The outputs of one batch may share an order of keys, so theirs is no evidence."""
+        return flatten(outputs, wanted, reads_key_order=self.reads_key_order and not batched)
 
     def caller(self, table: Any, rng: np.random.Generator) -> Callable[..., Any]:
         """Runs the target on a fresh copy of `table`, since it may change its input."""
@@ -140,16 +145,24 @@ def draw(subject: Subject, task: Task) -> Drawn:
     batched = subject.takes_size and not task.singly and task.lens is not Lens.TIME
     singly, runs, wasted, times = task.singly, task.runs, 0, None
     overflows: set[str] = set()
-    with hushed(), np.errstate(over="call", call=lambda kind, _: overflows.add(kind)):
-        outputs = _batches(subject, task, tables) if batched else None
+    with (
+        Watchdog(partial(_outline, task.pair, subject.data)) as watchdog,
+        hushed(),
+        np.errstate(over="call", call=lambda kind, _: overflows.add(kind)),
+    ):
+        outputs = _batches(subject, task, tables, watchdog) if batched else None
         if outputs is None:
             if batched:
                 # One failed output spoils a whole batch, whose outputs then are not independent.
                 singly, wasted, runs = True, 2, max(1, min(runs - 1, _AFTER_FAILED_BATCH))
-            outputs, times = _one_by_one(subject, task, tables, runs)
+            outputs, times = _one_by_one(subject, task, tables, runs, watchdog)
     with hushed():
-        wanted = _wanted(task)
-        first, second = (subject.sample(side, wanted) for side in outputs)
+        wanted, batched = _wanted(task), batched and not singly
+        first, second = (subject.sample(side, wanted, batched=batched) for side in outputs)
+        if task.paired and batched and Unread.ORDER in first.unread:
+            ordered = subject.sample(outputs[0], wanted), subject.sample(outputs[1], wanted)
+            if _orders_differ(ordered):
+                (first, second), singly = ordered, True
         if task.lens is Lens.BITS:
             first, second = low_bits(first), low_bits(second)
         if times is not None:
@@ -160,6 +173,21 @@ def draw(subject: Subject, task: Task) -> Drawn:
     overflowed = bool(overflows) or _OVERFLOW in (*first.labels.values(), *second.labels.values())
     seconds, rows = time.perf_counter() - started, max(map(length_hint, tables))
     return Drawn(sides, tallies, total, seconds, singly, overflowed, rows)
+
+
+def _outline(pair: Pair, data: Any, side: int) -> str:
+    outline = getattr(pair, "outline", None)
+    return str(outline(data, side)) if outline else "a table that the audit made up"
+
+
+def _orders_differ(sides: Sides) -> bool:
+    """Whether each batch has one order of keys, and not the other's. Single calls must test it."""
+    for feature in sides[0].columns:
+        if feature.is_key_order:
+            first, second = (np.unique(side.present(feature)) for side in sides)
+            if len(first) == len(second) == 1 and first != second:
+                return True
+    return False
 
 
 def _wanted(task: Task) -> Collection[Feature] | None:
@@ -178,11 +206,14 @@ def _order(task: Task, runs: int) -> Any:
     return np.random.default_rng((*task.seed, 2)).permutation(np.arange(2 * runs) % 2)
 
 
-def _batches(subject: Subject, task: Task, tables: tuple[Any, Any]) -> list[Any] | None:
+def _batches(
+    subject: Subject, task: Task, tables: tuple[Any, Any], watchdog: Watchdog
+) -> list[Any] | None:
     outputs = [None, None]
     rng = None
     for side in _order(task, 1):
         rng = _seeded(subject, task) if rng is None or task.paired else rng
+        watchdog.calling(side)
         try:
             batch = subject.caller(tables[side], rng)(task.runs)
         except AuditError:
@@ -194,18 +225,18 @@ def _batches(subject: Subject, task: Task, tables: tuple[Any, Any]) -> list[Any]
 
 
 def _one_by_one(
-    subject: Subject, task: Task, tables: tuple[Any, Any], runs: int
+    subject: Subject, task: Task, tables: tuple[Any, Any], runs: int, watchdog: Watchdog
 ) -> tuple[list[Any], list[Any] | None]:
     if task.paired:
         calls = (_single(subject, table, _seeded(subject, task, 1)) for table in tables)
-        return [_outcomes([call] * runs) for call in calls], None
+        return [_outcomes({s: call}, [s] * runs, watchdog) for s, call in enumerate(calls)], None
     rng = _seeded(subject, task, 1)
     stopwatch = Stopwatch(subject.target)
     if task.lens is Lens.TIME:
         subject = replace(subject, target=stopwatch)
-    sides = [_single(subject, table, rng) for table in tables]
+    sides = {side: _single(subject, table, rng) for side, table in enumerate(tables)}
     order = _order(task, runs)
-    outputs = _outcomes([sides[side] for side in order.tolist()])
+    outputs = _outcomes(sides, order.tolist(), watchdog)
     places = [np.flatnonzero(order == side) for side in (0, 1)]
     split = [[outputs[place] for place in side.tolist()] for side in places]
     microseconds = np.array(stopwatch.seconds) * 1e6
@@ -225,16 +256,20 @@ def _only_output(call: Callable[[], Any]) -> Any:
         return error.returned
 
 
-def _outcomes(calls: list[Callable[[], Any]]) -> list[Any]:
-    """What each call returns. An exception is an output like any other."""
+def _outcomes(
+    calls: Mapping[int, Callable[[], Any]], order: list[int], watchdog: Watchdog
+) -> list[Any]:
+    """What the call of each side in `order` returns. An exception is an output like any other."""
     outputs: list[Any] = []
-    for call in calls:
+    for side in order:
+        watchdog.calling(side)
         try:
-            outputs.append(call())
+            outputs.append(calls[side]())
         except AuditError:
             raise
         except (Exception, SystemExit) as error:
-            outputs.append(Special(f"{RAISES} ({type(error).__name__})"))
+            cast = isinstance(error, OverflowError) and not _OF_FLOATS.search(str(error))
+            outputs.append(Special(f"{RAISES} ({type(error).__name__}{' in a cast' * cast})"))
     return outputs
 
 

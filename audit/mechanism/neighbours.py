@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, pairwise, zip_longest
+from typing import Any
 
 import numpy as np
 
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.drawing import Pair
-from dpaudit.audit.mechanism.recipes import Edit, Record
+from dpaudit.audit.mechanism.recipes import Between, Edit, Record
 from dpaudit.audit.mechanism.records import Records, new_category
-from dpaudit.audit.mechanism.screening import Candidates, Chain
+from dpaudit.audit.mechanism.screening import Candidates, Chain, Limit
 
 # A short table is quicker to run, and any two neighbours count.
 _USUAL_ROWS = 256
@@ -21,6 +22,11 @@ _ROWS_OF_A_PERSON = (50, 2, 5, 1000)
 _CHAIN_LINKS = 1024
 _RANDOM_CORNERS = 12
 _GAPPED_ROWS = 20
+_VARIED_ROWS = 200
+# Above the threshold on a key's count down to ε = 0.06, at δ = 1e-6.
+_CROWD = 250
+# Far short of 2⁶³, just short of it, and just past it.
+_AROUND_64_BITS = 1e14, 9.2e18, 9.3e18
 BEYOND = 1e5
 """Times the size of the data: past any bound that code is likely to clip to."""
 
@@ -51,29 +57,39 @@ class Neighbours:
     def candidates(self) -> Candidates:
         """Everything that the ordinary search tries."""
         whole = self._extremes(self.all_rows)
-        core = _distinct([*self._core(), *whole[:1]])
-        groups = (self._columns(), self._small(), self._kinds(), self._ladder(), self._people())
+        held = self._with_values(list(self.records.held()))
+        core = _distinct([*held[:2], *self._core(), *whole[:1]])
+        groups = [held, self._columns(), self._small(), self._kinds(), self._ladder()]
+        groups += [self._people(), self._varied()]
         mixed = (pair for pairs in zip_longest(*groups) for pair in pairs if pair)
         return Candidates(
             core=core,
             others=_distinct([*core, *whole, *mixed])[len(core) :],
             reserve=self._farthest(),
+            limits=list(self._limits()),
             chains=self._chains(),
+            lone=list(self._lone()),
             simpler=self.simpler,
         )
 
     def with_missing_values(self) -> Candidates:
         """One record has a missing or an infinite value, or joins many that have gaps."""
-        records = [
-            replace(self.ordinary, values={**self.ordinary.values, **v})
-            for v in self.records.missing()
-        ]
-        pairs = _distinct(self.pair(r, self.ordinary) for r in records if r != self.ordinary)
+        pairs = self._with_values(list(self.records.missing()))
+        return Candidates(pairs[:3], pairs[3:], simpler=self.simpler, may_overflow=True)
+
+    def _with_values(self, changes: list[dict[str, Any]]) -> list[Edit]:
+        """A record with each change, and an extreme record that joins many such."""
+        changes = [values for values in changes if values]
+        records = [self.records.changed(self.ordinary, values) for values in changes]
+        pairs = _distinct(self.pair(record, self.ordinary) for record in records)
         # Gaps that are filled from the other records multiply the effect of each.
-        crowds = [(r.times(_GAPPED_ROWS),) for r in records if r != self.ordinary]
-        crowded = [self.pair(self.high, self.low, 0, (self.low, *crowd)) for crowd in crowds]
-        others = _distinct([*crowded[:1], *pairs[3:], *crowded[1:]])
-        return Candidates(pairs[:3], others, simpler=self.simpler, may_overflow=True)
+        crowded = [
+            self.pair(self.high, self.low, 0, (self.low, record.times(_GAPPED_ROWS)))
+            for record in records
+        ]
+        # A gap in one column may switch off the clipping of the others.
+        extreme = [self.pair(self.records.changed(self.high, v), self.low) for v in changes]
+        return _distinct([*pairs[:3], *crowded[:1], *pairs[3:], *crowded[1:], *extreme])
 
     def near_zero(self) -> Candidates:
         """Tables whose true answer is 0 or close to it, where doubles are densest."""
@@ -92,6 +108,7 @@ class Neighbours:
     def _core(self) -> Iterator[Edit]:
         if self.domain.unit is not None:
             yield self.pair(self.high.times(_ROWS_OF_A_PERSON[0]), self.low)
+            yield next(self._varied())
         yield from self._extremes(self.rows)
         if novel := self.records.novel():
             yield self.pair(novel, self.ordinary)
@@ -166,9 +183,41 @@ class Neighbours:
                 for person in (spread, highs):
                     yield self.pair(tuple(record.times(copies) for record in person), self.low)
 
+    def _varied(self) -> Iterator[Edit]:
+        """One person with many values of their own, which a cap on each key does not limit."""
+        if self.domain.unit is None:
+            return
+        for new, seen in zip(*(self.records.varied(new=new) for new in (True, False)), strict=True):
+            yield self.pair(new.times(_VARIED_ROWS), self.ordinary)
+            yield self.pair(seen.times(_VARIED_ROWS), self.ordinary, 0)
+
     def _farthest(self) -> list[Edit]:
         high, low = (self.records.extreme(s, kind=s < 0, reach=BEYOND) for s in (1, -1))
-        return [] if high == self.high else [self.pair(high, low), self.pair(low, high)]
+        pairs = [] if high == self.high else [self.pair(high, low), self.pair(low, high)]
+        return [*pairs, *(self.pair(record, self.ordinary) for record in self.records.past_casts())]
+
+    def _limits(self) -> Iterator[Limit]:
+        """A number that a 64-bit integer cannot hold, in both signs."""
+        for sign in (1, -1):
+            far, short, past = (self.records.floats_at(sign * size) for size in _AROUND_64_BITS)
+            if far and short and past:
+                below, across = (
+                    Edit(self.rows, (a,), (b,)) for a, b in pairwise((far, short, past))
+                )
+                yield Limit(self.pair(past, self.ordinary), below, across)
+
+    def _lone(self) -> Iterator[tuple[Pair, Pair]]:
+        """A record unlike all the others, and beside it the same table with a crowd of those."""
+        records, usual = self.records, (self.ordinary.times(_CROWD),)
+        unlike = records.novel(), records.extreme(1, kind=1), records.ordinary(1), self.low
+        for number, record in enumerate(r for r in unlike if r and r != self.ordinary):
+            crowd = self.pair(record, self.ordinary, 0, (record.times(_CROWD),))
+            lone = record
+            if self.domain.unit is not None and not number:
+                # Each of a person's keys is another chance.
+                lone = next(records.varied(new=True)).times(_VARIED_ROWS)
+            pair = self.pair(lone, self.ordinary, 0, usual)
+            yield pair, Between((pair, crowd))
 
     def _chains(self) -> list[Chain]:
         """A table that grows, or turns, one record at a time: any true count passes each value."""

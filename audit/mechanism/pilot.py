@@ -11,6 +11,7 @@ from dpaudit.attacks.features import Feature, Sample, joined
 from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.execution import reseed
 from dpaudit.audit.mechanism.drawing import BatchError, Stopwatch, Subject, hushed
+from dpaudit.audit.mechanism.hanging import Watchdog
 from dpaudit.audit.targets import failure
 
 _CALLS = 10
@@ -50,7 +51,8 @@ def rehearse(
     call = replace(subject, target=wrapped or subject.target).caller(data, rng)
     for tries in range(1, _TRIES + 1):
         try:
-            with hushed():
+            with Watchdog(lambda _: "your own data") as watchdog, hushed():
+                watchdog.calling(0)
                 return (call(size) if subject.takes_size else call()), tries
         except AuditError:
             raise
@@ -117,7 +119,8 @@ class _Flight:
         return self.subject.keep(result) if self.subject.keep else result
 
     def sample(self, results: list[Any]) -> Sample:
-        return self.subject.sample(results[0] if self.subject.takes_size else results)
+        batched = self.subject.takes_size
+        return self.subject.sample(results[0] if batched else results, batched=batched)
 
 
 def _listed(output: Any) -> Any:

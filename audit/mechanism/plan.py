@@ -8,7 +8,13 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.mechanism.answers import answer_candidates, answers_near_zero
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
-from dpaudit.audit.mechanism.domain import Bounds, Domain, read_domain, starting_table
+from dpaudit.audit.mechanism.domain import (
+    Bounds,
+    Domain,
+    outside_bounds,
+    read_domain,
+    starting_table,
+)
 from dpaudit.audit.mechanism.drawing import Lens
 from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.masking import RowMask
@@ -20,7 +26,8 @@ from dpaudit.audit.report import Cause
 VALUES = "values"
 SIDE_CHANNELS = {
     "floating-point": "Leaks through rounding and low bits (add --floating-point).",
-    "missing-values": "Records with NaN, infinite or null values (add --missing-values).",
+    "missing-values": "NaN, infinite or null values in a column that has none of that kind (add "
+    "--missing-values).",
     "timing": "The running time (add --timing).",
 }
 _LENSES = {"floating-point": Lens.BITS, "timing": Lens.TIME}
@@ -42,6 +49,13 @@ _DIAGNOSES = {
         "Hide the time from whoever receives the output, or pad each call to a fixed duration.",
     ),
 }
+LONE_KEY = Diagnosis(
+    Cause.DOMAIN,
+    "A key or a value that one record alone has shows more often than δ allows, and never shows "
+    "without that record.",
+    "Raise the threshold on noisy counts until a count of 1 passes it with a chance of at most δ, "
+    "for all of a person's keys together. Or take the keys from a public list.",
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,18 @@ class Setting:
             return None
         return self.domain.table()[: self.neighbours.rows + 1]
 
+    @property
+    def exceeded(self) -> list[str]:
+        """The columns in which the user's own table passes the bounds."""
+        columns = read_domain(self.data, self.claim.unit, self.bounds).columns
+        return [name for name, c in columns.items() if c.bounds and outside_bounds(c).any()]
+
+    @property
+    def covered_bounds(self) -> Bounds | None:
+        """The bounds that every table of the search keeps to."""
+        exceeded, columns = self.exceeded, self.domain.columns
+        return {n: c.bounds for n, c in columns.items() if c.bounds and n not in exceeded} or None
+
     def track(self, channel: str) -> Track:
         """The pairs that suit a channel."""
         neighbours = self.neighbours
@@ -114,7 +140,12 @@ class Setting:
         if neighbours is None:
             return Track(channel, answer_candidates(self.domain, self.claim.neighbours))
         candidates = neighbours.candidates()
-        return Track(channel, replace(candidates, chains=()) if channel == "timing" else candidates)
+        return Track(
+            channel,
+            replace(candidates, chains=(), limits=(), lone=())
+            if channel == "timing"
+            else candidates,
+        )
 
     def untested(self, channels: list[str]) -> Iterator[str]:
         """What an audit of these channels leaves out."""
@@ -123,7 +154,7 @@ class Setting:
         else:
             yield "Neighbours and attacks that the search did not try, and leaks too rare to see."
         if self.bounds is not None:
-            yield "Records outside the bounds."
+            yield "Numbers outside the bounds, other than any that your table holds."
         if self.neighbours is not None and self.claim.unit is None:
             yield "People who have several rows (add --unit COLUMN)."
         yield from (words for channel, words in SIDE_CHANNELS.items() if channel not in channels)

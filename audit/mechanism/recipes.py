@@ -20,6 +20,14 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Own:
+    """Stands for a different value in each copy of a record."""
+
+    new: bool
+    """Whether they are made up, or else those of the user's column."""
+
+
+@dataclass(frozen=True)
 class Record:
     """Copies of the user's row `like`, with some values changed. None is a missing value."""
 
@@ -55,6 +63,8 @@ class Record:
 def _words(value: Any) -> str:
     if isinstance(value, Row):
         return f"as in row {value.number}"
+    if isinstance(value, Own):
+        return f"{'new and ' * value.new}different in each"
     if value is None:
         return "null"
     return repr(value) if isinstance(value, str | bool) else f"{value:,.10g}"
@@ -63,12 +73,16 @@ def _words(value: Any) -> str:
 def _encoded(value: Any) -> Any:
     if isinstance(value, Row):
         return {"row": value.number}
+    if isinstance(value, Own):
+        return {"own": "new" if value.new else "seen"}
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _decoded(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
+    if "own" in value:
+        return Own(value["own"] == "new")
     return Row(int(value["row"])) if "row" in value else float(value["float"])
 
 
@@ -119,12 +133,21 @@ class Edit:
                     fresh[person:] = fresh[person : person + 1] * (len(likes) - person)
                 values[self.rows :] = fresh
             for span, value in changes:
-                if not isinstance(value, Row):
+                if isinstance(value, Own):
+                    values[span] = column.varied(span.stop - span.start, new=value.new)
+                elif not isinstance(value, Row):
                     values[span] = _value(column, value)
             if self.in_front:
                 values = values.take(np.roll(np.arange(len(rows)), len(rows) - self.shared))
             arrays.append(values)
         return domain.assemble(arrays)
+
+    def outline(self, domain: Domain, side: int) -> str:
+        """One of the two tables, in words that hold nothing of the user's data."""
+        made_up = [r for r in (*self.filler, *(self.first, self.second)[side]) if r.copies]
+        parts = [_outline(record, domain) for record in made_up[-_SHOWN_VALUES:]]
+        parts = ["rows of your data"] * bool(self.rows) + parts
+        return f"a table of {' and '.join(parts)}" if parts else "an empty table"
 
     def _roomy(self, name: str, column: Column) -> Any:
         """The column in a type that holds both sides' values, so that the type tells nothing."""
@@ -168,8 +191,50 @@ def _group(records: tuple[Record, ...], domain: Domain) -> str:
     return f"one person who has {words}" if domain.unit else words
 
 
+def _outline(record: Record, domain: Domain) -> str:
+    odd = [
+        f"{words} {name!r}" if domain.form != "vector" else f"{words} value"
+        for name, value in record.values.items()
+        if (words := _oddity(domain.columns[name], value))
+    ]
+    count = "a made-up record" if record.copies == 1 else f"{record.copies:,} made-up records"
+    return f"{count}{' with ' * bool(odd)}{', '.join(odd[:_SHOWN_VALUES])}"
+
+
+def _oddity(column: Column, value: Any) -> str | None:
+    if isinstance(value, Row | bool):
+        return None
+    if value is None or value != value:
+        return "a missing"
+    if isinstance(value, str | Own):
+        return "a far-out" if column.sort is Sort.DATE else "a new"
+    if math.isinf(value):
+        return "an infinite"
+    if value > column.values.max():
+        return "a very large"
+    if value <= 0:
+        return "a negative" if value else "a zero"
+    return "a very small" if value < column.values.min() else None
+
+
+@dataclass(frozen=True)
+class Between:
+    """The first table of one pair and the second of another. They need not be neighbours."""
+
+    pairs: tuple[Edit, Edit]
+
+    def tables(self, domain: Domain, /) -> tuple[Any, Any]:
+        return self.pairs[0].tables(domain)[0], self.pairs[1].tables(domain)[1]
+
+    def outline(self, domain: Domain, side: int) -> str:
+        return self.pairs[side].outline(domain, side)
+
+
 def _value(column: Column, value: Any) -> Any:
-    if column.sort is Sort.DATE and value is not None:
+    if value is None:
+        # Code may handle the table's own mark for a missing value, and no other.
+        return next((gap for gap in column.gaps if pd.isna(gap)), None)
+    if column.sort is Sort.DATE:
         zone = getattr(column.values.dtype, "tz", None)
         return np.datetime64(value) if zone is None else pd.Timestamp(value, tz=zone)
     return value
@@ -200,6 +265,10 @@ class Moves:
 
     def tables(self, domain: Domain, /) -> tuple[Any, Any]:
         return self._vector(domain, self.first), self._vector(domain, self.second)
+
+    def outline(self, domain: Domain, side: int) -> str:
+        start = "your answers" if self.level is None else "answers that are all equal"
+        return start + ", some moved by up to 1" * bool((self.first, self.second)[side])
 
     def _vector(self, domain: Domain, moves: tuple[Move, ...]) -> Any:
         (column,) = domain.columns.values()
@@ -239,6 +308,9 @@ class Given:
 
     def tables(self, domain: Domain, /) -> tuple[Any, Any]:
         return self.first, self.second
+
+    def outline(self, domain: Domain, side: int) -> str:
+        return ("your own data", "the given neighbour")[side]
 
     def describe(self, domain: Domain) -> str:
         places = [

@@ -6,16 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from dpaudit.audit.mechanism.domain import Column, Domain, Sort
-from dpaudit.audit.mechanism.recipes import Record, Row
+from dpaudit.audit.mechanism.domain import Column, Domain, Sort, outside_bounds
+from dpaudit.audit.mechanism.recipes import Own, Record, Row
 
 _MOST_CATEGORIES = 48
 _DATES = "1900-01-01", "2100-01-01"
 # Beyond this, a square no longer fits in 64 bits, and a sum starts to lose its small terms.
 _FARTHEST = 1e9
 _STEPS = 12
+# Just past the signed integers of 8, 16 and 32 bits, where a cast fails or changes the sign.
+_PAST_A_CAST = (130, 33_000, 2_200_000_000)
+# In double precision, its rounding error is still far below any likely noise.
+_VAST = 1e12
 
 
 class Records:
@@ -92,7 +95,9 @@ class Records:
 
     def mixed(self, rng: np.random.Generator) -> Record:
         """A random corner, and a random combination of categories."""
-        values = {n: self.far(n, rng.choice([-1, 1])) for n in self.columns if n in self.numeric}
+        values = {
+            n: self.far(n, int(rng.choice([-1, 1]))) for n in self.columns if n in self.numeric
+        }
         chosen = {name: found[rng.integers(len(found))] for name, found in self.categories.items()}
         return Record(0, values | chosen)
 
@@ -108,6 +113,49 @@ class Records:
         for name, gap in gaps.items():
             for value in (gap, math.inf, -math.inf) if name in self.numeric else (gap,):
                 yield {name: value}
+
+    def held(self) -> Iterator[dict[str, Any]]:
+        """What the user's own table holds beyond the usual: gaps, and numbers past the bounds."""
+        for name, column in self.domain.attacked.items():
+            for gap in column.gaps:
+                is_float = name in self.numeric and isinstance(gap, float | np.floating)
+                yield {name: float(gap) if is_float else None}
+            if name in self.numeric:
+                numbers = np.asarray(column.values, dtype=np.float64)
+                ends = int(numbers.argmax()), int(numbers.argmin())
+                yield from ({name: Row(row)} for row in ends if outside_bounds(column)[row])
+
+    def past_casts(self) -> Iterator[Record]:
+        """Numbers that an integer of up to 32 bits cannot hold, in both signs."""
+        for size in (_VAST, *reversed(_PAST_A_CAST)):
+            for value in (size, -size):
+                if size != _PAST_A_CAST[-1] and (record := self.floats_at(value)):
+                    yield record
+                # One whole column at a time, so that a sum of squares does not wrap round.
+                for name, column in self.numeric.items():
+                    fits = column.is_whole and size**2 < column.largest and not column.identifies
+                    if fits and column.allowed(value) == value:
+                        yield self.changed(self.ordinary(), {name: int(value)})
+
+    def floats_at(self, value: float) -> Record | None:
+        """With this value in every column of floats whose type and bounds allow it."""
+        values = {
+            name: float(value)
+            for name, column in self.numeric.items()
+            if not column.is_whole and value**2 < column.largest
+            if column.bounds is None or column.allowed(value) == value
+        }
+        return self.changed(self.ordinary(), values) if values else None
+
+    def varied(self, *, new: bool) -> Iterator[Record]:
+        """Each copy differs from the others: in all columns, then in one at a time."""
+        every = dict.fromkeys(self.columns, Own(new))
+        for values in (every, *({name: Own(new)} for name in every)):
+            yield self.changed(self.ordinary(), values)
+
+    @staticmethod
+    def changed(record: Record, values: dict[str, Any]) -> Record:
+        return replace(record, values={**record.values, **values})
 
     def _numbers(self, value_of: Any) -> dict[str, Any]:
         numeric = {name: column for name, column in self.columns.items() if name in self.numeric}
@@ -152,8 +200,7 @@ def _examples(column: Column) -> list[Any]:
     """A row for each category: the most common, the rarest, and so on inwards."""
     if column.values.dtype.kind == "b":
         return [True, False]
-    codes = pd.factorize(pd.Series(column.values, copy=False).astype(str))[0]
-    _, rows, counts = np.unique(codes, return_index=True, return_counts=True)
+    rows, counts = column.first_rows()
     ranked = rows[np.argsort(-counts, kind="stable")].tolist()
     inwards = [row for ends in zip(ranked, reversed(ranked), strict=True) for row in ends]
     return [Row(row) for row in list(dict.fromkeys(inwards))[:_MOST_CATEGORIES]]

@@ -119,7 +119,7 @@ def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
 def _check_neighbours(recipe: Recipe, setting: Setting, *, bounded: bool) -> None:
     """A report can be edited, and the claim covers only true neighbours."""
     first, second = sorted(recipe.tables(setting.domain), key=len, reverse=True)
-    domain = read_domain(first, setting.claim.unit, setting.bounds if bounded else None)
+    domain = read_domain(first, setting.claim.unit, setting.covered_bounds if bounded else None)
     given_pair(domain, second, setting.claim, may_be_equal=True)
 
 

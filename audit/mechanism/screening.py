@@ -17,8 +17,11 @@ GROSS = 3.0
 """A strength that hardly any noise at all could explain."""
 LONG_TABLE = 2000
 _FEWEST_RUNS = 4
+_RUNS_WORTH_A_RESERVE = 2000
 _MOST_CONTENDERS = 32
 _CHAIN_RUNS = 12
+# Rounding moves the output on both sides of a limit, by amounts that seldom differ this much.
+_JUMP = 50
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,19 @@ class Chain:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A pair with a number so large that it counts only if an integer type ends there.
+
+    Otherwise it would find leaks through rounding. A cast shows as a jump `across` the limit, after
+    next to no change `below` it.
+    """
+
+    pair: Pair
+    below: Pair
+    across: Pair
+
+
+@dataclass(frozen=True)
 class Candidates:
     """The pairs to search, in order of promise. A small budget leaves out the last ones."""
 
@@ -38,8 +54,11 @@ class Candidates:
     others: Sequence[Pair] = ()
     reserve: Sequence[Pair] = ()
     """Tried only if no other pair makes the output swell, since they might exhaust memory."""
+    limits: Sequence[Limit] = ()
     chains: Sequence[Chain] = ()
     """Searched for a step at which the output changes its nature."""
+    lone: Sequence[tuple[Pair, Pair]] = ()
+    """A pair whose record has a key of its own, and one that shows that key in a crowd."""
     simpler: Callable[[Pair], Iterable[Pair]] = lambda pair: ()
     """Smaller forms of a pair, smallest first."""
     may_overflow: bool = False
@@ -63,10 +82,11 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     runs = min(int(np.clip(allowed / 2 / count, _FEWEST_RUNS, most)), max(1, total // 8))
     field = _screened(session, pairs, runs, lens)
     swollen = max(c.size for c in field) > 20 * session.pilot.size + 200
-    if not swollen and len(field) == len(candidates.core) + len(candidates.others):
+    if not swollen and total >= _RUNS_WORTH_A_RESERVE:
         later = list(candidates.reserve[: int(allowed / 4 / runs)])
         chains = session.part(0.05, budget)
         later += filter(None, (_break_in(session, chain, chains) for chain in candidates.chains))
+        later += [limit.pair for limit in candidates.limits if _jumps(session, limit, runs)]
         field += _screened(session, later, runs, lens)
     if not candidates.may_overflow:
         field = [contender for contender in field if not contender.overflowed] or field
@@ -80,6 +100,11 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
 def _screened(session: Session, pairs: Sequence[Pair], runs: int, lens: Lens) -> list[Contender]:
     results = session.compare("screening", pairs, runs, lens)
     return [Contender.screened(p, lens, drawn) for p, drawn in zip(pairs, results, strict=True)]
+
+
+def _jumps(session: Session, limit: Limit, runs: int) -> bool:
+    below, across = _screened(session, [limit.below, limit.across], runs, Lens.VALUES)
+    return across.failed_at_first or across.strength > max(1, _JUMP * below.strength)
 
 
 def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:

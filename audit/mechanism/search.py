@@ -19,6 +19,7 @@ from dpaudit.audit.judge import Ruling
 from dpaudit.audit.mechanism.contender import Contender, advance
 from dpaudit.audit.mechanism.drawing import Lens, Pair
 from dpaudit.audit.mechanism.goal import Goal, goal_for
+from dpaudit.audit.mechanism.lone_keys import Lead, find_lead, refutes
 from dpaudit.audit.mechanism.screening import Candidates, screen
 from dpaudit.audit.mechanism.session import Budget, Session
 
@@ -35,6 +36,12 @@ _EARLY_SHARE = 0.3
 _THOROUGH_RUNS = 20_000
 _DIAGNOSIS_RUNS, _DIAGNOSIS_FRACTION = 1200, 0.08
 _FEWEST_TO_SEARCH = 8
+# Of the runs that are left: to look for a lone key, and at most to confirm one.
+_LEAD_SEARCH, _LEAD_CONFIRMATION = 0.25, 0.85
+_LEAD_SHARE = 0.7
+_HITS_OF_A_CLEAR_LEAD = 5
+# A lead that refutes the claim at this level proves nothing, but rules out "not refuted".
+_SUSPICION = 0.2
 _MOST_TO_SHRINK = 4000
 
 
@@ -46,6 +53,7 @@ class Trial:
     event: Event
     ruling: Ruling
     contender: Contender
+    on_lone_key: bool = False
 
     @property
     def sides(self) -> Sides:
@@ -116,16 +124,21 @@ class _Search:
         self, session: Session, candidates: Candidates, mask: Mask, lens: Lens, runs: int
     ) -> None:
         assert session.judge.claim is not None
+        self.curve = session.judge.claim.curve
         self.session, self.candidates, self.mask, self.lens = session, candidates, mask, lens
         self.left = runs
         self.goal: Goal = goal_for(session.judge.claim)
         self.field: list[Contender] = []
         self.failing: Contender | None = None
+        self.lead: Lead | None = None
+        self.wanted = self.reserved = 0
+        """The runs that the lead's verdict needs, and those of this search that it gets."""
 
     def explore(self, share: float) -> None:
         """Narrow the pairs down to the best two."""
         self.budget = Budget(self.session.spent + self.left)
         field = screen(self.session, self.candidates, self.lens, self.budget)
+        self._seek_lead(share * _LEAD_SHARE)
         for fraction, survivors in self._rounds(len(field)):
             runs = int(self.session.left(self.budget) * fraction / 2 / len(field))
             if runs or not field[0].runs:
@@ -133,9 +146,20 @@ class _Search:
             field = self._ranked(field)[:survivors]
         self.field, self.left = field, self.session.left(self.budget)
 
+    def _seek_lead(self, share: float) -> None:
+        session = self.session
+        budget = session.part(_LEAD_SEARCH, self.budget)
+        lead = find_lead(session, self.candidates.lone, self.goal, budget)
+        if lead and (wanted := lead.runs_to_refute(self.curve, session.judge.level(share))):
+            self.lead, self.wanted = lead, wanted
+            self.reserved = min(wanted, int(session.left(self.budget) * _LEAD_CONFIRMATION))
+            self.budget = Budget(self.budget.runs - self.reserved)
+
     @property
     def is_clear(self) -> bool:
         """Whether the verdict is all but sure to be a violation."""
+        if self.lead and self.lead.hits >= _HITS_OF_A_CLEAR_LEAD:
+            return True
         return self.failing is not None or any(map(self._is_clear, self.field))
 
     def _rounds(self, pairs: int) -> list[tuple[float, int]]:
@@ -158,20 +182,48 @@ class _Search:
 
     def conclude(self, share: float) -> list[Trial]:
         """Spend the remaining runs, and `share`, on the judge's verdict."""
-        self.budget = Budget(self.session.spent + self.left)
         leader = max(self.field, key=lambda c: round(c.best(self.goal, _CAREFUL).merit, 6))
+        trials = []
+        lead = self.lead
+        # A key that nearly always shows has no threshold, and the ordinary search says more of it.
+        if lead and (2 * lead.hits < lead.contender.runs or not self._is_clear(leader)):
+            trials.append(self._confirm_lead(lead, share * _LEAD_SHARE))
+            if trials[0].ruling.refuted:
+                return trials
+            share *= 1 - _LEAD_SHARE
+        else:
+            self.left += self.reserved
+        self.budget = Budget(self.session.spent + self.left)
         finalists = [leader]
         if self.failing is not None and not leader.fails_on_one_side:
             finalists = [leader, self.failing] if self._is_clear(leader) else [self.failing]
         finalists = [self._shrunk(c) if self._is_clear(c) else c for c in finalists]
-        trials = []
         for contender in finalists:
             left = self.session.left(self.budget) // 2
             runs = left if contender is finalists[-1] else int(left * 0.8)
             runs = contender.affordable(runs, self.session)
             if runs > 0:
-                trials.append(self._confirm(contender, runs, share / len(finalists)))
+                events = self._events(contender, runs, share / len(finalists))
+                trials.append(self._confirm(contender, events, runs))
         return trials
+
+    def _confirm_lead(self, lead: Lead, share: float) -> Trial:
+        runs = self.reserved + self.session.extend(self.wanted - self.reserved)
+        if lead.hits >= _HITS_OF_A_CLEAR_LEAD:
+            runs, self.left = runs + self.left // 2, self.left - self.left // 2
+        runs = lead.contender.affordable(max(runs // 2, 1), self.session)
+        trial = self._confirm(lead.contender, {lead.event: share}, runs)
+        seen = trial.ruling.measurement
+        assert seen is not None
+        hits, runs = lead.hits + round(seen.tpr * seen.members), lead.contender.runs + seen.members
+        suspect = refutes(self.curve, np.array([hits]), np.array([runs]), _SUSPICION).all()
+        if suspect and not seen.fpr and not trial.ruling.refuted:
+            self.session.judge.cannot_clear(
+                f"A value that one record alone has showed in {hits:,} of {runs:,} runs with that "
+                "record, and never without it, as when a threshold on keys is too low. That is "
+                f"too few to refute the claim. About --runs {2 * self.wanted} would settle it."
+            )
+        return replace(trial, on_lone_key=True)
 
     def _shrunk(self, contender: Contender) -> Contender:
         """The smallest form of the pair that leaks about as clearly, in the same way."""
@@ -200,8 +252,7 @@ class _Search:
                 return rival
         return None
 
-    def _confirm(self, contender: Contender, runs: int, share: float) -> Trial:
-        events = self._events(contender, runs, share)
+    def _confirm(self, contender: Contender, events: dict[Event, float], runs: int) -> Trial:
         task = replace(contender.task(runs), rulers=tuple(event.ruler for event in events))
         results = list(self.session.draw("confirming", self.session.split(task, contender.size)))
         trials = []

@@ -12,6 +12,7 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import TargetError
 from dpaudit.audit.external import CommandError, CommandTarget
 from dpaudit.audit.mechanism.drawing import Subject, hushed
+from dpaudit.audit.mechanism.hanging import Watchdog
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.session import check_runs
 from dpaudit.audit.seeds.trial import Caller, Rows, SeedTrial
@@ -29,7 +30,10 @@ def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
     check_runs(given["runs"])
 
     def output(target: Target, rows: Rows, rng: np.random.Generator, *size: int) -> Any:
-        with hushed():
+        part = "some rows of your data" if len(rows) else "an empty table"
+        words = "your own data" if len(rows) == len(data) else part
+        with Watchdog(lambda _: words) as watchdog, hushed():
+            watchdog.calling(0)
             return Subject.of(target, None).caller(_rows_of(data, rows), rng)(*size)
 
     is_program = isinstance(getattr(target, "func", target), CommandTarget)

@@ -22,7 +22,7 @@ FEWEST_RUNS = 20
 # another program or waiting. It is three times the planned work, and is reckoned for one process.
 _LONGEST_LOOK_SECONDS = 300.0
 # Once a violation is clear, more runs only sharpen the report.
-_LONGEST_SHARPENING_SECONDS = 60.0
+_LONGEST_SHARPENING_SECONDS = 100.0
 # A lead may take this many times the runs of the last look.
 _MOST_FOR_A_LEAD = 3
 _RUNS_WORTH_A_LAST_CHECK = 200

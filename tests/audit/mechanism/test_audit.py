@@ -146,16 +146,6 @@ def test_the_users_data_and_random_state_are_left_alone():
     assert (data == AGES).all()
 
 
-def test_gaps_in_the_users_data_are_no_attack():
-    def release(values, rng):
-        return total(values) + rng.laplace(scale=100)
-
-    report = audit(release, np.append(AGES, [np.nan, np.inf]))
-    assert report.verdict is Verdict.NOT_REFUTED
-    assert "2 values" in report.warnings[0]
-    assert any("--missing-values" in line for line in report.untested)
-
-
 @pytest.mark.parametrize("unit", [5e-324, 1e-305, 1e306])
 def test_outputs_at_the_ends_of_the_doubles_are_judged(unit):
     def release(values, rng, scale):

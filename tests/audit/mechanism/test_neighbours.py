@@ -45,7 +45,7 @@ def test_every_pair_is_one_that_the_claim_covers(relation, unit):
         for table in (first, second):
             assert table.dtypes.equals(MIXED.dtypes)
             assert table.index.equals(pd.RangeIndex(len(table)))
-            assert not table.isna().to_numpy().any()
+            assert not table.drop(columns="nullable").isna().to_numpy().any()
         if unit is None:
             assert len(second) - len(first) == (relation == "add-remove")
             assert (rows(first) - rows(second)).total() <= (relation == "replace")
@@ -66,9 +66,10 @@ def test_tables_with_missing_values_differ_in_one_record_and_have_the_same_types
 
 @pytest.mark.parametrize("relation", ["add-remove", "replace", "all-answers"])
 def test_every_value_stays_within_the_bounds(relation):
-    setting = Setting.checked(AGES, Claim(epsilon=1, neighbours=relation), bounds=(20.5, 80))
+    setting = Setting.checked(AGES, Claim(epsilon=1, neighbours=relation), bounds=(17.5, 89))
     values = np.concatenate([t for pair in pairs_of(setting) for t in pair.tables(setting.domain)])
-    assert (values.min(), values.max()) == (20.5, 80)
+    assert 17.5 <= values.min() <= AGES.min()
+    assert values.max() == 89
 
 
 @pytest.mark.parametrize("relation", ["one-answer", "all-answers"])

@@ -9,7 +9,7 @@ def test_a_correct_mechanism_is_not_accused(name):
     animal = zoo.CORRECT[name]
     report = animal.audit()
     assert report.verdict is Verdict.NOT_REFUTED, str(report)
-    assert report.runs <= animal.options.get("runs", zoo.RUNS)
+    assert report.runs <= animal.most_runs
 
 
 @pytest.mark.parametrize("name", zoo.BROKEN)
@@ -18,4 +18,4 @@ def test_a_broken_mechanism_is_caught_and_its_cause_named(name):
     report = animal.audit()
     assert report.verdict is Verdict.VIOLATED, str(report)
     assert report.findings[0].cause in animal.causes, str(report)
-    assert report.runs <= animal.options.get("runs", zoo.RUNS)
+    assert report.runs <= animal.most_runs

@@ -40,6 +40,10 @@ class Animal:
     causes: tuple = ()
     options: dict = field(default_factory=dict)
 
+    @property
+    def most_runs(self):
+        return self.options.get("runs", RUNS) or math.inf
+
     def audit(self, **changes):
         options = {"runs": RUNS, "seed": 1, "workers": 1, "confidence": 0.999}
         return audit_mechanism(
@@ -526,3 +530,170 @@ def two_geometric_counts_at_full_price(values, rng):
 def argmax_with_thin_noise(values, rng):
     counts = np.array([(values < 50).sum(), (values >= 50).sum()])
     return ["young", "old"][np.argmax(counts + rng.gumbel(scale=0.25, size=2))]
+
+
+# Keys that one record alone has.
+
+JOBS = np.array(_rng.choice(["cook", "nurse", "clerk"], 120), dtype=object)
+APPROXIMATE = {"delta": 1e-6}
+
+
+def over_threshold(keys, rng, threshold):
+    noisy = {key: count + rng.laplace() for key, count in sorted(Counter(keys.tolist()).items())}
+    return {key: count for key, count in noisy.items() if count > threshold}
+
+
+@correct(data=JOBS, claim=APPROXIMATE)
+def key_threshold_from_delta(jobs, rng):
+    return over_threshold(jobs, rng, 1 + math.log(1 / 2e-6))
+
+
+@correct(data=JOBS, claim={"delta": 0.01})
+def lone_keys_within_a_large_delta(jobs, rng):
+    return over_threshold(jobs, rng, 1 + math.log(1 / 0.02))
+
+
+@correct(data=JOBS)
+def public_keys_without_small_counts(jobs, rng):
+    noisy = {job: (jobs == job).sum() + rng.laplace() for job in ("clerk", "cook", "nurse")}
+    return {job: count for job, count in noisy.items() if count > 6}
+
+
+@broken("domain", data=JOBS, claim=APPROXIMATE, runs=None)
+def key_threshold_of_six(jobs, rng):
+    return over_threshold(jobs, rng, 6)
+
+
+@broken("domain", claim=APPROXIMATE | REPLACE | {"epsilon": 2}, runs=20_000)
+def list_of_decades_over_a_low_threshold(values, rng):
+    return list(over_threshold(values // 10, rng, 4))
+
+
+# One person with many values of their own.
+
+VISITS = PEOPLE[["person", "region"]]
+ITEMS = PEOPLE[["person", "age"]].rename(columns={"age": "item"})
+PERSON = {"unit": "person"}
+
+
+def distinct_values(table, most):
+    owned = {}
+    for person, value in table.to_numpy().tolist():
+        owned.setdefault(person, set()).add(value)
+    return len({value for values in owned.values() for value in sorted(values)[:most]})
+
+
+@correct(data=VISITS, claim=PERSON, runs=2000)
+def distinct_regions_capped(table, rng):
+    return distinct_values(table, 3) + rng.laplace(scale=3)
+
+
+@broken("sensitivity", data=VISITS, claim=PERSON, runs=2000)
+def distinct_regions_uncapped(table, rng):
+    return distinct_values(table, None) + rng.laplace(scale=5)
+
+
+@broken("sensitivity", data=ITEMS, claim=PERSON, runs=2000)
+def distinct_items_uncapped(table, rng):
+    return distinct_values(table, None) + rng.laplace(scale=20)
+
+
+# Whatever the user's own table holds is within the claim.
+
+GAPPED = np.append(AGES, np.nan)
+ENDLESS = np.append(AGES, np.inf)
+ON_ITS_OWN_VALUES = "domain", "missing-values"
+
+
+@correct(data=GAPPED, runs=3000)
+def sum_that_drops_nan_and_meets_no_infinity(values, rng):
+    known = values[~np.isnan(values)]
+    return (100 * np.sin(known)).sum() + rng.laplace(scale=100)
+
+
+@broken(*ON_ITS_OWN_VALUES, data=GAPPED, runs=3000)
+def sum_of_a_table_with_gaps(values, rng):
+    return total(values) + rng.laplace(scale=100)
+
+
+@broken(*ON_ITS_OWN_VALUES, data=ENDLESS, runs=3000)
+def sum_of_a_table_with_an_infinity(values, rng):
+    return sum_that_drops_nan_and_meets_no_infinity(values, rng)
+
+
+@broken("noise", "sensitivity", "missing-values", data=GAPPED, runs=3000)
+def own_gaps_filled_from_the_other_records(values, rng):
+    return gaps_filled_from_the_other_records(values, rng)
+
+
+@correct(data=np.append(AGES, 999), bounds=(0, 100), runs=3000)
+def clips_what_passes_the_bounds(values, rng):
+    return total(values) + rng.laplace(scale=100)
+
+
+@broken("noise", data=np.append(AGES, 999), bounds=(0, 100), runs=3000)
+def trusts_bounds_that_its_table_passes(values, rng):
+    return values.sum() + rng.laplace(scale=100)
+
+
+# Finite values that an integer cannot hold. Leaks through floats stay on request.
+
+BY_A_CAST = "clipping", "sensitivity", "noise", "domain"
+
+
+def cast_then_capped(values, rng, dtype):
+    return np.minimum(np.maximum(values, 0).astype(dtype), 100).sum() + rng.laplace(scale=100)
+
+
+@broken(*BY_A_CAST, runs=3000)
+def cast_to_32_bits(values, rng):
+    return cast_then_capped(values, rng, np.int32)
+
+
+@broken(*BY_A_CAST, runs=3000)
+def cast_to_64_bits(values, rng):
+    return cast_then_capped(values, rng, np.int64)
+
+
+@broken(*BY_A_CAST, data=AGES.astype(np.int64), runs=3000)
+def whole_numbers_cast_to_32_bits(values, rng):
+    return cast_then_capped(values, rng, np.int32)
+
+
+@broken(*BY_A_CAST, data=AGES.astype(np.int32), runs=3000)
+def whole_numbers_cast_to_16_bits(values, rng):
+    return cast_then_capped(values, rng, np.int16)
+
+
+@broken("domain", runs=3000)
+def cast_that_raises_on_a_negative_number(values, rng):
+    capped = np.array([int(min(value, 100)) for value in values], dtype=np.int64)
+    return total(capped) + rng.laplace(scale=100)
+
+
+@correct(runs=3000)
+def cast_and_then_clipped(values, rng):
+    return total(values.astype(np.int32)) + rng.laplace(scale=100)
+
+
+@correct(runs=3000)
+def clips_by_taking_off_the_excess(values, rng):
+    excess = np.maximum(values - 100, 0) + np.minimum(values, 0)
+    return values.sum() - excess.sum() + rng.laplace(scale=100)
+
+
+@correct(data=PEOPLE[["person", "age"]].to_numpy(), runs=3000)
+def clips_the_norm_of_whole_numbers(rows, rng):
+    norms = np.sqrt((rows**2).sum(axis=1))
+    return (rows[:, 0] / np.maximum(norms, 1)).sum() + rng.laplace()
+
+
+@correct(runs=3000)
+def power_that_overflows_in_python(values, rng):
+    return sum(min(value**40, 1) for value in values.tolist()) + rng.laplace()
+
+
+@broken("domain", runs=4000)
+def batch_with_keys_by_true_count(values, size, rng):
+    groups = Counter(age_groups(values)).most_common()
+    return {group: n + rng.laplace(size=size) for group, n in groups}
