@@ -211,13 +211,13 @@ class Neighbours:
         records, usual = self.records, (self.ordinary.times(_CROWD),)
         unlike = records.novel(), records.extreme(1, kind=1), records.ordinary(1), self.low
         for number, record in enumerate(r for r in unlike if r and r != self.ordinary):
-            crowd = self.pair(record, self.ordinary, 0, (record.times(_CROWD),))
+            crowd = self.pair(record, self.ordinary, 0, (*usual, record.times(_CROWD)))
             lone = record
             if self.domain.unit is not None and not number:
                 # Each of a person's keys is another chance.
                 lone = next(records.varied(new=True)).times(_VARIED_ROWS)
             pair = self.pair(lone, self.ordinary, 0, usual)
-            yield pair, Between((pair, crowd))
+            yield pair, Between((replace(crowd, filler=usual * 2), crowd))
 
     def _chains(self) -> list[Chain]:
         """A table that grows, or turns, one record at a time: any true count passes each value."""

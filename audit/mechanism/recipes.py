@@ -134,7 +134,7 @@ class Edit:
                 values[self.rows :] = fresh
             for span, value in changes:
                 if isinstance(value, Own):
-                    values[span] = column.varied(span.stop - span.start, new=value.new)
+                    values[span] = column.varied(int(span.stop - span.start), new=value.new)
                 elif not isinstance(value, Row):
                     values[span] = _value(column, value)
             if self.in_front:
