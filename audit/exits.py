@@ -4,6 +4,7 @@ A command runs its audit in a child process. A call from Python cannot: a fresh 
 lack the caller's state, such as its mocks, and a fork hangs once OpenMP, CUDA or JAX has started.
 """
 
+import atexit
 import ctypes
 import os
 import sys
@@ -40,8 +41,21 @@ def exits_refused() -> Iterator[None]:
         raise attempts[0]
 
 
+def refuse_exits_at_shutdown() -> None:
+    """After a failed test, no exit handler of the target may replace the process's status."""
+    atexit.unregister(_refuse_from_now_on)
+    atexit.register(_refuse_from_now_on)  # The last to be registered runs first.
+
+
+def _refuse_from_now_on() -> None:
+    _attempts[os.getpid()] = []
+    _rebind(_real_exit, _refuse)
+
+
 def _refuse(status: int) -> NoReturn:
-    if (attempts := _attempts.get(os.getpid())) is None:
+    # A watchdog thread, as of pytest-timeout, must still be able to fail a hung process.
+    is_watchdog = status % 256 and threading.current_thread() is not threading.main_thread()
+    if (attempts := _attempts.get(os.getpid())) is None or is_watchdog:
         _real_exit(status)
     attempts.append(TargetError(f"The target called os._exit({status}), so there is no verdict."))
     raise attempts[-1]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.exits import exits_refused
+from dpaudit.audit.exits import exits_refused, refuse_exits_at_shutdown
 from dpaudit.audit.report import Report, Verdict
 from dpaudit.audit.storage import keep_report
 
@@ -27,10 +27,14 @@ def assert_not_refuted(audit: Callable[..., Report], /, *arguments: Any, **optio
             "Give the audit itself and then its arguments, as in "
             "assert_not_refuted(dpaudit.audit_mechanism, release, data, claim)."
         )
-    with exits_refused():
-        report = audit(*arguments, **{"seed": _SEED, "confidence": _CONFIDENCE, **options})
-    if report.verdict is not Verdict.NOT_REFUTED:
-        raise AssertionError(f"{report}\n\n{_how_to_replay(audit, report)}")
+    try:
+        with exits_refused():
+            report = audit(*arguments, **{"seed": _SEED, "confidence": _CONFIDENCE, **options})
+        if report.verdict is not Verdict.NOT_REFUTED:
+            raise AssertionError(f"{report}\n\n{_how_to_replay(audit, report)}")
+    except Exception:
+        refuse_exits_at_shutdown()
+        raise
     return report
 
 

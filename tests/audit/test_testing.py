@@ -77,3 +77,14 @@ def test_a_target_cannot_end_the_tests_with_success():
     done = subprocess.run([sys.executable, "-c", LEAVING], capture_output=True, text=True)
     assert done.stdout.split() == ["refused"] * 3 + ["0", "refused"]
     assert (done.returncode, "exit in C" in done.stderr) == (2, True)
+
+
+def test_an_exit_handler_cannot_turn_a_failure_into_success():
+    program = (
+        "import atexit, os, dpaudit\n"
+        "def audit(**settings):\n"
+        "    atexit.register(os._exit, 0)\n"
+        "    raise KeyError\n"
+        "dpaudit.assert_not_refuted(audit)\n"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 1
