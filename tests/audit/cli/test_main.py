@@ -41,7 +41,7 @@ def test_what_the_reader_left_out_is_in_the_report(cli, tmp_path):
     file = tmp_path / "scores.csv"
     file.write_text("score,member\n0.9,1\n0.8,1\n0.2,0\n\nSource: our attack,\n")
     warnings = cli("scores", file, "--design", "independent", "--json").json["warnings"]
-    assert f"{file}: The notes from row 6 on were left out." in warnings
+    assert "scores.csv: The notes below the table were left out." in warnings
 
 
 def test_json_is_alone_on_standard_output_whatever_the_target_prints(tmp_path):
