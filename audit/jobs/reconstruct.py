@@ -11,7 +11,7 @@ from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs.averaging import ServiceJob
 from dpaudit.audit.jobs.job import Audit, Inputs
 
-_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".jsonl", ".gz")
+_TABLES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".json", ".jsonl", ".gz", ".bz2", ".xz")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,6 +27,7 @@ from dpaudit.audit.queries.column import Column, read_column
 from dpaudit.audit.queries.conditions import Matcher, Values
 from dpaudit.audit.queries.knowledge import Source, auxiliary_prior, listed, read_knowledge
 from dpaudit.audit.queries.published import published_labels
+from dpaudit.audit.stderr import print_private
 
 _MOST_VALUES = 50
 
@@ -122,5 +123,6 @@ def prepare_attacker(
         column is not None
         and (wrong := np.flatnonzero(prior[np.arange(len(data)), column.codes] == 0)).size
     ):
-        known.warnings.append(f"The knowledge is wrong about {wrong.size:,} rows of the data.")
+        # In a report, this would confirm a guess at the secrets.
+        print_private(f"The knowledge is wrong about {wrong.size:,} rows of the data.")
     return Attacker(public, labels, column, known.statements, prior, stages, notes, known.warnings)

@@ -20,6 +20,7 @@ from dpaudit.audit.queries import inquiry
 from dpaudit.audit.queries.column import Column, read_column
 from dpaudit.audit.queries.examination import Examination
 from dpaudit.audit.queries.game import Plan
+from dpaudit.audit.queries.planting import planting
 from dpaudit.audit.queries.seeds import try_seeds
 from dpaudit.audit.queries.session import (
     TIME_LIMIT,
@@ -29,6 +30,7 @@ from dpaudit.audit.queries.session import (
 )
 from dpaudit.audit.report import Report
 from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.stderr import print_private
 from dpaudit.audit.targets import Target, bind
 
 _CURVE_ANSWERS, _CURVE_TRIALS = 100, 2000
@@ -71,13 +73,13 @@ def audit_averaging(
     judge = Judge(service_claim(claim), confidence=confidence, seed=seed)
     column = read_column(data)
     target = bind(target, arguments)
-    planted = inquiry.planting(column, bounds)
+    planted = planting(column, bounds)
     checked_positive("query_epsilon", query_epsilon)
     if row is not None and not (isinstance(row, Integral) and 0 <= row < len(column.codes)):
         raise InputError(f"row must be from 0 to {len(column.codes) - 1}, but is {row!r}.")
     with open_session(
         target,
-        planted.background,
+        planted,
         own_values=column.values,
         seed=judge.seed,
         runs=runs,
@@ -86,29 +88,32 @@ def audit_averaging(
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        found = inquiry.begin(
-            session, judge, planted, share=1, row=row, query_epsilon=query_epsilon
-        )
-        errors, notes = None, []
+        found = inquiry.begin(session, judge, share=1, row=row, query_epsilon=query_epsilon)
+        errors = None
         if found.game.survey.obstacle is None:
-            found.run()
-            plan = _shown_plan(found)
-            errors = _measure_errors(found, plan)
-            notes = list(_recovery(found, plan, column, errors))
-    inquiry.accuse(judge, found.faults)
+            found.settle_range()
+            found.start()
+            found.finish()
+            errors = _measure_errors(found, plan := _shown_plan(found))
+        cost = replace(session.cost)  # Retries on the real column may depend on its values.
+        if errors is not None:
+            _try_own_column(found, plan, column, errors)
+    inquiry.conclude(found)
     return judge.report(
         "averaging",
-        runs=session.cost.openings,
+        runs=cost.openings,
         untested=inquiry.untested(found),
-        notes=[*notes, *session.pool.notes],
+        notes=session.pool.notes,
         warnings=inquiry.warnings(found),
-        details={"row": found.base.row, "queries": session.cost.queries, **_details(errors)},
+        details={
+            "row": found.base.row,
+            "queries": cost.queries,
+            "public": inquiry.public(column),
+            **_details(errors),
+        },
         grids=[errors.grid()] if errors else [],
         plots=[*([errors.plot()] if errors else []), *_score_plot(found)],
-        provenance=record(
-            target=target, data=column.values, query_epsilon=query_epsilon, bounds=bounds, runs=runs
-        ),
-        complete=found.complete,
+        provenance=record(target=target, query_epsilon=query_epsilon, bounds=bounds, runs=runs),
     )
 
 
@@ -176,10 +181,11 @@ def _measure_errors(found: Examination, plan: Plan) -> _Errors | None:
     return _Errors(counts, averaging.error_by_count(errors, counts))
 
 
-def _recovery(
-    found: Examination, plan: Plan, column: Column, errors: _Errors | None
-) -> Iterator[str]:
-    """The attack on the real column, by someone who knows no other row."""
+def _try_own_column(found: Examination, plan: Plan, column: Column, errors: _Errors) -> None:
+    """The attack on the real column, by someone who knows no other row.
+
+    Whoever has the seed can draw the same noise, so even a hit or a miss gives the value away.
+    """
     values, session = column.values, found.game.session
     if plan.size > 1 and not plan.wording.paired:
         plan = replace(plan, wording=Wording.DIFFERENCE, size=min(plan.size, len(values) - 1))
@@ -188,16 +194,15 @@ def _recovery(
         plan = replace(plan, wording=Wording.DIFFERENCE)
     answers = session.ask(values, plan.queries(len(values)))[0]
     answers = answers[0:-1:2] - answers[1::2] if plan.wording.paired else answers
-    if errors is None or not (answers := answers[~np.isnan(answers)]).size:
+    if not (answers := answers[~np.isnan(answers)]).size:
         return
     estimate = np.median(answers) if errors.best == "median" else np.mean(answers)
-    # Clipping, and noise that repeats, would let the error give the value away.
     nearest = column.levels[np.argmin(np.abs(column.levels - estimate))]
     close = abs(nearest - values[plan.row]) <= np.ptp(column.levels) / 20
     result = (
         ("came within 5% of the range" if column.numeric else "was right") if close else "missed"
     )
-    yield (
+    print_private(
         f"On your data, the {errors.best} from {plan}, {result} for row {plan.row}. "
         "One such try may be luck, and is no part of the verdict."
     )

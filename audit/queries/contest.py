@@ -10,11 +10,17 @@ from dpaudit.attacks import averaging, roc
 from dpaudit.attacks.averaging import REFUSALS, STATISTICS, Floats
 from dpaudit.audit.evidence import Scores
 from dpaudit.audit.judge import Judge, Premise, Ruling
+from dpaudit.audit.judge.power import MARGIN
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan, Trials
 
-# Each look's part of the trials, of the contest's share, and of the time that is left.
-_LOOKS = ((1 / 36, 0.1, 0.12), (1 / 6, 0.2, 0.2), (1.0, 0.7, 0.8))
-_FEWEST_TRIALS, _FIRST_LOOK = 400, 80
+# Each look's part of the trials, of the contest's share, and of the runs that are left. The first
+# is small, so that a slow service gets that far within the time limit.
+_LOOKS = ((1 / 216, 0.05, 0.08), (1 / 36, 0.05, 0.1), (1 / 6, 0.2, 0.2), (1.0, 0.7, 0.8))
+_FEWEST_TRIALS = 400
+# The judge gives the threshold that a perfect attack passes this part of a look's level.
+_BEST_THRESHOLD = 0.05
+# Room for coins that fall unevenly.
+_SPARE_TRIALS = 1.3
 _MOST_RANKED = 20_000
 MOST_QUERIES = 12_000_000
 
@@ -43,33 +49,76 @@ class Outcome:
     scores: Scores
 
 
-def contest(
-    game: Game,
-    judge: Judge,
-    plans: Sequence[Plan],
-    *,
-    share: float,
-    queries: int,
-    premise: Premise | None = None,
-) -> Outcome | None:
-    """Up to three looks, the last of about `queries` queries. None if there was no time for one."""
-    outcome, rivals = None, list(plans)
-    least = _FEWEST_TRIALS if premise else trials_for_ceiling(judge)
-    for part, part_of_share, part_of_time in _LOOKS:
-        for plan in rivals:
-            wanted = round(part * queries / len(rivals) / (plan.length + OPENING_COST))
+class Contest:
+    """Growing looks at the best of some plans, the last of about `queries` queries."""
+
+    def __init__(
+        self,
+        game: Game,
+        judge: Judge,
+        plans: Sequence[Plan],
+        *,
+        share: float,
+        queries: int,
+        runs: float,
+        premise: Premise | None = None,
+    ) -> None:
+        self.outcome: Outcome | None = None
+        self.runs = runs
+        """The openings that it may still make."""
+        self._game, self._judge, self._rivals, self._premise = game, judge, list(plans), premise
+        self._share, self._queries, self._looks = share, queries, list(_LOOKS)
+
+    @property
+    def refuted(self) -> bool:
+        return self.outcome is not None and self.outcome.ruling.refuted
+
+    @property
+    def over(self) -> bool:
+        return self.refuted or not self._looks or self._game.session.spent
+
+    def advance(self) -> None:
+        """Take the next look, if there is one."""
+        if not self.over:
+            session = self._game.session
+            before = session.cost.openings
+            with session.rationed(self.runs):
+                self._look(*self._looks.pop(0))
+            self.runs -= session.cost.openings - before
+
+    def finish(self) -> Outcome | None:
+        """None if there were no runs or no time for any look."""
+        while not self.over:
+            self.advance()
+        return self.outcome
+
+    def _look(self, part: float, part_of_share: float, part_of_runs: float) -> None:
+        game, share = self._game, self._share * part_of_share
+        for plan in self._rivals:
+            wanted = round(part * self._queries / len(self._rivals) / (plan.length + OPENING_COST))
             if (missing := max(wanted, 20) - len(game.history.get(plan, ()))) > 0:
-                game.play(plan, missing, 0.15 / len(rivals))
-        if not (ranked := _ranked(game, rivals)):
-            break
-        best, cost = ranked[0], ranked[0].plan.length + OPENING_COST
-        trials = max(part * max(queries / cost, least), _FIRST_LOOK)
-        fresh = game.play(best.plan, round(min(trials, MOST_QUERIES / cost)), part_of_time)
-        outcome = look(judge, best, fresh, share * part_of_share, premise) or outcome
-        if outcome and outcome.ruling.refuted:
-            break
-        rivals = [attack.plan for attack in ranked[: math.ceil(len(ranked) / 2)]]
-    return outcome
+                game.play(plan, missing, 0.15 / len(self._rivals))
+        if not (ranked := _ranked(game, self._rivals)):
+            return
+        best = ranked[0]
+        fresh = game.play(best.plan, self._trials(best.plan, part, share), part_of_runs)
+        outcome = look(self._judge, best, fresh, share, self._premise)
+        # A look that the clock cut short must not displace a larger one.
+        self.outcome = max(filter(None, (outcome, self.outcome)), key=_weight, default=None)
+        if part > _LOOKS[0][0]:  # Before that, the ranks are mostly chance.
+            self._rivals = [attack.plan for attack in ranked[: math.ceil(len(ranked) / 2)]]
+
+    def _trials(self, plan: Plan, part: float, share: float) -> int:
+        cost = plan.length + OPENING_COST
+        needed = _FEWEST_TRIALS // 2 if self._premise else trials_to_clear(self._judge, share)
+        planned = part * max(self._queries / cost, needed, _FEWEST_TRIALS)
+        # Whoever gives a number of runs has chosen the cost.
+        most = max(MOST_QUERIES / cost, min(needed, self._game.session.runs or 0))
+        return round(min(max(planned, min(needed, _FEWEST_TRIALS)), most))
+
+
+def _weight(outcome: Outcome) -> tuple[bool, int]:
+    return outcome.ruling.refuted, len(outcome.scores.members) + len(outcome.scores.non_members)
 
 
 def look(
@@ -84,13 +133,13 @@ def look(
     return Outcome(attack, judge.weigh(scores, share=share, attack=name, premise=premise), scores)
 
 
-def trials_for_ceiling(judge: Judge) -> float:
-    """About so many trials let a perfect attack pass the claim."""
+def trials_to_clear(judge: Judge, share: float) -> int:
+    """So many trials let a perfect attack pass the claim by the judge's margin."""
     if judge.claim is None:
-        return _FEWEST_TRIALS
-    fpr = np.geomspace(0.3, 1e-7, 60)
-    telling = fpr[judge.claim.curve.tpr(fpr) < 0.6]
-    return max(24 / telling[0], _FEWEST_TRIALS) if telling.size else _FEWEST_TRIALS
+        return _FEWEST_TRIALS // 2
+    # Without errors, n trials on each side bound both error rates by ln(1 / level) / n.
+    error = max(judge.claim.curve.bayes_risk(0.5), 1e-15) / math.exp(MARGIN)
+    return math.ceil(2 * _SPARE_TRIALS * -math.log(judge.level(share) * _BEST_THRESHOLD) / error)
 
 
 def _ranked(game: Game, plans: Sequence[Plan]) -> list[Attack]:

@@ -40,7 +40,7 @@ class Service:
     deadline: float
 
     def rehearse(self) -> None:
-        """Open the service on the user's data, where a failure is no output but bad input."""
+        """Open the service once, where a failure is no output but bad input."""
         try:
             with interrupted_at(self.deadline):
                 ask = self.opener(np.random.default_rng())(self.values.copy())
@@ -50,10 +50,17 @@ class Service:
             ) from None
         except (Exception, SystemExit) as error:
             raise TargetError(
-                f"Opening the service on your data failed with {failure(error)}\n{PROTOCOL}"
+                f"Opening the service failed with {failure(error)}\n{PROTOCOL}"
             ) from error
         if not callable(ask):
             raise TargetError(f"The target returned a {type(ask).__name__}. {PROTOCOL}")
+
+    def answers(self) -> bool:
+        """Whether the service answers a query of one row, of half of them or of all."""
+        rows = len(self.values)
+        openings = [(self.values, [np.arange(size)]) for size in (1, rows // 2, rows)]
+        transcripts = converse(self, openings, Persistence(), np.random.SeedSequence(0))
+        return not np.isnan(transcripts.answers).all()
 
     def opener(self, rng: np.random.Generator) -> Callable[[Floats], Any]:
         return partial(self.open, rng=rng) if "rng" in open_parameters(self.open) else self.open
@@ -61,12 +68,10 @@ class Service:
 
 @dataclass
 class Cost:
-    """What the service was asked, and how long it took."""
+    """What the service was asked."""
 
     openings: int = 0
     queries: int = 0
-    opening_seconds: float = 0.0
-    query_seconds: float = 0.0
 
     def add(self, other: "Cost") -> None:
         for name, value in vars(other).items():
@@ -116,12 +121,10 @@ class _Caller:
             yield
 
     def run(self, opener: Callable[[Floats], Any], values: Floats, queries: Iterable[Rows]) -> None:
-        cost, started = self.transcripts.cost, real_time()
+        cost = self.transcripts.cost
         self._calendar.waits = 0
         ask = self._call(opener, values)
-        opened = real_time()
         cost.openings += 1
-        cost.opening_seconds += opened - started
         answers, retries = [], self._persistence.retries
         for rows in queries:
             answer = self._call(ask, rows)
@@ -131,7 +134,6 @@ class _Caller:
                 retries = retries if answer is not None else 0
             answers.append(answer)
         cost.queries += len(answers)
-        cost.query_seconds += real_time() - opened
         self.transcripts.answers.append(self._numbers(answers))
         if self._listens:
             self.transcripts.words.append(self._heard)

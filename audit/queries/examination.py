@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,16 +10,16 @@ import numpy as np
 from dpaudit import theory
 from dpaudit.attacks.averaging import REFUSALS
 from dpaudit.audit.judge import Judge, Premise
-from dpaudit.audit.queries import faults, refusals, suspicion
-from dpaudit.audit.queries.contest import MOST_QUERIES, Outcome, contest, look
+from dpaudit.audit.queries import clipping, faults, refusals, suspicion
+from dpaudit.audit.queries.contest import MOST_QUERIES, Contest, Outcome, look
 from dpaudit.audit.queries.faults import Fault, Kind, fault
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan
-from dpaudit.audit.queries.plans import many_answers, single_answers
+from dpaudit.audit.queries.plans import many_answers, never_ends, single_answers
 from dpaudit.audit.queries.survey import STAYS_SHUT, Noise, still_answers
 from dpaudit.audit.report import Cause
 
 # Each test's share of the chance of a false accusation, the queries of its last look, and the most
-# that it may take of the time and runs that are left.
+# that it may take of the runs that are left.
 _TESTS = {
     "one answer": (0.2, 200_000, 0.4),
     "many answers": (0.35, 400_000, 0.9),
@@ -30,9 +31,10 @@ _TESTS = {
 }
 # The test of a refusal's words seldom runs. When it does, the near miss gives up this share.
 _WORDS_SHARE = 0.1
-# Far beyond any bound that a service would clip to, and far from overflow.
-_FAR = 1e6
-_CLEAR_EXCESS = 1.25
+# By this factor the answers must seem to exceed the claim. At δ > 0 the estimate takes their
+# scores for Gaussian, which is rougher.
+_CLEAR_EXCESS, _CLEAR_EXCESS_WITH_DELTA = 1.1, 1.25
+_MORE = "Raise --runs or --time-limit, whichever ended the audit."
 _STALE = (
     "Each opening repeats the answers of earlier ones, whatever the data, so a cache outlives "
     "`open`. Have the target create its own."
@@ -53,67 +55,140 @@ class Examination:
     unbounded: bool = False
     query_epsilon: float | None = None
     faults: list[Fault] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    """What keeps the service from being cleared, if no fault is found."""
     one: Outcome | None = None
     many: Outcome | None = None
     plans: dict[Plan, bool] = field(default_factory=dict)
     """The plans of many answers, each with whether the service refuses after it."""
-    complete: bool = False
     _listened: bool = False
+    _unclipped: Fault | None = None
+    _worded: Fault | None = None
+    _singles: list[Plan] = field(default_factory=list)
+    _contests: dict[str, Contest] = field(default_factory=dict)
 
-    def run(self) -> None:
-        unclipped = self._test_clipping() if self.unbounded else None
-        singles = single_answers(self.game, self.base)
-        self.one = self._contest("one answer", singles)
+    def settle_range(self) -> None:
+        """A service that clips is attacked over its whole range. One that does not is at fault."""
+        if not self.unbounded:
+            return
+        game = self.game
+        sides = clipping.unclipped_sides(game, self.base)
+        outcome = self._contest("unclipped", sides).finish() if sides else None
+        if outcome and outcome.ruling.refuted:
+            rejected = outcome.attack.statistic == REFUSALS
+            kind = faults.REJECTED_VALUE if rejected else faults.NO_CLIPPING
+            self._unclipped = fault(kind, outcome)
+        # Without a claim nothing is refuted, and the attacks still need two values.
+        if self._unclipped or (sides and self.judge.claim is None):
+            self.base = clipping.within_noise(game, self.base)
+            return
+        if sides:
+            self._require("a far value", outcome)
+        if any(not {plan.low, plan.high} & game.unanswered for plan in sides):
+            self.doubts.append(
+                "The answers follow the values however large, so any bound that the service clips "
+                "to comes from the data. Give the range with --bounds, or test how it is chosen "
+                "with `dpaudit mechanism`."
+            )
+        self.base = clipping.widest(game, self.base)
+
+    def start(self) -> None:
+        """A first look with each attack, so that a slow service has met them all in time."""
+        self._singles = single_answers(self.game, self.base)
+        # With no range, no noise is enough and no budget pays. Only a missing one is a new fault.
+        if self._unclipped:
+            self.query_epsilon = None
+        else:
+            self._contests["one answer"] = self._contest("one answer", self._singles)
+            self._contests["one answer"].advance()
         self.plans = many_answers(self.game, self.base, self._claimed_epsilon())
-        # Queries that were never asked look like refusals, and must not pass for a budget.
-        scouted = not self.game.session.spent
+        if self._unclipped:
+            self.plans = {plan: refuses for plan, refuses in self.plans.items() if not refuses}
+        if self.game.session.spent:  # Queries that were never asked must not pass for a budget.
+            self.doubts.append(f"The audit ended before it had tried each kind of query. {_MORE}")
         # Asking on shows whether the moment of the first refusal, or its text, depends on the row.
         overruns = [
             replace(plan, length=2 * plan.length + 2)
             for plan, refuses in list(self.plans.items())[:1]
             if refuses
         ]
-        worded = self._test_words([*singles, *(overruns or [replace(singles[0], length=2)])])
-        if self.plans and (self.query_epsilon or not _refuted(self.one)):
-            self.many = self._contest("many answers", [*self.plans, *overruns])
-        self._name_faults(singles)
+        self._test_words([*self._singles, *(overruns or [replace(self._singles[0], length=2)])])
+        if self.plans and not self._explained():
+            self._contests["many answers"] = self._contest("many answers", [*self.plans, *overruns])
+            self._contests["many answers"].advance()
+
+    def finish(self) -> None:
+        """The remaining looks, in turn, and the faults that they show."""
+        while not all(contest.over for contest in self._contests.values()):
+            for contest in self._contests.values():
+                contest.advance()
+            if self._explained():
+                self._contests.pop("many answers", None)
+        outcomes = {test: contest.outcome for test, contest in self._contests.items()}
+        self._contests.clear()
+        self.one, self.many = outcomes.get("one answer"), outcomes.get("many answers")
+        self._name_faults(self._singles)
         # Refusals that come on one side only have telling words too, and one finding will do.
         repeated = any(known.kind is faults.TELLING_REFUSALS for known in self.faults)
-        others = [one for one in (unclipped, None if repeated else worded) if one]
+        others = [one for one in (self._unclipped, None if repeated else self._worded) if one]
         if not self.faults and not others and self.many:
             self._pursue(self.many)
         self.faults += others
-        needed = [self.one, self.many] if self.plans else [self.one]
-        telling = all(outcome and outcome.ruling.could_refute for outcome in needed)
-        if obstacle := self._late_obstacle():
-            self.warnings.append(obstacle)
-        self.complete = scouted and not obstacle and (telling or self.judge.claim is None)
+        for test, outcome in outcomes.items():
+            self._require(test, outcome)
+        if not self.faults:
+            self.doubts += self._late_obstacles()
 
-    def _late_obstacle(self) -> str | None:
-        """State that outlives an opening, which makes the trials say nothing."""
+    def _explained(self) -> bool:
+        """Whether one answer beats the claim, so that many would say nothing new."""
+        one = self._contests.get("one answer")
+        return one is not None and one.refuted and self.query_epsilon is None
+
+    def _require(self, test: str, outcome: Outcome | None) -> None:
+        """A test that found nothing counts only if it had the trials to find something."""
+        if self.judge.claim is None or (outcome and outcome.ruling.can_clear):
+            return
+        runs = self.game.session.cost.openings * (outcome.ruling.shortfall if outcome else math.inf)
+        needed = f", and needs some {float(f'{2 * runs:.2g}'):,.0f} runs" * (runs < math.inf)
+        self.doubts.append(f"The test of {test} had too few trials{needed}. {_MORE}")
+
+    def _late_obstacles(self) -> Iterator[str]:
+        """State that outlives an opening, which makes the trials say nothing; or no budget."""
         session, survey = self.game.session, self.game.survey
-        if self.faults:
-            return None
         if survey.noise is Noise.REPEATED:
-            return _STALE
-        return None if still_answers(session, survey.sizes) or session.spent else STAYS_SHUT
+            yield _STALE
+        elif not (still_answers(session, survey.sizes) or session.spent):
+            yield STAYS_SHUT
+        for plan in self.plans if self.judge.claim else ():
+            if never_ends(self.game, plan):
+                yield (
+                    f"The service answered all of {plan}, and more answers kept removing noise. "
+                    "Unless it refuses later, it has no budget. Audit it with a smaller one."
+                )
+                break
 
-    def _contest(
-        self, test: str, plans: list[Plan], premise: Premise | None = None
-    ) -> Outcome | None:
+    def _contest(self, test: str, plans: list[Plan], premise: Premise | None = None) -> Contest:
         share, queries, ration = _TESTS[test]
         if test == "many answers" and self.query_epsilon is not None:
             ration /= 2
-        with self.game.session.rationed(ration):
-            return contest(
-                self.game,
-                self.judge,
-                plans,
-                share=share * self.share,
-                queries=queries,
-                premise=premise,
-            )
+        runs = self.game.session.left
+        if runs < math.inf:
+            runs -= sum(contest.runs for contest in self._contests.values() if not contest.over)
+        return Contest(
+            self.game,
+            self.judge,
+            plans,
+            share=share * self.share,
+            queries=queries,
+            runs=ration * max(runs, 0),
+            premise=premise,
+        )
+
+    def _test_premise(self, test: str, plans: list[Plan], premise: Premise) -> Outcome | None:
+        outcome = self._contest(test, plans, premise).finish()
+        if outcome is None:
+            self.doubts.append(f"The audit ended before it had tested --query-epsilon. {_MORE}")
+        return outcome
 
     def _claimed_epsilon(self) -> float:
         claim = self.judge.claim
@@ -121,28 +196,15 @@ class Examination:
             return 1.0
         return claim.curve.epsilon(claim.delta or 1e-5) if claim.epsilon is None else claim.epsilon
 
-    def _test_clipping(self) -> Fault | None:
-        """A service that clips is attacked over its whole range. One that does not is at fault."""
-        base, game = replace(self.base, size=self.game.survey.sizes[0]), self.game
-        far = 10.0 ** math.ceil(math.log10(_FAR * max(abs(base.low), abs(base.high))))
-        sides = {far: replace(base, high=far), -far: replace(base, low=-far)}
-        open_sides = [plan for end, plan in sides.items() if abs(game.effect(end)) > far / 10]
-        if not open_sides:
-            ends = sorted([-far, base.low, base.high, far], key=game.effect)
-            self.base = replace(self.base, low=ends[0], high=ends[-1])
-            return None
-        outcome = self._contest("unclipped", open_sides)
-        if outcome is None or not outcome.ruling.refuted:
-            return None
-        rejected = outcome.attack.statistic == REFUSALS
-        return fault(faults.REJECTED_VALUE if rejected else faults.NO_CLIPPING, outcome)
-
-    def _test_words(self, plans: list[Plan]) -> Fault | None:
+    def _test_words(self, plans: list[Plan]) -> None:
         if (found := refusals.telling_word(self.game, plans)) is None:
-            return None
+            return
         self._listened = True
         outcome = refusals.listen(self.game, self.judge, *found, _WORDS_SHARE * self.share)
-        return fault(faults.TELLING_WORDS, outcome) if outcome and outcome.ruling.refuted else None
+        if outcome and outcome.ruling.refuted:
+            self._worded = fault(faults.TELLING_WORDS, outcome)
+        else:
+            self._require("the words of a refusal", outcome)
 
     def _name_faults(self, singles: list[Plan]) -> None:
         one, many = self.one, self.many
@@ -202,13 +264,13 @@ class Examination:
 
     def _test_declared_noise(self, singles: list[Plan], epsilon: float) -> None:
         words = f"one answer at ε = {epsilon:g}"
-        outcome = self._contest(
+        outcome = self._test_premise(
             "declared noise", singles, Premise(self._composed(epsilon, 1), words)
         )
         if not _refuted(outcome) and self.many and (plan := self.many.attack.plan) in self.plans:
             words = f"the composition of {plan.length:,} answers at ε = {epsilon:g}"
             premise = Premise(self._composed(epsilon, plan.length), words)
-            outcome = self._contest("declared composition", [plan], premise)
+            outcome = self._test_premise("declared composition", [plan], premise)
         if outcome and outcome.ruling.refuted:
             self._add(self._kind_of(outcome, faults.NOISE_BELOW_DECLARED), outcome)
 
@@ -246,7 +308,7 @@ class Examination:
         words = (
             f"the composition of {allowed:,} answers at ε = {epsilon:g} (one more than is paid for)"
         )
-        outcome = self._contest(
+        outcome = self._test_premise(
             "paid answers", [plan], Premise(self._composed(epsilon, allowed), words)
         )
         if outcome and outcome.ruling.refuted:
@@ -260,7 +322,8 @@ class Examination:
             return
         delta = claim.delta if claim.epsilon is not None else claim.delta or 1e-5
         suggested = suspicion.suggested_epsilon(trials, many.scores, delta)
-        if suggested <= _CLEAR_EXCESS * self._claimed_epsilon():
+        excess = _CLEAR_EXCESS_WITH_DELTA if delta else _CLEAR_EXCESS
+        if suggested <= excess * self._claimed_epsilon():
             return
         share, queries, ration = _TESTS["near miss"]
         share -= _WORDS_SHARE * self._listened
@@ -276,7 +339,7 @@ class Examination:
                 self._name_many(outcome)
                 return
         advice = "" if self.query_epsilon else " To test that, give --query-epsilon."
-        self.warnings.append(
+        self.doubts.append(
             f"If the noise of the answers is independent, {plan} add up to about ε = "
             f"{suggested:.2g}. The attack on one row did not confirm that estimate: such an excess "
             f"would lie in outcomes too rare for these trials.{advice}"

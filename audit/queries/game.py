@@ -101,12 +101,16 @@ class Game:
     session: Session
     survey: Survey
     history: dict[Plan, Trials] = field(default_factory=dict)
+    unanswered: set[float] = field(default_factory=set)
+    """Values at which the service refuses, if every row holds them."""
     _effects: dict[float, float] = field(default_factory=dict)
 
     def effect(self, level: float) -> float:
         """What a row that holds `level` adds to a sum."""
         if level not in self._effects:
-            self._effects[level] = effect(self.session, self.survey, level)
+            if (measured := effect(self.session, self.survey, level)) is None:
+                self.unanswered.add(level)
+            self._effects[level] = level if measured is None else measured
         return self._effects[level]
 
     def gap(self, plan: Plan) -> float:
@@ -114,9 +118,9 @@ class Game:
         return (self.effect(plan.high) - self.effect(plan.low)) or plan.high - plan.low
 
     def play(self, plan: Plan, wanted: int, part: float) -> Trials:
-        """Fresh trials: as many as wanted, or as `part` of the remaining time and runs allow."""
+        """Fresh trials: as many as wanted, or as `part` of the remaining runs allows."""
         session, expected, gap = self.session, self._expected(plan), self.gap(plan)
-        count = session.affordable_openings(wanted, plan.length, part)
+        count = session.affordable_openings(wanted, part)
         coins = session.rng.random(count) < 0.5
         tasks = math.ceil(count * (plan.length + OPENING_COST) / _QUERIES_PER_TASK)
         batches = [

@@ -21,7 +21,6 @@ from dpaudit.audit.queries.game import Game, Plan
 _SEPARATION = 7
 _MOST_QUERIES = 200_000
 _SMALL_ORDER, _LARGE_ORDER = 128, 1024
-_PART_OF_TIME = 0.08
 _GOOD_ENOUGH = 0.99
 
 
@@ -34,11 +33,18 @@ class Reader:
     levels: Floats
     noise_sd: Floats | None = None
     gaussian: bool = False
+    answers: int = 0
+    """How many the rehearsal got. On the real column, refusals could count its values."""
 
     @cached_property
     def per_value(self) -> bool:
         """Whether the service is opened once per value, on 0 and 1, since it clips higher codes."""
         return _merges_values(self.game, self.levels)
+
+    @property
+    def queries(self) -> int:
+        """How many one reading asks."""
+        return len(self.design) * len(self._encodings())
 
     @cached_property
     def _members(self) -> Any:
@@ -51,7 +57,8 @@ class Reader:
         first = self._encodings()[0]
         self._learn_noise(sums[0] - self._members @ self._effects(first)[codes])
         uniform = np.full((len(codes), len(self.levels)), 1 / len(self.levels))
-        posterior = refine(self._release(sums), uniform)
+        release = self._release(sums)
+        self.answers, posterior = len(release.answers), refine(release, uniform)
         return Calibration.fit(posterior, codes), float(accuracy(posterior, codes).mean())
 
     def read(self, codes: Indices) -> Release:
@@ -156,9 +163,7 @@ def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[QueryDesign]:
     budget = _budget(game)
     needed = min(needed, budget or math.inf)
     openings = len(levels) if per_value else 1
-    limit = session.affordable_queries(
-        max(_MOST_QUERIES // openings, 5 * rows), _PART_OF_TIME / openings
-    )
+    limit = max(_MOST_QUERIES // openings, 5 * rows)
     least, most = survey.sizes[0], survey.sizes[-1]
     if least < rows and most > 1:
         order = _SMALL_ORDER if needed <= 8 * _SMALL_ORDER else _LARGE_ORDER
@@ -178,7 +183,7 @@ def _budget(game: Game) -> int | None:
     if survey.answers is None:
         return None
     values, size = session.service.values, survey.size_near(_SMALL_ORDER // 4)
-    count = session.affordable_queries(2 * survey.answers + _SMALL_ORDER // 4, 0.01)
+    count = 2 * survey.answers + _SMALL_ORDER // 4
     asked = queries(Wording.RESIZE, 0, len(values), size, count, session.rng)
     given = int(np.sum(~np.isnan(session.ask(values, asked))))
     return None if given > 2 * survey.answers else survey.answers

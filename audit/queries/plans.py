@@ -14,8 +14,6 @@ LONGEST = 65_536
 _MOST_ENTRIES = 4_000_000
 _FIRST_LENGTH, _GROWTH = 16, 8
 _PILOT = 20
-# A trial may take this part of the time that is left, since a look needs a hundred.
-_PART_PER_TRIAL = 0.002
 # A budget of at most so many answers is simply used up.
 _SMALL_BUDGET = 512
 
@@ -62,8 +60,7 @@ def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
     for plan in _wordings(game, base):
         if plan.wording is Wording.RESIZE and not all(plans.values()):
             continue
-        count = min(scouted, _MOST_ENTRIES // 8 // plan.size)
-        plan = replace(plan, length=game.session.affordable_queries(count, 0.01))
+        plan = replace(plan, length=max(min(scouted, _MOST_ENTRIES // 8 // plan.size), 1))
         values = plan.column(game.session.service.values, high=True)
         answers = game.session.ask(values, plan.queries(len(values)))[0]
         given = np.flatnonzero(~np.isnan(answers))
@@ -74,7 +71,7 @@ def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
             continue
         most_given = max(most_given, len(given))
         refuses = given[-1] < 0.9 * plan.length - 1
-        most = int(given[-1]) + 1 if refuses else min(LONGEST, _MOST_ENTRIES // plan.size)
+        most = int(given[-1]) + 1 if refuses else _longest(plan)
         plan, spread = _deepened(game, plan, most, enough)
         plans[plan] = bool(refuses and plan.length == most)
         if spread <= enough:
@@ -82,6 +79,17 @@ def many_answers(game: Game, base: Plan, epsilon: float) -> dict[Plan, bool]:
         if plan.length == LONGEST:
             break
     return plans
+
+
+def never_ends(game: Game, plan: Plan) -> bool:
+    """Whether more answers kept removing noise, and the service gave all that a plan can ask."""
+    if plan.length < max(_longest(plan), _SMALL_BUDGET):
+        return False
+    return not np.isnan(game.history[plan].readings[:, -1]).all()
+
+
+def _longest(plan: Plan) -> int:
+    return min(LONGEST, _MOST_ENTRIES // plan.size)
 
 
 def _wordings(game: Game, base: Plan) -> Iterator[Plan]:
@@ -106,12 +114,12 @@ def _wordings(game: Game, base: Plan) -> Iterator[Plan]:
 def _deepened(game: Game, plan: Plan, most: int, enough: float) -> tuple[Plan, float]:
     """Ask more while that still removes noise."""
     first = most if most <= _SMALL_BUDGET else _FIRST_LENGTH
-    plan = replace(plan, length=max(game.session.affordable_queries(first, _PART_PER_TRIAL), 2))
+    plan = replace(plan, length=max(first, 2))
     spread = _spread(game, plan)
     proven, proven_spread = plan, spread
     while enough < spread < math.inf and plan.length < most:
         growth = min(_GROWTH, max(2.0, 1.2 * (spread / enough) ** 2), most / plan.length)
-        length = game.session.affordable_queries(round(plan.length * growth), _PART_PER_TRIAL)
+        length = round(plan.length * growth)
         if length <= plan.length:
             break
         plan, wider = replace(plan, length=length), spread

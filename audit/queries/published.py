@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.attacks.reconstruction import Release
-from dpaudit.attacks.reconstruction.release import membership
+from dpaudit.attacks.reconstruction.release import Flags, Floats, membership
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.queries.conditions import Matcher, Values, plain
 
@@ -21,10 +21,22 @@ _LAYOUT = (
 
 @dataclass(frozen=True)
 class Published:
-    release: Release
+    """`members` (counts by rows) and `counted` (counts by values) say what each count covers."""
+
+    members: Any
+    counted: Flags
+    answers: Floats
+    noise_sd: Floats
+    gaussian: bool
     places: list[str]
     """Where each answer stands, for messages."""
     warnings: list[str]
+
+    @property
+    def release(self) -> Release:
+        return Release.of_counts(
+            self.members, self.counted, self.answers, self.noise_sd, gaussian=self.gaussian
+        )
 
 
 def published_labels(counts: pd.DataFrame, secret: str, public: Matcher) -> list[Any]:
@@ -79,12 +91,13 @@ def read_published(
         raise InputError("The noise of each count must be a number of at least 0.")
     members = membership(rows, len(public.frame))
     warnings = [
-        f"Counts that {flaw} were left out: {count:,}."
+        f"Counts that {flaw} were left out."
         for flaw, count in (("are blank or no number", unread), ("match no row or value", empty))
         if count
     ]
-    release = Release.of_counts(members, np.array(counted), answers, spread, gaussian=gaussian)
-    return Published(release, places, warnings)
+    return Published(
+        members, np.array(counted), np.array(answers), np.array(spread), gaussian, places, warnings
+    )
 
 
 def _count_columns(

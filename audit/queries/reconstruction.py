@@ -15,12 +15,13 @@ from dpaudit.audit.errors import InputError
 from dpaudit.audit.judge import Judge, Ruling
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import record
-from dpaudit.audit.queries import faults, inquiry
+from dpaudit.audit.queries import faults, inquiry, stated_noise
 from dpaudit.audit.queries.attacker import Attacker, prepare_attacker
 from dpaudit.audit.queries.conditions import Values
 from dpaudit.audit.queries.examination import Examination
 from dpaudit.audit.queries.knowledge import Source
 from dpaudit.audit.queries.live import best_reader
+from dpaudit.audit.queries.planting import planting
 from dpaudit.audit.queries.published import read_published
 from dpaudit.audit.queries.recovery import Recovery
 from dpaudit.audit.queries.seeds import try_seeds
@@ -32,6 +33,7 @@ from dpaudit.audit.queries.session import (
 )
 from dpaudit.audit.report import Cause, Report
 from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.stderr import print_private
 from dpaudit.audit.tables import write_csv
 from dpaudit.audit.targets import Target, bind
 
@@ -49,7 +51,6 @@ class _Result:
     runs: int = 0
     answers: int = 0
     releases_per_row: int = 1
-    complete: bool = True
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
@@ -82,8 +83,8 @@ def audit_reconstruction(
 ) -> Report:
     """Recover the column `secret`, knowing all other columns.
 
-    The report's `details` hold `accuracy`, `baseline`, `allowed_accuracy`, `exposed_rows` and each
-    row's `posterior`. Only a live service gets a verdict, which rests on planted secrets.
+    The report's `details` hold `accuracy`, `baseline`, `allowed_accuracy`, `exposed_rows` and
+    `posterior`. Only a live service gets a verdict, which rests on planted secrets.
 
     Args:
         target: A service as for `audit_averaging`, or a table of published counts.
@@ -113,17 +114,17 @@ def audit_reconstruction(
                 "Published counts cannot be asked again. Leave out --arg, --query-epsilon, "
                 "--bounds and --runs."
             )
-        result = _from_counts(attacker, counts, secret, (noise_scale, noise_sd))
+        result = _from_counts(judge, attacker, counts, secret, (noise_scale, noise_sd))
     elif noise_scale is not None or noise_sd is not None:
         raise InputError(
             "A live service's noise is measured. Leave out --noise-scale and --noise-sd."
         )
     else:
         assert attacker.column is not None
-        target, planted = bind(target, arguments), inquiry.planting(attacker.column, bounds)
+        target, planted = bind(target, arguments), planting(attacker.column, bounds)
         with open_session(
             target,
-            planted.background,
+            planted,
             own_values=attacker.column.values,
             seed=judge.seed,
             runs=runs,
@@ -133,7 +134,7 @@ def audit_reconstruction(
             progress=progress,
         ) as session:
             found = inquiry.begin(
-                session, judge, planted, share=1 - _PLANTED_SHARE, query_epsilon=query_epsilon
+                session, judge, share=1 - _PLANTED_SHARE, query_epsilon=query_epsilon
             )
             result = _from_service(attacker, found, _Result(before))
     if posteriors is not None:
@@ -141,29 +142,37 @@ def audit_reconstruction(
     curve = judge.claim.curve.group(result.releases_per_row) if judge.claim else None
     truth = attacker.column.codes if attacker.column else None
     recovery = Recovery(before, result.belief, truth, curve)
+    if counts is None and recovery.beats_claim:
+        judge.cannot_clear(
+            "The attack recovered clearly more of your column than the claim allows. To see "
+            "whether similar rows explain that, shuffle the column and audit again."
+        )
+    public = inquiry.public(attacker.column, knows_values=True) if attacker.column else []
     return judge.report(
         "reconstruct",
         runs=result.runs,
         untested=[*result.untested, "Attackers who know more than this one was given."],
         notes=[*recovery.notes(), *attacker.notes, *result.notes],
         warnings=[*attacker.warnings, *result.warnings],
-        details={**recovery.details(), "answers": result.answers},
+        details={**recovery.details(), "answers": result.answers, "public": public},
         grids=[recovery.grid()],
         plots=[recovery.plot()],
         provenance=record(
             target=target if counts is None else None,
-            data=[data, counts, auxiliary],
             secret=secret,
             stages=attacker.stages,
             query_epsilon=query_epsilon,
         ),
         observed=None if counts is None else (),
-        complete=result.complete,
     )
 
 
 def _from_counts(
-    attacker: Attacker, counts: pd.DataFrame, secret: str, noise: tuple[float | None, float | None]
+    judge: Judge,
+    attacker: Attacker,
+    counts: pd.DataFrame,
+    secret: str,
+    noise: tuple[float | None, float | None],
 ) -> _Result:
     published = read_published(counts, secret, attacker.public, Values(attacker.labels), noise)
     try:
@@ -174,8 +183,16 @@ def _from_counts(
             "not fit the rows and the other counts. Check that the counts describe this data, and "
             "that their noise is no larger than was stated."
         ) from None
+    notes = []
+    if judge.claim is not None:
+        truth = attacker.column.codes if attacker.column else None
+        if doubt := next(stated_noise.doubts(published, judge.claim, truth), None):
+            judge.cannot_clear(doubt)
+        elif stated_noise.exceeds_for_replacing(published, judge.claim):
+            notes = ["The stated noise meets the claim for adding a record, not for replacing one."]
     return _Result(
         belief,
+        notes=notes,
         answers=len(published.places),
         warnings=published.warnings,
         untested=[
@@ -190,9 +207,8 @@ def _from_service(attacker: Attacker, found: Examination, result: _Result) -> _R
         ruling = _reconstruct_live(attacker, found, result)
         if ruling is not None and ruling.refuted:
             _add_reconstruction(found, ruling, result.answers)
-    inquiry.accuse(found.judge, found.faults)
+    inquiry.conclude(found)
     result.runs = session.cost.openings
-    result.complete = found.complete or (found.judge.claim is None and result.answers > 0)
     result.notes += session.pool.notes
     result.warnings += inquiry.warnings(found)
     result.untested += inquiry.untested(found)
@@ -203,23 +219,28 @@ def _reconstruct_live(attacker: Attacker, found: Examination, result: _Result) -
     """Attacks the real column for the figures, and planted values for the verdict."""
     column, session = attacker.column, found.game.session
     assert column is not None
+    judged = found.judge.claim is not None
+    found.settle_range()
+    if judged:
+        found.start()
     reader, calibration = best_reader(found.game, found.base, column.levels)
-    asked = session.cost.queries
-    release = reader.read(column.codes)
-    result.answers = len(release.answers)
-    result.notes.append(f"The attack on your data asked {session.cost.queries - asked:,} queries.")
+    release, result.answers = reader.read(column.codes), reader.answers
+    result.notes.append(f"The attack on your data asked {reader.queries:,} queries.")
+    if session.spent:
+        found.doubts.append(
+            "The reconstruction did not get all its answers, so its figures may be too low. Raise "
+            "--runs or --time-limit."
+        )
     scores = reader.planted_scores(found.base.low, found.base.high)
-    if found.judge.claim is not None:
-        found.run()
+    if judged:
+        found.finish()
     # Decoding comes last, so that it takes none of the service's time.
     session.progress("Reconstructing", 0, None)
     try:
         belief = attacker.infer(release)
     except ImpossibleAnswerError:
         belief = attacker.infer(release, set(attacker.stages) - {"propagate"})
-        result.notes.append(
-            "Some answers were wilder than in rehearsal, so none ruled a value out."
-        )
+        print_private("Some answers were wilder than in rehearsal, so none ruled a value out.")
     result.belief = (
         calibration.apply(belief, result.belief) if "refine" in attacker.stages else belief
     )

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from dpaudit.attacks.reconstruction import accuracy
 from dpaudit.attacks.reconstruction.release import Flags, Floats, Indices
@@ -14,6 +15,10 @@ from dpaudit.theory import Curve
 
 _SURE = 0.95
 _ROWS_SHOWN = 12
+# Exact posteriors are ratios of true counts, so the plot has only steps of this size.
+_PLOTTED_STEP = 0.1
+# The chance that a service which keeps to the claim is doubted for the attacker's luck.
+_LEVEL = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +47,24 @@ class Recovery:
         """The most that the claim lets an attacker expect, where rows are independent."""
         if self.curve is None or not self.unknown.any():
             return None
-        best, count = np.unique(self.before[self.unknown].max(axis=1), return_counts=True)
-        best = np.minimum(best, 1.0)
+        return max(self._bound(self.before[self.unknown].max(axis=1)), self.baseline or 0.0)
+
+    @property
+    def beats_claim(self) -> bool:
+        """Whether the accuracy is more than luck, or learning how common each value is, gives."""
+        if self.truth is None or self.allowed is None or self.accuracy is None:
+            return False
+        rows = int(self.unknown.sum())
+        commonest = np.bincount(self.truth[self.unknown]).max(keepdims=True) / rows
+        allowed = max(self.allowed, self._bound(commonest))
+        return bool(stats.binom.sf(int(self.accuracy * rows) - 1, rows, allowed) < _LEVEL)
+
+    def _bound(self, blind: Floats) -> float:
+        assert self.curve is not None
+        best, count = np.unique(np.minimum(blind, 1.0), return_counts=True)
         binary = self.before.shape[1] == 2
         bounds = 1 - self.curve.bayes_risk(best) if binary else self.curve.attack_success(best)
-        return max(float(np.average(bounds, weights=count)), self.baseline or 0.0)
+        return float(np.average(bounds, weights=count))
 
     @cached_property
     def exposed(self) -> Indices:
@@ -58,14 +76,19 @@ class Recovery:
         return np.flatnonzero(sure & right)
 
     def details(self) -> dict[str, Any]:
-        """`posterior` is the belief in each row's best guess, which does not say what that is."""
+        """A row's own posterior can tell its value, so each has the mean of rows like it."""
+        posterior = self.after.max(axis=1)
+        exposed = np.isin(np.arange(len(posterior)), self.exposed)
+        for rows in (exposed, self.unknown & ~exposed):
+            if rows.any():
+                posterior[rows] = posterior[rows].mean()
         return {
             "accuracy": self.accuracy,
             "baseline": self.baseline,
             "allowed_accuracy": self.allowed,
             "scored_rows": int(self.unknown.sum()),
             "exposed_rows": self.exposed,
-            "posterior": self.after.max(axis=1).round(4),
+            "posterior": posterior.round(2),
         }
 
     def grid(self) -> Grid:
@@ -86,10 +109,17 @@ class Recovery:
 
     def plot(self) -> Plot:
         beliefs = {"without the release": self.before, "with the release": self.after}
-        samples = {name: belief[self.unknown].max(axis=1) for name, belief in beliefs.items()}
+        samples = {
+            name: (belief[self.unknown].max(axis=1) / _PLOTTED_STEP).round() * _PLOTTED_STEP
+            for name, belief in beliefs.items()
+        }
         return histogram_plot("How sure the attacker is of each row", "posterior", samples)
 
     def notes(self) -> Iterator[str]:
+        yield (
+            "This report has risk figures from your data, and names exposed rows by number. The "
+            "baseline can show how common the commonest value is."
+        )
         if not (count := len(self.exposed)):
             yield f"The release makes the attacker {_SURE:.0%} sure of no further row."
             return

@@ -6,11 +6,13 @@ import numpy as np
 
 from dpaudit.audit.evidence import Counts, Scores
 from dpaudit.audit.judge import Judge
-from dpaudit.audit.queries.contest import Attack, Outcome, trials_for_ceiling
+from dpaudit.audit.queries.contest import Attack, Outcome, trials_to_clear
 from dpaudit.audit.queries.game import Game, Plan
 
 _STATISTIC = "wording of a refusal"
 _SCOUTS = 4
+# Enough for a claim of ε = 10.
+_MOST_TRIALS = 10**6
 
 
 def telling_word(game: Game, plans: Sequence[Plan]) -> tuple[Plan, str, int] | None:
@@ -18,7 +20,7 @@ def telling_word(game: Game, plans: Sequence[Plan]) -> tuple[Plan, str, int] | N
     if game.session.complaint is None:  # It has only ever refused with None.
         return None
     for plan in plans:
-        if game.session.affordable_openings(2 * _SCOUTS, plan.length, 0.05) < 2 * _SCOUTS:
+        if game.session.affordable_openings(2 * _SCOUTS, 0.05) < 2 * _SCOUTS:
             continue
         low, high = (_words(game, plan, [side] * _SCOUTS) for side in (False, True))
         for sign, ours, theirs in ((1, high, low), (-1, low, high)):
@@ -31,7 +33,9 @@ def listen(
     game: Game, judge: Judge, plan: Plan, word: str, sign: int, share: float
 ) -> Outcome | None:
     """Judge the word on fresh trials. It may be a real sum, so the report does not quote it."""
-    count = game.session.affordable_openings(round(trials_for_ceiling(judge)), plan.length, 0.3)
+    count = game.session.affordable_openings(
+        min(2 * trials_to_clear(judge, share), _MOST_TRIALS), 0.3
+    )
     coins = game.session.rng.random(count) < 0.5
     heard = np.array([word in words for words in _words(game, plan, coins.tolist())], dtype=bool)
     high, said = coins[: len(heard)], heard == (sign > 0)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Integral, Real
-from statistics import median
 from time import time as real_time
 
 import numpy as np
@@ -17,27 +16,34 @@ from dpaudit.audit.errors import InputError
 from dpaudit.audit.execution import Pool, open_pool
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.queries.conversation import Cost, Persistence, Service, Transcripts, converse
+from dpaudit.audit.queries.planting import Planting
 from dpaudit.audit.targets import Target
 
 TIME_LIMIT = 120.0
 
 
 class Session:
-    """Effort is counted in queries, so a seed fixes the result unless the time limit bites."""
+    """Effort is counted in openings and queries. The clock can stop an audit, but plans none."""
 
     def __init__(
-        self, service: Service, pool: Pool[Service], seed: int, runs: int | None, progress: Progress
+        self,
+        planted: Planting,
+        service: Service,
+        pool: Pool[Service],
+        seed: int,
+        runs: int | None,
+        progress: Progress,
     ) -> None:
         self.service, self.pool, self.progress = service, pool, progress
+        self.planted, self.runs = planted, runs
         self.cost = Cost()
         self.persistence = Persistence()
         self.hurried = False
         """Whether the time limit cut any work short."""
         self.complaint: str | None = None
-        self._paces: list[float] = []
         self._seeds = np.random.SeedSequence(seed)
         self._runs = math.inf if runs is None else runs
-        self._last_run, self._last_moment = self._runs, service.deadline
+        self._last_run = self._runs
         self.rng = np.random.default_rng(self.next_seed())
 
     def next_seed(self) -> np.random.SeedSequence:
@@ -65,55 +71,39 @@ class Session:
         return transcripts.words
 
     def record(self, transcripts: Transcripts, planned: int) -> None:
-        self.cost.add(cost := transcripts.cost)
-        if cost.queries:
-            self._paces.append(cost.query_seconds / cost.queries)
+        self.cost.add(transcripts.cost)
         self.hurried |= len(transcripts.answers) < planned
         self.complaint = self.complaint or transcripts.complaint
 
+    @property
+    def left(self) -> float:
+        """The openings that may still be planned."""
+        return max(self._last_run - self.cost.openings, 0)
+
     @contextmanager
-    def rationed(self, part: float) -> Iterator[None]:
-        """Plan with `part` of the time and runs that are left, keeping some for later tests."""
-        whole = self._last_run, self._last_moment
-        self._last_run = self.cost.openings + part * (self._last_run - self.cost.openings)
-        self._last_moment = real_time() + part * (self._last_moment - real_time())
+    def rationed(self, openings: float) -> Iterator[None]:
+        """Plan with at most so many openings, keeping the rest for other tests."""
+        whole = self._last_run
+        self._last_run = min(whole, self.cost.openings + openings)
         try:
             yield
         finally:
-            self._last_run, self._last_moment = whole
+            self._last_run = whole
 
     @property
     def spent(self) -> bool:
         """Whether no further opening is possible."""
         return self.cost.openings >= self._runs or real_time() > self.service.deadline
 
-    def affordable_openings(self, wanted: int, queries: int, part: float) -> int:
-        """At most `wanted` openings of so many queries, within `part` of what is left."""
-        wanted = int(min(wanted, part * max(self._last_run - self.cost.openings, 0)))
-        opening = self.cost.opening_seconds / max(self.cost.openings, 1)
-        return self._within(wanted, opening + queries * self._query_seconds(), part)
-
-    def affordable_queries(self, wanted: int, part: float) -> int:
-        """At most `wanted` queries, and at least 1, within `part` of the time that is left."""
-        return max(self._within(wanted, self._query_seconds(), part), 1)
-
-    def _query_seconds(self) -> float:
-        mean = self.cost.query_seconds / max(self.cost.queries, 1)
-        # Early on, one pause of a busy machine would make a quick service look slow.
-        return min(mean, median(self._paces or [0.0])) if self.cost.query_seconds < 1 else mean
-
-    def _within(self, wanted: int, seconds_each: float, part: float) -> int:
-        seconds = part * max(self._last_moment - real_time(), 0.0)
-        if wanted * seconds_each <= seconds:
-            return wanted
-        self.hurried = True
-        return int(seconds / seconds_each)
+    def affordable_openings(self, wanted: int, part: float) -> int:
+        """At most `wanted` openings, within `part` of those that are left."""
+        return int(min(wanted, part * self.left))
 
 
 @contextmanager
 def open_session(
     target: Target,
-    values: Floats,
+    planted: Planting,
     *,
     own_values: Floats,
     seed: int,
@@ -127,12 +117,29 @@ def open_session(
     if runs is not None and (not isinstance(runs, Integral) or runs < 1):
         raise InputError(f"runs must be a whole number of at least 1, but is {runs!r}.")
     checked_positive("time_limit", time_limit)
-    service = Service(target, values, real_time() + time_limit)
-    replace(service, values=own_values).rehearse()
+    own = Service(target, own_values, real_time() + time_limit)
+    own.rehearse()
+    planted = _accepted(own, planted)
+    service = replace(own, values=planted.background)
     with open_pool(
         service, workers=workers, scheduler=scheduler, rehearse=Service.rehearse
     ) as pool:
-        yield Session(service, pool, seed, runs, progress)
+        yield Session(planted, service, pool, seed, runs, progress)
+
+
+def _accepted(own: Service, first: Planting) -> Planting:
+    """Made-up numbers that the service takes. The user's own would show in the report."""
+    if not first.unbounded:
+        return first
+    for planted in (first, *first.others()):
+        if replace(own, values=planted.background).answers():
+            return planted
+    if own.answers():
+        raise InputError(
+            "The service answers on your data, but on none of the made-up numbers that were tried. "
+            "Give the range that it takes with --bounds."
+        )
+    return first
 
 
 def checked_positive(name: str, value: object) -> None:

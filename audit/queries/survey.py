@@ -49,8 +49,7 @@ def survey(session: Session, row: int) -> Survey:
             raise TargetError(f"The service answered no query: {session.complaint}\n{PROTOCOL}")
         return Survey((), "The service answered no query, so nothing could be tested.")
     size = Survey(sizes).size_near(8)
-    count = session.affordable_queries(SCOUTED_QUERIES, 0.02)
-    asked = queries(Wording.REWORD, row, len(values), size, count, session.rng)
+    asked = queries(Wording.REWORD, row, len(values), size, SCOUTED_QUERIES, session.rng)
     answered = ~np.isnan(session.ask(values, asked)[0])
     if not still_answers(session, sizes):
         return Survey(sizes, None if session.spent else STAYS_SHUT)
@@ -80,15 +79,17 @@ def still_answers(session: Session, sizes: tuple[int, ...]) -> bool:
     )
 
 
-def effect(session: Session, found: Survey, level: float) -> float:
-    """What a row that holds `level` adds to a sum, after any clipping.
+def effect(session: Session, found: Survey, level: float) -> float | None:
+    """What a row that holds `level` adds to a sum, after any clipping; None if it is refused.
 
     Every row gets that value, so that the noise is shared out among them.
     """
     size = found.sizes[-1]
     answers = session.ask(np.full(len(session.service.values), level), [np.arange(size)], _REPEATS)
     shares = answers[~np.isnan(answers)] / size
-    if len(shares) < 2 or abs(shares.mean() - level) <= 5 * shares.std() / np.sqrt(len(shares)):
+    if len(shares) < 2:
+        return None
+    if abs(shares.mean() - level) <= 5 * shares.std() / np.sqrt(len(shares)):
         return level
     return float(shares.mean())
 

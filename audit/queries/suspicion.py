@@ -1,4 +1,4 @@
-"""What the answers suggest if each has noise of its own. It steers effort, and no verdict."""
+"""What the answers suggest if each has noise of its own. It never refutes a claim."""
 
 import math
 
@@ -12,6 +12,8 @@ from dpaudit.audit.evidence import Scores
 from dpaudit.audit.queries.game import Trials
 
 _FEWEST_PASSES, _FEWEST_ALIKE = 5, 20
+# Estimates are lowered by so many standard errors, which chance passes 1 time in 700.
+_ERRORS = 3
 
 
 def look_independent(trials: Trials) -> bool:
@@ -50,9 +52,10 @@ def suggested_epsilon(trials: Trials, scores: Scores, delta: float) -> float:
     # Unlike the log of a ratio, this has no bias to add up over many answers. It is tanh(ε / 2).
     contrasts = (high.mean(axis=0) - low.mean(axis=0)) / (2 * rates)
     error = math.sqrt(np.sum((1 - rates) / rates) * (1 / len(high) + 1 / len(low))) / 2
-    each = np.clip((contrasts.sum() - 2 * error) / len(rates), 0, 1 - 1e-9)
+    each = np.clip((contrasts.sum() - _ERRORS * error) / len(rates), 0, 1 - 1e-9)
     total = 2 * math.atanh(each) * len(rates)
-    return min(total, theory.gdp(_separation(scores)).epsilon(delta))
+    error = math.sqrt(1 / len(scores.members) + 1 / len(scores.non_members))
+    return min(total, theory.gdp(max(_separation(scores) - _ERRORS * error, 0)).epsilon(delta))
 
 
 def trials_to_refute(scores: Scores, claim: Claim) -> float:

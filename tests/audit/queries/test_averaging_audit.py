@@ -87,7 +87,7 @@ def test_a_budget_that_outlives_the_opening_is_no_verdict(answers):
     shared = zoo.limited(lambda call: call(), answers)
     report = audit(lambda values: lambda rows: shared(lambda: zoo.laplace(values, 5000)(rows)))
     assert report.verdict == "inconclusive"
-    assert report.warnings
+    assert report.details["inconclusive"]
 
 
 def test_a_cache_that_outlives_the_opening_is_no_verdict():

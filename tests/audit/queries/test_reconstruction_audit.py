@@ -92,7 +92,7 @@ def test_overspending_that_reconstructs_little_is_still_caught():
 
 
 def test_published_counts_get_figures_and_no_verdict(tmp_path):
-    report = published(claim=Claim(epsilon=1), posteriors=tmp_path / "posteriors.csv")
+    report = published(posteriors=tmp_path / "posteriors.csv")
     alike = TABLE.groupby("ward").ill.transform("nunique") == 1
     assert report.verdict is None
     assert report.details["exposed_rows"] == np.flatnonzero(alike).tolist()
@@ -123,7 +123,7 @@ def test_conditions_take_ranges():
     )
     ages = TABLE.age[:-1]
     assert report.details["exposed_rows"] == np.flatnonzero((ages < 22) | (ages >= 78)).tolist()
-    assert "no number were left out: 1." in report.warnings[0]
+    assert "no number were left out." in report.warnings[0]
 
 
 def known_rows(rows):
@@ -201,7 +201,7 @@ def test_bad_input_names_its_cause(options, message):
 
 def test_counts_of_nobody_are_reported_and_an_empty_knowledge_file_is_refused(tmp_path):
     stray = pd.concat([COUNTS, pd.DataFrame({"ward": [999], "ill": ["yes"], "count": [3]})])
-    assert published(stray).warnings == ("Counts that match no row or value were left out: 1.",)
+    assert published(stray).warnings == ("Counts that match no row or value were left out.",)
     (tmp_path / "empty.toml").write_text("# To do\n")
     with pytest.raises(InputError, match="states no knowledge"):
         published(knowledge=tmp_path / "empty.toml")

@@ -100,6 +100,10 @@ def clipped_ages(values, answers=2):
     return limited(lambda rows: values[rows].sum() + np.random.laplace(scale=240), answers)
 
 
+def drops_odd_ages(values, answers=2):
+    return clipped_ages(np.where((values >= 0) & (values <= 120), values, 0), answers)
+
+
 CORRECT = [
     enforced,
     geometric,
@@ -194,8 +198,18 @@ def clamped_for_ever(values):
     return lambda rows: min(max(ask(rows), 0), len(rows))
 
 
-def unclipped_ages(values):
-    return limited(lambda rows: values[rows].sum() + np.random.laplace(scale=240), 2)
+def unclipped_ages(values, answers=2):
+    return limited(lambda rows: values[rows].sum() + np.random.laplace(scale=240), answers)
+
+
+def adults_only(values):
+    if values.min() < 17 or values.max() > 120:
+        raise ValueError("no adult's age")
+    return clipped_ages(values)
+
+
+def forty_small_answers(values):
+    return enforced(values, 40, 20)
 
 
 def budget_per_size(values):
