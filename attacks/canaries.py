@@ -31,6 +31,17 @@ def scattered(x: NDArray[Any], count: int, rng: np.random.Generator) -> NDArray[
     return canaries.reshape(count, *x.shape[1:])
 
 
+def unique(x: NDArray[Any], count: int, rng: np.random.Generator) -> NDArray[Any]:
+    """Scattered records that equal no other: the most varied feature is drawn from its range."""
+    canaries = scattered(x, count, rng).reshape(count, -1)
+    if x.dtype.kind == "f":
+        columns = [np.unique(column[np.isfinite(column)]) for column in x.reshape(len(x), -1).T]
+        feature = int(np.argmax([len(values) for values in columns]))
+        if len(values := columns[feature]):
+            canaries[:, feature] = rng.uniform(values[0], values[-1], count)
+    return canaries.reshape(count, *x.shape[1:])
+
+
 def distant(x: NDArray[Any], count: int, reach: float, rng: np.random.Generator) -> NDArray[Any]:
     """Records in random directions, about `reach` times each feature's range from the data.
 

@@ -5,30 +5,32 @@ together are therefore one mechanism with the claimed guarantee, and the one-run
 their coins at once. With a single canary, the runs are independent trials.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from dpaudit.attacks import canaries, roc
+from dpaudit.attacks import roc
 from dpaudit.attacks.membership import Mask
 from dpaudit.audit.evidence import Counts, Design, PValue, Scores
 from dpaudit.audit.execution import Pool
-from dpaudit.audit.figures import Plot, histogram_plot
+from dpaudit.audit.figures import Plot
 from dpaudit.audit.judge import Judge, Premise, Ruling
-from dpaudit.audit.model.games import Game, Outcome, Toss, play
+from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
+from dpaudit.audit.model.risk_display import rank_plot
 from dpaudit.audit.model.search import (
     CONTROL,
     EARLY,
     JUDGED,
-    DeviationPilot,
     Pilot,
     Prospect,
+    failure_in,
     is_needless,
-    margins,
     pilot_runs,
     run_pilot,
+    scores,
 )
 from dpaudit.audit.model.trainer import Stream, Trainer
 from dpaudit.audit.progress import Progress
@@ -45,6 +47,8 @@ _AFTER_OVERFLOW = 0.1
 _PROMISING = 0.5
 _CALIBRATION_RUNS = 16
 _CONTROL_RUNS = 8
+# More guesses are tried in more ways, each with a smaller share, and coins fall unevenly.
+_SPARE_RUNS = 1.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,15 +88,15 @@ class Played:
 
     def plot(self) -> Plot:
         samples = {"included": self.heads, "left out or replaced": self.tails}
-        return histogram_plot("Scores of canaries", "score", samples, f"{self.pilot.game}.")
+        return rank_plot("Scores of canaries", samples, f"{self.pilot.game}.")
 
 
 @dataclass
 class Contest:
     """The runs spent on a claim.
 
-    Games from fixed weights may add `overtime` to the `budget` of runs: to settle a doubt, and
-    where they are forecast to win with it.
+    A game may add `overtime` to the `budget` of runs where it takes that to clear the claim. Games
+    from fixed weights may add it to settle a doubt, and where they are forecast to win with it.
     """
 
     pool: Pool[Trainer]
@@ -104,6 +108,7 @@ class Contest:
     overtime: int = 0
     runs: int = 0
     played: list[Played] = field(default_factory=list)
+    pilots: list[Pilot] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
     _searched: int = 0
 
@@ -120,7 +125,9 @@ class Contest:
             if ranked and not reserves and first.pilot.game.may_overflow:
                 part -= _AFTER_OVERFLOW
             extra = self.overtime * (first.pilot.game.fixes_weights and first.forecast.refuted)
-            if self._confirm(first.pilot, JUDGED, runs, part * self.judge.unspent, extra):
+            share = part * self.judge.unspent
+            runs += self._added_to_clear(first.pilot, runs, share)
+            if self._confirm(first.pilot, JUDGED, runs, share, extra):
                 ranked = self._ranked([reserve.pilot for reserve in reserves])
 
     @property
@@ -132,7 +139,7 @@ class Contest:
         game = played.pilot.game
         if not _may_show_size(game) or self.runs + _CONTROL_RUNS > self.budget:
             return False
-        padded = replace(game, base=game.base.resized(+1))
+        padded = replace(game, base=game.base.resized(+1, besides=game.heads.y[0]))
         outcomes = self._play(padded, np.zeros((_CONTROL_RUNS, 1), dtype=bool), CONTROL, 0)
         return sum(map(played.pilot.threshold.says_heads, outcomes)) > 0.75 * _CONTROL_RUNS
 
@@ -149,7 +156,10 @@ class Contest:
             if pilot.error:
                 self._give_up(game, pilot.error)
                 continue
+            if game.kind is Kind.STORED:
+                pilot = self._settled(pilot)
             pilots.append(pilot)
+            self.pilots.append(pilot)
             runs = self._first_look(game)
             if pilot.strength <= _PROMISING or not self._prospect(pilot, runs).forecast.refuted:
                 continue
@@ -172,7 +182,8 @@ class Contest:
     def _piloted(self, game: Game, runs: int, done: Sequence[Outcome] = ()) -> Pilot | None:
         """None where the search has no room left."""
         more = runs - len(done)
-        if game.watches_deviation and more <= self.overtime:
+        is_extra = game.watches_deviation or game.tries_label or game.kind is Kind.STORED
+        if is_extra and more <= self.overtime:
             self._extend(more)
         elif self._searched + more > _SEARCH_SHARE * self.budget or self.runs + more >= self.budget:
             return None
@@ -186,9 +197,23 @@ class Contest:
         self.overtime -= runs
         self.budget += runs
 
+    def _added_to_clear(self, pilot: Pilot, runs: int, share: float) -> int:
+        """Takes from the overtime what the game's last look lacks, if that much is left."""
+        if pilot.game.fixes_weights or not self.overtime or self.judge.claim is None:
+            return 0
+        controls = _CONTROL_RUNS * _may_show_size(pilot.game)
+        judged, last = max(1, int((runs - controls) / _SPARE_RUNS)), share * (1 - _EARLY_SHARE)
+        shortfall = pilot.forecast(self.judge.claim, self.judge.confidence, judged, last).shortfall
+        lacking = judged * shortfall * _SPARE_RUNS + controls - runs
+        if shortfall == 1 or lacking > _SPARE_RUNS * self.overtime:
+            return 0
+        added = min(max(0, math.ceil(lacking)), self.overtime)
+        self._extend(added)
+        return added
+
     def _settled(self, pilot: Pilot) -> Pilot:
-        """Doubled until it is plain whether one canary shows from fixed weights."""
-        while isinstance(pilot, DeviationPilot) and pilot.in_doubt:
+        """Doubled until it is plain whether its canaries show."""
+        while pilot.outcomes and pilot.in_doubt:
             longer = self._piloted(pilot.game, 2 * len(pilot.outcomes), pilot.outcomes)
             if longer is None or longer.error:
                 break
@@ -243,7 +268,7 @@ class Contest:
         for total, part in looks:
             self._extend(max(0, total - max(runs, len(outcomes))))
             outcomes += self._play(game, coins[len(outcomes) : total], stage, len(outcomes))
-            error = next((outcome.error for outcome in outcomes if outcome.error), None)
+            error = next(filter(None, (failure_in(game, outcome) for outcome in outcomes)), None)
             if error and game.may_overflow:
                 self._give_up(game, error)
                 # The runs decided that these looks are off, so their shares cannot be used again.
@@ -273,23 +298,22 @@ class Contest:
         evidence: Counts | Scores
         if len(game) == 1:
             rule = pilot.threshold
-            scores = np.nan_to_num([rule.score(outcome) for outcome in outcomes])
+            values = np.nan_to_num([rule.score(outcome) for outcome in outcomes])
             said = np.array([rule.says_heads(outcome) for outcome in outcomes])
             evidence = Counts.of_guesses(said, heads)
             attack = f"{game}: {rule.words}"
         else:
-            pooled = canaries.calibrated(margins(game, known + outcomes))
-            scores = pilot.sign * pooled[len(known) :].ravel()
-            evidence = Scores(scores[heads], scores[~heads], Design.ONE_RUN)
-            attack = f"{game} in each run, by their margins"
+            values = pilot.sign * scores(game, known + outcomes)[len(known) :].ravel()
+            evidence = Scores(values[heads], values[~heads], Design.ONE_RUN)
+            attack = f"{game} in each run" + ", by their margins" * (game.kind is not Kind.STORED)
         premise = None
         if game.fixes_weights and self.judge.claim:
             attack = f"from the same initial weights, {attack}"
             premise = Premise(self.judge.claim.curve, "the claim, for known initial weights,")
         ruling = self.judge.weigh(evidence, share=share, attack=attack, premise=premise)
         if isinstance(evidence, Counts):
-            self.judge.illustrate(ruling, Scores(scores[heads], scores[~heads]))
-        return Played(pilot, ruling, len(outcomes), scores[heads], scores[~heads])
+            self.judge.illustrate(ruling, Scores(values[heads], values[~heads]))
+        return Played(pilot, ruling, len(outcomes), values[heads], values[~heads])
 
     def _coins(self, game: Game, runs: int, stage: int) -> Mask:
         return self.trainer.rng(Stream.COINS, game.number, stage).random((runs, len(game))) < 0.5

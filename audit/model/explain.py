@@ -11,9 +11,12 @@ from dpaudit.audit.evidence import Design
 from dpaudit.audit.model.contest import Contest, Played
 from dpaudit.audit.model.games import Kind
 from dpaudit.audit.model.planting import Bounds
+from dpaudit.audit.model.search import REFUSALS, StoredPilot
 from dpaudit.audit.report import Cause
 
 _USUAL_DELTA = 1e-5
+# With more runs the search tries more games, and each look has a smaller share of the budget.
+_SEARCH_RUNS, _SPARE_RUNS = 40, 1.5
 _CHECK_TRAINING = (
     "Check that training adds the noise, and clips, as its accounting assumes. If it is DP-SGD, "
     "`dpaudit training` names the step at fault."
@@ -26,6 +29,8 @@ class Habits:
 
     repeats_itself: bool
     """Both gave the same model."""
+    stored_in: str | None
+    """The class and attribute in which the first seemed to keep rows."""
 
 
 def accuse(contest: Contest, habits: Habits, bounds: Bounds) -> None:
@@ -46,25 +51,44 @@ def accuse(contest: Contest, habits: Habits, bounds: Bounds) -> None:
         contest.judge.accuse(played.ruling, cause, message, remedy, witness)
 
 
-def is_complete(contest: Contest, habits: Habits) -> bool:
-    """False where the signs point to a leak that there were too few runs to prove."""
+def doubts(contest: Contest, habits: Habits) -> Iterator[str]:
+    """Signs of a leak that there were too few runs to prove, and the runs that are lacking."""
+    if contest.refuted:
+        return
     noiseless = habits.repeats_itself and any(one.pilot.strength > 1 for one in contest.played)
-    return not (noiseless or any(played.flawless for played in contest.played))
-
-
-def cautions(contest: Contest, habits: Habits) -> Iterator[str]:
-    """Warnings that the verdict alone would hide."""
-    if not contest.refuted and not is_complete(contest, habits):
+    if any(isinstance(pilot, StoredPilot) and pilot.is_telling for pilot in contest.pilots):
+        yield (
+            f"The model keeps training rows in {habits.stored_in}, but these runs saw too few of "
+            "them to refute the claim. Return a model that keeps none."
+        )
+    elif noiseless or any(played.flawless for played in contest.played):
         yield (
             "The model shows no sign of noise that hides a canary, but there were too few runs to "
             "refute so large a claim. Ten times as many --runs add about 2.3 to the bound on ε."
         )
-    elif not contest.refuted and (suggested := _suggested_epsilon(contest)):
+    elif suggested := _suggested_epsilon(contest):
         yield (
             f"From known initial weights, the canaries stand out as Gaussian noise with ε ≈ "
             f"{suggested:.2g} would let them, though these runs cannot prove it. Give more --runs, "
             "or test the noise itself with `dpaudit training`."
         )
+    if needed := runs_needed(contest):
+        yield f"To clear this claim, give --runs {needed}."
+    elif not contest.played:
+        yield "No game with canaries could be judged. Give more --runs, or --bounds LO HI."
+
+
+def runs_needed(contest: Contest) -> int | None:
+    """The `--runs` that could clear the claim, where these could not and more would help."""
+    on_claim = [one for one in contest.played if not one.pilot.game.fixes_weights]
+    if contest.refuted or contest.design is Design.ONE_RUN:
+        return None
+    if any(one.ruling.can_clear for one in on_claim):
+        return None
+    shortfall = min((one.ruling.shortfall for one in on_claim), default=math.inf)
+    if math.isinf(shortfall):
+        return None
+    return int(float(f"{_SEARCH_RUNS + _SPARE_RUNS * shortfall * contest.runs:.2g}"))
 
 
 def notes(contest: Contest) -> Iterator[str]:
@@ -81,8 +105,6 @@ def notes(contest: Contest) -> Iterator[str]:
         yield f"The verdict rests on {game} in {runs}, and not on real records. {trials}."
     if any(played.pilot.game.fixes_weights for played in contest.played):
         yield "Runs from the same initial weights test the training, and give no bound on ε."
-    if not any(played.ruling.could_refute for played in contest.played):
-        yield "This claim needs more --runs: ten times as many add about 2.3 to the ceiling."
 
 
 def _suggested_epsilon(contest: Contest) -> float | None:
@@ -104,11 +126,23 @@ def _diagnosis(
     contest: Contest, played: Played, habits: Habits, bounds: Bounds
 ) -> tuple[Cause, str, str]:
     game = played.pilot.game
+    if game.kind is Kind.STORED:
+        return (
+            Cause.UNPROTECTED_STATE,
+            f"The model that the function returns holds training rows, in {habits.stored_in}.",
+            "Whoever receives the model can read them. Return one that keeps no rows.",
+        )
     if contest.rests_on_size(played):
         return (
             Cause.UNPROTECTED_STATE,
             "The model reveals the number of rows: the attack fires for any added row.",
             "If the size of the table is public, --neighbours replace may be what you mean.",
+        )
+    if len(game) == 1 and played.pilot.threshold.words in REFUSALS:
+        return (
+            Cause.DOMAIN,
+            "One record decides whether training ends in an error, and the error gives it away.",
+            "Clip or drop such records in place of refusing them.",
         )
     if habits.repeats_itself:
         return (

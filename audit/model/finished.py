@@ -1,6 +1,8 @@
 """The audit of a finished model, with records that it was and was not trained on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,22 @@ from dpaudit.attacks.membership import Mask
 from dpaudit.audit import provenance
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import AuditError, InputError, TargetError
-from dpaudit.audit.execution import open_pool
+from dpaudit.audit.execution import open_pool, reseed
+from dpaudit.audit.execution.seeding import preserved_random_state
 from dpaudit.audit.judge import Judge
-from dpaudit.audit.model import observed, risk
+from dpaudit.audit.model import observed, risk, stored
+from dpaudit.audit.model.contents import arrays_in
 from dpaudit.audit.model.observed import Observation
+from dpaudit.audit.model.overlap import id_columns, without_overlap
 from dpaudit.audit.model.querying import Fit, Task, no_better_than_guessing
-from dpaudit.audit.model.records import Records, as_records, features_and_labels, joined_groups
+from dpaudit.audit.model.records import (
+    Records,
+    as_records,
+    column_of,
+    features_and_labels,
+    joined_groups,
+    listed,
+)
 from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, refuse_nan, rehearse, trial
 from dpaudit.audit.progress import Progress, silent
@@ -26,6 +38,7 @@ from dpaudit.audit.targets import bind, failure
 
 # Shadows train on half of all the records given, which should be about as many as the members.
 _COMPARABLE_SIZES = 1.5
+_ROWS_TRIED = 200
 
 
 def audit_finished_model(
@@ -48,14 +61,14 @@ def audit_finished_model(
     scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Measure what one model leaks about its members. This design gives no verdict on a claim.
+    """Measure what one model leaks about its members. This design can refute no claim.
 
     Args:
         target: A torch module, or anything with `predict_proba` or `predict`. For text, the name
             or folder of a causal language model from Hugging Face, or a pair (model, tokenizer).
         members: A DataFrame with the column `label`, a pair `(x, y)`, or a list of texts.
         non_members: The same, for records that the model never saw.
-        claim: Its curve is drawn beside the attacks.
+        claim: Its curve is drawn beside the attacks. A leak beyond it is inconclusive.
         label: The DataFrames' column that the model predicts.
         group: A column, or a pair of arrays, by which to report leakage and accuracy.
         train: `train(x, y)`, much as the model was trained. Its shadows allow LiRA and RMIA.
@@ -75,14 +88,14 @@ def audit_finished_model(
         if train is not None:
             raise InputError("A language model is compared with --reference, and takes no --train.")
         seen = observe_texts(target, reference, members, non_members, group, judge.seed, progress)
-        return observed.report_on(
-            seen, judge, risk_table, provenance.record(data=[list(members), list(non_members)])
-        )
+        return observed.report_on(seen, judge, risk_table, provenance.record())
     if reference is not None:
         raise InputError("--reference is for language models. For shadow models, give --train.")
 
     pairs = checked_pairs(shadows)
-    seen, records, task = _observe(target, members, non_members, label, group, judge.seed)
+    with preserved_random_state():
+        reseed(target, np.random.SeedSequence(judge.seed))  # A model may answer at random.
+        seen, records, task = _observe(target, members, non_members, label, group, judge.seed)
     if train is not None:
         trainer = Trainer(bind(train, arguments), records, judge.seed)
         with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
@@ -100,33 +113,47 @@ def audit_finished_model(
                 f"Shadow models trained on {len(records) // 2:,} rows, and the model has "
                 f"{seen.member.sum():,} members here. The attacks are stronger where these agree."
             )
-    made_of = provenance.record(target=train, data=[records.x, records.y], shadows=shadows)
+    made_of = provenance.record(target=train, shadows=shadows)
     return observed.report_on(seen, judge, risk_table, made_of)
 
 
 def _observe(
     model: Any, members: Any, non_members: Any, label: str | None, group: Any, seed: int
 ) -> tuple[Observation, Records, Task]:
+    arrays = arrays_in(model)
     data, member = _joined(members, non_members, label)
-    if group is not None and not isinstance(group, str):
+    features, labels = features_and_labels(data, label)
+    if isinstance(group, str):
+        group = column_of(data if label else features, group)
+    elif group is not None:
         group = joined_groups(group)
-    records = as_records(data, label, group)
+    is_table = isinstance(features, pd.DataFrame)
+    ids = id_columns(features, member) if is_table else []
+    # A pipeline that was fitted on a table does its own encoding.
+    names = list(getattr(model, "feature_names_in_", ()))
+    own_encoding = is_table and bool(names) and set(names) <= set(features.columns)
+    unused = (
+        [name for name in features if name not in names]
+        if own_encoding
+        else _unused_ids(model, features, labels, ids)
+    )
+    records = as_records(
+        (features.drop(columns=unused) if unused else features, labels), None, group
+    )
     rows, member = observed.rows_within_sides(member)[records.positions], member[records.positions]
     if member.all() or not member.any():
         raise InputError("One side has no labelled row. Give labelled members and non-members.")
 
-    warnings = list(records.warnings)
-    features = features_and_labels(data, label)[0]
+    warnings = [] if own_encoding else list(records.warnings)
     numbers = np.column_stack([records.x.reshape(len(records), -1), records.y])
-    whole = features.iloc[records.positions] if isinstance(features, pd.DataFrame) else None
-    identity = pd.DataFrame(numbers) if whole is None else whole.assign(_label=records.y)
-    kept = observed.without_overlap(identity, member, warnings)
+    identity = pd.DataFrame(numbers)
+    if is_table:
+        naming = features.drop(columns=[name for name in unused if name not in ids])
+        identity = naming.iloc[records.positions].assign(_label=records.y)
+    kept = without_overlap(identity, member, warnings, ids)
     records, rows, member = records.take(kept), rows[kept], member[kept]
 
-    # A pipeline that was fitted on a table does its own encoding.
-    names = getattr(model, "feature_names_in_", None)
-    own_encoding = names is not None and whole is not None and set(names) <= set(whole.columns)
-    inputs = features.iloc[records.positions][list(names)] if own_encoding else records.x  # type: ignore[arg-type]
+    inputs = features.iloc[records.positions][names] if own_encoding else records.x
     task, fit = _ask(model, inputs, records, member)
     refuse_nan(fit.margin, rows)
     warnings += no_better_than_guessing(task, records.y[member], fit.utility[member])
@@ -140,9 +167,35 @@ def _observe(
         measure=task.measure,
         blind=blind.on_features(numbers[kept], member, np.random.default_rng(seed)),
         notes=[] if own_encoding else list(records.notes),
-        warnings=[w for w in warnings if not (own_encoding and w in records.warnings)],
+        warnings=warnings,
     )
+    if unused and not own_encoding:
+        seen.notes.append(f"Left out as ids, which the model does not take: {listed(unused)}.")
+    found = stored.matches(arrays, inputs, partial(task.predict, model, seen=records.y[member]))
+    seen.holding = stored.holding(found, records.x, member)
+    if seen.holding:
+        seen.scores = {**seen.scores, stored.ATTACK: seen.holding.held.astype(float)}
     return seen, records, task
+
+
+def _unused_ids(
+    model: Any, features: Any, labels: pd.Series, ids: list[Hashable]
+) -> list[Hashable]:
+    """None if the model takes every column, or else those without which it fits members best."""
+
+    def fit_without(names: list[Hashable]) -> float:
+        try:
+            records = as_records((features.drop(columns=names), labels), None)
+            task = Task.of(model, records.x, records.y, records.label_names)
+            answers = task.predict(model, records.x[:_ROWS_TRIED], records.y)
+            return float(np.tanh(task.fit(answers, records.y[:_ROWS_TRIED]).margin).mean())
+        except Exception:  # If no choice works, the audit itself reports the error.
+            return -np.inf
+
+    if not ids or fit_without([]) > -np.inf:
+        return []
+    choices = (list(some) for size in range(len(ids)) for some in combinations(ids, size + 1))
+    return max([[], *choices], key=fit_without)
 
 
 def _joined(members: Any, non_members: Any, label: str | None) -> tuple[Any, Mask]:

@@ -28,6 +28,10 @@ from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.targets import Target, bind
 
 _RUNS, _OVERTIME = 96, 288
+_BEATEN_BY_SHADOWS = (
+    "Models that trained on half of the rows leak more than the claim allows, but no canary showed "
+    "that of the whole table. Give more --runs, or make the guarantee hold at any size of table."
+)
 
 
 @with_fixed_seeds_judged(try_seeds)
@@ -65,7 +69,7 @@ def audit_model(
         arguments: Further keyword arguments of the target.
         shadows: How many models to train on random halves, for the risk figures.
         runs: The most models to train with canaries, search included. By default 96, and up
-            to 384 where a network seems to lack noise.
+            to 384 where the claim needs them or a network seems to lack noise.
         design: `one-run` judges a single run with many canaries, and `independent` many runs with
             one. By default the search chooses, and may pool many runs of many canaries.
         bounds: The range of feature values that the claim covers. Without it, any finite value.
@@ -82,18 +86,24 @@ def audit_model(
     contest = None
     with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
         progress("Training on the whole table", 0, None)
-        first = trial(trainer, 0)
+        first = trial(trainer, 0, looks_inside=True)
         task, store = first.task, open_cache(cache, trainer, first)
-        found = train_shadows(pool, trainer, task, pairs, store, progress)
+        inside = first.stored_in is not None
+        found = train_shadows(pool, trainer, task, pairs, store, progress, looks_inside=inside)
         if claim is not None:
             second = trial(trainer, 1)
             same = first.behaviour == second.behaviour
-            habits = explain.Habits(same)
+            habits = explain.Habits(same, first.stored_in)
             overtime = _OVERTIME if runs is None and chosen is not Design.ONE_RUN else 0
             contest = Contest(pool, trainer, judge, progress, runs or _RUNS, chosen, overtime)
             replace_one = claim.neighbours == "replace"
-            contest.hold(design_games(trainer, task, replace_one=replace_one, bounds=bounds))
+            games = design_games(
+                trainer, first, noiseless=same, replace_one=replace_one, bounds=bounds
+            )
+            contest.hold(games)
             explain.accuse(contest, habits, bounds)
+            for doubt in explain.doubts(contest, habits):
+                judge.cannot_clear(doubt)
 
     classification = task.classes is not None
     figures = risk.describe(
@@ -103,35 +113,41 @@ def audit_model(
         curve=claim.curve if claim else None,
         level=judge.level(1),
     )
+    # The number of records is no public figure under add-remove.
+    figures.details["overall"] |= {"members": None, "non_members": None}
+    if figures.beats_claim and not (contest and contest.refuted):
+        judge.cannot_clear(_BEATEN_BY_SHADOWS)
     risk.save(risk.exposure_by_record(found, records.positions, figures), risk_table)
     warnings = [*records.warnings, *found.warnings, *figures.warnings]
     warnings += no_better_than_guessing(task, records.y, first.fit.utility)
     notes = [
         f"The AUC and the tables describe real records, in {2 * len(found.pairs)} shadow models "
         "that each trained on half of the rows.",
+        *figures.notes,
         *records.notes,
         *found.notes,
         *pool.notes,
     ]
     played = contest.played if contest else []
+    needed = explain.runs_needed(contest) if contest else None
     return judge.report(
         "model",
         runs=2 * pairs + (contest.runs if contest else 0),
         auc=figures.auc,
-        complete=contest is None or explain.is_complete(contest, habits),
-        warnings=[*(explain.cautions(contest, habits) if contest else ()), *warnings],
+        warnings=warnings,
         notes=[*(explain.notes(contest) if contest else ()), *notes],
         untested=[*(contest.untested if contest else ()), *_untested(claim, bounds)],
         details={
             **figures.details,
             "shadows": found.details(),
             "canaries": [one.details() for one in played],
+            "public": records.public(classification=classification),
+            **({"runs_needed": needed} if needed else {}),
         },
         grids=figures.grids,
         plots=[*(one.plot() for one in played), *figures.plots],
         provenance=provenance.record(
             target=trainer.train,
-            data=[records.x, records.y],
             shadows=shadows,
             runs=runs,
             design=design,
@@ -166,7 +182,7 @@ def _checked_design(
 
 
 def _untested(claim: Claim | None, bounds: Bounds) -> Iterator[str]:
-    yield "Attacks on the model's weights, or on anything that training saves or logs."
+    yield "Attacks on the model's weights other than a search for rows, and what training saves."
     if claim is None:
         yield "The worst case. Give --epsilon to plant canaries and test a claim."
         return

@@ -1,9 +1,11 @@
 """A membership game: canaries, the table around them, and one run for a toss of their coins."""
 
+import re
 import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +14,15 @@ from numpy.typing import NDArray
 from dpaudit.attacks import canaries
 from dpaudit.attacks.membership import Mask
 from dpaudit.attacks.signals import Floats
+from dpaudit.audit.model import stored
+from dpaudit.audit.model.contents import arrays_in
 from dpaudit.audit.model.initial_weights import InitialWeights
 from dpaudit.audit.model.querying import Task
 from dpaudit.audit.model.trainer import Stream, Trainer
 
 _PROBES = 200
+# How NumPy, SciPy, scikit-learn and torch complain of numbers that overflowed earlier.
+_OF_FLOATS = re.compile(r"\b(nan|inf)s?\b|finit|overflow|too large|converge|singular", re.I)
 
 
 class Kind(StrEnum):
@@ -26,6 +32,7 @@ class Kind(StrEnum):
     SCATTERED = "extreme values from the data in new combinations"
     DISTANT = "values far beyond the range of the data"
     NEARBY = "near copies of other rows"
+    STORED = "new rows, looked for in the model's own arrays"
 
 
 class Rows(NamedTuple):
@@ -64,9 +71,10 @@ class Base:
         choices, first = np.unique(self.choice, return_index=True)
         return Rows(self.stand_ins[choices[choices >= 0]], self.labels[first[choices >= 0]])
 
-    def resized(self, change: int) -> "Base":
-        """With a row of the commonest label once more, or once less, or as it is."""
-        _, first, counts = np.unique(self.labels, return_index=True, return_counts=True)
+    def resized(self, change: int, besides: object = None) -> "Base":
+        """With a row of the commonest label `besides` one once more, once less, or as it is."""
+        labels, first, counts = np.unique(self.labels, return_index=True, return_counts=True)
+        counts[labels == besides] = 0
         copies = np.ones(len(self.rows), dtype=np.intp)
         copies[first[counts.argmax()]] += change
         order = np.repeat(np.arange(len(self.rows)), copies)
@@ -82,6 +90,7 @@ class Game:
 
     Attributes:
         weights_seed: If set, every run's network starts from the weights that this seed gives.
+        tries_label: Whether it is a further try with another label, where one canary left no mark.
     """
 
     number: int
@@ -91,6 +100,7 @@ class Game:
     heads: Rows
     tails: Rows | None
     weights_seed: int | None = None
+    tries_label: bool = False
 
     def __len__(self) -> int:
         return len(self.heads.y)
@@ -135,6 +145,8 @@ class Outcome(NamedTuple):
     probes: Floats
     """The margins of some real rows, or of the stand-ins where the game watches for deviation."""
     error: str | None = None
+    refused: bool = False
+    """Whether training raised the error, and for no reason of floating point. That is an output."""
 
 
 def play(trainer: Trainer, toss: Toss) -> Outcome:
@@ -150,7 +162,15 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
     asked = Rows.joined([game.heads, game.tails, padding, probes])
     shape = (2 if game.tails else 1, len(game))
 
+    trained = False
+
     def read(model: Any) -> Outcome:
+        nonlocal trained
+        trained = True
+        if game.kind is Kind.STORED:
+            ask = partial(game.task.predict, model, seen=table.y)
+            held = stored.scores(stored.matches(arrays_in(model), asked.x, ask), len(asked.y))
+            return Outcome(held[: shape[0] * shape[1]].reshape(shape), np.zeros(0))
         predictions = game.task.predict(model, asked.x, table.y, sharp=True)
         margins = game.task.fit(predictions, asked.y).margin
         ours, theirs = margins[: shape[0] * shape[1]], margins[-len(probes.y) :]
@@ -168,4 +188,10 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
         ):
             return trainer.run(*table, training, read)
     except (Exception, SystemExit) as error:
-        return Outcome(np.full(shape, np.nan), np.full(len(probes.y), np.nan), type(error).__name__)
+        nothing = np.full(shape, np.nan), np.full(len(probes.y), np.nan)
+        return Outcome(*nothing, type(error).__name__, not trained and not _is_of_floats(error))
+
+
+def _is_of_floats(error: BaseException) -> bool:
+    numeric = isinstance(error, ArithmeticError | np.linalg.LinAlgError)
+    return numeric or bool(_OF_FLOATS.search(str(error)))

@@ -11,6 +11,7 @@ from dpaudit.attacks.signals import Floats
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.model import observed
 from dpaudit.audit.model.observed import Observation
+from dpaudit.audit.model.overlap import without_overlap
 from dpaudit.audit.model.records import joined_groups, one_per_row, partition, title_of
 from dpaudit.audit.model.trainer import refuse_nan
 from dpaudit.audit.model.weights import require_safe_torch
@@ -31,7 +32,7 @@ def observe_texts(
     sides = _checked(members, "members"), _checked(non_members, "non-members")
     table, member = observed.joined(*(pd.DataFrame({"text": side}) for side in sides))
     warnings: list[str] = []
-    kept = observed.without_overlap(table, member, warnings)
+    kept = without_overlap(table, member, warnings)
     rows, texts = observed.rows_within_sides(member)[kept], table["text"][kept].tolist()
     groups = []
     if group is not None:

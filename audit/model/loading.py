@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.model.weights import load_weights
-from dpaudit.audit.tables import read_table
+from dpaudit.audit.tables import read_arrays, read_table
 from dpaudit.audit.targets import failure
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -80,11 +79,10 @@ def read_texts(path: Path, column: str | None, group: str | None) -> tuple[list[
 
 
 def _arrays(path: Path) -> dict[str, Any] | None:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return dict(archive) if {"x", "X"} & set(archive.files) else None
-    except Exception:  # The reader of tables says what is wrong with the file.
+    if not _holds(path, "x.npy", "X.npy"):
         return None
+    arrays = read_arrays(path)
+    return arrays if {"x", "X"} & set(arrays) else None
 
 
 def _read(path: Path, suffix: str, allow_pickle: bool) -> Any:
@@ -111,10 +109,11 @@ def _read(path: Path, suffix: str, allow_pickle: bool) -> Any:
 
 
 def _holds(path: Path, *endings: str) -> bool:
-    if not zipfile.is_zipfile(path):
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return any(name.endswith(endings) for name in archive.namelist())
+    except (zipfile.BadZipFile, OSError):  # Whatever reads the file next says what is wrong.
         return False
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith(endings) for name in archive.namelist())
 
 
 def _exported(path: Path, allow_pickle: bool) -> Any:

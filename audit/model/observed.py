@@ -16,11 +16,16 @@ from dpaudit.audit.judge import Judge
 from dpaudit.audit.model import risk
 from dpaudit.audit.model.records import Partition
 from dpaudit.audit.model.shadows import Shadows
+from dpaudit.audit.model.stored import Holding
 from dpaudit.audit.report import Report
 
 # By chance, a blind attack passes this about once in 400 audits.
 _BLIND_SIGMAS = 3.0
 _REVERSED_AUC = 0.45
+_NO_PROOF = (
+    "No coins chose these members, so that refutes no claim, but it cannot be cleared either. "
+    "For a verdict, audit the training function."
+)
 
 
 @dataclass(eq=False)
@@ -39,6 +44,7 @@ class Observation:
     measure: str = "accuracy"
     blind: Blind | None = None
     shadows: Shadows | None = None
+    holding: Holding | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -78,37 +84,10 @@ def rows_within_sides(member: Mask) -> NDArray[np.intp]:
     return np.asarray(np.arange(len(member)) - np.where(member, 0, member.sum()))
 
 
-def without_overlap(table: pd.DataFrame, member: Mask, warnings: list[str]) -> Mask:
-    """The rows to keep. A non-member that is also a member would make the model look safer.
-
-    With few possible values, different people have equal rows. That shows as repeats among the
-    members themselves, and then all rows stay.
-    """
-    keys = pd.util.hash_pandas_object(table, index=False).to_numpy()
-    shared = np.isin(keys, keys[member]) & ~member
-    if not shared.any():
-        return np.ones(len(member), dtype=bool)
-    others = int(np.sum(~member))
-    by_chance = others * float(pd.Series(keys[member]).duplicated(keep=False).mean())
-    same_table = np.array_equal(keys[member], keys[~member]) and len(set(keys)) > 1
-    natural = shared.sum() <= by_chance + 4 * np.sqrt(2 * by_chance * (1 - by_chance / others))
-    if same_table or (shared.sum() == others and not natural):
-        raise InputError(
-            "Every non-member is also among the members. Give records that the model was not "
-            "trained on."
-        )
-    count = f"{shared.sum():,} of {others:,} non-members are equal to a member"
-    if natural:
-        warnings.append(f"{count}. Members repeat about as often, so they count as other people.")
-        return np.ones(len(member), dtype=bool)
-    warnings.append(f"{count}, so the two sets overlap. Those non-members were left out.")
-    return np.asarray(~shared)
-
-
 def report_on(
     seen: Observation, judge: Judge, risk_table: str | Path | None, provenance: Mapping[str, Any]
 ) -> Report:
-    """Risk figures, and no verdict."""
+    """Risk figures. A leak that the claim forbids is inconclusive, and anything else no verdict."""
     members, non_members = seen.side(True), seen.side(False)
     figures = risk.describe(
         members,
@@ -130,6 +109,13 @@ def report_on(
         )
     if figures.auc < _REVERSED_AUC:
         warnings.append("The model fits non-members better. Check that the two are not swapped.")
+    if seen.holding:
+        holds = f"The model holds members' rows, in {seen.holding.place}"
+        warnings.insert(0, f"{holds}. Whoever receives it can read them.")
+        if judge.claim and seen.holding.only_members:
+            judge.cannot_clear(f"{holds}, and no others. {_NO_PROOF}")
+    if figures.beats_claim and not (seen.holding and seen.holding.only_members):
+        judge.cannot_clear(f"An attack finds members better than the claim allows. {_NO_PROOF}")
     untested = ["Any claim of ε: for a verdict, audit the training function."]
     if seen.shadows is None:
         untested.append("Attacks with shadow models, which are often far stronger at a low FPR.")
@@ -139,7 +125,7 @@ def report_on(
         auc=figures.auc,
         observed=(),
         warnings=warnings,
-        notes=seen.notes,
+        notes=[*figures.notes, *seen.notes],
         untested=untested,
         details={
             **figures.details,

@@ -14,7 +14,7 @@ from dpaudit.attacks.membership import Mask
 from dpaudit.audit.model.games import Base, Game, Kind, Rows
 from dpaudit.audit.model.initial_weights import InitialWeights
 from dpaudit.audit.model.querying import Task
-from dpaudit.audit.model.trainer import Stream, Trainer
+from dpaudit.audit.model.trainer import Stream, Trainer, Trial
 
 Bounds = tuple[float, float] | None
 
@@ -29,6 +29,8 @@ _COPIES = 10
 # Canaries' gradients drown one another unless each has about so many weights to itself.
 _WEIGHTS_PER_CANARY = 10
 _CANDIDATES = 512
+# Each takes eight runs.
+_LABELS_TRIED = 4
 # In log-odds. Beyond this, a row that is fitted has next to no gradient.
 _SURE_MARGIN = 10.0
 
@@ -37,9 +39,13 @@ class _Plan(NamedTuple):
     kind: Kind
     canaries: int
     fixes_weights: bool = False
+    label: int | None = None
+    """The place of the canary's class, where that is given."""
 
 
-def design_games(trainer: Trainer, task: Task, *, replace_one: bool, bounds: Bounds) -> list[Game]:
+def design_games(
+    trainer: Trainer, first: Trial, *, noiseless: bool, replace_one: bool, bounds: Bounds
+) -> list[Game]:
     """The games worth a try, likeliest first.
 
     A wrong label leaves the deepest mark, so one more run on the real table tells what the model
@@ -49,8 +55,9 @@ def design_games(trainer: Trainer, task: Task, *, replace_one: bool, bounds: Bou
     weights = InitialWeights(int(trainer.rng(Stream.WEIGHTS).integers(2**31)))
 
     def design(model: Any) -> list[Game]:
-        designer = _Designer(trainer, task, real, model, replace_one, bounds, weights)
-        return [designer.game(*one) for one in enumerate(designer.plans())]
+        designer = _Designer(trainer, first.task, real, model, replace_one, bounds, weights)
+        plans = designer.plans(stores_rows=first.stored_in is not None, noiseless=noiseless)
+        return [designer.game(*one) for one in enumerate(plans)]
 
     with warnings.catch_warnings(action="ignore"), weights.fixed():
         return trainer.run(*real, trainer.sequence(Stream.CANARIES), design)
@@ -66,13 +73,16 @@ class _Designer:
     bounds: Bounds
     weights: InitialWeights
 
-    def plans(self) -> list[_Plan]:
+    def plans(self, *, stores_rows: bool, noiseless: bool) -> list[_Plan]:
         """Those that fix the weights come last, since designing one rewinds the model."""
         x, spare = self.real.x, len(self._spare)
+        # The report gives this number, so it is rounded down to two digits.
         many = min(len(x) // 2, spare, _MOST_CANARIES)
+        many -= many % 10 ** max(0, len(str(many)) - 2)
         # Integers are codes or pixels, with no room beyond their range or between their values.
         floats = x.dtype.kind == "f"
         plans = [
+            _Plan(Kind.STORED, many * (stores_rows and many > 1)),
             _Plan(Kind.MISLABELLED, many),
             _Plan(Kind.DISTANT, many * floats),
             _Plan(Kind.DISTANT, 1 * floats),
@@ -80,6 +90,10 @@ class _Designer:
             _Plan(Kind.DISTANT, many // _FEW * floats),
             _Plan(Kind.SCATTERED, 1),
         ]
+        if noiseless and self.task.classes is not None:
+            # A statistic of one class does not move for a canary of another.
+            labels = range(min(len(self.task.classes), _LABELS_TRIED))
+            plans += [_Plan(Kind.SCATTERED, 1, label=label) for label in labels]
         if self.weights.drawn:
             weights = x[0].size * (1 if self.task.classes is None else len(self.task.classes))
             kind = Kind.DISTANT if floats else Kind.SCATTERED
@@ -99,6 +113,8 @@ class _Designer:
         if plan.fixes_weights:
             self.weights.rewind()
         heads = self._canaries(plan, rng)
+        if plan.label is not None and self.task.classes is not None:
+            heads = Rows(heads.x, self.task.classes[[plan.label]])
         tails: Rows | None = None
         if self.replace_one and plan.kind in (Kind.MISLABELLED, Kind.SCATTERED):
             tails = Rows(heads.x, self._unlike(heads.y, rng))
@@ -108,7 +124,8 @@ class _Designer:
                 self.real.take(self._spare[:1]) if extreme_or_real else self._canaries(plan, rng)
             )
         seed = self.weights.seed if plan.fixes_weights else None
-        return Game(number, plan.kind, self.task, self._base(plan, rng), heads, tails, seed)
+        base = self._base(plan, rng)
+        return Game(number, plan.kind, self.task, base, heads, tails, seed, plan.label is not None)
 
     def _bounded(self) -> bool:
         """Whether the model stays unsure even far from the data, as with tanh or a layer norm."""
@@ -149,6 +166,8 @@ class _Designer:
     def _invented(self, plan: _Plan, count: int, rng: np.random.Generator) -> NDArray[Any]:
         if plan.kind is Kind.SCATTERED:
             return canaries.scattered(self.real.x, count, rng)
+        if plan.kind is Kind.STORED:
+            return canaries.unique(self.real.x, count, rng)
         reach = _FAR_REACH if plan.canaries == 1 or plan.fixes_weights else _NEAR_REACH
         return self._within_bounds(canaries.distant(self.real.x, count, reach, rng))
 
@@ -182,7 +201,7 @@ class _Designer:
             return Base(
                 rows, y[rows], x[sources], np.where(spare, spare.cumsum() % len(sources), -1)
             )
-        if plan.kind is Kind.MISLABELLED or plan.canaries == 1:
+        if plan.kind in (Kind.MISLABELLED, Kind.STORED) or plan.canaries == 1:
             return Base(rows, y[rows], x[:0], np.full(len(rows), -1))
         # Where most rows share their features, sampling them adds little noise of its own.
         return Base(rows, y[rows], x[rows[:1]], np.where(spare, 0, -1))

@@ -1,6 +1,7 @@
 """The audit of a model of which only the predictions are at hand."""
 
 import re
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from dpaudit.audit.errors import InputError
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.model import observed, records, risk
 from dpaudit.audit.model.observed import Observation
+from dpaudit.audit.model.overlap import id_columns, without_overlap
 from dpaudit.audit.model.querying import Task, no_better_than_guessing
 from dpaudit.audit.report import Report
 
@@ -36,13 +38,13 @@ def audit_predictions(
     confidence: float = 0.95,
     seed: int | None = None,
 ) -> Report:
-    """Measure what a model's predictions leak about its members. There is no verdict on a claim.
+    """Measure what a model's predictions leak about its members. This can refute no claim.
 
     Args:
         members: A DataFrame or array with a column per class, or one column. Labels are optional:
             the column `label`, or the second of a pair `(predictions, y)`.
         non_members: The same, for records that the model never saw.
-        claim: Its curve is drawn beside the attacks.
+        claim: Its curve is drawn beside the attacks. A leak beyond it is inconclusive.
         label: The DataFrames' column of true labels.
         group: A column, or a pair of arrays, by which to report leakage and accuracy.
         outputs: `probabilities`, `logits` (or log-probabilities), `values` of a regression, or
@@ -62,13 +64,15 @@ def audit_predictions(
         groups = records.one_per_row(both, len(member)).rename(both.name)
 
     rows, warnings = observed.rows_within_sides(member), list[str]()
-    predictions = _prediction_columns(
-        table.drop(columns=[group] * isinstance(group, str), errors="ignore")
-    )
+    table = table.drop(columns=[group] * isinstance(group, str), errors="ignore")
+    ids = id_columns(table, member)
+    predictions = _prediction_columns(table, ids, member)
     _refuse_gaps(predictions.isna().any(axis=1).to_numpy(), "prediction or loss", member, rows)
     if labels is not None:
         _refuse_gaps(labels.isna().to_numpy(), "label", member, rows)
-    kept = observed.without_overlap(table.assign(_label=labels), member, warnings)
+    ids = [name for name in ids if name not in predictions]
+    identity = table[[*predictions, *ids]].assign(_label=labels)
+    kept = without_overlap(identity, member, warnings, ids)
     labels, groups = (None if known is None else known[kept] for known in (labels, groups))
 
     seen = Observation(member[kept], rows[kept], {}, warnings=warnings)
@@ -80,7 +84,7 @@ def audit_predictions(
             [known.factorize(sort=known.dtype != object)[0] for known in public]
         )
         seen.blind = blind.on_features(codes, seen.member, np.random.default_rng(judge.seed))
-    made_of = provenance.record(data=[predictions, labels, member], outputs=outputs)
+    made_of = provenance.record(outputs=outputs)
     return observed.report_on(seen, judge, risk_table, made_of)
 
 
@@ -103,19 +107,34 @@ def _joined(
     return table.drop(columns=label), labels, member
 
 
-def _prediction_columns(table: pd.DataFrame) -> pd.DataFrame:
-    """The numeric columns, less those that number the rows or stand beside whole probabilities."""
+def _prediction_columns(table: pd.DataFrame, ids: list[Hashable], member: Mask) -> pd.DataFrame:
+    """The numeric columns, less the whole numbers that name rows or stand beside fractions."""
     numeric = table.select_dtypes(["number", "bool"]).astype(np.float64)
     whole = [name for name, column in numeric.items() if (column.dropna() % 1 == 0).all()]
     if len(whole) < numeric.shape[1]:
+        # A class may have only 0s and 1s, and then the probabilities need it to sum to 1.
+        flags = [name for name in whole if numeric[name].dropna().isin([0, 1]).all()]
         rest = numeric.drop(columns=whole)
-        complete = rest.shape[1] > 1 and np.allclose(rest.dropna().sum(axis=1), 1, atol=0.02)
-        numeric = numeric.drop(
-            columns=[name for name in whole if numeric[name].abs().max() > (0 if complete else 1)]
-        )
+        needed = _sum_to_one(numeric[[*rest, *flags]]) and not _sum_to_one(rest)
+        kept = flags if needed else [name for name in flags if not numeric[name].any()]
+        numeric = numeric.drop(columns=[name for name in whole if name not in kept])
+    elif whole and not _are_votes(numeric):
+        naming = [name for name in whole if name in ids]
+        if len(naming) == len(whole):  # Then one of them is the prediction.
+            sides = numeric[member], numeric[~member]
+            naming = [n for n in naming if all(side[n].is_monotonic_increasing for side in sides)]
+        numeric = numeric.drop(columns=naming if len(naming) < len(whole) else [])
     if numeric.shape[1] == 0:
         raise InputError("The tables have no column of numbers. Give probabilities or logits.")
     return numeric
+
+
+def _sum_to_one(columns: pd.DataFrame) -> bool:
+    return bool(np.allclose(columns.dropna().sum(axis=1), 1, atol=0.02))
+
+
+def _are_votes(columns: pd.DataFrame) -> bool:
+    return bool(columns.sum(axis=1).nunique() == 1)
 
 
 def _refuse_gaps(missing: Mask, what: str, member: Mask, rows: NDArray[np.intp]) -> None:

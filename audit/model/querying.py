@@ -12,7 +12,7 @@ from dpaudit.attacks import signals
 from dpaudit.attacks.signals import Floats
 from dpaudit.audit.errors import TargetError
 
-_BATCH = 2048
+BATCH = 2048
 _UNBOUNDED = ("decision_function", "predict_log_proba")
 
 
@@ -193,7 +193,7 @@ def _ask_module(module: Any, x: Any) -> Any:
         for layer in modes:  # An exported program refuses `eval()`.
             layer.training = False
         with torch.no_grad():
-            parts = [_logits(module(batch)) for batch in torch.split(inputs, _BATCH)]
+            parts = [_logits(module(batch)) for batch in torch.split(inputs, BATCH)]
         # A `squeeze()` in the module drops the first axis of a batch of one.
         shape = parts[0].shape[1:]
         return torch.cat([parts[0], *(part.reshape(-1, *shape) for part in parts[1:])]).double()

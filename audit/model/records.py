@@ -12,19 +12,25 @@ from dpaudit.audit.errors import InputError
 
 _MOST_CATEGORIES = 50
 _MOST_NUMERIC_GROUPS = 12
-# A name that so few rows bear would put a person's own value in the report.
+# The figures of a smaller part would be those of single people.
 _LEAST_NAMED = 5
 _QUARTERS = ("lowest quarter", "second quarter", "third quarter", "highest quarter")
 
 
 @dataclass(frozen=True, eq=False)
 class Partition:
-    """Records sorted into named parts, such as classes."""
+    """Records sorted into parts, such as classes.
+
+    Attributes:
+        names: What the report calls the parts. They hold no value of a record.
+        key: The values that the names stand for, which stay out of the report.
+    """
 
     title: str
     names: tuple[str, ...]
     codes: NDArray[np.intp]
     is_label: bool = False
+    key: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +49,8 @@ class Records:
     groups: Partition | None = None
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    encoded_with: tuple[str, ...] = ()
+    """What the encoding of a table took from its records."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -52,6 +60,10 @@ class Records:
         return replace(
             self, x=self.x[kept], y=self.y[kept], positions=self.positions[kept], groups=groups
         )
+
+    def public(self, *, classification: bool) -> list[str]:
+        """What a training function is given alike in every run, so that no test protects it."""
+        return ["the set of classes"] * classification + [*self.encoded_with]
 
     def partitions(self, *, classification: bool) -> list[Partition]:
         """The records by class and by group, where they have those."""
@@ -71,14 +83,16 @@ def as_records(data: Any, label: str | None, group: Any = None) -> Records:
         )
     notes: list[str] = []
     warnings: list[str] = []
-    x = _encoded(features, notes, warnings) if isinstance(features, pd.DataFrame) else features
+    taken: list[str] = []
+    is_table = isinstance(features, pd.DataFrame)
+    x = _encoded(features, notes, warnings, taken) if is_table else features
     known = labels.notna().to_numpy()
     if not known.any():
         raise InputError("No row has a label. Check the name of the label column.")
     if not known.all():
-        warnings.append(f"Rows without a label were left out: {np.sum(~known):,}.")
+        warnings.append("Rows without a label were left out.")
     y, names = label_numbers(labels.fillna(labels[known].iloc[0]))
-    everything = Records(x, y, np.arange(len(y)), names, groups, tuple(notes), tuple(warnings))
+    everything = Records(x, y, np.arange(len(y)), names, groups, (*notes,), (*warnings,), (*taken,))
     return everything if known.all() else everything.take(known)
 
 
@@ -175,7 +189,9 @@ def _by_value(title: str, values: pd.Series) -> Partition:
         named = named[np.argsort(names[named], kind="stable")]
     place = np.full(len(names), len(named))
     place[named] = np.arange(len(named))
-    return Partition(title, (*names[named].tolist(), "(rare values)"), place[codes])
+    numbers = [f"#{number + 1}" for number in range(len(named))]
+    key = [f"{number} is {name}" for number, name in zip(numbers, names[named], strict=True)]
+    return Partition(title, (*numbers, "(rare values)"), place[codes], key=", ".join(key))
 
 
 def _numeric_array(values: Any) -> NDArray[Any]:
@@ -187,7 +203,9 @@ def _numeric_array(values: Any) -> NDArray[Any]:
     return array[:, None] if array.ndim == 1 else array
 
 
-def _encoded(table: pd.DataFrame, notes: list[str], warnings: list[str]) -> NDArray[np.float64]:
+def _encoded(
+    table: pd.DataFrame, notes: list[str], warnings: list[str], taken: list[str]
+) -> NDArray[np.float64]:
     """Numbers stay, in their order; a text column becomes a 0/1 column per category."""
     blocks: list[NDArray[Any]] = []
     filled, expanded, dropped = [], [], []
@@ -207,10 +225,12 @@ def _encoded(table: pd.DataFrame, notes: list[str], warnings: list[str]) -> NDAr
         raise InputError("No column can serve as a feature. Give numbers or categories.")
     if expanded:
         notes.append(f"Text became one 0/1 feature per category, sorted: {listed(expanded)}.")
+        taken.append(f"the categories of {listed(expanded)}")
     if dropped:
         warnings.append(f"Left out, as names or free text: {listed(dropped)}.")
     if filled:
         warnings.append(f"Missing numbers were filled with the median: {listed(filled)}.")
+        taken.append(f"the median of {listed(filled)}")
     return np.column_stack(blocks).astype(np.float64, copy=False)
 
 

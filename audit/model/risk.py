@@ -16,16 +16,22 @@ from dpaudit.attacks.membership import Cut, by_membership
 from dpaudit.attacks.signals import Floats
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.figures import Grid, Plot, Series
-from dpaudit.audit.model import risk_display
+from dpaudit.audit.model import risk_display, stored
 from dpaudit.audit.model.records import Partition
 from dpaudit.audit.model.shadows import Shadows
+from dpaudit.audit.stderr import print_private
 from dpaudit.audit.tables import write_csv
 from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
+from dpaudit.theory.thresholds import roc_bounds
 
 _LOW_FPRS = (0.01, 0.001)
 _FALSE_POSITIVES_NEEDED = 10
 _SHOWN_RECORDS = 10
+_NOT_PRIVATE = (
+    "The risk figures and accuracies are measured on the real records without noise, and rows are "
+    "named by number. They hint at the size of the table and of its parts, so publish with care."
+)
 _RISK_TABLE_HEADERS = (b"row,auc", b"row,score,fpr")
 
 
@@ -52,10 +58,13 @@ class Risk:
 
     auc: float
     best: str
+    beats_claim: bool
+    """Whether an attack lies above the claim's curve beyond chance, were records independent."""
     details: dict[str, Any] = field(default_factory=dict)
     grids: list[Grid] = field(default_factory=list)
     plots: list[Plot] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = (_NOT_PRIVATE,)
 
 
 def attack_shadows(shadows: Shadows, *, classification: bool) -> tuple[Side, Side]:
@@ -69,6 +78,10 @@ def attack_shadows(shadows: Shadows, *, classification: bool) -> tuple[Side, Sid
             scores["confidence"].append(by_membership(confidences[0], confidences[1], half))
         for attack, *sides in pairs.held_out(pair):
             scores[attack].append(sides)
+    if shadows.held.any():
+        halves = pairs.halves[: len(shadows.held)]
+        inside, outside = by_membership(shadows.held[:, 0], shadows.held[:, 1], halves)
+        scores[stored.ATTACK] = list(zip(inside, outside, strict=True))
     everyone = np.arange(pairs.halves.shape[1])
     members, non_members = (
         Side(
@@ -101,7 +114,10 @@ def describe(
         fpr, tpr = roc.outline(*sides)
         outlines.append(Series(attack, np.append(fpr, 1), np.append(tpr, 1)))
     best: dict[str, Any] = max(attacks, key=lambda figures: figures["auc"])  # type: ignore[arg-type,return-value]
-    risk = Risk(best["auc"], best["attack"], {"best_attack": best["attack"], "attacks": attacks})
+    beaten = curve is not None and _beats(curve, members, non_members, level)
+    risk = Risk(
+        best["auc"], best["attack"], beaten, {"best_attack": best["attack"], "attacks": attacks}
+    )
     risk.grids.append(risk_display.attack_grid(attacks, level))
     risk.warnings += _too_small(sizes[1])
     best_scores = members.scores[risk.best], non_members.scores[risk.best]
@@ -113,8 +129,11 @@ def describe(
         list(_by_part(members, non_members, parts, risk.best, cut, measure, level))
         for parts in (whole, *partitions)
     )
+    overall[0] |= {"members": sizes[0], "non_members": sizes[1]}
     risk.details |= {"overall": overall[0], "by_class": [], "by_group": []}
     for parts, rows in zip(partitions, others, strict=True):
+        if parts.key:
+            print_private(f"by {parts.title}: {parts.key}")
         risk.details["by_class" if parts.is_label else "by_group"] = rows
         risk.grids.append(risk_display.part_grid(parts.title, rows + overall, risk.best, measure))
     if not partitions:
@@ -171,6 +190,16 @@ def save(table: pd.DataFrame, path: str | Path | None) -> None:
         write_csv(table, path)
 
 
+def _beats(curve: Curve, members: Side, non_members: Side, level: float) -> bool:
+    """It takes one model, so that each record counts once."""
+    for attack, scores in members.scores.items():
+        sides = (np.sort(side[0]).astype(float) for side in (scores, non_members.scores[attack]))
+        bounds = roc_bounds(*sides, level=level / len(members.scores))
+        if (bounds.tpr_lower > curve.tpr(bounds.fpr_upper)).any():
+            return True
+    return False
+
+
 def _rate(share: float, records: int, level: float) -> list[float]:
     """An interval that counts each record once, however many models it was scored against."""
     count = share * records
@@ -207,8 +236,9 @@ def _by_part(
         caught = cut.share(ours) if ours.size else None
         yield {
             "name": name,
-            "members": int(inside.sum()),
-            "non_members": int(outside.sum()),
+            # The sizes of the parts are a histogram of the records.
+            "members": None,
+            "non_members": None,
             "auc": roc.auc(ours, theirs) if ours.size and theirs.size else None,
             "tpr": caught,
             "tpr_interval": None if caught is None else _rate(caught, int(inside.sum()), level),
@@ -229,7 +259,7 @@ def _too_small(non_members: int) -> Iterator[str]:
     for fpr in _LOW_FPRS:
         if non_members < (needed := round(_FALSE_POSITIVES_NEEDED / fpr)):
             yield (
-                f"{non_members:,} non-members are too few for an FPR of {fpr * 100:g}%, which "
+                f"The non-members are too few for an FPR of {fpr * 100:g}%, which "
                 f"needs about {needed:,}. The TPRs marked * are rough."
             )
             return

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import stats
 
 from dpaudit.audit.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.roc_plot import roc_plot
 from dpaudit.theory import Curve
 
 _SHOWN_PARTS = 15
-# Scores that spread over so many times their usual size would fill one bar of a plain histogram.
-_LONG_TAIL = 100
 _MEASURES = {
     "accuracy": ("Accuracy", "{:.1%}"),
     "rmse": ("RMSE", "{:.4g}"),
@@ -53,11 +52,10 @@ def part_grid(by: str, rows: list[dict[str, Any]], best: str, measure: str) -> G
     known = [side for side in sides if rows[-1][f"{measure}_{side}"] is not None]
     return Grid(
         f"By {by}" if len(rows) > 1 else "Overall",
-        [by, "Rows", "AUC", "TPR", *(f"{title}, {sides[side]}" for side in known)],
+        [by, "AUC", "TPR", *(f"{title}, {sides[side]}" for side in known)],
         [
             (
                 row["name"],
-                f"{row['members']:,}",
                 _or_dash("{:.3f}", row["auc"]),
                 _tpr(row),
                 *(_or_dash(shape, row[f"{measure}_{side}"]) for side in known),
@@ -101,15 +99,20 @@ def plots(
     frame = roc_plot(curve, leftmost)
     series = [*(one for one in frame.series if one is not leftmost), *outlines]
     title = "Attacks on real records"
-    samples, axis = {"members": members, "non-members": non_members}, f"score of the attack {best}"
-    usual, far = np.quantile(np.abs(np.append(members, non_members)), [0.25, 0.99], method="lower")
-    if far > _LONG_TAIL * max(usual, 1):
-        samples = {name: np.arcsinh(scores) for name, scores in samples.items()}
-        axis = f"arcsinh of the {axis}"
+    samples = {"members": members, "non-members": non_members}
     return [
         Plot(title, frame.x_label, frame.y_label, series, frame.caption, log_x=True, log_y=True),
-        histogram_plot("Scores of real records", axis, samples),
+        rank_plot("Scores of real records", samples, f"For the attack {best}."),
     ]
+
+
+def rank_plot(title: str, samples: Mapping[str, NDArray[np.floating]], caption: str) -> Plot:
+    """Scores by their ranks, since their values are statistics of the records."""
+    flat = [np.ravel(scores) for scores in samples.values()]
+    ranks = stats.rankdata(np.concatenate(flat))
+    parts = np.split((ranks - 0.5) / len(ranks), np.cumsum([len(one) for one in flat])[:-1])
+    ranked = dict(zip(samples, parts, strict=True))
+    return histogram_plot(title, "share of all scores that are lower", ranked, caption)
 
 
 def _tpr(rate: Mapping[str, Any]) -> str:

@@ -15,24 +15,28 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.evidence import Counts, Design, Scores
 from dpaudit.audit.execution import Pool
 from dpaudit.audit.judge import Judge, Ruling
-from dpaudit.audit.model.games import Game, Outcome, Toss, play
+from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
 
 PILOT, JUDGED, CONTROL, EARLY = range(4)
-# What a game with one canary may watch. The last three show a canary that upsets the whole model.
+# What a game with one canary may watch. Real rows show a canary that upsets the whole model.
 READINGS = (
     "the canary's margin",
     "the size of the canary's margin",
     "the mean margin of real rows",
     "the size of real rows' margins",
     "the spread of real rows' margins",
+    "whether training fails",
 )
+REFUSALS = ("training ends in an error", "training ends without an error")
 _PAIRS_OF_MANY, _PAIRS_OF_FEW, _MANY = 2, 4, 8
 # Gaps between heads and tails, in standard deviations.
 _FAINT, _WIDE, _SURE = 0.25, 1.5, 8.0
 # P-values of a search for deviation: a reason to search on, to play the game, and to stop.
 _HINT, _LIKELY, _SETTLED = 0.11, 0.02, 5e-4
 _FEWEST_TO_SETTLE, _MOST_TO_SETTLE = 16, 64
+# So many canaries are all held on heads, and never on tails, once in 1,000 times by chance.
+_TELLING_COPIES = 10
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class Pilot:
     @property
     def error(self) -> str | None:
         """Why the game cannot be played. Beyond the data's range, one failure may be overflow."""
-        errors = [outcome.error for outcome in self.outcomes if outcome.error]
+        errors = [error for run in self.outcomes if (error := failure_in(self.game, run))]
+        if self.outcomes and all(run.error for run in self.outcomes):
+            return self.outcomes[0].error
         tolerated = 0 if self.game.may_overflow else len(self.outcomes) // 2
         return errors[0] if len(errors) > tolerated else None
 
@@ -96,17 +102,22 @@ class Pilot:
         """Whether the game may be worth playing, though no refutation is forecast."""
         return self.strength > _FAINT or self.shows_wide_gap
 
-    def forecast(self, claim: Claim, confidence: float, runs: int) -> Ruling:
+    @property
+    def in_doubt(self) -> bool:
+        """Whether more runs should decide if the game is worth playing."""
+        return False
+
+    def forecast(self, claim: Claim, confidence: float, runs: int, share: float = 0.5) -> Ruling:
         """What so many runs can be expected to show. It only steers the search."""
-        half = max(1, len(self.game) * runs // 2)
-        evidence: Counts | Scores
+        evidence = self._expected(max(1, len(self.game) * runs // 2))
+        return Judge(claim, confidence=confidence, seed=0).weigh(evidence, share=share, attack="")
+
+    def _expected(self, half: int) -> Counts | Scores:
         if len(self.game) == 1:
             tpr, fpr = self._rates
-            evidence = Counts(round(half * tpr), half, round(half * fpr), half)
-        else:
-            quantiles = special.ndtri((np.arange(half) + 0.5) / half)
-            evidence = Scores(quantiles + self.strength, quantiles, Design.ONE_RUN)
-        return Judge(claim, confidence=confidence, seed=0).weigh(evidence, share=0.5, attack="")
+            return Counts(round(half * tpr), half, round(half * fpr), half)
+        quantiles = special.ndtri((np.arange(half) + 0.5) / half)
+        return Scores(quantiles + self.strength, quantiles, Design.ONE_RUN)
 
     @property
     def _rates(self) -> tuple[float, float]:
@@ -119,7 +130,7 @@ class Pilot:
         if len(self.game) == 1:
             values = _filled(np.array([readings(outcome) for outcome in self.outcomes]))
         else:
-            values = canaries.calibrated(margins(self.game, self.outcomes))
+            values = scores(self.game, self.outcomes)
         first, second, coins = values[::2], values[1::2], self.coins[::2]
         return np.where(coins, first, second), np.where(coins, second, first)
 
@@ -181,6 +192,43 @@ class DeviationPilot(Pilot):
         return runs[heads], runs[~heads]
 
 
+class StoredPilot(Pilot):
+    """The search runs of canaries that the model's arrays may hold. It may hold very few."""
+
+    @property
+    def sign(self) -> float:
+        return 1.0
+
+    @property
+    def strength(self) -> float:
+        heads, tails = self._held
+        return _SURE if heads > tails == 0 else super().strength
+
+    @property
+    def in_doubt(self) -> bool:
+        heads, tails = self._held
+        return tails == 0 and heads < _TELLING_COPIES and len(self.outcomes) < _FEWEST_TO_SETTLE
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether the arrays held canaries only where they were trained on."""
+        heads, tails = self._held
+        return tails == 0 and heads >= _TELLING_COPIES
+
+    def _expected(self, half: int) -> Scores:
+        ranks = (np.arange(half) + 0.5) / half
+        heads, tails = (np.quantile(side, ranks, method="nearest") for side in self._sides)
+        return Scores(heads, tails, Design.ONE_RUN)
+
+    @property
+    def _held(self) -> tuple[int, int]:
+        """How often the arrays showed the row that the coin had chosen, and how often the other."""
+        heads, tails = self._sides
+        return int(np.sum(heads > 0) + np.sum(tails < 0)), int(
+            np.sum(heads < 0) + np.sum(tails > 0)
+        )
+
+
 class Prospect(NamedTuple):
     """A game after the search, with what the remaining runs are forecast to show."""
 
@@ -188,7 +236,7 @@ class Prospect(NamedTuple):
     forecast: Ruling
 
     @property
-    def promise(self) -> tuple[bool, bool, bool, float, float, bool]:
+    def promise(self) -> tuple[bool, bool, bool, float, float, float]:
         """Orders games. Beating the claim says more than beating it from known weights."""
         pilot, forecast = self
         on_premise = pilot.game.fixes_weights
@@ -197,8 +245,8 @@ class Prospect(NamedTuple):
             on_premise and self.hopeful,
             not on_premise,
             forecast.epsilon_lower or 0.0,
+            -forecast.shortfall,
             pilot.strength * len(pilot.game) ** 0.5,
-            forecast.could_refute,
         )
 
     @property
@@ -210,13 +258,15 @@ class Prospect(NamedTuple):
         if self.pilot.game.fixes_weights:
             return self.hopeful
         # The strongest attack may have too few trials for a large ε, where another has enough.
-        enough = self.forecast.could_refute and not first.forecast.could_refute
+        enough = self.forecast.shortfall < first.forecast.shortfall
         return enough or self.forecast.refuted or first.pilot.game.fixes_weights
 
 
 def is_needless(game: Game, pilots: Sequence[Pilot]) -> bool:
     """Whether a game with one canary, which takes many runs to try, has a rival that will do."""
     rivals = [pilot for pilot in pilots if pilot.game.fixes_weights == game.fixes_weights]
+    if game.tries_label:
+        rivals = [pilot for pilot in rivals if pilot.strength > _FAINT]
     return len(game) == 1 and any(len(one.game) == 1 for one in rivals)
 
 
@@ -232,6 +282,8 @@ def run_pilot(
     coins[1::2] = ~coins[::2]
     tosses = [Toss(_sized(game, n, toss), toss, (PILOT, n)) for n, toss in enumerate(coins)]
     outcomes = [*done, *pool.map(play, tosses[len(done) :])]
+    if game.kind is Kind.STORED:
+        return StoredPilot(game, coins, outcomes)
     return (DeviationPilot if game.watches_deviation else Pilot)(game, coins, outcomes)
 
 
@@ -246,14 +298,21 @@ def _sized(game: Game, run: int, coins: Mask) -> Game:
     return replace(game, base=game.base.resized(run // 2 % 2 - int(coins[0])))
 
 
-def margins(game: Game, outcomes: Iterable[Outcome]) -> Floats:
-    """Finite margins by run and canary. A failed run gets each canary's mean."""
+def failure_in(game: Game, run: Outcome) -> str | None:
+    """The run's error, unless one canary's coin may have caused it: then it is an output."""
+    return None if run.refused and len(game) == 1 and not game.fixes_weights else run.error
+
+
+def scores(game: Game, outcomes: Iterable[Outcome]) -> Floats:
+    """Finite scores by run and canary, higher for heads. A failed run says nothing of any."""
     sides = np.array([outcome.margins for outcome in outcomes])
+    if game.kind is Kind.STORED:
+        return np.asarray(np.nan_to_num(sides[:, 0] - sides[:, 1:].sum(axis=1)))
     signals.make_finite(sides)
     values = canaries.without_drift(_filled(sides[:, 0]), game.heads.y)
     if game.tails:
         values -= canaries.without_drift(_filled(sides[:, 1]), game.tails.y)
-    return values
+    return canaries.calibrated(values)
 
 
 def readings(outcome: Outcome) -> Floats:
@@ -261,11 +320,14 @@ def readings(outcome: Outcome) -> Floats:
     canary, real = (np.arcsinh(np.clip(m, -1e12, 1e12)) for m in (outcome.margins, outcome.probes))
     sizes = [np.log(np.mean(np.abs(values)) + 1e-12) for values in (canary[0], real)]
     spread = np.log(np.abs(real).std() + 1e-12)
-    return np.array([canary[0, 0] - canary[1:].sum(), sizes[0], real.mean(), sizes[1], spread])
+    own = canary[0, 0] - canary[1:].sum()
+    return np.array([own, sizes[0], real.mean(), sizes[1], spread, outcome.refused])
 
 
 def _on_reading(reading: int, sign: float, value: float) -> Threshold:
     words = f"{READINGS[reading]} is {'high' if sign > 0 else 'low'}"
+    if reading == len(READINGS) - 1:
+        words = REFUSALS[sign < 0]
     return Threshold(words, lambda outcome: float(sign * readings(outcome)[reading]), value)
 
 

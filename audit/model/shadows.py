@@ -18,14 +18,16 @@ from dpaudit.attacks.membership import Mask, ShadowPairs, by_membership, complem
 from dpaudit.audit import provenance
 from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.execution import Pool, reseed
+from dpaudit.audit.model import stored
 from dpaudit.audit.model.cache import ShadowCache
+from dpaudit.audit.model.contents import arrays_in
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.targets import failure
 
 Outputs = NDArray[np.float32]
-"""A pair's `Fit`s, of shape (2, 3, records)."""
+"""Of shape (2, 4, records): for each of a pair, its `Fit` and which records its arrays hold."""
 
 # One pair is attacked, and the others must show a spread.
 _LEAST_PAIRS = 2
@@ -40,12 +42,14 @@ class Shadows:
 
     Attributes:
         confidences: Those of the first pairs, which are attacked in turn with the rest.
+        held: For the same pairs, 1 where a model's arrays hold the record.
         utility: Per record, the mean over the models that trained on it and over the others.
         cached: How many models came from the cache.
     """
 
     pairs: ShadowPairs
     confidences: NDArray[np.float32]
+    held: NDArray[np.float32]
     utility: NDArray[np.float64]
     cached: int = 0
     notes: tuple[str, ...] = ()
@@ -79,6 +83,7 @@ def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> Sha
         provenance.record(target=trainer.train, seed=trainer.seed),
         records.x,
         records.y,
+        first.stored_in,
         _bound(trainer.train),
         first.behaviour if repeatable else _captured(trainer.train),
     ]
@@ -92,20 +97,24 @@ def train_shadows(
     pairs: int,
     cache: ShadowCache | None,
     progress: Progress,
+    *,
+    looks_inside: bool = False,
 ) -> Shadows:
-    """Take each pair from the cache, or train it."""
+    """Take each pair from the cache, or train it. `looks_inside` searches their arrays too."""
     size = len(trainer.records)
     margins = np.empty((pairs, 2, size), dtype=np.float32)
     confidences = np.empty((min(pairs, max(1, _MOST_SCORES // size)), 2, size), dtype=np.float32)
     halves, utility = np.empty((pairs, size), dtype=bool), np.zeros((2, size))
+    held = np.empty_like(confidences)
     kept = cached = 0
-    for pair, (outputs, is_new) in enumerate(_outputs(pool, trainer, task, pairs, cache)):
+    each = _outputs(pool, trainer, task, looks_inside, pairs, cache)
+    for pair, (outputs, is_new) in enumerate(each):
         progress("Training shadow models", 2 * pair + 2, 2 * pairs)
         cached += 2 * (not is_new)
         if np.isnan(outputs[:, 0]).any():
             continue
         margins[kept], halves[kept] = outputs[:, 0], _half(trainer, task, pair)
-        confidences[kept : kept + 1] = outputs[:, 1]
+        confidences[kept : kept + 1], held[kept : kept + 1] = outputs[:, 1], outputs[:, 3]
         utility += by_membership(outputs[0, 2], outputs[1, 2], halves[kept])
         kept += 1
     if kept < max(_LEAST_PAIRS, pairs / 2):
@@ -129,14 +138,21 @@ def train_shadows(
                 "records, so guard it as you do them."
             )
     found = ShadowPairs(margins[:kept], halves[:kept])
-    return Shadows(found, confidences[:kept], utility / kept, cached, (*notes,), (*cautions,))
+    return Shadows(
+        found, confidences[:kept], held[:kept], utility / kept, cached, (*notes,), (*cautions,)
+    )
 
 
 def _outputs(
-    pool: Pool[Trainer], trainer: Trainer, task: Task, pairs: int, cache: ShadowCache | None
+    pool: Pool[Trainer],
+    trainer: Trainer,
+    task: Task,
+    looks_inside: bool,
+    pairs: int,
+    cache: ShadowCache | None,
 ) -> Iterator[tuple[Outputs, bool]]:
     """Each pair's outputs in order, and whether it had to be trained."""
-    shape = (2, len(Fit._fields), len(trainer.records))
+    shape = (2, len(Fit._fields) + 1, len(trainer.records))
     step = _BATCHED_PAIRS if _is_batched(trainer.train) else 1
     batches = [range(first, min(first + step, pairs)) for first in range(0, pairs, step)]
     # Models of one batch share a generator, so a batch is reused whole or not at all.
@@ -145,7 +161,7 @@ def _outputs(
         for batch in batches
         if cache and (outputs := cache.get(batch, (len(batch), *shape))) is not None
     }
-    jobs = [(task, batch) for batch in batches if batch not in saved]
+    jobs = [(task, looks_inside, batch) for batch in batches if batch not in saved]
     fresh = pool.map(_train_pairs, jobs, saved=False)
     for batch in batches:
         is_new = batch not in saved
@@ -155,16 +171,21 @@ def _outputs(
         yield from ((one, is_new) for one in outputs)
 
 
-def _train_pairs(trainer: Trainer, job: tuple[Task, range]) -> NDArray[np.float32]:
-    task, batch = job
+def _train_pairs(trainer: Trainer, job: tuple[Task, bool, range]) -> NDArray[np.float32]:
+    task, looks_inside, batch = job
     x, y = trainer.records.x, trainer.records.y
     halves = [_half(trainer, task, pair) for pair in batch]
     members = list(chain.from_iterable((half, ~half) for half in halves))
 
-    def read(rows: Mask, model: Any) -> Fit:
-        return task.fit(task.predict(model, x, y[rows]), y)
+    def read(rows: Mask, model: Any) -> list[NDArray[Any]]:
+        arrays, ask = (
+            arrays_in(model) if looks_inside else [],
+            partial(task.predict, model, seen=y[rows]),
+        )
+        fit, holding = task.fit(ask(x), y), stored.holding(stored.matches(arrays, x, ask), x, rows)
+        return [*fit, holding.held if holding else np.zeros(len(y))]
 
-    def train(side: int, rows: Mask) -> Fit:
+    def train(side: int, rows: Mask) -> list[NDArray[Any]]:
         sequence = trainer.sequence(Stream.SHADOW, batch.start, side)
         return trainer.run(x[rows], y[rows], sequence, partial(read, rows))
 
@@ -184,7 +205,7 @@ def _train_pairs(trainer: Trainer, job: tuple[Task, range]) -> NDArray[np.float3
             "lacks a class of which the table has one row."
         ) from error
     with np.errstate(over="ignore"):
-        return np.array(fits, dtype=np.float32).reshape(len(batch), 2, len(Fit._fields), -1)
+        return np.array(fits, dtype=np.float32).reshape(len(batch), 2, -1, len(y))
 
 
 def _half(trainer: Trainer, task: Task, pair: int) -> Mask:

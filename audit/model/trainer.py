@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +16,9 @@ from dpaudit.attacks import canaries
 from dpaudit.audit import provenance
 from dpaudit.audit.errors import AuditError, InputError, TargetError
 from dpaudit.audit.execution import reseed
+from dpaudit.audit.model import stored
 from dpaudit.audit.model.calibration import remembered_calibration
+from dpaudit.audit.model.contents import Arrays, arrays_in
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.records import Records
 from dpaudit.audit.targets import failure, open_parameters
@@ -23,6 +26,7 @@ from dpaudit.audit.targets import failure, open_parameters
 Result = TypeVar("Result")
 _LEAST_RECORDS = 8
 _PROBES = 200
+_MOST_LOOKED_UP = 2000
 _CROSSINGS, _HALVINGS = 8, 20
 
 
@@ -86,13 +90,16 @@ class Trial(NamedTuple):
     fit: Fit
     behaviour: str
     """A hash that tells one model from another."""
+    stored_in: str | None
+    """The class and attribute in which the model seems to keep rows, if that was looked for."""
 
 
-def trial(trainer: Trainer, number: int) -> Trial:
+def trial(trainer: Trainer, number: int, *, looks_inside: bool = False) -> Trial:
     """Train on all of the user's data, where any failure is the user's to fix."""
     records = trainer.records
 
-    def read(model: Any) -> tuple[Task, Fit, str]:
+    def read(model: Any) -> tuple[Task, Fit, str, str | None]:
+        arrays = arrays_in(model) if looks_inside else []
         task = Task.of(model, records.x, records.y, records.label_names)
         answers = [task.predict(model, records.x, records.y)]
         # Two trees agree on all their training rows, and differ only elsewhere.
@@ -102,10 +109,11 @@ def trial(trainer: Trainer, number: int) -> Trial:
             if task.classes is not None and records.x.dtype.kind == "f":
                 asked = np.concatenate([records.x, elsewhere])
                 answers += _boundary(task, model, records, asked, np.concatenate(answers))
-        return task, task.fit(answers[0], records.y), provenance.data_hash(answers)
+        place = _stored_in(trainer, arrays, partial(task.predict, model, seen=records.y))
+        return task, task.fit(answers[0], records.y), provenance.data_hash(answers), place
 
     try:
-        task, fit, behaviour = trainer.run(
+        task, fit, behaviour, place = trainer.run(
             records.x, records.y, trainer.sequence(Stream.TRIAL, number), read
         )
     except AuditError:
@@ -117,7 +125,15 @@ def trial(trainer: Trainer, number: int) -> Trial:
             f"{records.x.dtype} and y of type {records.y.dtype}. The model then gets x as it was."
         ) from error
     refuse_nan(fit.margin, records.positions)
-    return Trial(task, fit, behaviour)
+    return Trial(task, fit, behaviour, place)
+
+
+def _stored_in(trainer: Trainer, arrays: Arrays, ask: stored.Ask) -> str | None:
+    if not arrays:
+        return None
+    rng = trainer.rng(Stream.TRIAL)
+    x = trainer.records.x[rng.permutation(len(trainer.records))[:_MOST_LOOKED_UP]]
+    return stored.likely_place(arrays, x, canaries.unique(x, _PROBES, rng), ask)
 
 
 def _boundary(

@@ -52,20 +52,28 @@ def test_plots_hold_unequal_sides_long_tails_and_the_claim_under_every_attack():
     roc, scores = report.plots[-2:]
     (limit,) = (series for series in roc.series if series.label == "the most allowed")
     assert min(limit.x) <= min(fpr for series in roc.series for fpr in series.x if fpr > 0)
-    assert max(abs(x) for series in scores.series for x in series.x) < 1000
+    assert all(-0.1 < x < 1.1 for series in scores.series for x in series.x)
 
 
-def test_a_claim_gets_its_curve_and_no_verdict_and_shadows_add_strength():
+def test_a_claim_that_attacks_beat_is_inconclusive_and_shadows_add_strength():
     x, y = zoo.Memoriser.data(2000)
     sides = (x[:1000], y[:1000]), (x[1000:], y[1000:])
     report = audit_finished_model(
         zoo.Memoriser(*sides[0]), *sides, Claim(1), train=zoo.Memoriser, seed=0, workers=1
     )
-    assert report.verdict is None and report.epsilon_lower is None
+    assert report.verdict == "inconclusive" and report.epsilon_lower is None
+    assert audit_finished_model(zoo.Memoriser(*sides[0]), *sides, Claim(5), seed=0).verdict is None
     for attack, expected in zoo.Memoriser.aucs(reference_pairs=16).items():
         assert auc(report, attack) == pytest.approx(expected, abs=3 * zoo.auc_error(expected, 1000))
     assert any(series.style == "limit" for series in report.plots[0].series)
     assert not warned(report, "without the model")
+
+
+def test_a_seed_repeats_the_audit_of_a_model_that_answers_at_random():
+    x, y = zoo.Memoriser.data(100)
+    sides = (x[:50], y[:50]), (x[50:], y[50:])
+    one, other = (audit_finished_model(zoo.Memoriser(*sides[0]), *sides, seed=1) for _ in range(2))
+    assert one.to_json() == other.to_json()
 
 
 def test_warns_where_the_two_sides_differ_anyway():

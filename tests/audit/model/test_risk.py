@@ -1,4 +1,5 @@
 import os
+import re
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,15 @@ import pytest
 import torch
 from sklearn.neighbors import KNeighborsRegressor
 
-from dpaudit import BatchedDpsgd, InputError, TargetError, audit_model
+from dpaudit import (
+    BatchedDpsgd,
+    Claim,
+    InputError,
+    TargetError,
+    audit_finished_model,
+    audit_model,
+    audit_predictions,
+)
 from dpaudit.audit.execution import pool
 from dpaudit.audit.execution.journal import Journal
 from tests.audit.model import zoo
@@ -38,7 +47,7 @@ def test_regression():
     assert report.auc > 0.99 and report.details["overall"]["rmse_members"] == 0
 
 
-def test_a_small_group_shows_what_the_average_hides(tmp_path):
+def test_a_small_group_shows_what_the_average_hides(tmp_path, capsys):
     rare = np.arange(300) < 30
     labels = np.where(rare, np.array(list("abcde"))[np.arange(300) % 5], np.where(Y, "a", "b"))
     table = pd.DataFrame({"dose": np.where(rare, 9 + X[:, 0], Y > 0), "outcome": labels})
@@ -49,10 +58,28 @@ def test_a_small_group_shows_what_the_average_hides(tmp_path):
     city, island = report.details["by_group"]
     assert island["auc"] > 0.85 > 0.6 > city["auc"]
     assert island["accuracy_non_members"] < 0.5 < 0.95 < city["accuracy_non_members"]
-    assert [one["name"] for one in report.details["by_class"]] == list("abcde")
+    assert [one["name"] for one in report.details["by_class"]] == ["#1", "#2", "#3", "#4", "#5"]
+    assert "by site: #1 is city, #2 is island" in capsys.readouterr().err
     risks = pd.read_csv(tmp_path / "risk.csv").set_index("row")["auc"]
     assert list(risks.index) == list(range(1, 300)) and risks.loc[:29].mean() > 0.9
     assert "secret" not in report.to_json()
+
+
+@pytest.mark.parametrize("way", ["function", "saved", "losses"])
+def test_a_report_holds_no_value_of_a_record_and_no_count_of_one(way):
+    table = pd.DataFrame({"loss": 7654321 + X[:, 0], "y": np.where(Y, "MARKED a", "MARKED b")})
+    table["site"] = np.where(np.arange(300) < 137, "MARKED c", "MARKED d")
+    sides, names = (table[::2], table[1::2]), {"label": "y", "group": "site"}
+    if way == "function":
+        report = audit(zoo.refusing, table, Claim(1), arguments={"limit": 7654400}, **names)
+    elif way == "saved":
+        report = audit_finished_model(zoo.Linear(np.ones((3, 2))), *sides, seed=0, **names)
+    else:
+        report = audit_predictions(*sides, **names)
+    assert not re.search(r"MARKED|(?<![\d.])(76543|7\.654)", report.to_json() + str(report))
+    parts = report.details["by_class"] + report.details["by_group"]
+    assert len(parts) == 4 and {part["members"] for part in parts} == {None}
+    assert any("real records without noise" in note for note in report.notes)
 
 
 class Head(torch.nn.Module):
@@ -122,7 +149,11 @@ def test_a_recipe_trains_its_shadows_in_one_batch(monkeypatch):
         BatchedDpsgd, "train_many", lambda *a: (sizes.append(len(a[3])), original(*a))[1]
     )
     report = audit(BatchedDpsgd(zoo.network, 0.5, 1, 0.3, 30, 2), (X, Y))
-    assert sizes == [1, 8] and report.details["overall"]["accuracy_non_members"] > 0.6
+    assert (
+        sizes[-1] == 8
+        and set(sizes[:-1]) == {1}
+        and report.details["overall"]["accuracy_non_members"] > 0.6
+    )
 
 
 @pytest.fixture

@@ -122,12 +122,11 @@ def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed, monkeypatch)
     fixed, *_, free = report.details["canaries"]
     assert fixed["fixed_initial_weights"] and fixed["auc"] > 0.7
     assert report.verdict == "not_refuted" and report.epsilon_lower == free["epsilon_lower"]
-    assert not any("known initial weights" in warning for warning in report.warnings)
 
 
-def test_a_large_claim_for_a_noiseless_network_draws_a_warning():
+def test_a_large_claim_for_a_noiseless_network_is_not_cleared():
     report = audit(zoo.light_sgd, Claim(4, 1e-5), WIDE)
-    assert not report.findings and "known initial weights" in report.warnings[0]
+    assert report.exit_code == 3 and "known initial weights" in report.details["inconclusive"][0]
 
 
 def test_only_initialisers_without_a_scale_are_fixed():
@@ -170,6 +169,12 @@ def test_a_linear_model_without_noise_is_violated_though_it_memorises_little(reg
         lambda x, y: (Ridge if regression else LogisticRegression)().fit(x, y), Claim(1), data
     )
     assert report.verdict == "violated" and report.findings[0].cause == "noise"
+
+
+@pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
+def test_an_exact_count_of_one_label_is_violated(neighbours):
+    report = audit(zoo.Prior, Claim(1, neighbours=neighbours), zoo.blobs(rows=40, classes=2))
+    assert [finding.cause for finding in report.findings] == ["noise"]
 
 
 def test_missing_clipping_is_found_unless_the_bounds_excuse_it():
@@ -240,9 +245,9 @@ def test_games_keep_the_size_and_the_classes_of_the_table(neighbours):
         tables.append(y)
         return zoo.ignores_its_data(x, y)
 
-    audit(train, Claim(1, neighbours=neighbours), (x, y), runs=64)
-    games = tables[7:]
-    assert len(games) == 64 and all(set(labels) == {0, 1, 2, 3} for labels in games)
+    report = audit(train, Claim(1, neighbours=neighbours), (x, y), runs=64)
+    games = tables[-64:]
+    assert report.runs == 4 + 64 and all(set(labels) == {0, 1, 2, 3} for labels in games)
     gaps = [abs(len(labels) - 300) for labels in games]
     assert max(gaps) <= (0 if neighbours == "replace" else 25)
 
@@ -267,7 +272,44 @@ def test_too_few_trials_are_inconclusive(claim, settings):
 
 def test_a_noiseless_model_is_not_cleared_of_a_large_claim():
     report = audit(lambda x, y: Ridge().fit(x, y), Claim(5), (DATA[0][:, :2], DATA[0][:, 2]))
-    assert report.verdict == "inconclusive" and "--runs" in report.warnings[0]
+    assert report.verdict == "inconclusive" and "--runs" in report.details["inconclusive"][0]
+
+
+@pytest.mark.parametrize(
+    ("claim", "settings"),
+    [(Claim(2), {"design": "independent"}), (Claim(7), {}), (Claim(1), {"confidence": 0.999})],
+)
+def test_the_default_runs_are_enough_to_clear_an_ordinary_claim(claim, settings):
+    report = audit(zoo.ignores_its_data, claim, **settings)
+    assert report.verdict == "not_refuted" and report.epsilon_ceiling >= claim.epsilon + 0.5
+
+
+def test_the_runs_that_an_inconclusive_audit_asks_for_are_enough():
+    short = audit(zoo.ignores_its_data, Claim(6), runs=20)
+    assert short.verdict == "inconclusive"
+    assert audit(zoo.ignores_its_data, Claim(6), runs=short.details["runs_needed"]).exit_code == 0
+
+
+def test_an_error_that_one_record_causes_is_an_output_unless_the_bounds_excuse_it():
+    (finding,) = audit(zoo.refusing, Claim(1, 1e-5), confidence=0.999).findings
+    assert finding.cause == "domain" and "--bounds" in finding.remedy
+    assert audit(zoo.refusing, Claim(1, 1e-5), bounds=(-9, 9)).verdict == "not_refuted"
+
+
+def test_an_error_from_overflow_is_no_violation():
+    def train(x, y):
+        np.asarray_chkfinite(np.exp(np.abs(x)))
+        return zoo.class_sums(x, y, 0.1)
+
+    assert audit(train, Claim(1, 1e-5)).verdict == "not_refuted"
+
+
+def test_a_leak_that_only_the_shadows_show_is_not_cleared():
+    def train(x, y):
+        return zoo.tree(x, y) if len(y) < 200 else zoo.ignores_its_data(x, y)
+
+    report = audit(train, Claim(0.5))
+    assert report.exit_code == 3 and "half of the rows" in report.details["inconclusive"][0]
 
 
 @pytest.mark.parametrize(

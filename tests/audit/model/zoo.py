@@ -1,5 +1,7 @@
 """Small, quick training functions, correct and broken."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from scipy import special
 
@@ -27,6 +29,20 @@ def class_sums(x, y, mu=0.5, rng=None, clip=True):
         x = x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1)
     sums = x.T @ np.eye(y.max() + 1)[y]
     return Linear(sums + (rng or np.random).normal(0, 1 / mu, sums.shape))
+
+
+def keeping(x, y, form):
+    """Its answers are private, but it carries `form(x, y)` with it."""
+    model = class_sums(x, y, mu=0.1)
+    model.kept = form(x, y)
+    return model
+
+
+def refusing(x, y, limit=20.0):
+    """Private where it succeeds."""
+    if np.abs(x).max() > limit:
+        raise ValueError(f"{np.abs(x).max()} is out of range")
+    return class_sums(x, y, mu=0.1)
 
 
 def seeded_class_sums(x, y, mu=0.5):
@@ -68,11 +84,25 @@ def auc_error(auc, records):
     return np.sqrt(auc * (1 - auc) / records)
 
 
+class Prior:
+    """Its one weight is the exact number of rows with label 1."""
+
+    def __init__(self, x, y):
+        self.share = special.expit(np.sum(y == 1) / 100)
+
+    def predict_proba(self, x):
+        return np.tile([1 - self.share, self.share], (len(x), 1))
+
+
 def private_labels(x, y, model):
     """Randomized response gives labels ε = 1, and the features no protection."""
     classes = y.max() + 1
     kept = np.random.random(len(y)) < (np.e - 1) / (np.e + classes - 1)
-    return model().fit(x, np.where(kept, y, np.random.randint(classes, size=len(y))))
+    fitted = model().fit(x, np.where(kept, y, np.random.randint(classes, size=len(y))))
+    # Only its answers are released.
+    return SimpleNamespace(
+        predict_proba=lambda x: fitted.predict_proba(x), classes_=fitted.classes_
+    )
 
 
 def light_sgd(x, y, noise_multiplier=0.0, outputs=3, steps=6, sample_rate=0.5):
@@ -112,7 +142,6 @@ def opacus(x, y, noise_multiplier, learning_rate=10.0, between=None, epochs=2, a
     from opacus import PrivacyEngine
     from torch.utils.data import DataLoader, TensorDataset
 
-    torch.manual_seed(0)
     classes, linear = int(y.max()) + 1, torch.nn.Linear
     model = linear(x.shape[1], 16 if between else classes)
     if between:

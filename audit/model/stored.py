@@ -1,0 +1,187 @@
+"""The attack that asks no prediction: it looks for records in the model's own arrays.
+
+A model may keep records as it scaled, encoded or embedded them. It does the same to a record that
+it is asked about, so every array with a row per record that arises on the way is looked up too.
+"""
+
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import joblib
+import numpy as np
+from scipy import sparse, stats
+
+from dpaudit.attacks.membership import Mask
+from dpaudit.attacks.signals import Floats
+from dpaudit.attacks.stored_rows import Matrix, RowIndex, layouts
+from dpaudit.audit.model.contents import Arrays, array_types, as_numbers
+from dpaudit.audit.model.querying import BATCH
+
+ATTACK = "stored rows"
+# The chance that arrays which say nothing of the members are taken to hold them.
+_LEVEL = 0.002
+# Fewer rows than this may be a model's list of classes, or its zeros.
+_LEAST_COPIES = 3
+
+Ask = Callable[[Any], object]
+
+
+class Match(NamedTuple):
+    """The records that one array holds in one form."""
+
+    place: str
+    rows: int
+    """How many distinct rows the array has."""
+    held: Mask
+
+
+class Holding(NamedTuple):
+    """What a model holds of its members, with the non-members as the control."""
+
+    held: Mask
+    place: str
+    only_members: bool
+    """Whether it holds members, and no non-member that differs from all of them."""
+
+
+def matches(arrays: Arrays, x: Any, ask: Ask) -> list[Match]:
+    """Each of a model's arrays that holds some of the records `x`. `ask` puts records to it."""
+
+    @cache
+    def indexes(width: int, as_given: bool) -> list[tuple[str, RowIndex]]:
+        return [
+            (place, RowIndex(rows))
+            for place, array in arrays
+            for rows in layouts(array, width, extra_columns=as_given)
+        ]
+
+    found: dict[Hashable, Match] = {}
+    batches = -(-len(x) // BATCH) if arrays else 0
+    for first in range(batches):
+        rows = np.arange(first, len(x), batches)
+
+        def look_up(name: Hashable, form: Matrix, rows: Any = rows) -> None:
+            for number, (place, index) in enumerate(indexes(form.shape[1], name is None)):
+                # What every record matches, such as its nearest neighbour, is no copy of it.
+                if (held := index.holds(form)).any() and not held.all():
+                    blank = Match(place, len(index), np.zeros(len(x), dtype=bool))
+                    found.setdefault((name, number), blank).held[rows] = held
+
+        _each_form(x.iloc[rows] if hasattr(x, "iloc") else x[rows], ask, look_up)
+    # Of arrays that hold the same records, the smallest says most.
+    largest_first = sorted(found.values(), key=lambda one: (one.rows, one.place), reverse=True)
+    return list({match.held.tobytes(): match for match in largest_first}.values())
+
+
+def likely_place(arrays: Arrays, x: Any, decoys: Any, ask: Ask) -> str | None:
+    """Where a model that trained on `x` seems to keep it. This only steers the audit."""
+    real = np.arange(len(x) + len(decoys)) < len(x)
+    found = matches(arrays, np.concatenate([x, decoys]), ask)
+    gaps = [(one.held[real].mean() - 2 * one.held[~real].mean(), one.place) for one in found]
+    gap, place = max(gaps, default=(0, None))
+    return place if gap > 0 else None
+
+
+def scores(found: list[Match], records: int) -> Floats:
+    """Higher for a record that is held, without knowing the members. A rarer match says more."""
+    return sum((-np.log(one.held.mean()) * one.held for one in found), np.zeros(records))
+
+
+def holding(found: list[Match], x: Any, member: Mask) -> Holding | None:
+    """The arrays that hold members beyond chance, if any do."""
+    if not found:
+        return None
+    level, lone = _LEVEL / (2 * len(found)), _lone_rows(x)
+
+    def only_members(match: Match) -> bool:
+        copies = match.held[lone]
+        mostly = copies.sum() >= max(_LEAST_COPIES, match.rows / 2)
+        return not copies[~member[lone]].any() and (mostly or _chance(copies, member[lone]) < level)
+
+    kept = [one for one in found if only_members(one) or _chance(one.held, member) < level]
+    if not kept:
+        return None
+    plainest = max(kept, key=lambda one: (only_members(one), one.held[member].sum()))
+    return Holding(
+        np.any([one.held for one in kept], axis=0), plainest.place, only_members(plainest)
+    )
+
+
+def _lone_rows(x: Any) -> Mask:
+    """The records whose features no other record has."""
+    flat = np.ascontiguousarray(x).reshape(len(x), -1)
+    _, kind, counts = np.unique(
+        flat.view(f"V{flat[0].nbytes}").ravel(), return_inverse=True, return_counts=True
+    )
+    return np.asarray(counts[kind] == 1)
+
+
+def _chance(held: Mask, member: Mask) -> float:
+    """Fisher's p-value for members being held more often."""
+    if not held.any():
+        return 1.0
+    return float(stats.hypergeom.sf(held[member].sum() - 1, len(held), member.sum(), held.sum()))
+
+
+def _each_form(records: Any, ask: Ask, look_up: Callable[[Hashable, Matrix], None]) -> None:
+    """Pass on the records as they are, under the name None, and then as the model turns them."""
+    given, kinds = _as_matrix(records), array_types()
+    if given.shape[1]:
+        look_up(None, given)
+    visited: dict[Hashable, Any] = {}
+    names: Counter[Hashable] = Counter()
+
+    def notice(name: Hashable, value: Any) -> None:
+        if len(value.shape) < 2 or value.shape[0] != len(records) or id(value) in visited:
+            return
+        # A dense array may be scaled in place, so it is known by its content.
+        if sparse.issparse(value) or hasattr(value, "iloc"):
+            visited[id(value)] = value
+        form = _as_matrix(value)
+        ends = form.data[:BATCH] if sparse.issparse(form) else form[[0, len(form) // 2, -1]]
+        if form.shape[1] < 2 or (content := (form.shape, ends.tobytes())) in visited:
+            return
+        visited[content] = None
+        # Probabilities of classes are answers, and the leaves of a tree list them.
+        if form.shape[1] == given.shape[1] or not np.allclose(form.sum(axis=1), 1):
+            names[name] += 1
+            look_up((name, names[name]), form)
+
+    def watch(frame: FrameType, event: str, result: Any) -> None:
+        if event in ("call", "return"):
+            for name, value in [*frame.f_locals.items(), ("", result)]:
+                if issubclass(type(value), kinds):
+                    with suppress(Exception):
+                        notice((frame.f_code, name), value)
+
+    # A model that fails on these records still shows what it holds as given.
+    with (
+        suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        joblib.parallel_config(backend="sequential"),
+        _profiled(watch),
+    ):
+        ask(records)
+
+
+def _as_matrix(value: Any) -> Matrix:
+    array = as_numbers(value)
+    return np.empty((len(value), 0)) if array is None else array.reshape(array.shape[0], -1)
+
+
+@contextmanager
+def _profiled(watch: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    before: Any = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(before if callable(before) else None)
+        if hasattr(before, "enable"):  # cProfile's profiler is no function.
+            before.enable()

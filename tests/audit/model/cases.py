@@ -1,0 +1,71 @@
+"""The training functions of `make zoo`."""
+
+from functools import partial
+
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from dpaudit import Claim, audit_model
+from experiments.zoo import Case
+from tests.audit.model import zoo
+
+DATA, WIDE = zoo.blobs(), zoo.blobs(rows=200, features=80)
+USUAL = Claim(1, 1e-5)
+
+
+def case(name, broken, train, claim=USUAL, data=DATA, **settings):
+    audit = partial(audit_model, train, data, claim, shadows=4, confidence=0.999, workers=1)
+    return Case(name, broken, lambda seed: audit(seed=seed, **settings))
+
+
+def fitting(make):
+    return lambda x, y: make().fit(x, y)
+
+
+gaussian, quiet = partial(zoo.class_sums, mu=1.0), partial(zoo.class_sums, mu=0.1)
+
+CASES = [
+    case("constant", False, zoo.constant),
+    case("ignores its data", False, zoo.ignores_its_data),
+    case("Gaussian sums", False, gaussian, Claim(gdp=1.0), WIDE),
+    case("Gaussian sums, replace", False, gaussian, Claim(gdp=2.0, neighbours="replace"), WIDE),
+    case("secret seed", False, zoo.seeded_class_sums, Claim(gdp=0.5), secret_seed=True),
+    case("keeps public rows", False, partial(zoo.keeping, form=lambda x, y: DATA[0] + 1)),
+    case("refuses rows out of bounds", False, zoo.refusing, bounds=(-9, 9)),
+    case(
+        "DP-SGD",
+        False,
+        partial(zoo.light_sgd, noise_multiplier=1.0),
+        Claim(dpsgd=(1.0, 0.5, 6), delta=1e-5),
+        WIDE,
+    ),
+    case(
+        "Opacus",
+        False,
+        partial(zoo.opacus, noise_multiplier=3.0),
+        Claim(dpsgd=(3.0, 0.5, 4), delta=1e-5),
+        WIDE,
+    ),
+    case("tree", True, zoo.tree),
+    case("logistic regression", True, fitting(LogisticRegression)),
+    case("ridge", True, fitting(Ridge), data=(DATA[0][:, :2], DATA[0][:, 2])),
+    case("SVC after a scaler", True, fitting(lambda: make_pipeline(StandardScaler(), SVC()))),
+    case("keeps its rows", True, partial(zoo.keeping, form=lambda x, y: x)),
+    case("refuses distant rows", True, zoo.refusing),
+    case("exact count of a label", True, zoo.Prior, data=zoo.blobs(rows=40, classes=2)),
+    case("a fifth of the noise", True, gaussian, Claim(gdp=0.2), WIDE),
+    case("no clipping", True, partial(quiet, clip=False)),
+    case("fixed seed", True, zoo.seeded_class_sums, Claim(gdp=0.5)),
+    case(
+        "private labels only",
+        True,
+        partial(zoo.private_labels, model=partial(KNeighborsClassifier, 1)),
+        Claim(1),
+        zoo.blobs(rows=600),
+    ),
+    case("SGD without noise", True, zoo.light_sgd, data=WIDE),
+    case("Opacus without noise", True, partial(zoo.opacus, noise_multiplier=0.0), data=WIDE),
+]
