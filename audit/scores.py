@@ -10,11 +10,12 @@ from dpaudit.attacks import roc
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.evidence import Counts, Design, Scores
-from dpaudit.audit.figures import histogram_plot
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.judge.independent import measure
-from dpaudit.audit.judge.ruling import Standard
+from dpaudit.audit.judge.power import MARGIN
+from dpaudit.audit.judge.ruling import Ruling, Standard
 from dpaudit.audit.provenance import record
+from dpaudit.audit.ranks import rank_plot
 from dpaudit.audit.report import Basis, Cause, Measurement, Report, Verdict
 from dpaudit.audit.roc_plot import measured_roc, roc_plot
 
@@ -62,6 +63,8 @@ def audit_scores(
     observed = None
     if evidence.design is Design.OBSERVATIONAL:
         observed = list(_rates_at_low_fpr(evidence, judge, attack))
+        if claim is not None:
+            _doubt_observed(evidence, judge)
     elif (ruling := judge.weigh(evidence, share=1, attack=attack)).refuted:
         judge.accuse(
             ruling,
@@ -72,11 +75,14 @@ def audit_scores(
             "`dpaudit mechanism` on the code to find the cause.",
             {"summary": f"the {evidence.design} scores as given", "design": evidence.design},
         )
+    elif claim is not None:
+        _doubt_ties(evidence, ruling, judge)
+        _doubt_direction(evidence, judge, lower_is_member)
 
     sides = evidence.members, evidence.non_members
     auc, advantage = roc.auc(*sides), roc.advantage(*sides)
     named = {"members": evidence.members, "non-members": evidence.non_members}
-    plots = [histogram_plot("Scores on both sides", attack, named)]
+    plots = [rank_plot("Scores on both sides", f"the {attack}", named)]
     if observed is not None:
         plots.insert(
             0, roc_plot(claim.curve if claim else None, measured_roc(evidence, judge.level(1)))
@@ -89,9 +95,9 @@ def audit_scores(
         untested=["Attacks stronger than the one behind these scores.", _ASSUMED[evidence.design]],
         details={"design": evidence.design, "advantage": advantage},
         plots=plots,
-        provenance=record(data=sides, design=design, lower_is_member=lower_is_member),
+        provenance=record(design=design, lower_is_member=lower_is_member),
     )
-    warnings = (*_orientation(evidence, report, lower_is_member), *_cautions(evidence))
+    warnings = (*_orientation(evidence, report, lower_is_member), *_cautions(evidence, claim))
     return replace(report, warnings=warnings, notes=tuple(_notes(evidence, report, advantage)))
 
 
@@ -138,8 +144,58 @@ def _rates_at_low_fpr(evidence: Scores, judge: Judge, attack: str) -> Iterator[M
             int(roc.count_above(evidence.non_members, threshold)),
             len(evidence.non_members),
         )
-        name = f"{attack} above {threshold:.6g}, aiming at an FPR of {fpr * 100:g}%"
+        name = f"{attack} above the threshold that aims at an FPR of {fpr * 100:g}%"
         yield measure(name, counts, unjudged, tail, tail)
+
+
+def _weighed_aside(scores: Scores, judge: Judge) -> Ruling:
+    """A ruling that spends none of the audit's budget, and so can only cast doubt."""
+    aside = Judge(judge.claim, confidence=judge.confidence, seed=judge.seed)
+    return aside.weigh(scores, share=1, attack="")
+
+
+def _negated(scores: Scores) -> Scores:
+    return Scores(-scores.members, -scores.non_members, scores.design)
+
+
+def _doubt_ties(evidence: Scores, ruling: Ruling, judge: Judge) -> None:
+    """The ceiling supposes that a threshold can fall between any two trials. Ties prevent that."""
+    assert judge.claim is not None
+    ordered = np.sort(np.concatenate([evidence.members, evidence.non_members]))
+    lowest, highest = np.split(ordered, [len(evidence.non_members)])
+    if ordered[0] == ordered[-1]:
+        what = "Every score is the same, so this attack could not have found anything."
+    elif lowest[-1] < highest[0] or not ruling.can_clear:
+        return
+    else:
+        best = _weighed_aside(Scores(highest, lowest, evidence.design), judge)
+        epsilon = judge.claim.epsilon
+        if best.refuted and (epsilon is None or (best.epsilon_lower or 0.0) >= epsilon + MARGIN):
+            return
+        what = (
+            "So many scores are equal that they could not have shown a clear violation, even had "
+            "all the highest been members."
+        )
+    judge.cannot_clear(f"{what} Give scores that rank the trials, neither rounded nor clipped.")
+
+
+def _doubt_direction(evidence: Scores, judge: Judge, lower_is_member: bool) -> None:
+    """A few members with the lowest scores hardly move the AUC, and still break the claim."""
+    if _weighed_aside(_negated(evidence), judge).refuted:
+        judge.cannot_clear(
+            "With their sign reversed, these scores do better than the claim allows. To judge "
+            f"that, {'drop' if lower_is_member else 'add'} --lower-is-member."
+        )
+
+
+def _doubt_observed(evidence: Scores, judge: Judge) -> None:
+    as_trials = replace(evidence, design=Design.INDEPENDENT)
+    if any(_weighed_aside(scores, judge).refuted for scores in (as_trials, _negated(as_trials))):
+        judge.cannot_clear(
+            "These scores tell members from non-members better than the claim allows. That is a "
+            "leak, or the two groups differ in some other way. The one-run or independent design "
+            "would settle it."
+        )
 
 
 def _orientation(evidence: Scores, report: Report, lower_is_member: bool) -> Iterator[str]:
@@ -165,9 +221,10 @@ def _orientation(evidence: Scores, report: Report, lower_is_member: bool) -> Ite
         yield f"The scores may be {advice}"
 
 
-def _cautions(evidence: Scores) -> Iterator[str]:
+def _cautions(evidence: Scores, claim: Claim | None) -> Iterator[str]:
     members, non_members = evidence.members, evidence.non_members
-    if members[0] == members[-1] == non_members[0] == non_members[-1]:
+    unjudged = claim is None or evidence.design is Design.OBSERVATIONAL
+    if unjudged and members[0] == members[-1] == non_members[0] == non_members[-1]:
         yield "Every score is the same, so this attack could not have found anything."
     if evidence.design is Design.ONE_RUN and len(members) == len(non_members) > 10:
         yield (
@@ -192,7 +249,6 @@ def _notes(evidence: Scores, report: Report, advantage: float) -> Iterator[str]:
         )
     if evidence.design is Design.ONE_RUN:
         yield "The bound rests on the count of right guesses. The intervals only describe."
-    if report.verdict is Verdict.INCONCLUSIVE:
-        yield "This claim needs more scores: ten times as many add about 2.3 to the ceiling."
-        if evidence.design is Design.ONE_RUN and report.delta > (1 - report.confidence) / 100:
+        if report.verdict is Verdict.INCONCLUSIVE and report.delta > (1 - report.confidence) / 100:
             yield "One run says little at so large a δ, which may be the chance of revealing all."
+    yield "This report holds risk figures, which come from the order of the scores, and no score."

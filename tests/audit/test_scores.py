@@ -48,7 +48,8 @@ def test_auc_agrees_with_scikit_learn_despite_ties():
         ("--design independent --epsilon 9", 3, "inconclusive"),
         ("--design one-run --gdp 0.2", 1, "violated"),
         ("--design independent", 0, None),
-        ("--design observational --epsilon 0.1", 0, None),
+        ("--design observational --epsilon 0.1", 3, "inconclusive"),
+        ("--design observational --epsilon 4", 0, None),
     ],
 )
 def test_exit_code_and_json(cli, saved, flags, code, verdict):
@@ -82,8 +83,54 @@ def test_reversed_scores_are_pointed_out(cli, saved):
 def test_the_order_of_tied_rows_gives_nothing_away():
     member = np.sort(np.random.default_rng(0).integers(0, 2, 2000))
     report = audit_scores(np.zeros(2000), member, Claim(epsilon=0.1), design="one-run")
-    assert report.verdict == "not_refuted"
-    assert "Every score is the same" in report.warnings[0]
+    assert report.verdict == "inconclusive"
+    assert report.epsilon_lower < 0.1
+
+
+@pytest.mark.parametrize("design", ["independent", "one-run"])
+@pytest.mark.parametrize("claim", [Claim(epsilon=1), Claim(gdp=0.5)], ids=["ε", "μ"])
+def test_scores_that_could_not_have_shown_a_violation_clear_nothing(design, claim):
+    rng = np.random.default_rng(0)
+    member = rng.integers(0, 2, 4000)
+
+    def verdict(scores):
+        return audit_scores(scores, member, claim, design=design).verdict
+
+    assert verdict(np.full(4000, 0.7)) == "inconclusive"
+    assert verdict(np.arange(4000) < 4) == "inconclusive"
+    assert verdict(member ^ (rng.random(4000) < 0.45)) == "not_refuted"
+
+
+@pytest.mark.parametrize("design", ["independent", "one-run"])
+def test_a_leak_at_the_wrong_end_of_the_scores_does_not_pass(design):
+    rng = np.random.default_rng(0)
+    member, scores = rng.integers(0, 2, 8000), rng.normal(size=8000)
+    scores[(member == 1) & (rng.random(8000) < 0.02)] = -50
+    report = audit_scores(scores, member, Claim(epsilon=1), design=design)
+    assert report.verdict == "inconclusive"
+    assert "add --lower-is-member" in report.details["inconclusive"][0]
+    again = audit_scores(scores, member, Claim(epsilon=1), design=design, lower_is_member=True)
+    assert again.verdict == "violated"
+
+
+@pytest.mark.parametrize("design", ["independent", "one-run", "observational"])
+def test_a_report_depends_on_the_order_of_the_scores_alone(design):
+    scores, member = gaussian_scores(1, 500)
+    first, second = (
+        audit_scores(private + scale * scores, member, Claim(epsilon=1), design=design)
+        for private, scale in ((73519.25, 1), (48267.5, 30))
+    )
+    assert first.to_json() == second.to_json()
+
+
+def test_an_index_column_changes_nothing(cli, saved, tmp_path):
+    scores, member = gaussian_scores(1, 300)
+    pd.DataFrame({"score": scores, "member": member}).to_csv(tmp_path / "indexed.csv")
+    plain, indexed = (
+        cli("scores", file, "--design", "independent", "--json").json
+        for file in (saved(scores, member), tmp_path / "indexed.csv")
+    )
+    assert plain["measurements"] == indexed["measurements"]
 
 
 @pytest.mark.parametrize(
