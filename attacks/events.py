@@ -19,7 +19,6 @@ Merit = Callable[[Floats, Floats], Floats]
 _MOST_ATOMS = 40
 _MOST_ENDS = 24
 _ATOM_REPEATS = 3
-_SMALLEST = 1e-300
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +55,10 @@ class Ruler:
 
 
 def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Special]) -> Ruler:
-    """Cuts that are fine in the tails of each side's sorted values, and around exact values."""
+    """Cuts that are fine in the tails of each side's sorted values, and around exact values.
+
+    No cut is rounded, so all move with the values. The counts then say nothing of where those lie.
+    """
     sides = [values[: np.searchsorted(values, np.inf)] for values in ordered]
     sides = [values for values in sides if len(values)]
     is_label = isinstance(view, Single) and view.feature.kind is Kind.LABEL
@@ -65,19 +67,16 @@ def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Speci
     atoms = atoms[np.diff(atoms, prepend=-np.inf) > 2 * step]
     cuts = [atoms - step, atoms + step]
     if not is_label:
-        plain = np.concatenate([_between(atoms), *_apart(sides), *map(_round_quantiles, sides)])
-        plain = (
-            plain[np.isfinite(plain)] + step
-        )  # Rounding may overflow at either end of the doubles.
+        plain = np.concatenate([_between(atoms), *_apart(sides), *map(_quantiles, sides)])
+        plain = plain[np.isfinite(plain)] + step
         cuts.append(plain[np.abs(plain[:, None] - atoms).min(axis=1, initial=np.inf) > 2 * step])
     known = {code: labels[code] for code in atoms.tolist() if is_label and code in labels}
     return Ruler(view, np.unique(np.concatenate(cuts)), atoms, step, known)
 
 
 def _between(ordered: Floats) -> Floats:
-    """A round number near the middle of each gap."""
-    units = 10.0 ** np.floor(np.log10(np.diff(ordered) / 2))
-    return np.asarray(np.round((ordered[1:] + ordered[:-1]) / 2 / units) * units)
+    """The middle of each gap. Halving first cannot overflow."""
+    return ordered[1:] / 2 + ordered[:-1] / 2
 
 
 def _apart(sides: list[Floats]) -> list[Floats]:
@@ -97,15 +96,11 @@ def _atoms(ordered: Floats, step: float) -> Floats:
     return repeated[starts[np.argsort(-counts, kind="stable")[:_MOST_ATOMS]]]
 
 
-def _round_quantiles(ordered: Floats) -> Floats:
+def _quantiles(ordered: Floats) -> Floats:
     count = len(ordered)
     tail = (1.5 ** np.arange(math.log(max(count / 16, 1), 1.5) + 1)).astype(np.intp) - 1
     ranks = np.concatenate([tail, np.arange(1, 20) * count // 20, count - 1 - tail])
-    spread = ordered[-1 - count // 4] - ordered[count // 4] or ordered[-1] - ordered[0]
-    if not _SMALLEST < spread < np.inf:
-        return ordered[:0]
-    unit = 10.0 ** math.floor(math.log10(spread / 50))
-    return np.asarray(np.round(ordered[ranks] / unit) * unit)
+    return ordered[ranks]
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,44 +135,50 @@ class Event:
         """The exact value that it asks for, if any."""
         return self.ruler.atom_in(self.start) if self.stop == self.start + 1 else None
 
-    def describe(self, mask: Mask) -> str:
-        """In words, such as "output above 412"."""
-        ruler, verb = self.ruler, "is" if self.inside else "is not"
-        name = ruler.view.describe(mask)
-        if self.is_absence and ruler.kind is Kind.LABEL:
+    def describe(self, mask: Mask, *, in_full: bool = False) -> str:
+        """In words, such as "output above a threshold", or in full "output above 412".
+
+        A threshold is as private as the statistic beside it, so the full words are for no report.
+        """
+        return self.condition_on(self.ruler.view.describe(mask), mask, in_full=in_full)
+
+    def condition_on(self, name: str, mask: Mask, *, in_full: bool = False) -> str:
+        """The same, for a view that goes by `name`."""
+        verb = "is" if self.inside else "is not"
+        if self.is_absence and self.ruler.kind is Kind.LABEL:
             return f"{name} {verb} an ordinary value"
         if self.is_absence:
             return f"{name} is {'absent' if self.inside else 'present'}"
         if self.atom is not None:
-            return f"{name} {verb} {self._exactly(self.atom, mask)}"
-        ends = self._end(self.start - 1, "above", mask), self._end(self.stop - 1, "below", mask)
-        if not any(ends):
+            value = self._exactly(self.atom, mask, in_full)
+            return f"{name} {verb} {value or 'one particular value'}"
+        ends = {"above": self.start - 1, "below": self.stop - 1}
+        ends = {relation: at for relation, at in ends.items() if 0 <= at < len(self.ruler.cuts)}
+        if not ends:
             return f"{name} is {'present' if self.inside else 'absent'}"
-        span = " and ".join(filter(None, ends))
+        if in_full:
+            span = " and ".join(self._end(at, relation) for relation, at in ends.items())
+        else:
+            span = "between two thresholds" if len(ends) == 2 else f"{next(iter(ends))} a threshold"
         return f"{name} {span}" if self.inside else f"anything but {name} {span}"
 
-    def _exactly(self, value: float, mask: Mask) -> str:
+    def _exactly(self, value: float, mask: Mask, in_full: bool) -> str | None:
         if self.ruler.kind is Kind.FLAG:
-            return str(bool(value))
+            return None if mask(bool(value)) else str(bool(value))
         if self.ruler.kind is not Kind.LABEL:
-            return f"exactly {self._number(value, mask)}"
-        label = self.ruler.labels.get(value, Special("one rare text"))
-        return label.words if isinstance(label, Special) else shown(label, mask)
+            return f"exactly {value:.7g}" if in_full else None
+        label = self.ruler.labels.get(value)
+        if isinstance(label, Special):
+            return label.words if label.failed or not mask(label.words) else None
+        return None if label is None or mask(label) else shown(label, mask)
 
-    def _end(self, index: int, relation: str, mask: Mask) -> str | None:
-        if not 0 <= index < len(self.ruler.cuts):
-            return None
+    def _end(self, index: int, relation: str) -> str:
         cut, atoms = float(self.ruler.cuts[index]), self.ruler.atoms
         for atom in atoms[np.abs(atoms - cut) < 1.5 * self.ruler.step].tolist():
             if (cut < atom) == (relation == "above"):
                 relation = "at least" if cut < atom else "at most"
-            return f"{relation} {self._number(atom, mask)}"
+            return f"{relation} {atom:.7g}"
         return f"{relation} {round(cut - self.ruler.step, 12) + 0.0:.7g}"
-
-    def _number(self, value: float, mask: Mask) -> str:
-        from_data = self.ruler.kind in (Kind.NUMBER, Kind.LEAST, Kind.GREATEST, Kind.TOTAL)
-        hidden = mask(value) if from_data else None
-        return f"{value:.7g}" if hidden is None else f"<{hidden}>"
 
 
 @dataclass(frozen=True)

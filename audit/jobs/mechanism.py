@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -12,6 +12,8 @@ from typer import Argument, Option
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.jobs import flags
 from dpaudit.audit.jobs.job import Audit, CurveJob, Inputs
+from dpaudit.audit.jobs.replays import source_of, with_source
+from dpaudit.audit.provenance import data_hash
 from dpaudit.audit.report import Report
 
 _CHANNELS = "Side channels"
@@ -96,8 +98,8 @@ class MechanismJob(CurveJob):
     @classmethod
     def from_report(cls, report: Report, **changes: Any) -> Self:
         """The job that loads what a report audited, with the `changes` that are not None."""
-        saved = report.details.get("source")
-        source = {name: saved.get(name) for name in _SOURCE} if isinstance(saved, dict) else {}
+        saved = source_of(report)
+        source = {name: value for name, value in saved.items() if name in _SOURCE}
         # A report may come from anyone, so it never starts a program by itself.
         program = source.pop("command", None)
         if changes.get("command") is not None:
@@ -115,7 +117,19 @@ class MechanismJob(CurveJob):
         if "data" not in values or not {"command", "target"} & set(values):
             raise InputError("This report does not name its files. Give --target and --data.")
         values |= {name: Path(values[name]) for name in ("data", "neighbour") if name in values}
-        return cls(**values, unit=report.claim.unit if report.claim else None)
+        for name in ("data", "neighbour"):
+            if name in values and changes.get(name) is None and not values[name].exists():
+                raise InputError(
+                    f"There is no file {values[name]} here. Say where it is, with --{name}."
+                )
+        job = cls(**values, unit=report.claim.unit if report.claim else None)
+        audited = saved.get("data_sha256")
+        if audited and data_hash(job._read(job.data, Inputs())[0]) != audited:
+            raise InputError(
+                "The data has changed since the audit, so its witnesses may not be the same. "
+                "Give the original data, or run the audit again."
+            )
+        return job
 
     def load(self, inputs: Inputs) -> Loaded:
         """Read the tables and load the target."""
@@ -152,7 +166,7 @@ class MechanismJob(CurveJob):
                     program.close()
             values = {name: getattr(self, name) for name in _SOURCE}
             source = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
-            return replace(report, details={**report.details, "source": source})
+            return with_source(report, source, loaded.data)
 
         return carry_out
 

@@ -8,7 +8,7 @@ from dpaudit.audit.judge import Judge
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import Bounds
 from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens, Subject
-from dpaudit.audit.mechanism.findings import Narrator
+from dpaudit.audit.mechanism.findings import RISK_FIGURES, Narrator
 from dpaudit.audit.mechanism.plan import LONE_KEY, VALUES, Setting, Track
 from dpaudit.audit.mechanism.search import Trial, search_in_looks
 from dpaudit.audit.mechanism.seeds import try_seeds
@@ -109,10 +109,15 @@ def run_tracks(
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        searched = search_in_looks(session, [(t.candidates, t.lens) for t in tracks], setting.mask)
+        narrator = Narrator(session, setting)
+        narrator.doubt_clocks(tracks[0].candidates.core)
+        searched = search_in_looks(
+            session, [(t.candidates, t.lens) for t in tracks], narrator.attack
+        )
         trials = [(trial, tracks[number]) for trial, number in searched]
-        narrator = Narrator(session, setting.domain, setting.neighbours, setting.mask)
         narrator.accuse(list(_apart_from_ordinary(trials)))
+        for trial, _ in trials:
+            narrator.doubt(trial)
     shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
     stood = shown is not None and not shown.ruling.refuted
     return judge.report(
@@ -123,13 +128,13 @@ def run_tracks(
             *(narrator.notes(shown) if shown and stood else ()),
             *session.notes,
             *session.pool.notes,
+            RISK_FIGURES,
         ],
         details={"strongest": narrator.witness(shown)} if shown else {},
         plots=narrator.plots(shown) if shown else (),
         complete=all(any(own is track for _, own in trials) for track in tracks),
         provenance=record(
             target=target,
-            data=setting.data,
             bounds=setting.bounds,
             runs=runs,
             channels=[track.channel for track in tracks],

@@ -7,12 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Key, Kind, Mask, listed
+from dpaudit.attacks.features import Feature, Key, Kind
 from dpaudit.attacks.views import Remainder
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.contender import failure
 from dpaudit.audit.mechanism.drawing import RAISES
+from dpaudit.audit.mechanism.masking import Names
 from dpaudit.audit.mechanism.probes import Probes
 from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.symptoms import Noise
@@ -22,6 +23,8 @@ SIZE_HINT = (
     "This witness rests on the size of the table alone. If that is public, --neighbours replace "
     "may be what you mean."
 )
+LARGEST_RATIO = 20
+"""Of a shift to its noise. Error rates show no more, and beyond them it would measure the data."""
 _TOLERANCE = 1.04
 _FEWEST_STEPS = 5
 
@@ -60,17 +63,18 @@ class Case:
 
     trial: Trial
     claim: Claim
-    mask: Mask
-    shift_mask: Mask
+    names: Names
+    tells_shift: bool
+    """False where the pair moves the output by one of the user's numbers."""
     probes: Probes | None
     """None for a vector of answers, which has no records to vary."""
     noisy: frozenset[Feature]
     """The features that vary from call to call on the user's own data."""
     seeds_itself: Callable[[], bool]
 
-    @cached_property
+    @property
     def noises(self) -> list[Noise]:
-        return symptoms.noises(self.trial.sides, self.trial.contender.distinguisher.shifts)
+        return self.names.noises
 
     def diagnosis(self) -> Diagnosis:
         """The first cause that the evidence shows, the most specific first."""
@@ -93,7 +97,7 @@ class Case:
         return _UNEXPLAINED
 
     def _name(self, feature: Feature) -> str:
-        return feature.place(self.mask) if feature.path else "the output"
+        return self.names.place(feature) if feature.path else "the output"
 
     def _fails(self) -> Diagnosis | None:
         outcomes = [failure(side) for side in self.trial.sides]
@@ -195,7 +199,7 @@ class Case:
             return None
         return Diagnosis(
             Cause.RANDOMNESS,
-            f"The noise in {listed(features, self.mask)} is shared, so combining them cancels it.",
+            f"The noise in {self.names.listed(features)} is shared, so combining them cancels it.",
             "Draw independent noise for each value.",
         )
 
@@ -219,11 +223,10 @@ class Case:
         rescaled = [noise for noise in self.noises if noise.rescaled]
         if not rescaled or not (noise := rescaled[0]).is_continuous:
             return None
-        narrow, wide = sorted(noise.scales)
         return Diagnosis(
             Cause.SENSITIVITY,
-            f"The noise in {self._name(noise.feature)} has scale {figure(wide)} on one table and "
-            f"{figure(narrow)} on its neighbour, so it depends on the data.",
+            f"The noise in {self._name(noise.feature)} is wider on one table than on its "
+            "neighbour, so it depends on the data.",
             _FROM_PUBLIC_BOUNDS,
         )
 
@@ -237,8 +240,8 @@ class Case:
         if isinstance(event.ruler.view, Remainder):
             return Diagnosis(
                 Cause.NOISE,
-                f"The noise in {self._name(event.ruler.view.feature)} comes in steps of "
-                f"{event.ruler.view.period:g}, and the true value's remainder shows through.",
+                f"The noise in {self._name(event.ruler.view.feature)} comes in fixed steps, "
+                "and the true value's remainder shows through.",
                 "Round the true value to the same steps before adding the noise.",
             )
         noise = next((n for n in self.noises if n.feature in event.ruler.view.features), None)
@@ -283,7 +286,7 @@ class Case:
         power = 2 if moved[0].shape == "Gaussian" else 1
         if max(strains) > self._tolerated or sum(s**power for s in strains) < _TOLERANCE:
             return None
-        names = listed([noise.feature for noise in moved], self.mask)
+        names = self.names.listed([noise.feature for noise in moved])
         if self.claim.neighbours == "replace" and symptoms.is_transfer(moved):
             return Diagnosis(
                 Cause.SENSITIVITY,
@@ -291,7 +294,9 @@ class Case:
                 "The noise covers only one of the two.",
                 "Double the sensitivity, or claim add-remove neighbours.",
             )
-        cost = f", together ε = {sum(noise.loss for noise in moved):.2g}" * (power == 1)
+        cost = f", together ε = {sum(n.loss for n in moved):.2g}" * (
+            power == 1 and self.tells_shift
+        )
         return Diagnosis(
             Cause.COMPOSITION,
             f"The same change moves {names}. Each alone is within the claim, but their costs add "
@@ -313,16 +318,19 @@ class Case:
             )
         if strain < 1:
             return None
-        scale = noise.deviation if noise.shape == "Gaussian" else noise.scale
-        hidden = self.shift_mask(abs(noise.shift))
-        move = f"as much as {hidden}" if hidden else figure(abs(noise.shift))
-        need = "more" if hidden else f"about {figure(scale * strain)}"
         return Diagnosis(
             Cause.NOISE,
-            f"There is too little noise in {name}. One change moves it by {move}, and the noise "
-            f"has a scale of about {figure(scale)}, where the claim needs {need}.",
+            f"There is too little noise in {name}. For how far one change moves it, the claim "
+            f"needs {self._more_noise(strain)}.",
             "Work out the sensitivity again, for these neighbours, and scale the noise to it.",
         )
+
+    def _more_noise(self, strain: float) -> str:
+        if self.tells_shift:
+            return f"{times(strain)} as much" if strain >= _TOLERANCE + 0.01 else "a little more"
+        # The bound on ε is in the report anyway.
+        least = (self.trial.ruling.epsilon_lower or 0.0) / (self.claim.epsilon or math.inf)
+        return f"at least {math.floor(10 * least) / 10:g} times as much" if least > 1.1 else "more"
 
     def _too_faithful(self) -> Diagnosis | None:
         """A choice among a few values, as in randomized response or a noisy argmax."""
@@ -341,6 +349,8 @@ class Case:
         )
 
 
-def figure(value: float) -> str:
-    """An estimate, to three digits."""
-    return f"{float(f'{value:.3g}'):,.12g}"
+def times(ratio: float) -> str:
+    """A measured ratio in words."""
+    if ratio >= LARGEST_RATIO:
+        return f"over {LARGEST_RATIO} times"
+    return f"about {float(f'{ratio:.2g}'):g} times"

@@ -1,23 +1,36 @@
-"""Puts trials into words, witnesses and pictures."""
+"""Puts trials into words, witnesses and pictures.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+No figure in a report is in the units of the output, not even on made-up tables, since a target may
+hold a bound or a total of the data in itself. Outputs appear as ranks, and shifts as multiples of
+the noise. The figures themselves go to standard error.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from dpaudit.attacks.features import Kind, Unread, listed
-from dpaudit.audit.figures import Plot, histogram_plot
+import numpy as np
+
+from dpaudit.attacks.events import Event
+from dpaudit.attacks.features import Feature, Kind, Sample, Unread
+from dpaudit.audit.figures import Plot
 from dpaudit.audit.mechanism import symptoms
-from dpaudit.audit.mechanism.diagnosis import SIZE_HINT, Case, Diagnosis, figure
-from dpaudit.audit.mechanism.domain import Domain
-from dpaudit.audit.mechanism.masking import RowMask, shift_mask
-from dpaudit.audit.mechanism.neighbours import Neighbours
-from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES
+from dpaudit.audit.mechanism.clocks import moved_by_the_data
+from dpaudit.audit.mechanism.contender import Contender
+from dpaudit.audit.mechanism.diagnosis import LARGEST_RATIO, SIZE_HINT, Case, Diagnosis, times
+from dpaudit.audit.mechanism.drawing import Pair
+from dpaudit.audit.mechanism.masking import Names, Vocabulary, unmasked
+from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting
 from dpaudit.audit.mechanism.probes import Probes, seeds_itself
-from dpaudit.audit.mechanism.recipes import Recipe
+from dpaudit.audit.mechanism.recipes import Moves, Recipe
 from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.session import Session
+from dpaudit.audit.mechanism.symptoms import Noise
+from dpaudit.audit.mechanism.witness import Witnesses
+from dpaudit.audit.ranks import rank_plot
 from dpaudit.audit.report import Cause
+from dpaudit.audit.stderr import print_private
 
 _UNREAD = {
     Unread.ORDER: "The order of keys, which the outputs of one batch may share. It leaks if the "
@@ -25,22 +38,47 @@ _UNREAD = {
     Unread.LATE_ITEMS: "Single items far into a long array or list.",
     Unread.PRIVATE: "The output's private attributes and bookkeeping.",
 }
+RISK_FIGURES = (
+    "This report holds risk figures, and may name your rows by number. It leaves out their values, "
+    "and all thresholds and scales."
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Narrator:
     """Explains the trials of one audit."""
 
     session: Session
-    domain: Domain
-    neighbours: Neighbours | None
-    mask: RowMask
+    setting: Setting
+    _known: dict[Contender, Names] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._witnesses = Witnesses(self.setting.domain, self.setting.claim)
+        self._vocabulary = Vocabulary(self.session.pilot.subject.target, self.setting.seen)
+
+    def attack(self, event: Event, contender: Contender) -> str:
+        """An event in words that a report may hold."""
+        return self._names(contender).event(event)
+
+    def _names(self, contender: Contender) -> Names:
+        if contender not in self._known:
+            recipe, learnt = _recipe(contender), contender.distinguisher
+            made_up = self._witnesses.is_made_up(recipe)
+            self._known[contender] = Names(
+                self._vocabulary,
+                learnt.sides,
+                symptoms.noises(learnt.sides, learnt.shifts),
+                public_difference=self._witnesses.differs_in_public(recipe),
+                public_tables=made_up or isinstance(recipe, Moves),
+                made_up=made_up,
+            )
+        return self._known[contender]
 
     def accuse(self, trials: list[tuple[Trial, Diagnosis | None]]) -> None:
         """One finding for each fault. A refuting trial without a diagnosis gets one here."""
-        judge, said = self.session.judge, set()
+        judge, neighbours, said = self.session.judge, self.setting.neighbours, set()
         for trial, known in trials:
-            probes = Probes(self.session, self.neighbours, trial) if self.neighbours else None
+            probes = Probes(self.session, neighbours, trial) if neighbours else None
             diagnosis = known or self._diagnosis(trial, probes)
             if diagnosis in said:
                 continue
@@ -52,59 +90,114 @@ class Narrator:
             judge.accuse(
                 trial.ruling, diagnosis.cause, diagnosis.message, diagnosis.remedy + hint, witness
             )
+            self._tell_in_full(trial)
 
     def _diagnosis(self, trial: Trial, probes: Probes | None) -> Diagnosis:
-        claim = self.session.judge.claim
-        assert claim is not None
-        table = _recipe(trial).tables(self.domain)[1]
-        reseeds = partial(seeds_itself, self.session, table)
-        masks = self.mask, shift_mask(self.mask, _recipe(trial))
-        return Case(trial, claim, *masks, probes, self.session.pilot.noisy, reseeds).diagnosis()
+        recipe = _recipe(trial.contender)
+        reseeds = partial(seeds_itself, self.session, recipe.tables(self.setting.domain)[1])
+        return Case(
+            trial,
+            self.setting.claim,
+            self._names(trial.contender),
+            not self._witnesses.moves_a_real_number(recipe),
+            probes,
+            self.session.pilot.noisy,
+            reseeds,
+        ).diagnosis()
+
+    def doubt(self, trial: Trial) -> None:
+        """Refuse to clear an output that told the tables apart every time, in too few runs."""
+        names, seen = self._names(trial.contender), trial.ruling.measurement
+        assert seen is not None
+        perfect = seen.tpr == 1 and seen.fpr == 0
+        if trial.ruling.refuted or self.setting.claim.curve.tpr(0.0) >= 1:
+            return
+        exact = [noise.feature for noise in names.noises if noise.is_exact and noise.moved]
+        read = trial.event.ruler.view.features
+        # Noise may have shown since: in the search's runs that were not kept, or in the fresh ones.
+        if not perfect:
+            kept_all = trial.sides[0].runs >= trial.contender.runs > 1
+            exact = [f for f in exact if kept_all and f not in (*read, *self.session.pilot.noisy)]
+        if not perfect and not exact:
+            return
+        what = names.listed(exact) if exact else names.view(trial.event.ruler.view)
+        self.session.judge.cannot_clear(
+            f"In every run, {what} told the tables apart{', with no noise at all' * bool(exact)}. "
+            "Correct noise can do that for a while, so only more runs would settle it (--runs)."
+        )
+        self._tell_in_full(trial)
+
+    def _tell_in_full(self, trial: Trial) -> None:
+        names = self._names(trial.contender)
+        tables = _recipe(trial.contender).describe(self.setting.domain)
+        lines = [f"The witness is {tables}. Then {trial.event.describe(unmasked, in_full=True)}."]
+        if noise := self._most_exposed(trial):
+            lines.append(
+                f"It moves {noise.feature.place(unmasked)} by {abs(noise.shift):,.4g}, and the "
+                f"noise there has a scale of {noise.scale:,.3g} (deviation {noise.deviation:,.3g})."
+            )
+        lines += [f"{shown} stands for {true}." for true, shown in names.withheld.items()]
+        print_private(" ".join(lines))
 
     def witness(self, trial: Trial) -> dict[str, Any]:
         """The pair as a recipe, and the event in words."""
-        seen, recipe = trial.ruling.measurement, _recipe(trial)
+        seen, recipe = trial.ruling.measurement, _recipe(trial.contender)
         assert seen is not None
         rates = (_percent(seen.tpr), _percent(seen.fpr))[:: -1 if trial.event.likelier else 1]
-        tables = recipe.describe(self.domain)
+        tables = self._witnesses.describe(recipe)
         return {
             "summary": f"{tables}. Then {seen.attack}: {rates[0]} against {rates[1]}",
-            "pair": recipe.to_dict(),
-            "table_sizes": [len(table) for table in recipe.tables(self.domain)],
-            **self.estimates(trial),
+            "pair": self._witnesses.to_dict(recipe),
+            "table_sizes": self._witnesses.table_sizes(recipe),
+            **self._estimates(trial),
         }
 
-    def estimates(self, trial: Trial) -> dict[str, Any]:
-        """How far the pair moves the most exposed number, and how much noise that number has."""
-        found = symptoms.noises(trial.sides, trial.contender.distinguisher.shifts)
-        if not found or not found[0].moved:
+    def _most_exposed(self, trial: Trial) -> Noise | None:
+        return next(
+            (noise for noise in self._names(trial.contender).noises[:1] if noise.moved), None
+        )
+
+    def _estimates(self, trial: Trial) -> dict[str, Any]:
+        """How far the pair moves the most exposed number, in units of that number's noise."""
+        if (noise := self._most_exposed(trial)) is None:
             return {}
-        noise, shift = found[0], abs(found[0].shift)
-        hidden = shift_mask(self.mask, _recipe(trial))(shift)
+        hidden = noise.is_exact or self._witnesses.moves_a_real_number(_recipe(trial.contender))
         return {
-            "measured_on": noise.feature.place(self.mask),
-            "sensitivity": None if hidden else float(f"{shift:.4g}"),
-            "noise_scale": float(f"{noise.scale:.4g}"),
-            "noise_deviation": float(f"{noise.deviation:.4g}"),
+            "measured_on": self._names(trial.contender).place(noise.feature),
+            "sensitivity": None if hidden else float(f"{min(noise.loss, LARGEST_RATIO):.2g}"),
+            "noise_scale": 0.0 if noise.is_exact else 1.0,
+            "noise_deviation": 0.0 if noise.is_exact else round(noise.deviation / noise.scale, 1),
         }
 
     def notes(self, trial: Trial) -> Iterator[str]:
         """What the search came closest with, for a claim that stood."""
-        yield f"The most telling pair was {_recipe(trial).describe(self.domain)}."
-        figures = self.estimates(trial)
+        yield f"The most telling pair was {self._witnesses.describe(_recipe(trial.contender))}."
+        figures = self._estimates(trial)
         if figures.get("sensitivity"):
             yield (
-                f"It moves {figures['measured_on']} by {figure(figures['sensitivity'])}, and the "
-                f"noise there has a scale of about {figure(figures['noise_scale'])}."
+                f"It moves {figures['measured_on']} by {times(figures['sensitivity'])} the scale "
+                "of the noise there."
             )
 
     def unread(self) -> Iterator[str]:
         """The parts of these outputs that the attack passed over."""
         yield from (words for part, words in _UNREAD.items() if part in self.session.unread)
-        numbers = [f for f in self.session.pilot.drifting if f.kind is Kind.NUMBER]
-        if numbers:
-            names = listed(sorted(numbers, key=repr), self.mask)
-            yield f"What rises at each call, like a clock or a counter: {names}."
+        drifting = self.session.pilot.drifting
+        if numbers := sorted((f for f in drifting if f.kind is Kind.NUMBER), key=repr):
+            yield f"What rises at each call, like a clock or a counter: {self._listed(numbers)}."
+
+    def doubt_clocks(self, pairs: Sequence[Pair]) -> None:
+        """The search drops what rises at each call, so refuse to clear it if the data moves it."""
+        if moved := moved_by_the_data(self.session, pairs):
+            self.session.judge.cannot_clear(
+                f"From call to call, {self._listed(moved)} rises by a step that tells neighbours "
+                "apart. Such calls are not independent trials. Make each call start afresh."
+            )
+
+    def _listed(self, features: list[Feature]) -> str:
+        """Names for outputs on the user's own data."""
+        own = Sample(0, {feature: np.empty(0) for feature in features})
+        return Names(self._vocabulary, (own, own), [], True, False, False).listed(features)
 
     def plots(self, trial: Trial) -> Iterator[Plot]:
         """What the attack looks at, on both tables."""
@@ -112,15 +205,14 @@ class Narrator:
         if trial.event.ruler.kind is not Kind.LABEL:
             names = "first table", "second table"
             values = {name: view(side) for name, side in zip(names, trial.sides, strict=True)}
-            caption = f"The tables: {_recipe(trial).describe(self.domain)}."
-            yield histogram_plot(
-                "Outputs on both neighbours", view.describe(self.mask), values, caption
-            )
+            caption = f"The tables: {self._witnesses.describe(_recipe(trial.contender))}."
+            what = self._names(trial.contender).view(view)
+            yield rank_plot("Outputs on both neighbours", what, values, caption)
 
 
-def _recipe(trial: Trial) -> Recipe:
-    assert isinstance(trial.pair, Recipe)
-    return trial.pair
+def _recipe(contender: Contender) -> Recipe:
+    assert isinstance(contender.pair, Recipe)
+    return contender.pair
 
 
 def _percent(rate: float) -> str:

@@ -17,7 +17,6 @@ from dpaudit.audit.mechanism.domain import (
 )
 from dpaudit.audit.mechanism.drawing import Lens
 from dpaudit.audit.mechanism.given import given_pair
-from dpaudit.audit.mechanism.masking import RowMask
 from dpaudit.audit.mechanism.neighbours import Neighbours
 from dpaudit.audit.mechanism.recipes import Given
 from dpaudit.audit.mechanism.screening import Candidates
@@ -87,7 +86,8 @@ class Setting:
     given: Given | None
     neighbours: Neighbours | None
     """None for a vector of answers."""
-    mask: RowMask
+    seen: tuple[Domain, ...]
+    """The user's tables as they are, whose texts no report may repeat."""
 
     @classmethod
     def checked(
@@ -101,7 +101,7 @@ class Setting:
         seen = (own, read_domain(given.second)) if given and len(given.second) else (own,)
         of_records = claim.neighbours in ("add-remove", "replace")
         neighbours = Neighbours(domain, claim.neighbours) if of_records else None
-        return cls(claim, own.table(), domain, bounds, given, neighbours, RowMask(seen))
+        return cls(claim, own.table(), domain, bounds, given, neighbours, seen)
 
     @property
     def short_table(self) -> Any:

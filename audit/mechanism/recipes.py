@@ -19,6 +19,12 @@ class Row(NamedTuple):
     number: int
 
 
+class Derived(NamedTuple):
+    """Stands, in a report, for a made-up value that is worked out from the user's data."""
+
+    name: str
+
+
 @dataclass(frozen=True)
 class Own:
     """Stands for a different value in each copy of a record."""
@@ -45,9 +51,10 @@ class Record:
         count = "a record" if self.copies == 1 else f"{self.copies:,} records"
         if list(self.values) == list(domain.columns) == ["value"]:
             value = self.values["value"]
-            return f"{count} {'' if isinstance(value, Row) else 'of '}{_words(value)}"
+            return f"{count} {'' if isinstance(value, Row | Derived) else 'of '}{_words(value)}"
         whole = len(self.values) >= len(domain.attacked)
-        origin = "" if whole else f" like row {self.like}"
+        row = "your last row" if 0 < self.like == len(domain) - 1 else f"row {self.like}"
+        origin = "" if whole else f" like {row}"
         return f"{count}{origin}{' with ' if changes else ''}{', '.join(changes)}"
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,6 +72,8 @@ def _words(value: Any) -> str:
         return f"as in row {value.number}"
     if isinstance(value, Own):
         return f"{'new and ' * value.new}different in each"
+    if isinstance(value, Derived):
+        return value.name
     if value is None:
         return "null"
     return repr(value) if isinstance(value, str | bool) else f"{value:,.10g}"
@@ -75,6 +84,8 @@ def _encoded(value: Any) -> Any:
         return {"row": value.number}
     if isinstance(value, Own):
         return {"own": "new" if value.new else "seen"}
+    if isinstance(value, Derived):
+        return {"derived": value.name}
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -83,6 +94,8 @@ def _decoded(value: Any) -> Any:
         return value
     if "own" in value:
         return Own(value["own"] == "new")
+    if "derived" in value:
+        return Derived(value["derived"])
     return Row(int(value["row"])) if "row" in value else float(value["float"])
 
 
@@ -162,8 +175,9 @@ class Edit:
     def describe(self, domain: Domain) -> str:
         parts = [record.describe(domain) for record in self.filler if record.copies]
         if self.rows:
-            whole = "your data" if self.rows == len(domain) else f"your first {self.rows:,} rows"
-            parts.insert(0, "your first row" if self.rows == 1 else whole)
+            sizes = {1: "your first row", len(domain) - 1: "all your rows but the last"}
+            sizes[len(domain)] = "your data"
+            parts.insert(0, sizes.get(self.rows, f"your first {self.rows:,} rows"))
         first, second = (_group(side, domain) for side in (self.first, self.second))
         if not parts:
             without = f"a table with only {first}" if self.first else "an empty table"
@@ -261,7 +275,7 @@ class Moves:
 
     first: tuple[Move, ...]
     second: tuple[Move, ...]
-    level: float | None = None
+    level: float | Derived | None = None
 
     def tables(self, domain: Domain, /) -> tuple[Any, Any]:
         return self._vector(domain, self.first), self._vector(domain, self.second)
@@ -281,7 +295,7 @@ class Moves:
         return domain.assemble([values.astype(np.asarray(column.values).dtype)])
 
     def describe(self, domain: Domain) -> str:
-        start = "your answers" if self.level is None else f"answers that are all {self.level:g}"
+        start = "your answers" if self.level is None else f"answers all {_words(self.level)}"
         first, second = (
             " and ".join(m.describe() for m in side) for side in (self.first, self.second)
         )
@@ -289,12 +303,12 @@ class Moves:
 
     def to_dict(self) -> dict[str, Any]:
         sides = {n: [move._asdict() for move in getattr(self, n)] for n in ("first", "second")}
-        return {"kind": "answers", "level": self.level, **sides}
+        return {"kind": "answers", "level": _encoded(self.level), **sides}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         first, second = (tuple(Move(**move) for move in data[name]) for name in ("first", "second"))
-        return cls(first, second, data["level"])
+        return cls(first, second, _decoded(data["level"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -313,12 +327,8 @@ class Given:
         return ("your own data", "the given neighbour")[side]
 
     def describe(self, domain: Domain) -> str:
-        places = [
-            f"row {rows[0]}{f' and {len(rows) - 1:,} more' * (len(rows) > 1)} of {name}"
-            for rows, name in zip(self.rows, ("your data", "the neighbour"), strict=True)
-            if rows
-        ]
-        return f"your data against the given neighbour, which differ in {' and '.join(places)}"
+        """It names no row, since that of an added record is the number of records."""
+        return "your data against the given neighbour"
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "given"}

@@ -10,6 +10,7 @@ import numpy as np
 from dpaudit.audit.mechanism.domain import Column, Domain, Sort, outside_bounds
 from dpaudit.audit.mechanism.recipes import Own, Record, Row
 
+NEW_CATEGORY = "a new value"
 _MOST_CATEGORIES = 48
 _DATES = "1900-01-01", "2100-01-01"
 # Beyond this, a square no longer fits in 64 bits, and a sum starts to lose its small terms.
@@ -164,7 +165,7 @@ class Records:
 
 def new_category(column: Column) -> str:
     """A text that no row has. Where the texts are dates or numbers, it is one too."""
-    return column.like_its_texts() or "a new value"
+    return column.like_its_texts() or NEW_CATEGORY
 
 
 def _scale(column: Column) -> float:

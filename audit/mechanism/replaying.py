@@ -10,9 +10,10 @@ from dpaudit.audit.mechanism.audit import run_tracks
 from dpaudit.audit.mechanism.domain import read_domain
 from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting, Track
-from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe
+from dpaudit.audit.mechanism.recipes import Recipe
 from dpaudit.audit.mechanism.screening import Candidates
 from dpaudit.audit.mechanism.seeds import try_seeds
+from dpaudit.audit.mechanism.witness import Witnesses
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.provenance import target_hash
 from dpaudit.audit.report import Report
@@ -51,7 +52,7 @@ def replay(
     Args:
         report: From `audit_mechanism`, or its JSON as a mapping.
         target: The function of that audit, or its successor.
-        data: The data of that audit. Witnesses name its rows, so other data is refused.
+        data: The data of that audit. The report holds nothing by which to check that.
         neighbour: The neighbour of that audit, if it was given one.
         arguments: Further keyword arguments of `target`.
         runs: By default, the cap that the audit had, if any.
@@ -71,7 +72,10 @@ def replay(
         setting,
         [_track(finding.witness, setting) for finding in report.findings],
         judge,
-        untested=["Any pair but the witnesses. After a fix, run the whole audit again."],
+        untested=[
+            "Any pair but the witnesses. After a fix, run the whole audit again.",
+            "That this is the data of that audit, from which the witnesses were built again.",
+        ],
         runs=parameters.get("runs") if runs is None else runs,
         workers=workers,
         scheduler=scheduler,
@@ -110,8 +114,8 @@ def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(
-            f"A witness in this report is damaged ({type(error).__name__}: {error}). "
-            "Run the audit again."
+            f"A witness in this report is damaged, or does not fit this data "
+            f"({type(error).__name__}: {error}). Give the data of that audit, or run it again."
         ) from error
     return Track(channel, Candidates([recipe]))
 
@@ -125,7 +129,7 @@ def _check_neighbours(recipe: Recipe, setting: Setting, *, bounded: bool) -> Non
 
 def _recipe(pair: Mapping[str, Any], setting: Setting) -> Recipe:
     if pair["kind"] != "given":
-        return Edit.from_dict(pair) if pair["kind"] == "records" else Moves.from_dict(pair)
+        return Witnesses(setting.domain, setting.claim).from_dict(pair)
     if setting.given is None:
         raise InputError("That audit was given a neighbour. Give the same one again.")
     return setting.given

@@ -5,7 +5,7 @@ frozen, and a number of runs that was fixed, before the first of those runs.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,6 +44,9 @@ _HITS_OF_A_CLEAR_LEAD = 5
 _SUSPICION = 0.2
 _MOST_TO_SHRINK = 4000
 
+Describe = Callable[[Event, Contender], str]
+"""Puts an attack on a pair into words that a report may hold."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -77,13 +80,14 @@ def search(
         share: The part of the judge's significance budget to spend.
         budget: By default, all that the session has left.
     """
-    found = _Search(session, candidates, mask, lens, session.left(budget or session.budget))
+    runs = session.left(budget or session.budget)
+    found = _Search(session, candidates, lambda event, _: event.describe(mask), lens, runs)
     found.explore(share)
     return found.conclude(share)
 
 
 def search_in_looks(
-    session: Session, tracks: Sequence[tuple[Candidates, Lens]], mask: Mask
+    session: Session, tracks: Sequence[tuple[Candidates, Lens]], describe: Describe
 ) -> Iterator[tuple[Trial, int]]:
     """Search each track, with equal parts of the runs and of the significance budget.
 
@@ -99,7 +103,7 @@ def search_in_looks(
         runs = (runs - min(_DIAGNOSIS_RUNS, math.ceil(runs * _DIAGNOSIS_FRACTION))) // len(tracks)
         if runs < _FEWEST_TO_SEARCH and look == session.looks[-1]:
             return
-        searches = {n: _Search(session, tracks[n][0], mask, tracks[n][1], runs) for n in shares}
+        searches = {n: _Search(session, tracks[n][0], describe, tracks[n][1], runs) for n in shares}
         for number, found in searches.items():
             found.explore(shares[number])
         clear = [number for number, found in searches.items() if found.is_clear]
@@ -121,12 +125,12 @@ class _Search:
     """One search within `runs`. Others may draw between its `explore` and its `conclude`."""
 
     def __init__(
-        self, session: Session, candidates: Candidates, mask: Mask, lens: Lens, runs: int
+        self, session: Session, candidates: Candidates, describe: Describe, lens: Lens, runs: int
     ) -> None:
         assert session.judge.claim is not None
         self.curve = session.judge.claim.curve
-        self.session, self.candidates, self.mask, self.lens = session, candidates, mask, lens
-        self.left = runs
+        self.session, self.candidates, self.lens = session, candidates, lens
+        self.describe, self.left = describe, runs
         self.goal: Goal = goal_for(session.judge.claim)
         self.field: list[Contender] = []
         self.failing: Contender | None = None
@@ -264,7 +268,7 @@ class _Search:
                 _check_independent(hits, tried)
             sides = list(zip(hits.sum(axis=0).tolist(), tried.sum(axis=0).tolist(), strict=True))
             counts = Counts(*sides[event.likelier], *sides[1 - event.likelier])
-            attack = event.describe(self.mask)
+            attack = self.describe(event, contender)
             ruling = self.session.judge.weigh(counts, share=own_share, attack=attack)
             self.session.judge.illustrate(ruling, _roc(event, contender, np.sum(tallies, axis=0)))
             trials.append(Trial(contender.pair, event, ruling, contender))

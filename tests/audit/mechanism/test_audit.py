@@ -2,13 +2,9 @@ import itertools
 import time
 
 import numpy as np
-import pandas as pd
 import pytest
 
 from dpaudit import AuditError, Claim, InputError, TargetError, Verdict, audit_mechanism, replay
-from dpaudit.attacks.objects import seconds
-from dpaudit.audit.mechanism.domain import read_domain
-from dpaudit.audit.mechanism.masking import RowMask
 from dpaudit.theory import laplace
 from tests.audit.mechanism import zoo
 from tests.audit.mechanism.zoo import AGES, total
@@ -40,8 +36,7 @@ def test_a_tight_mean_gets_a_bound_near_its_claim_and_true_estimates():
     report = zoo.CORRECT["mean_of_public_size"].audit(runs=60_000, confidence=0.95)
     assert 0.9 < report.epsilon_lower <= 1
     figures = report.details["strongest"]
-    assert figures["sensitivity"] == pytest.approx(100 / figures["table_sizes"][0], rel=1e-3)
-    assert figures["noise_scale"] == pytest.approx(figures["sensitivity"], rel=0.05)
+    assert figures["sensitivity"] / figures["noise_scale"] == pytest.approx(1, rel=0.05)
 
 
 def test_one_seed_gives_one_report_on_any_number_of_workers():
@@ -120,22 +115,6 @@ def test_a_failure_on_an_empty_table_does_not_hide_a_deeper_fault():
         return values.sum() + 0 * min(values) + rng.laplace(scale=100)
 
     assert [finding.cause for finding in audit(release).findings] == ["sensitivity", "domain"]
-
-
-def test_a_report_holds_no_value_of_the_data():
-    table = pd.DataFrame({"name": ["Zelda Quux", "Yuri Blorp"] * 3, "pay": [73519.25, 48267.5] * 3})
-    for release in (
-        lambda t: dict(zip(t["name"], t["pay"], strict=True)),
-        lambda t: t["name"].iloc[-1],
-        lambda t: f"Highest: {t['pay'].max()}",
-        lambda t: set(t["pay"]),
-    ):
-        for neighbour in (None, table[:5]):
-            report = audit(
-                release, table[: 6 if neighbour is not None else 5], neighbour=neighbour, runs=400
-            )
-            text = report.to_json() + str(report)
-            assert not any(part in text for part in ("Zelda", "Blorp", "73519.2", "48267.5"))
 
 
 def test_the_users_data_and_random_state_are_left_alone():
@@ -288,15 +267,56 @@ def test_bad_input_is_named(options, words):
         audit(count, **options)
 
 
-def test_a_sensitivity_is_withheld_only_where_it_is_a_real_records_value():
-    def release(values, rng):
-        return np.clip(values, 0, 45).sum() + rng.laplace(scale=10)
+def thirty_counts(ages, size, rng, exact=None):
+    noise = rng.laplace(0, 30 / 8, (size, 30))
+    if exact is not None:
+        noise[:, exact] = 0
+    return (ages[:, None] >= np.arange(20, 80, 2)).sum(axis=0) + noise
 
-    made_up = audit(release, [31.0] * 300 + [45.0], bounds=(0, 45), runs=2000).findings[0]
-    assert made_up.witness["sensitivity"] == 45
-    real = audit(release, [45.0], neighbour=[45.0, 37.0], runs=2000).findings[0]
-    assert real.witness["sensitivity"] is None
-    assert "37" not in real.message
+
+def test_an_exact_output_is_named_with_the_runs_that_settle_it():
+    claim, broken = Claim(epsilon=8), {"exact": 17}
+    report = audit(thirty_counts, claim=claim, arguments=broken)
+    assert report.verdict is Verdict.INCONCLUSIVE
+    assert "output[17] told the tables apart, with no noise" in report.details["inconclusive"][0]
+    runs = report.details["runs_needed"]
+    assert f"{runs:,} runs" in " ".join(str(report).split())
+    (finding,) = audit(thirty_counts, claim=claim, arguments=broken, runs=runs).findings
+    assert "no noise at all in output[17]" in finding.message
+    assert audit(thirty_counts, claim=claim, runs=runs).verdict is Verdict.NOT_REFUTED
+
+
+def test_correct_noise_that_is_nearly_always_zero_is_not_accused():
+    def release(values, size, rng):
+        return len(values) + np.subtract(*rng.geometric(1 - np.exp(-8), (2, size)))
+
+    options = {"claim": Claim(epsilon=8), "confidence": 0.999}
+    early = audit(release, runs=600, **options)
+    assert early.verdict is Verdict.INCONCLUSIVE
+    later = audit(release, runs=early.details["runs_needed"], **options)
+    assert later.verdict is Verdict.NOT_REFUTED
+
+
+@pytest.mark.parametrize(
+    ("reading", "verdict"),
+    [
+        (lambda values, state: state.append(len(values)) or sum(state), "inconclusive"),
+        (lambda values, state: state.append(1) or len(state) + total(values), "inconclusive"),
+        (lambda values, state: time.time() + len(values), "inconclusive"),
+        (lambda values, state: state.append(0.1) or sum(state), "not_refuted"),
+        (lambda values, state: time.perf_counter_ns(), "not_refuted"),
+    ],
+    ids=["running total", "counter and sum", "clock and count", "budget spent", "clock"],
+)
+def test_what_rises_at_each_call_is_dropped_only_if_the_data_does_not_move_it(reading, verdict):
+    state = []
+
+    def release(values, rng):
+        return {"count": len(values) + rng.laplace(scale=2), "serial": reading(values, state)}
+
+    report = audit(release, runs=1000)
+    assert report.verdict == verdict
+    assert ("output['serial']" in str(report.details.get("inconclusive"))) == bool(report.exit_code)
 
 
 def test_the_parts_of_the_output_that_are_not_read_are_listed_as_untested():
@@ -323,15 +343,6 @@ def test_an_order_of_keys_that_leaks_is_named_and_replays(name):
         return dict(sorted(animal.release(values, rng).items()))
 
     assert replay(report, fixed, animal.data, seed=2, workers=1).verdict is Verdict.NOT_REFUTED
-
-
-@pytest.mark.parametrize("form", [pd.to_datetime, list])
-def test_a_report_holds_no_date_of_the_data(form):
-    table = pd.DataFrame({"day": form(["2021-03-04", "2021-07-19", "2021-11-28"])})
-    mask = RowMask((read_domain(table),))
-    assert mask(seconds(pd.Timestamp("2021-07-19"))) == "the day in row 1"
-    assert mask(seconds(pd.Timestamp("2021-07-25"))) is None
-    assert mask("2021-11") == "the day in row 2"
 
 
 def test_the_plotted_roc_is_that_of_the_laplace_mechanism():

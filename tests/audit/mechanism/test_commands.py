@@ -76,7 +76,7 @@ def test_a_given_neighbour_is_audited_and_replayed(cli, tmp_path, ages):
     other.write_text(ages.read_text() + "\n100\n")
     target = f"{RELEASES}:count_and_total"
     outcome = cli("mechanism", target, "--data", ages, "--neighbour", other, *QUICK, "--json")
-    assert "row 30 of the neighbour" in outcome.json["findings"][0]["witness"]["summary"]
+    assert "the given neighbour" in outcome.json["findings"][0]["witness"]["summary"]
     assert cli("replay", saved(outcome, tmp_path), "--workers", 1, "--seed", 1).code == 1
 
 

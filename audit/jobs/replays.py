@@ -1,0 +1,46 @@
+"""What a replay needs and a report may not hold: the folders of its files, and the data's hash."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dpaudit.audit.provenance import data_hash, without_folders
+from dpaudit.audit.report import Report
+from dpaudit.audit.storage import cache_folder, is_own_file, write_atomically
+
+
+def with_source(report: Report, source: dict[str, Any], data: Any) -> Report:
+    """The report with its files and flags. The rest goes to the user's cache."""
+    public = {name: _shortened(value) for name, value in source.items()}
+    report = replace(report, details={**report.details, "source": public})
+    if report.findings:
+        private = {**source, "data_sha256": data_hash(data)}
+        with suppress(OSError):
+            write_atomically(file := _file(report), json.dumps(private).encode())
+            file.chmod(0o600)
+    return report
+
+
+def source_of(report: Report) -> dict[str, Any]:
+    """The files and flags of a report, with the rest if it was made on this machine."""
+    with suppress(OSError, ValueError):
+        if is_own_file(file := _file(report)):
+            return dict(json.loads(file.read_bytes()))
+    source = report.details.get("source")
+    return source if isinstance(source, dict) else {}
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_shortened, value))
+    return without_folders(value) if isinstance(value, str) else value
+
+
+def _file(report: Report) -> Path:
+    rates = [(seen.tpr, seen.fpr) for seen in report.measurements]
+    key = [report.details.get("source"), report.seed, report.provenance.get("target_sha256"), rates]
+    digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    return cache_folder("replays") / f"{digest}.json"
