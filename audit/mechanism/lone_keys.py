@@ -39,6 +39,11 @@ class Lead:
     event: Event
     hits: int
 
+    @property
+    def is_rare(self) -> bool:
+        """Otherwise no threshold holds the value back, and the ordinary diagnosis says more."""
+        return 2 * self.hits < self.contender.runs
+
     def runs_to_refute(self, curve: Curve, level: float) -> int | None:
         """On both sides together, if the rate is a standard error below what was seen."""
         rate = (self.hits - math.sqrt(self.hits)) / self.contender.runs

@@ -189,8 +189,7 @@ class _Search:
         leader = max(self.field, key=lambda c: round(c.best(self.goal, _CAREFUL).merit, 6))
         trials = []
         lead = self.lead
-        # A key that nearly always shows has no threshold, and the ordinary search says more of it.
-        if lead and (2 * lead.hits < lead.contender.runs or not self._is_clear(leader)):
+        if lead and (lead.is_rare or not self._is_clear(leader)):
             trials.append(self._confirm_lead(lead, share * _LEAD_SHARE))
             if trials[0].ruling.refuted:
                 return trials
@@ -223,11 +222,11 @@ class _Search:
         suspect = refutes(self.curve, np.array([hits]), np.array([runs]), _SUSPICION).all()
         if suspect and not seen.fpr and not trial.ruling.refuted:
             self.session.judge.cannot_clear(
-                f"A value that one record alone has showed in {hits:,} of {runs:,} runs with that "
-                "record, and never without it, as when a threshold on keys is too low. That is "
-                f"too few to refute the claim. About --runs {2 * self.wanted} would settle it."
+                f"One output showed in {hits:,} of {runs:,} runs with a record, and never without "
+                "it, as when noise is missing or a threshold on keys is too low. That is too few "
+                f"to refute the claim. About --runs {2 * self.wanted} would settle it."
             )
-        return replace(trial, on_lone_key=True)
+        return replace(trial, on_lone_key=lead.is_rare)
 
     def _shrunk(self, contender: Contender) -> Contender:
         """The smallest form of the pair that leaks about as clearly, in the same way."""
