@@ -123,7 +123,7 @@ def run_tracks(
     return judge.report(
         "mechanism",
         runs=session.spent,
-        untested=[*untested, *narrator.unread()],
+        untested=[*untested, *sorted(session.untested), *narrator.unread()],
         notes=[
             *(narrator.notes(shown) if shown and stood else ()),
             *session.notes,

@@ -110,6 +110,7 @@ class Drawn:
     tallies: list[Tally]
     runs: int
     seconds: float
+    processor_seconds: float
     singly: bool
     overflowed: bool
     rows: int
@@ -141,7 +142,7 @@ class BatchError(Exception):
 def draw(subject: Subject, task: Task) -> Drawn:
     """Run one task."""
     tables = task.pair.tables(subject.data)
-    started = time.perf_counter()
+    started = time.perf_counter(), time.process_time()
     batched = subject.takes_size and not task.singly and task.lens is not Lens.TIME
     singly, runs, wasted, times = task.singly, task.runs, 0, None
     overflows: set[str] = set()
@@ -171,8 +172,8 @@ def draw(subject: Subject, task: Task) -> Drawn:
     total = min(2 * runs + wasted, 2 * task.runs)
     sides = None if task.rulers else (first, second)
     overflowed = bool(overflows) or _OVERFLOW in (*first.labels.values(), *second.labels.values())
-    seconds, rows = time.perf_counter() - started, max(map(length_hint, tables))
-    return Drawn(sides, tallies, total, seconds, singly, overflowed, rows)
+    seconds = time.perf_counter() - started[0], time.process_time() - started[1]
+    return Drawn(sides, tallies, total, *seconds, singly, overflowed, max(map(length_hint, tables)))
 
 
 def _outline(pair: Pair, data: Any, side: int) -> str:

@@ -2,15 +2,20 @@
 
 import math
 import sys
+import tracemalloc
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dpaudit.audit.errors import TargetError
+import numpy as np
+
+from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.evidence import Counts
+from dpaudit.audit.execution import reseed
 from dpaudit.audit.judge import Judge
-from dpaudit.audit.mechanism.drawing import Stopwatch
+from dpaudit.audit.mechanism.drawing import Pair, Stopwatch, Subject, hushed
+from dpaudit.audit.mechanism.hanging import Watchdog
 from dpaudit.audit.mechanism.pilot import Pilot, rehearse
 
 # A function call inside pandas or scikit-learn takes about 1 µs, so this is about 100 s.
@@ -26,6 +31,9 @@ _CONFIRMED = 0.3
 # The first is the fewest runs that clear ε = 1 at 95%.
 _LOOKS = (150, 500, 2500, 20_000, 80_000, 500_000, 3_000_000)
 _LEAST_GROWTH = 2.5
+# More calls, or more bytes, than any detour for an unusual value takes. It is a third of what a
+# loop or an array over the range up to 10⁵ does.
+_GROWN = 30_000, 250_000
 _ROUND_FACTORS = (1, 2, 3, 5, 10)
 
 
@@ -55,6 +63,35 @@ def plan_effort(pilot: Pilot, tables: list[Any], judge: Judge, searches: int) ->
         runs = min(figure for figure in _round_figures(needed) if figure >= needed)
     looks = (*(look for look in _LOOKS if look * _LEAST_GROWTH <= runs), runs)
     return Effort(looks, counter.runs, min(counter.pace, pilot.seconds_per_run))
+
+
+def work_grows(subject: Subject, pair: Pair) -> bool:
+    """Whether a call on the second table takes far more calls or memory. It takes two runs."""
+    first, second = (_work(subject, table) for table in pair.tables(subject.data))
+    return bool((second > 2 * first + _GROWN).any())
+
+
+def _work(subject: Subject, table: Any) -> Any:
+    counted, traced = _Counted(subject.target), tracemalloc.is_tracing()
+    call = replace(subject, target=counted).caller(
+        table, reseed(subject.target, np.random.SeedSequence(0))
+    )
+    tracemalloc.start()
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
+    try:
+        with Watchdog(lambda _: "a table with one far-out record") as watchdog, hushed():
+            watchdog.calling(0)
+            call()
+    except AuditError:
+        raise
+    except (Exception, SystemExit):
+        pass  # The screening sees a failure too.
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        if not traced:
+            tracemalloc.stop()
+    return np.array([sum(counted.calls), peak - before])
 
 
 def _round_figures(near: float) -> list[int]:

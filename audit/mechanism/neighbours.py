@@ -22,6 +22,7 @@ _ROWS_OF_A_PERSON = (50, 2, 5, 1000)
 _CHAIN_LINKS = 1024
 _RANDOM_CORNERS = 12
 _GAPPED_ROWS = 20
+_GAUGE = 1e5
 _VARIED_ROWS = 200
 # Above the threshold on a key's count down to ε = 0.06, at δ = 1e-6.
 _CROWD = 250
@@ -66,6 +67,7 @@ class Neighbours:
             core=core,
             others=_distinct([*core, *whole, *mixed])[len(core) :],
             reserve=self._farthest(),
+            gauges=self._gauges(),
             limits=list(self._limits()),
             chains=self._chains(),
             lone=list(self._lone()),
@@ -195,6 +197,11 @@ class Neighbours:
         high, low = (self.records.extreme(s, kind=s < 0, reach=BEYOND) for s in (1, -1))
         pairs = [] if high == self.high else [self.pair(high, low), self.pair(low, high)]
         return [*pairs, *(self.pair(record, self.ordinary) for record in self.records.past_casts())]
+
+    def _gauges(self) -> list[Edit]:
+        """Large enough that work over the range of the values shows, and can still be done."""
+        far = (self.records.constant(sign * _GAUGE) for sign in (1, -1))
+        return [Edit(self.rows, (self.ordinary,), (r,)) for r in far if r != self.ordinary]
 
     def _limits(self) -> Iterator[Limit]:
         """A number that a 64-bit integer cannot hold, in both signs."""

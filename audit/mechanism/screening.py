@@ -53,7 +53,9 @@ class Candidates:
     """These get more runs even if the first few show nothing, as with a rare leak."""
     others: Sequence[Pair] = ()
     reserve: Sequence[Pair] = ()
-    """Tried only if no other pair makes the output swell, since they might exhaust memory."""
+    """Far-out pairs, which might exhaust memory or never return."""
+    gauges: Sequence[Pair] = ()
+    """If the work or the output swells on one of these, the reserve and the limits stay untried."""
     limits: Sequence[Limit] = ()
     chains: Sequence[Chain] = ()
     """Searched for a step at which the output changes its nature."""
@@ -83,10 +85,15 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     field = _screened(session, pairs, runs, lens)
     swollen = max(c.size for c in field) > 20 * session.pilot.size + 200
     if not swollen and total >= _RUNS_WORTH_A_RESERVE:
-        later = list(candidates.reserve[: int(allowed / 4 / runs)])
         chains = session.part(0.05, budget)
-        later += filter(None, (_break_in(session, chain, chains) for chain in candidates.chains))
-        later += [limit.pair for limit in candidates.limits if _jumps(session, limit, runs)]
+        later = list(filter(None, (_break_in(session, c, chains) for c in candidates.chains)))
+        if session.work_grows(candidates.gauges):
+            session.untested.add(
+                "Very large numbers, since the target's work grows with the value in a record."
+            )
+        else:
+            later[:0] = candidates.reserve[: int(allowed / 4 / runs)]
+            later += [limit.pair for limit in candidates.limits if _jumps(session, limit, runs)]
         field += _screened(session, later, runs, lens)
     if not candidates.may_overflow:
         field = [contender for contender in field if not contender.overflowed] or field

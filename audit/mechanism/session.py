@@ -13,7 +13,7 @@ from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.execution import Pool, open_pool, preserved_random_state
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.mechanism.drawing import Drawn, Lens, Pair, Subject, Task, draw
-from dpaudit.audit.mechanism.effort import Effort, plan_effort
+from dpaudit.audit.mechanism.effort import Effort, plan_effort, work_grows
 from dpaudit.audit.mechanism.pilot import Pilot, run_pilot, still_works
 from dpaudit.audit.progress import Progress, silent
 
@@ -69,7 +69,9 @@ class Session:
         """Start a look of this many runs, the pilot's included."""
         self.checks_again = runs >= _RUNS_WORTH_A_LAST_CHECK
         self.budget = Budget(self.spent + runs - self.pilot.runs - _LAST_CHECK * self.checks_again)
-        self._look, self._stages, self._drawn, self._seconds = runs, 0, 0, 0.0
+        self.untested: set[str] = set()
+        self._look, self._stages, self._drawn = runs, 0, 0
+        self._seconds = self._processor_seconds = 0.0
 
     def goes_on(self, *, clear: bool) -> bool:
         """Whether another look follows this one. Only here may the clock end an audit."""
@@ -93,9 +95,10 @@ class Session:
         return runs
 
     def _fits(self, runs: int, seconds: float) -> bool:
-        # A busy machine slows the average run, but seldom the quickest.
-        average = self._seconds / self._drawn if self._drawn else math.inf
-        return runs * min(self.seconds_per_run, average) <= seconds
+        # A busy machine slows the average run, but seldom the quickest, nor the processor's time.
+        drawn = max(self._drawn, 1)
+        pace = min(self.seconds_per_run, self._seconds / drawn)
+        return runs * max(pace, self._processor_seconds / drawn) <= seconds
 
     def left(self, budget: Budget) -> int:
         """How many more runs fit in `budget`."""
@@ -130,6 +133,7 @@ class Session:
             self.unread.update(*(side.unread for side in drawn.sides or ()))
             self._drawn += drawn.runs
             self._seconds += drawn.seconds
+            self._processor_seconds += drawn.processor_seconds
             self._progress(stage, min(self.spent / max(self.budget.runs, self.looks[-1]), 1.0), 1.0)
             yield self._without_clocks(drawn)
 
@@ -137,6 +141,11 @@ class Session:
         """A few runs of each pair from one random state, so that noise cancels where it can."""
         paired = lens is not Lens.TIME
         return self.draw(stage, [Task(pair, runs, lens, paired) for pair in pairs])
+
+    def work_grows(self, pairs: Sequence[Pair]) -> bool:
+        """Whether the second table of any pair takes far more work than the first."""
+        self.spent += 2 * len(pairs)
+        return any(list(self.pool.map(work_grows, pairs)))
 
     def probe(self, pair: Pair, runs: int) -> Sides | None:
         """Paired outputs for a diagnosis, or None where the audit's runs are spent."""

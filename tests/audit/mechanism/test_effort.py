@@ -108,6 +108,21 @@ def test_fifteen_percent_too_little_noise_is_refuted_by_default():
     assert report.verdict is Verdict.VIOLATED
 
 
+@pytest.mark.parametrize("over", [np.arange, lambda top: [abs(n) for n in range(min(top, 50_000))]])
+def test_a_target_whose_work_grows_with_a_value_gets_no_vast_one(over):
+    largest = []
+
+    def release(values, rng):
+        largest.append(top := int(values.max(initial=0)))
+        if top == 100_000:
+            over(top)
+        return count(values, rng)
+
+    report = audit_mechanism(release, AGES / 100, PURE, runs=2500, seed=0, workers=1)
+    assert max(largest) == 100_000
+    assert any("work grows" in line for line in report.untested)
+
+
 def test_a_few_possible_values_in_a_batch_are_not_taken_for_a_stale_one():
     def release(values, rng, size):
         return total(values) > np.where(rng.random(size) < 0.1, np.inf, 0)
