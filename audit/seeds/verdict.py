@@ -1,6 +1,7 @@
 """Audits a function as fresh interpreters would run it, and then as if its seeds were secret."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import wraps
@@ -39,6 +40,8 @@ _FEWEST_RUNS = 20
 _SECOND_PART = 1 / 3
 # Two audits of one fault give bounds on ε that are closer than this.
 _CLEARLY_MORE = 0.5
+# In the note of an audit that the clock stopped. A cap must also pay for the trial of the seeds.
+_RUNS_TO_REPEAT = re.compile(r"(?<=--runs )\d+(?= repeats)")
 _WRITES_FILES = ("risk_table", "posteriors", "cache")
 
 
@@ -71,7 +74,10 @@ def _audited(audit: Callable[..., Report], start: Start, given: dict[str, Any]) 
     provenance["target_sha256"] = None if given["secret_seed"] else target_hash(target)
     if "runs" in (parameters := provenance["parameters"]) and given["runs"] is not None:
         provenance["parameters"] = {**parameters, "runs": given["runs"]}
-    return replace(report, runs=report.runs + trial.runs, provenance=provenance)
+    notes = tuple(
+        _RUNS_TO_REPEAT.sub(lambda n: f"{int(n[0]) + trial.runs}", s) for s in report.notes
+    )
+    return replace(report, runs=report.runs + trial.runs, notes=notes, provenance=provenance)
 
 
 class _Audits:

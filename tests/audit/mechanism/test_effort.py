@@ -81,8 +81,9 @@ def test_the_clock_stops_a_slow_target_and_the_report_says_what_repeats_it(
     release = slow_clock(monkeypatch, seconds, count)
     stopped = audit_mechanism(release, AGES, PURE, seed=0, workers=1)
     assert stopped.verdict is Verdict.NOT_REFUTED
-    assert re.findall(r"the clock stopped.*--runs (\d+)", " ".join(stopped.notes)) == [str(runs)]
-    repeated = audit_mechanism(count, AGES, PURE, seed=0, workers=1, runs=runs)
+    (named,) = map(int, re.findall(r"the clock stopped.*--runs (\d+)", " ".join(stopped.notes)))
+    assert runs <= named < runs + 50
+    repeated = audit_mechanism(count, AGES, PURE, seed=0, workers=1, runs=named)
     assert outcome(repeated) == outcome(stopped)
 
 
