@@ -214,12 +214,13 @@ class Summary:
         unread = np.where(self._ordered[:, None], np.isnan(values), values == UNKNOWN)
         texts = []
         for at in np.flatnonzero(present & unread.any(axis=1)).tolist():
-            if own := _distinct(table[self.names[at]][unread[at]]):
+            places, distinct = factorized(table[self.names[at]][unread[at]])
+            if own := list(map(str, distinct)):
                 yield Statistic(Of.UNMATCHED, (at,)), float(len(own))
-                yield Statistic(Of.CHECKSUM, (at,)), checksum(own)
+                yield Statistic(Of.CHECKSUM, (at,)), checksum(own, places)
                 texts += own
         for name, series in table.items() if self.wording else ():
-            texts += () if name in self.names else _distinct(series)
+            texts += () if name in self.names else map(str, factorized(series)[1])
         released = letters(" ".join(texts)) if self.wording else ""
         for at, fragments in self.wording.items() if released else ():
             yield Statistic(Of.WORDING, (at,)), share_found(fragments, released)
@@ -276,10 +277,6 @@ class Summary:
             pair = int(places[first]), int(places[second])
             yield Statistic(Of.BOTH, pair), float(both[first, second])
             yield Statistic(Of.CORRELATION, pair), float(correlations[first, second])
-
-
-def _distinct(series: pd.Series) -> list[str]:
-    return [str(value) for value in factorized(series)[1]]
 
 
 def _share(rows: Flags) -> Floats:

@@ -1,7 +1,9 @@
 """What a synthetic table says in values that are like no real one: edited text, or a code."""
 
 import zlib
-from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dpaudit.attacks.synthetic.fragments import RUN_LENGTHS, letters, words
 
@@ -30,7 +32,7 @@ def share_found(fragments: tuple[str, ...], released: str) -> float:
     return sum(fragment in released for fragment in fragments) / len(fragments)
 
 
-def checksum(texts: Iterable[str]) -> float:
-    """From 0 to 1. It moves with each distinct text, whatever code that is in."""
-    sums = [zlib.crc32(text.encode(errors="replace")) for text in texts]
-    return sum(sums) / len(sums) / 2**32
+def checksum(texts: list[str], places: NDArray[np.intp]) -> float:
+    """From 0 to 1. It moves with the share of each distinct text, whatever code that is in."""
+    sums = np.array([zlib.crc32(text.encode(errors="replace")) for text in texts])
+    return float(sums[places[places >= 0]].mean() / 2**32)

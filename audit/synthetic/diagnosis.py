@@ -33,6 +33,7 @@ def diagnose(readings: Readings, goal: Goal, used: Sequence[Statistic] = ()) -> 
         case.wording,
         case.fixed_seed,
         case.values_appear,
+        case.codes_appear,
         case.no_fresh_noise,
         case.one_column,
         case.relation,
@@ -148,6 +149,12 @@ class _Case:
         if edged := [s.columns[0] for s in readings.of(Of.EQUAL) if _only_with_target(readings, s)]:
             return Diagnosis.among(Leak.RANGE, edged)
         return Diagnosis.among(Leak.UNBOUNDED, appearing) if self._outlying else None
+
+    def codes_appear(self) -> Diagnosis | None:
+        """One more distinct value with the target, in a spelling that the audit cannot read."""
+        counts = self.readings.of(Of.UNMATCHED)
+        found = [s for s in counts if self._rises(s) and np.ptp(self.readings[s][1]) == 0]
+        return Diagnosis.among(Leak.CATEGORIES, (s.columns[0] for s in found)) if found else None
 
     def no_fresh_noise(self) -> Diagnosis | None:
         """Only where the output is far larger than the input, so that noise would show."""

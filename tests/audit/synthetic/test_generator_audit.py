@@ -268,7 +268,7 @@ def test_text_is_caught_within_the_observed_values_where_every_word_is_common():
 
 
 def test_values_in_a_code_of_their_own_are_caught():
-    assert audit(zoo.encodes_text, notes.table(16, 0), 200).verdict == "violated"
+    assert leaks(audit(zoo.encodes_text, notes.table(16, 0), 200)) == ["categories-from-data"]
 
 
 @pytest.mark.parametrize(
