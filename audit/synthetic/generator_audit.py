@@ -33,6 +33,7 @@ from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.section import Section
 from dpaudit.audit.synthetic.seeds import try_seeds
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
+from dpaudit.audit.synthetic.signs import fits_to_refute
 from dpaudit.audit.synthetic.stock import Stock
 from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
@@ -41,6 +42,10 @@ from dpaudit.audit.targets import bind
 P = ParamSpec("P")
 
 _TRIES = 4
+# Twice as many take over a minute of everyday pandas, and tighten the bound on ε only a little.
+_USUAL_FITS = 10_000
+# Two tables, e^0.5 for the margin on the ceiling, and a verdict that gets an eighth of the fits.
+_FITS_PER_PERFECT_TRIAL = 27
 _SEARCHING = 0.9
 _DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
 _CONTENTS = (
@@ -125,7 +130,7 @@ def audit_synthetic(
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        _set_budget(session, trials.count)
+        _set_budget(session, claim, trials.count)
         prober = Prober(session, claim, targets)
         section = _attack(prober) + usefulness
     report = judge.report(
@@ -180,11 +185,13 @@ class _Judge(Judge):
         return super().weigh(evidence, share=share, attack=attack, premise=premise)
 
 
-def _set_budget(session: Session, spent: int) -> None:
+def _set_budget(session: Session, claim: Claim, spent: int) -> None:
     """One look, the longest that the session allows. The trial fits count."""
+    needed = _FITS_PER_PERFECT_TRIAL * fits_to_refute(claim.curve, 1.0, session.judge.level(0.1))
+    enough = session.looks[-1] if session.capped else max(_USUAL_FITS, needed)
     for look in session.looks:
-        session.begin(look)
-        if not session.goes_on(clear=False):
+        session.begin(min(look, enough))
+        if look >= enough or not session.goes_on(clear=False):
             break
     session.spent += spent
 

@@ -9,7 +9,8 @@ from scipy.special import stdtrit
 
 from dpaudit.attacks.features import Floats
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.figures import Grid, Plot, histogram_plot
+from dpaudit.audit.figures import Grid, Plot
+from dpaudit.audit.ranks import rank_plot
 from dpaudit.audit.synthetic.readings import Readings
 from dpaudit.audit.synthetic.section import Section
 
@@ -45,7 +46,7 @@ def sensitivity(pairs: dict[str, Readings], level: float) -> Section:
         for statistic in moved[:1] if not plots else ():
             sides = dict(zip(("with the target", "without"), readings[statistic], strict=True))
             name = statistic.describe(readings.stock.names)
-            plots.append(histogram_plot("The synthetic tables of both neighbours", name, sides))
+            plots.append(rank_plot("The synthetic tables of both neighbours", name, sides))
     if not shifts:
         return Section({"sensitivity": []}, notes=("Too few fits varied to measure sensitivity.",))
     grid = Grid(
