@@ -100,7 +100,7 @@ def _quantiles(ordered: Floats) -> Floats:
     count = len(ordered)
     tail = (1.5 ** np.arange(math.log(max(count / 16, 1), 1.5) + 1)).astype(np.intp) - 1
     ranks = np.concatenate([tail, np.arange(1, 20) * count // 20, count - 1 - tail])
-    return ordered[ranks]
+    return np.asarray(ordered[ranks])
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,10 @@ from dpaudit.attacks.views import Remainder
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.contender import failure
-from dpaudit.audit.mechanism.drawing import RAISES
+from dpaudit.audit.mechanism.drawing import RAISES, Pair
 from dpaudit.audit.mechanism.masking import Names
 from dpaudit.audit.mechanism.probes import Probes
+from dpaudit.audit.mechanism.recipes import Edit
 from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.symptoms import Noise
 from dpaudit.audit.report import Cause
@@ -101,11 +102,19 @@ class Case:
 
     def _fails(self) -> Diagnosis | None:
         outcomes = [failure(side) for side in self.trial.sides]
-        words, _ = max(outcomes, key=lambda outcome: outcome[1])
+        side = int(outcomes[1][1] > outcomes[0][1])
+        words = outcomes[side][0]
         on_label = self.trial.event.ruler.kind is Kind.LABEL or self.trial.event.is_absence
         rare = on_label and words.startswith(RAISES)
         if not (self.trial.contender.fails_on_one_side or rare):
             return None
+        if _adds_a_gap(self.trial.pair, side):
+            return Diagnosis(
+                Cause.MISSING_VALUES,
+                f"One record with a missing or infinite value makes the target give {words}. Your "
+                "table has such values, so the claim covers them.",
+                "Drop such values, or fill them with a public constant. NaN survives a clip.",
+            )
         return Diagnosis(
             Cause.DOMAIN,
             f"The target gave {words} on one table and not on its neighbour. Whether it answers is "
@@ -347,6 +356,12 @@ class Case:
             "Work out the sensitivity again, for these neighbours, and set the noise or the "
             "probabilities from it.",
         )
+
+
+def _adds_a_gap(pair: Pair, side: int) -> bool:
+    records = (pair.first, pair.second)[side] if isinstance(pair, Edit) else ()
+    values = (value for record in records for value in record.values.values())
+    return any(v is None or (isinstance(v, float) and not math.isfinite(v)) for v in values)
 
 
 def times(ratio: float) -> str:

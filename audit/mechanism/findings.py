@@ -33,8 +33,8 @@ from dpaudit.audit.report import Cause
 from dpaudit.audit.stderr import print_private
 
 _UNREAD = {
-    Unread.ORDER: "The order of keys, which the outputs of one batch may share. It leaks if the "
-    "data sets it (return a list of pairs to attack it).",
+    Unread.ORDER: "An order of keys that varies within or between batches (return a list of pairs "
+    "to attack it).",
     Unread.LATE_ITEMS: "Single items far into a long array or list.",
     Unread.PRIVATE: "The output's private attributes and bookkeeping.",
 }
@@ -83,9 +83,9 @@ class Narrator:
             if diagnosis in said:
                 continue
             said.add(diagnosis)
-            plain = known is None and diagnosis.cause is not Cause.RANDOMNESS
+            plain = not known and diagnosis.cause not in (Cause.RANDOMNESS, Cause.MISSING_VALUES)
             hint = f" {SIZE_HINT}" * bool(plain and probes and probes.rests_on_size())
-            channel = diagnosis.cause.value if diagnosis.cause in SIDE_CHANNELS else VALUES
+            channel = known.cause.value if known and known.cause in SIDE_CHANNELS else VALUES
             witness = self.witness(trial) | {"channel": channel}
             judge.accuse(
                 trial.ruling, diagnosis.cause, diagnosis.message, diagnosis.remedy + hint, witness

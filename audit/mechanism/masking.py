@@ -104,7 +104,8 @@ def _sources(target: Any) -> Iterator[str]:
     else:
         files = []
         with suppress(TypeError, OSError):
-            files = [file := Path(inspect.getfile(code)), *imported_files(file)]
+            own = Path(inspect.getfile(code))
+            files = [own, *imported_files(own)]
     for file in files:
         with suppress(OSError, ValueError):
             if file.is_file() and file.stat().st_size < _LONGEST_SOURCE:

@@ -267,6 +267,15 @@ def test_bad_input_is_named(options, words):
         audit(count, **options)
 
 
+def test_a_gap_of_the_users_table_is_named_as_the_cause_and_replays():
+    def release(values, rng):
+        return total(values) + rng.laplace(scale=100)
+
+    report = audit(release, data := np.append(AGES, np.nan))
+    assert [finding.cause for finding in report.findings] == ["missing-values"]
+    assert replay(report, release, data, seed=1, workers=1).findings[0].cause == "missing-values"
+
+
 def thirty_counts(ages, size, rng, exact=None):
     noise = rng.laplace(0, 30 / 8, (size, 30))
     if exact is not None:
