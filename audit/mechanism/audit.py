@@ -116,8 +116,7 @@ def run_tracks(
         )
         trials = [(trial, tracks[number]) for trial, number in searched]
         narrator.accuse(list(_apart_from_ordinary(trials)))
-        for trial, _ in trials:
-            narrator.doubt(trial)
+        narrator.doubt(trial for trial, _ in trials)
     shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
     stood = shown is not None and not shown.ruling.refuted
     return judge.report(

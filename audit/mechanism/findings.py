@@ -5,7 +5,7 @@ hold a bound or a total of the data in itself. Outputs appear as ranks, and shif
 the noise. The figures themselves go to standard error.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -105,27 +105,32 @@ class Narrator:
             reseeds,
         ).diagnosis()
 
-    def doubt(self, trial: Trial) -> None:
+    def doubt(self, trials: Iterable[Trial]) -> None:
         """Refuse to clear an output that told the tables apart every time, in too few runs."""
+        for trial in trials:
+            if what := self._always_telling(trial):
+                self.session.judge.cannot_clear(
+                    f"In every run, {what}. Correct noise can do that for a while, so only more "
+                    "runs would settle it (--runs)."
+                )
+                self._tell_in_full(trial)
+                return
+
+    def _always_telling(self, trial: Trial) -> str | None:
         names, seen = self._names(trial.contender), trial.ruling.measurement
         assert seen is not None
         perfect = seen.tpr == 1 and seen.fpr == 0
         if trial.ruling.refuted or self.setting.claim.curve.tpr(0.0) >= 1:
-            return
+            return None
         exact = [noise.feature for noise in names.noises if noise.is_exact and noise.moved]
         read = trial.event.ruler.view.features
         # Noise may have shown since: in the search's runs that were not kept, or in the fresh ones.
         if not perfect:
             kept_all = trial.sides[0].runs >= trial.contender.runs > 1
             exact = [f for f in exact if kept_all and f not in (*read, *self.session.pilot.noisy)]
-        if not perfect and not exact:
-            return
-        what = names.listed(exact) if exact else names.view(trial.event.ruler.view)
-        self.session.judge.cannot_clear(
-            f"In every run, {what} told the tables apart{', with no noise at all' * bool(exact)}. "
-            "Correct noise can do that for a while, so only more runs would settle it (--runs)."
-        )
-        self._tell_in_full(trial)
+        if exact:
+            return f"{names.listed(exact)} told the tables apart, with no noise at all"
+        return f"{names.view(trial.event.ruler.view)} told the tables apart" if perfect else None
 
     def _tell_in_full(self, trial: Trial) -> None:
         names = self._names(trial.contender)

@@ -4,6 +4,7 @@ A recipe holds no record. But it can count the user's rows, and some of its made
 worked out from the data. A report gives both by name, and a replay works them out again.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +15,8 @@ from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.neighbours import BEYOND
 from dpaudit.audit.mechanism.recipes import Derived, Edit, Given, Moves, Own, Recipe, Record, Row
 from dpaudit.audit.mechanism.records import Records, new_category
+
+Values = Mapping[str, Any]
 
 _DISTANCES = {1: "", 10: "well ", 1e3: "far ", BEYOND: "very far "}
 _SIDES = {1: "above your values", -1: "below your values"}
@@ -45,13 +48,13 @@ class Witnesses:
     def from_dict(self, pair: Mapping[str, Any]) -> Edit | Moves:
         """The inverse of `to_dict`, for any pair but a given one."""
         if pair["kind"] != "records":
-            return self._converted(Moves.from_dict(pair), self._value)
+            return self._converted(Moves.from_dict(pair), self._restored)
         size = len(self.domain)
         counts = {None: size, _LAST: size - 1}
         edit = {**pair, "real_rows": counts.get(pair["real_rows"], pair["real_rows"])}
         for group in _GROUPS:
             edit[group] = [{**one, "like_row": range(size)[one["like_row"]]} for one in pair[group]]
-        return self._converted(Edit.from_dict(edit), self._value)
+        return self._converted(Edit.from_dict(edit), self._restored)
 
     def describe(self, recipe: Recipe) -> str:
         """The pair in words."""
@@ -100,28 +103,33 @@ class Witnesses:
     def _named(self, recipe: Recipe) -> Recipe:
         if isinstance(recipe, Moves) and recipe.level not in (None, *_CONSTANTS):
             return replace(recipe, level=_MEDIAN)
-        return recipe if isinstance(recipe, Given) else self._converted(recipe, self._name)
+        return recipe if isinstance(recipe, Given) else self._converted(recipe, self._by_name)
 
-    def _converted(self, recipe: Edit | Moves, convert: Callable[[str, Any], Any]) -> Edit | Moves:
+    def _converted(self, recipe: Edit | Moves, convert: Callable[[Values], Values]) -> Edit | Moves:
         if isinstance(recipe, Moves):
-            return replace(recipe, level=convert(next(iter(self.domain.columns)), recipe.level))
-
-        def converted(records: tuple[Record, ...]) -> tuple[Record, ...]:
-            return tuple(
-                replace(record, values={n: convert(n, v) for n, v in record.values.items()})
-                for record in records
-            )
-
-        first, second, filler = map(converted, (recipe.first, recipe.second, recipe.filler))
+            column = next(iter(self.domain.columns))
+            return replace(recipe, level=convert({column: recipe.level})[column])
+        first, second, filler = (
+            tuple(replace(record, values=convert(record.values)) for record in records)
+            for records in (recipe.first, recipe.second, recipe.filler)
+        )
         return replace(recipe, first=first, second=second, filler=filler)
 
-    def _name(self, column: str, value: Any) -> Any:
-        if value in (*_CONSTANTS, *(self.domain.columns[column].bounds or ())):
-            return value
-        return next((n for n, own in self._derived.get(column, {}).items() if own == value), value)
+    def _by_name(self, values: Values) -> Values:
+        fitting = {
+            column: [name for name, own in self._derived.get(column, {}).items() if own == value]
+            for column, value in values.items()
+            if value not in (*_CONSTANTS, *(self.domain.columns[column].bounds or ()))
+        }
+        # Several names can fit one value. A column that took another would show how large it is.
+        votes = Counter(name for names in fitting.values() for name in names)
+        return {
+            column: max(fitting.get(column, ()), key=votes.__getitem__, default=value)
+            for column, value in values.items()
+        }
 
-    def _value(self, column: str, value: Any) -> Any:
-        return self._derived[column][value] if isinstance(value, Derived) else value
+    def _restored(self, values: Values) -> Values:
+        return {c: self._derived[c][v] if isinstance(v, Derived) else v for c, v in values.items()}
 
     @cached_property
     def _records(self) -> Records:
