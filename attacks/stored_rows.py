@@ -19,7 +19,7 @@ _DIRECTIONS = 8
 _EXACT = 1e-6
 # A rounded copy lies this near to its record, and 50 times nearer than the next record does.
 _NEAR, _OF_THE_GAP = 0.05, 0.02
-# With fewer columns, rows often come that near by chance.
+# With fewer columns that vary, rows often come that near by chance.
 _LEAST_ROUNDED_WIDTH = 3
 # A label, an id and a constant may be stored beside the features.
 _MOST_EXTRA_COLUMNS = 3
@@ -48,7 +48,8 @@ class RowIndex:
         points = self._projected(_finite(records))
         distance = self._tree.query(points, distance_upper_bound=_NEAR)[0]
         exact: NDArray[np.bool_] = distance <= _EXACT
-        if records.shape[1] < _LEAST_ROUNDED_WIDTH or np.isinf(distance[~exact]).all():
+        varying = np.count_nonzero(np.ptp(points, axis=0))
+        if varying < _LEAST_ROUNDED_WIDTH or np.isinf(distance[~exact]).all():
             return exact
         gap = KDTree(np.unique(points, axis=0)).query(points, k=2)[0][:, 1]
         near = exact | (np.isfinite(distance) & (distance <= _OF_THE_GAP * gap))
@@ -59,17 +60,20 @@ class RowIndex:
         return np.asarray(np.clip(rows @ self._projection, -1e100, 1e100))
 
 
-def layouts(array: Matrix, width: int, *, extra_columns: bool) -> Iterator[Matrix]:
-    """The ways in which an array of two or more axes may hold records of this width."""
+def layouts(array: Matrix, width: int, *, loosely: bool) -> Iterator[Matrix]:
+    """The ways in which an array of two or more axes may hold records of this width.
+
+    `loosely` adds records that follow one another in a single row, or have other columns beside.
+    """
     shape = array.shape
-    flat = shape[0] == 1 and shape[-1] % width == 0
+    flat = loosely and shape[0] == 1 and shape[-1] % width == 0
     if flat or any(prod(shape[axis:]) == width for axis in range(1, len(shape))):
         yield array.reshape(-1, width)
     if len(shape) > 2:
         return
     if shape[0] == width > 1:
         yield array.T
-    if extra_columns and 0 < (extra := shape[1] - width) <= _MOST_EXTRA_COLUMNS:
+    if loosely and 0 < (extra := shape[1] - width) <= _MOST_EXTRA_COLUMNS:
         if comb(shape[1], width) <= _MOST_CHOICES:
             yield from (array[:, list(kept)] for kept in combinations(range(shape[1]), width))
         else:

@@ -102,7 +102,7 @@ def _module_state(module: Any) -> dict[str, Any]:
 
 def _pickled_parts(place: str, value: Any) -> Iterator[tuple[str, Any]]:
     try:
-        _, arguments, state, items, pairs, *_ = (*value.__reduce_ex__(4), None, None, None)
+        arguments, state, items, pairs = [*value.__reduce_ex__(4), None, None, None][1:5]
     except Exception:
         arguments, state, items, pairs = None, vars(value), None, None
     if isinstance(state, dict):

@@ -29,8 +29,6 @@ class Habits:
 
     repeats_itself: bool
     """Both gave the same model."""
-    stored_in: str | None
-    """The class and attribute in which the first seemed to keep rows."""
 
 
 def accuse(contest: Contest, habits: Habits, bounds: Bounds) -> None:
@@ -56,10 +54,13 @@ def doubts(contest: Contest, habits: Habits) -> Iterator[str]:
     if contest.refuted:
         return
     noiseless = habits.repeats_itself and any(one.pilot.strength > 1 for one in contest.played)
-    if any(isinstance(pilot, StoredPilot) and pilot.is_telling for pilot in contest.pilots):
+    keeping = [
+        one.game for one in contest.pilots if isinstance(one, StoredPilot) and one.is_telling
+    ]
+    if keeping:
         yield (
-            f"The model keeps training rows in {habits.stored_in}, but these runs saw too few of "
-            "them to refute the claim. Return a model that keeps none."
+            f"The model keeps training rows in {keeping[0].stored_in}, but these runs saw too few "
+            "of them to refute the claim. Return a model that keeps none."
         )
     elif noiseless or any(played.flawless for played in contest.played):
         yield (
@@ -129,7 +130,7 @@ def _diagnosis(
     if game.kind is Kind.STORED:
         return (
             Cause.UNPROTECTED_STATE,
-            f"The model that the function returns holds training rows, in {habits.stored_in}.",
+            f"The model that the function returns holds training rows, in {game.stored_in}.",
             "Whoever receives the model can read them. Return one that keeps no rows.",
         )
     if contest.rests_on_size(played):

@@ -1,7 +1,6 @@
 """The audit of a finished model, with records that it was and was not trained on."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -171,10 +170,10 @@ def _observe(
     )
     if unused and not own_encoding:
         seen.notes.append(f"Left out as ids, which the model does not take: {listed(unused)}.")
-    found = stored.matches(arrays, inputs, partial(task.predict, model, seen=records.y[member]))
+    found = stored.matches(model, arrays, inputs)
     seen.holding = stored.holding(found, records.x, member)
     if seen.holding:
-        seen.scores = {**seen.scores, stored.ATTACK: seen.holding.held.astype(float)}
+        seen.scores = {**seen.scores, stored.ATTACK: seen.holding.scores}
     return seen, records, task
 
 

@@ -93,7 +93,7 @@ def audit_model(
         if claim is not None:
             second = trial(trainer, 1)
             same = first.behaviour == second.behaviour
-            habits = explain.Habits(same, first.stored_in)
+            habits = explain.Habits(same)
             overtime = _OVERTIME if runs is None and chosen is not Design.ONE_RUN else 0
             contest = Contest(pool, trainer, judge, progress, runs or _RUNS, chosen, overtime)
             replace_one = claim.neighbours == "replace"

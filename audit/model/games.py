@@ -5,7 +5,6 @@ import warnings
 from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +90,7 @@ class Game:
     Attributes:
         weights_seed: If set, every run's network starts from the weights that this seed gives.
         tries_label: Whether it is a further try with another label, where one canary left no mark.
+        stored_in: The class and attribute in which the canaries are looked for, if they are.
     """
 
     number: int
@@ -101,6 +101,7 @@ class Game:
     tails: Rows | None
     weights_seed: int | None = None
     tries_label: bool = False
+    stored_in: str | None = None
 
     def __len__(self) -> int:
         return len(self.heads.y)
@@ -168,8 +169,8 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
         nonlocal trained
         trained = True
         if game.kind is Kind.STORED:
-            ask = partial(game.task.predict, model, seen=table.y)
-            held = stored.scores(stored.matches(arrays_in(model), asked.x, ask), len(asked.y))
+            arrays = [one for one in arrays_in(model) if one[0] == game.stored_in]
+            held = stored.scores(stored.matches(model, arrays, asked.x), len(asked.y))
             return Outcome(held[: shape[0] * shape[1]].reshape(shape), np.zeros(0))
         predictions = game.task.predict(model, asked.x, table.y, sharp=True)
         margins = game.task.fit(predictions, asked.y).margin

@@ -91,7 +91,7 @@ def _in_both(keys: Keys, member: Mask, by_chance: int) -> Mask:
     # Chance pairs rows across the sides about as often as within one (Good, 1953).
     ratio = np.sum(~member) / member.sum()
     within = np.sum(member & (ours == 2)) * ratio, np.sum(~member & (theirs == 2)) / ratio
-    return paired & (max(by_chance, *within) <= _MOST_BY_CHANCE * paired.sum())
+    return paired & bool(max(by_chance, *within) <= _MOST_BY_CHANCE * paired.sum())
 
 
 def _is_excess(equal: Mask, repeated: float) -> bool:

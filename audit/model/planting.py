@@ -41,6 +41,7 @@ class _Plan(NamedTuple):
     fixes_weights: bool = False
     label: int | None = None
     """The place of the canary's class, where that is given."""
+    stored_in: str | None = None
 
 
 def design_games(
@@ -56,7 +57,7 @@ def design_games(
 
     def design(model: Any) -> list[Game]:
         designer = _Designer(trainer, first.task, real, model, replace_one, bounds, weights)
-        plans = designer.plans(stores_rows=first.stored_in is not None, noiseless=noiseless)
+        plans = designer.plans(stored_in=first.stored_in, noiseless=noiseless)
         return [designer.game(*one) for one in enumerate(plans)]
 
     with warnings.catch_warnings(action="ignore"), weights.fixed():
@@ -73,7 +74,7 @@ class _Designer:
     bounds: Bounds
     weights: InitialWeights
 
-    def plans(self, *, stores_rows: bool, noiseless: bool) -> list[_Plan]:
+    def plans(self, *, stored_in: str | None, noiseless: bool) -> list[_Plan]:
         """Those that fix the weights come last, since designing one rewinds the model."""
         x, spare = self.real.x, len(self._spare)
         # The report gives this number, so it is rounded down to two digits.
@@ -82,7 +83,7 @@ class _Designer:
         # Integers are codes or pixels, with no room beyond their range or between their values.
         floats = x.dtype.kind == "f"
         plans = [
-            _Plan(Kind.STORED, many * (stores_rows and many > 1)),
+            _Plan(Kind.STORED, many * (stored_in is not None and many > 1), stored_in=stored_in),
             _Plan(Kind.MISLABELLED, many),
             _Plan(Kind.DISTANT, many * floats),
             _Plan(Kind.DISTANT, 1 * floats),
@@ -124,8 +125,10 @@ class _Designer:
                 self.real.take(self._spare[:1]) if extreme_or_real else self._canaries(plan, rng)
             )
         seed = self.weights.seed if plan.fixes_weights else None
-        base = self._base(plan, rng)
-        return Game(number, plan.kind, self.task, base, heads, tails, seed, plan.label is not None)
+        base, tries_label = self._base(plan, rng), plan.label is not None
+        return Game(
+            number, plan.kind, self.task, base, heads, tails, seed, tries_label, plan.stored_in
+        )
 
     def _bounded(self) -> bool:
         """Whether the model stays unsure even far from the data, as with tanh or a layer norm."""

@@ -41,7 +41,7 @@ class Task:
         classes = np.unique(y)
         if names or hasattr(model, "predict_proba") or _known_classes(model) is not None:
             return cls(classes, names)
-        if len(classes) <= 2 or _outputs(model, x[:2], sharp=False).shape[1] > 1:
+        if len(classes) <= 2 or outputs_of(model, x[:2], sharp=False).shape[1] > 1:
             return cls(classes)
         return cls(None, scale=float(np.std(y)) or 1.0)
 
@@ -58,13 +58,13 @@ class Task:
             sharp: Prefer outputs that do not round to 0 or 1, though they be no probabilities.
         """
         if self.classes is None:
-            return _outputs(model, x, sharp=False)
+            return outputs_of(model, x, sharp=False)
         if _gives_labels_only(model):
             answers = np.asarray(model.predict(x)).ravel()
             if answers.dtype.kind != "f" or len(self.classes) > 2:
                 places = self._places(answers)
                 return np.where(places[:, None] == np.arange(len(self.classes) + 1), 0, -np.inf)
-        outputs = _outputs(model, x, sharp=sharp)
+        outputs = outputs_of(model, x, sharp=sharp)
         shares = _method(model, sharp) not in _UNBOUNDED and signals.are_probabilities(outputs)
         weights = signals.log_weights(outputs, probabilities=shares)
         if outputs.shape[1] == 1 and len(self._columns(model, 2, seen)) == 1:
@@ -155,7 +155,7 @@ def _method(model: Any, sharp: bool) -> str | None:
     return next((name for name in methods if hasattr(model, name)), None)
 
 
-def _outputs(model: Any, x: Any, *, sharp: bool) -> Floats:
+def outputs_of(model: Any, x: Any, *, sharp: bool) -> Floats:
     """A row of numbers per record."""
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.nn.Module):

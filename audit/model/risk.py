@@ -193,8 +193,8 @@ def save(table: pd.DataFrame, path: str | Path | None) -> None:
 def _beats(curve: Curve, members: Side, non_members: Side, level: float) -> bool:
     """It takes one model, so that each record counts once."""
     for attack, scores in members.scores.items():
-        sides = (np.sort(side[0]).astype(float) for side in (scores, non_members.scores[attack]))
-        bounds = roc_bounds(*sides, level=level / len(members.scores))
+        ours, theirs = (np.sort(s[0]).astype(float) for s in (scores, non_members.scores[attack]))
+        bounds = roc_bounds(ours, theirs, level / len(members.scores))
         if (bounds.tpr_lower > curve.tpr(bounds.fpr_upper)).any():
             return True
     return False

@@ -42,7 +42,7 @@ class Shadows:
 
     Attributes:
         confidences: Those of the first pairs, which are attacked in turn with the rest.
-        held: For the same pairs, 1 where a model's arrays hold the record.
+        held: For the same pairs, a score above 0 where a model's arrays hold the record.
         utility: Per record, the mean over the models that trained on it and over the others.
         cached: How many models came from the cache.
     """
@@ -178,12 +178,10 @@ def _train_pairs(trainer: Trainer, job: tuple[Task, bool, range]) -> NDArray[np.
     members = list(chain.from_iterable((half, ~half) for half in halves))
 
     def read(rows: Mask, model: Any) -> list[NDArray[Any]]:
-        arrays, ask = (
-            arrays_in(model) if looks_inside else [],
-            partial(task.predict, model, seen=y[rows]),
-        )
-        fit, holding = task.fit(ask(x), y), stored.holding(stored.matches(arrays, x, ask), x, rows)
-        return [*fit, holding.held if holding else np.zeros(len(y))]
+        arrays = arrays_in(model) if looks_inside else []
+        holding = stored.holding(stored.matches(model, arrays, x), x, rows)
+        fit = task.fit(task.predict(model, x, y[rows]), y)
+        return [*fit, holding.scores if holding else np.zeros(len(y))]
 
     def train(side: int, rows: Mask) -> list[NDArray[Any]]:
         sequence = trainer.sequence(Stream.SHADOW, batch.start, side)

@@ -21,15 +21,13 @@ from dpaudit.attacks.membership import Mask
 from dpaudit.attacks.signals import Floats
 from dpaudit.attacks.stored_rows import Matrix, RowIndex, layouts
 from dpaudit.audit.model.contents import Arrays, array_types, as_numbers
-from dpaudit.audit.model.querying import BATCH
+from dpaudit.audit.model.querying import BATCH, outputs_of
 
 ATTACK = "stored rows"
 # The chance that arrays which say nothing of the members are taken to hold them.
 _LEVEL = 0.002
 # Fewer rows than this may be a model's list of classes, or its zeros.
 _LEAST_COPIES = 3
-
-Ask = Callable[[Any], object]
 
 
 class Match(NamedTuple):
@@ -44,21 +42,21 @@ class Match(NamedTuple):
 class Holding(NamedTuple):
     """What a model holds of its members, with the non-members as the control."""
 
-    held: Mask
+    scores: Floats
     place: str
     only_members: bool
     """Whether it holds members, and no non-member that differs from all of them."""
 
 
-def matches(arrays: Arrays, x: Any, ask: Ask) -> list[Match]:
-    """Each of a model's arrays that holds some of the records `x`. `ask` puts records to it."""
+def matches(model: Any, arrays: Arrays, x: Any) -> list[Match]:
+    """Each of the model's arrays that holds some of the records `x`."""
 
     @cache
     def indexes(width: int, as_given: bool) -> list[tuple[str, RowIndex]]:
         return [
             (place, RowIndex(rows))
             for place, array in arrays
-            for rows in layouts(array, width, extra_columns=as_given)
+            for rows in layouts(array, width, loosely=as_given)
         ]
 
     found: dict[Hashable, Match] = {}
@@ -73,16 +71,16 @@ def matches(arrays: Arrays, x: Any, ask: Ask) -> list[Match]:
                     blank = Match(place, len(index), np.zeros(len(x), dtype=bool))
                     found.setdefault((name, number), blank).held[rows] = held
 
-        _each_form(x.iloc[rows] if hasattr(x, "iloc") else x[rows], ask, look_up)
+        _each_form(x.iloc[rows] if hasattr(x, "iloc") else x[rows], model, look_up)
     # Of arrays that hold the same records, the smallest says most.
     largest_first = sorted(found.values(), key=lambda one: (one.rows, one.place), reverse=True)
     return list({match.held.tobytes(): match for match in largest_first}.values())
 
 
-def likely_place(arrays: Arrays, x: Any, decoys: Any, ask: Ask) -> str | None:
+def likely_place(model: Any, arrays: Arrays, x: Any, decoys: Any) -> str | None:
     """Where a model that trained on `x` seems to keep it. This only steers the audit."""
     real = np.arange(len(x) + len(decoys)) < len(x)
-    found = matches(arrays, np.concatenate([x, decoys]), ask)
+    found = matches(model, arrays, np.concatenate([x, decoys]))
     gaps = [(one.held[real].mean() - 2 * one.held[~real].mean(), one.place) for one in found]
     gap, place = max(gaps, default=(0, None))
     return place if gap > 0 else None
@@ -104,13 +102,12 @@ def holding(found: list[Match], x: Any, member: Mask) -> Holding | None:
         mostly = copies.sum() >= max(_LEAST_COPIES, match.rows / 2)
         return not copies[~member[lone]].any() and (mostly or _chance(copies, member[lone]) < level)
 
-    kept = [one for one in found if only_members(one) or _chance(one.held, member) < level]
+    sure = [one for one in found if only_members(one)]
+    kept = sure or [one for one in found if _chance(one.held, member) < level]
     if not kept:
         return None
-    plainest = max(kept, key=lambda one: (only_members(one), one.held[member].sum()))
-    return Holding(
-        np.any([one.held for one in kept], axis=0), plainest.place, only_members(plainest)
-    )
+    plainest = max(kept, key=lambda one: one.held[member].mean() - one.held[~member].mean())
+    return Holding(scores(kept, len(member)), plainest.place, bool(sure))
 
 
 def _lone_rows(x: Any) -> Mask:
@@ -129,7 +126,7 @@ def _chance(held: Mask, member: Mask) -> float:
     return float(stats.hypergeom.sf(held[member].sum() - 1, len(held), member.sum(), held.sum()))
 
 
-def _each_form(records: Any, ask: Ask, look_up: Callable[[Hashable, Matrix], None]) -> None:
+def _each_form(records: Any, model: Any, look_up: Callable[[Hashable, Matrix], None]) -> None:
     """Pass on the records as they are, under the name None, and then as the model turns them."""
     given, kinds = _as_matrix(records), array_types()
     if given.shape[1]:
@@ -167,7 +164,7 @@ def _each_form(records: Any, ask: Ask, look_up: Callable[[Hashable, Matrix], Non
         joblib.parallel_config(backend="sequential"),
         _profiled(watch),
     ):
-        ask(records)
+        outputs_of(model, records, sharp=False)
 
 
 def _as_matrix(value: Any) -> Matrix:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -109,7 +108,7 @@ def trial(trainer: Trainer, number: int, *, looks_inside: bool = False) -> Trial
             if task.classes is not None and records.x.dtype.kind == "f":
                 asked = np.concatenate([records.x, elsewhere])
                 answers += _boundary(task, model, records, asked, np.concatenate(answers))
-        place = _stored_in(trainer, arrays, partial(task.predict, model, seen=records.y))
+        place = _stored_in(trainer, model, arrays)
         return task, task.fit(answers[0], records.y), provenance.data_hash(answers), place
 
     try:
@@ -128,12 +127,12 @@ def trial(trainer: Trainer, number: int, *, looks_inside: bool = False) -> Trial
     return Trial(task, fit, behaviour, place)
 
 
-def _stored_in(trainer: Trainer, arrays: Arrays, ask: stored.Ask) -> str | None:
+def _stored_in(trainer: Trainer, model: Any, arrays: Arrays) -> str | None:
     if not arrays:
         return None
     rng = trainer.rng(Stream.TRIAL)
     x = trainer.records.x[rng.permutation(len(trainer.records))[:_MOST_LOOKED_UP]]
-    return stored.likely_place(arrays, x, canaries.unique(x, _PROBES, rng), ask)
+    return stored.likely_place(model, arrays, x, canaries.unique(x, _PROBES, rng))
 
 
 def _boundary(

@@ -127,6 +127,13 @@ def test_a_model_without_its_members_rows_is_left_alone(train):
     assert stored(report) is None and report.exit_code == 0
 
 
+def test_the_labels_of_neighbours_are_not_taken_for_rows():
+    x, y = zoo.blobs(rows=2400, features=3, classes=2)
+    model = KNeighborsClassifier(6).fit(x[:1200], y[:1200])
+    report = audit_finished_model(model, (x[:1200], y[:1200]), (x[1200:], y[1200:]), seed=0)
+    assert stored(report)["auc"] == 1
+
+
 def test_non_members_are_the_control_where_rows_coincide():
     rng = np.random.default_rng(0)
     ours, theirs, made_up = ((rng.integers(2, size=(300, 9)), Y[:100].repeat(3)) for _ in range(3))
@@ -152,6 +159,14 @@ def test_a_private_model_that_keeps_rows_is_violated(rows, claim):
     (finding,) = report.findings
     assert finding.cause == "unprotected-state" and "Linear.kept" in finding.message
     assert stored(report)["advantage"] == pytest.approx((rows or 120) / 120)
+
+
+def test_support_vectors_refute_the_claim_of_a_training_function():
+    def train(x, y):
+        return make_pipeline(StandardScaler(), SVC()).fit(x, y % 2)
+
+    (finding,) = audit(train, Claim(1, 1e-5), confidence=0.999).findings
+    assert "SVC.support_vectors_" in finding.message
 
 
 def test_kept_rows_do_not_pass_under_a_claim_too_large_to_refute():
