@@ -18,12 +18,13 @@ from dpaudit.audit.evidence import Counts, Design, PValue, Scores
 from dpaudit.audit.execution import Pool
 from dpaudit.audit.figures import Plot
 from dpaudit.audit.judge import Judge, Premise, Ruling
-from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
+from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.risk_display import rank_plot
 from dpaudit.audit.model.search import (
     CONTROL,
     EARLY,
     JUDGED,
+    DeviationPilot,
     Pilot,
     Prospect,
     failure_in,
@@ -63,7 +64,7 @@ class Played:
 
     @property
     def design(self) -> Design:
-        return Design.INDEPENDENT if len(self.pilot.game) == 1 else Design.ONE_RUN
+        return Design.INDEPENDENT if self.pilot.game.planted == 1 else Design.ONE_RUN
 
     @property
     def flawless(self) -> bool:
@@ -79,7 +80,7 @@ class Played:
         return {
             "kind": self.pilot.game.kind.name.lower(),
             "design": self.design,
-            "canaries_per_run": len(self.pilot.game),
+            "canaries_per_run": self.pilot.game.planted,
             "fixed_initial_weights": self.pilot.game.fixes_weights,
             "runs": self.runs,
             "auc": self.auc,
@@ -108,7 +109,6 @@ class Contest:
     overtime: int = 0
     runs: int = 0
     played: list[Played] = field(default_factory=list)
-    pilots: list[Pilot] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
     _searched: int = 0
 
@@ -140,7 +140,7 @@ class Contest:
         if not _may_show_size(game) or self.runs + _CONTROL_RUNS > self.budget:
             return False
         padded = replace(game, base=game.base.resized(+1, besides=game.heads.y[0]))
-        outcomes = self._play(padded, np.zeros((_CONTROL_RUNS, 1), dtype=bool), CONTROL, 0)
+        outcomes = self.play(padded, np.zeros((_CONTROL_RUNS, 1), dtype=bool), CONTROL, 0)
         return sum(map(played.pilot.threshold.says_heads, outcomes)) > 0.75 * _CONTROL_RUNS
 
     def _search(self, games: Sequence[Game]) -> list[Prospect]:
@@ -156,10 +156,7 @@ class Contest:
             if pilot.error:
                 self._give_up(game, pilot.error)
                 continue
-            if game.kind is Kind.STORED:
-                pilot = self._settled(pilot)
             pilots.append(pilot)
-            self.pilots.append(pilot)
             runs = self._first_look(game)
             if pilot.strength <= _PROMISING or not self._prospect(pilot, runs).forecast.refuted:
                 continue
@@ -182,9 +179,8 @@ class Contest:
     def _piloted(self, game: Game, runs: int, done: Sequence[Outcome] = ()) -> Pilot | None:
         """None where the search has no room left."""
         more = runs - len(done)
-        is_extra = game.watches_deviation or game.tries_label or game.kind is Kind.STORED
-        if is_extra and more <= self.overtime:
-            self._extend(more)
+        if (game.watches_deviation or game.tries_label) and more <= self.overtime:
+            self.extend(more)
         elif self._searched + more > _SEARCH_SHARE * self.budget or self.runs + more >= self.budget:
             return None
         else:
@@ -193,7 +189,8 @@ class Contest:
         self.runs += more
         return run_pilot(self.pool, self.trainer, game, runs, done)
 
-    def _extend(self, runs: int) -> None:
+    def extend(self, runs: int) -> None:
+        """Move so many runs from the overtime to the budget."""
         self.overtime -= runs
         self.budget += runs
 
@@ -208,12 +205,12 @@ class Contest:
         if shortfall == 1 or lacking > _SPARE_RUNS * self.overtime:
             return 0
         added = min(max(0, math.ceil(lacking)), self.overtime)
-        self._extend(added)
+        self.extend(added)
         return added
 
     def _settled(self, pilot: Pilot) -> Pilot:
-        """Doubled until it is plain whether its canaries show."""
-        while pilot.outcomes and pilot.in_doubt:
+        """Doubled until it is plain whether one canary shows from fixed weights."""
+        while isinstance(pilot, DeviationPilot) and pilot.in_doubt:
             longer = self._piloted(pilot.game, 2 * len(pilot.outcomes), pilot.outcomes)
             if longer is None or longer.error:
                 break
@@ -258,7 +255,7 @@ class Contest:
         known = list(pilot.outcomes)
         if self.design is Design.ONE_RUN:
             spare = min(_CALIBRATION_RUNS, runs - 1)
-            known += self._play(game, self._coins(game, spare, CONTROL), CONTROL, 0)
+            known += self.play(game, self._coins(game, spare, CONTROL), CONTROL, 0)
             runs = 1
         elif _may_show_size(game) and runs > 4 * _CONTROL_RUNS:
             runs -= _CONTROL_RUNS
@@ -266,8 +263,8 @@ class Contest:
         outcomes: list[Outcome] = []
         played = None
         for total, part in looks:
-            self._extend(max(0, total - max(runs, len(outcomes))))
-            outcomes += self._play(game, coins[len(outcomes) : total], stage, len(outcomes))
+            self.extend(max(0, total - max(runs, len(outcomes))))
+            outcomes += self.play(game, coins[len(outcomes) : total], stage, len(outcomes))
             error = next(filter(None, (failure_in(game, outcome) for outcome in outcomes)), None)
             if error and game.may_overflow:
                 self._give_up(game, error)
@@ -305,7 +302,7 @@ class Contest:
         else:
             values = pilot.sign * scores(game, known + outcomes)[len(known) :].ravel()
             evidence = Scores(values[heads], values[~heads], Design.ONE_RUN)
-            attack = f"{game} in each run" + ", by their margins" * (game.kind is not Kind.STORED)
+            attack = f"{game} in each run, by their margins"
         premise = None
         if game.fixes_weights and self.judge.claim:
             attack = f"from the same initial weights, {attack}"
@@ -318,7 +315,8 @@ class Contest:
     def _coins(self, game: Game, runs: int, stage: int) -> Mask:
         return self.trainer.rng(Stream.COINS, game.number, stage).random((runs, len(game))) < 0.5
 
-    def _play(self, game: Game, coins: Mask, stage: int, first: int) -> list[Outcome]:
+    def play(self, game: Game, coins: Mask, stage: int, first: int) -> list[Outcome]:
+        """One counted run for each row of `coins`, numbered from `first`."""
         tosses = (Toss(game, toss, (stage, first + n)) for n, toss in enumerate(coins))
         outcomes = []
         for outcome in self.pool.map(play, tosses):

@@ -11,7 +11,7 @@ from dpaudit.audit.evidence import Design
 from dpaudit.audit.model.contest import Contest, Played
 from dpaudit.audit.model.games import Kind
 from dpaudit.audit.model.planting import Bounds
-from dpaudit.audit.model.search import REFUSALS, StoredPilot
+from dpaudit.audit.model.search import REFUSALS
 from dpaudit.audit.report import Cause
 
 _USUAL_DELTA = 1e-5
@@ -42,8 +42,13 @@ def accuse(contest: Contest, habits: Habits, bounds: Bounds) -> None:
             remedy += " If the claim covers only features within a range, give --bounds LO HI."
         coin = "chose between two records" if game.tails else "included or omitted it"
         runs = f"{played.runs:,} runs" + " from the same initial weights" * game.fixes_weights
+        chance = (
+            "each drew one at random"
+            if game.kind is Kind.STORED
+            else f"for each one, a fair coin {coin}"
+        )
         witness = {
-            "summary": f"{game}, in {runs}; for each one, a fair coin {coin}",
+            "summary": f"{game}, in {runs}; {chance}",
             **played.details(),
         }
         contest.judge.accuse(played.ruling, cause, message, remedy, witness)
@@ -54,15 +59,7 @@ def doubts(contest: Contest, habits: Habits) -> Iterator[str]:
     if contest.refuted:
         return
     noiseless = habits.repeats_itself and any(one.pilot.strength > 1 for one in contest.played)
-    keeping = [
-        one.game for one in contest.pilots if isinstance(one, StoredPilot) and one.is_telling
-    ]
-    if keeping:
-        yield (
-            f"The model keeps training rows in {keeping[0].stored_in}, but these runs saw too few "
-            "of them to refute the claim. Return a model that keeps none."
-        )
-    elif noiseless or any(played.flawless for played in contest.played):
+    if noiseless or any(played.flawless for played in contest.played):
         yield (
             "The model shows no sign of noise that hides a canary, but there were too few runs to "
             "refute so large a claim. Ten times as many --runs add about 2.3 to the bound on ε."

@@ -16,11 +16,13 @@ from dpaudit.audit.execution import open_pool
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.model import explain, risk
 from dpaudit.audit.model.contest import Contest
+from dpaudit.audit.model.games import Game, Kind
+from dpaudit.audit.model.picking import pick_out
 from dpaudit.audit.model.planting import Bounds, design_games
 from dpaudit.audit.model.querying import no_better_than_guessing
 from dpaudit.audit.model.records import Records, as_records
 from dpaudit.audit.model.seeds import try_seeds
-from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
+from dpaudit.audit.model.shadows import Shadows, checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, rehearse, trial
 from dpaudit.audit.progress import Progress, silent
 from dpaudit.audit.report import Report
@@ -28,6 +30,8 @@ from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.targets import Target, bind
 
 _RUNS, _OVERTIME = 96, 288
+# By chance, so many rows are all held as members about once in 1,000 times.
+_TELLING_COPIES = 10
 _BEATEN_BY_SHADOWS = (
     "Models that trained on half of the rows leak more than the claim allows, but no canary showed "
     "that of the whole table. Give more --runs, or make the guarantee hold at any size of table."
@@ -88,8 +92,9 @@ def audit_model(
         progress("Training on the whole table", 0, None)
         first = trial(trainer, 0, looks_inside=True)
         task, store = first.task, open_cache(cache, trainer, first)
-        inside = first.stored_in is not None
-        found = train_shadows(pool, trainer, task, pairs, store, progress, looks_inside=inside)
+        found = train_shadows(
+            pool, trainer, task, pairs, store, progress, stored_in=first.stored_in
+        )
         if claim is not None:
             second = trial(trainer, 1)
             same = first.behaviour == second.behaviour
@@ -100,7 +105,7 @@ def audit_model(
             games = design_games(
                 trainer, first, noiseless=same, replace_one=replace_one, bounds=bounds
             )
-            contest.hold(games)
+            _hold(contest, games, found)
             explain.accuse(contest, habits, bounds)
             for doubt in explain.doubts(contest, habits):
                 judge.cannot_clear(doubt)
@@ -155,6 +160,21 @@ def audit_model(
             keep_seeds=keep_seeds,
         ),
     )
+
+
+def _hold(contest: Contest, games: list[Game], shadows: Shadows) -> None:
+    """Look for stored rows first, since a few runs settle that."""
+    kept = next((game for game in games if game.kind is Kind.STORED), None)
+    members, others = (np.count_nonzero(side) for side in shadows.held_by_membership)
+    if kept and contest.design is not Design.ONE_RUN:
+        pick_out(contest, kept, is_likely=members >= _TELLING_COPIES + 2 * others)
+    if not contest.refuted:
+        contest.hold([game for game in games if game is not kept])
+    if kept and members >= _TELLING_COPIES and not others and not contest.refuted:
+        contest.judge.cannot_clear(
+            f"The model keeps training rows in {kept.stored_in}, but these runs saw too few of "
+            "them to refute the claim. Return a model that keeps none."
+        )
 
 
 def _checked_design(

@@ -14,7 +14,6 @@ from dpaudit.attacks import canaries
 from dpaudit.attacks.membership import Mask
 from dpaudit.attacks.signals import Floats
 from dpaudit.audit.model import stored
-from dpaudit.audit.model.contents import arrays_in
 from dpaudit.audit.model.initial_weights import InitialWeights
 from dpaudit.audit.model.querying import Task
 from dpaudit.audit.model.trainer import Stream, Trainer
@@ -31,7 +30,7 @@ class Kind(StrEnum):
     SCATTERED = "extreme values from the data in new combinations"
     DISTANT = "values far beyond the range of the data"
     NEARBY = "near copies of other rows"
-    STORED = "new rows, looked for in the model's own arrays"
+    STORED = "looked for in the model's own arrays"
 
 
 class Rows(NamedTuple):
@@ -107,7 +106,14 @@ class Game:
         return len(self.heads.y)
 
     def __str__(self) -> str:
+        if self.kind is Kind.STORED:
+            return f"1 canary of {len(self):,} candidates ({self.kind})"
         return f"{len(self):,} {'canary' if len(self) == 1 else 'canaries'} ({self.kind})"
+
+    @property
+    def planted(self) -> int:
+        """How many canaries a run may hold. Those that are looked for are candidates for one."""
+        return 1 if self.kind is Kind.STORED else len(self)
 
     @property
     def fixes_weights(self) -> bool:
@@ -169,9 +175,8 @@ def play(trainer: Trainer, toss: Toss) -> Outcome:
         nonlocal trained
         trained = True
         if game.kind is Kind.STORED:
-            arrays = [one for one in arrays_in(model) if one[0] == game.stored_in]
-            held = stored.scores(stored.matches(model, arrays, asked.x), len(asked.y))
-            return Outcome(held[: shape[0] * shape[1]].reshape(shape), np.zeros(0))
+            held = stored.scores_in(model, game.stored_in, asked.x)
+            return Outcome(held[None, : len(game)], np.zeros(0))
         predictions = game.task.predict(model, asked.x, table.y, sharp=True)
         margins = game.task.fit(predictions, asked.y).margin
         ours, theirs = margins[: shape[0] * shape[1]], margins[-len(probes.y) :]

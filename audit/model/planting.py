@@ -29,6 +29,8 @@ _COPIES = 10
 # Canaries' gradients drown one another unless each has about so many weights to itself.
 _WEIGHTS_PER_CANARY = 10
 _CANDIDATES = 512
+# With the real rows that are asked about too, these fill one batch.
+_STORED_CANDIDATES = 1800
 # Each takes eight runs.
 _LABELS_TRIED = 4
 # In log-odds. Beyond this, a row that is fitted has next to no gradient.
@@ -41,7 +43,6 @@ class _Plan(NamedTuple):
     fixes_weights: bool = False
     label: int | None = None
     """The place of the canary's class, where that is given."""
-    stored_in: str | None = None
 
 
 def design_games(
@@ -57,8 +58,10 @@ def design_games(
 
     def design(model: Any) -> list[Game]:
         designer = _Designer(trainer, first.task, real, model, replace_one, bounds, weights)
-        plans = designer.plans(stored_in=first.stored_in, noiseless=noiseless)
-        return [designer.game(*one) for one in enumerate(plans)]
+        plans = designer.plans(noiseless=noiseless)
+        # It comes first, since designing another game may rewind the model.
+        stored = [designer.stored_game(len(plans), first.stored_in)] if first.stored_in else []
+        return [*stored, *(designer.game(*one) for one in enumerate(plans))]
 
     with warnings.catch_warnings(action="ignore"), weights.fixed():
         return trainer.run(*real, trainer.sequence(Stream.CANARIES), design)
@@ -74,7 +77,7 @@ class _Designer:
     bounds: Bounds
     weights: InitialWeights
 
-    def plans(self, *, stored_in: str | None, noiseless: bool) -> list[_Plan]:
+    def plans(self, *, noiseless: bool) -> list[_Plan]:
         """Those that fix the weights come last, since designing one rewinds the model."""
         x, spare = self.real.x, len(self._spare)
         # The report gives this number, so it is rounded down to two digits.
@@ -83,7 +86,6 @@ class _Designer:
         # Integers are codes or pixels, with no room beyond their range or between their values.
         floats = x.dtype.kind == "f"
         plans = [
-            _Plan(Kind.STORED, many * (stored_in is not None and many > 1), stored_in=stored_in),
             _Plan(Kind.MISLABELLED, many),
             _Plan(Kind.DISTANT, many * floats),
             _Plan(Kind.DISTANT, 1 * floats),
@@ -126,9 +128,15 @@ class _Designer:
             )
         seed = self.weights.seed if plan.fixes_weights else None
         base, tries_label = self._base(plan, rng), plan.label is not None
-        return Game(
-            number, plan.kind, self.task, base, heads, tails, seed, tries_label, plan.stored_in
-        )
+        return Game(number, plan.kind, self.task, base, heads, tails, seed, tries_label)
+
+    def stored_game(self, number: int, place: str) -> Game:
+        """One of many new rows replaces a real one. A wrong label makes it a support vector."""
+        rng = self.trainer.rng(Stream.CANARIES, number)
+        x = canaries.unique(self.real.x, _STORED_CANDIDATES, rng)
+        y = self._unlike(self._predicted(x, np.resize(self.real.y, len(x))), rng)
+        base = self._base(_Plan(Kind.STORED, 1), rng)
+        return Game(number, Kind.STORED, self.task, base, Rows(x, y), None, stored_in=place)
 
     def _bounded(self) -> bool:
         """Whether the model stays unsure even far from the data, as with tanh or a layer norm."""
@@ -158,19 +166,21 @@ class _Designer:
             x = canaries.nearby(x, self.real.x, rng)
         elif plan.kind is not Kind.MISLABELLED:
             x = self._invented(plan, plan.canaries, rng)
-        if (predictions := self._predict(x)) is not None:
-            if self.task.classes is None:
-                y = np.where(np.isfinite(predictions[:, 0]), predictions[:, 0], y)
-            else:
-                y = self.task.classes[predictions[:, :-1].argmax(axis=1)]
+        y = self._predicted(x, y)
         unbounded = plan.kind is Kind.DISTANT and self.bounds is None
         return Rows(x, self._unlike(y, rng, beyond=unbounded and self.real.y.dtype.kind == "f"))
+
+    def _predicted(self, x: NDArray[Any], otherwise: NDArray[Any]) -> NDArray[Any]:
+        """The labels that the model would give."""
+        if (predictions := self._predict(x)) is None:
+            return otherwise
+        if self.task.classes is None:
+            return np.where(np.isfinite(predictions[:, 0]), predictions[:, 0], otherwise)
+        return np.asarray(self.task.classes[predictions[:, :-1].argmax(axis=1)])
 
     def _invented(self, plan: _Plan, count: int, rng: np.random.Generator) -> NDArray[Any]:
         if plan.kind is Kind.SCATTERED:
             return canaries.scattered(self.real.x, count, rng)
-        if plan.kind is Kind.STORED:
-            return canaries.unique(self.real.x, count, rng)
         reach = _FAR_REACH if plan.canaries == 1 or plan.fixes_weights else _NEAR_REACH
         return self._within_bounds(canaries.distant(self.real.x, count, reach, rng))
 
@@ -204,7 +214,7 @@ class _Designer:
             return Base(
                 rows, y[rows], x[sources], np.where(spare, spare.cumsum() % len(sources), -1)
             )
-        if plan.kind in (Kind.MISLABELLED, Kind.STORED) or plan.canaries == 1:
+        if plan.kind is Kind.MISLABELLED or plan.canaries == 1:
             return Base(rows, y[rows], x[:0], np.full(len(rows), -1))
         # Where most rows share their features, sampling them adds little noise of its own.
         return Base(rows, y[rows], x[rows[:1]], np.where(spare, 0, -1))

@@ -79,9 +79,7 @@ def attack_shadows(shadows: Shadows, *, classification: bool) -> tuple[Side, Sid
         for attack, *sides in pairs.held_out(pair):
             scores[attack].append(sides)
     if shadows.held.any():
-        halves = pairs.halves[: len(shadows.held)]
-        inside, outside = by_membership(shadows.held[:, 0], shadows.held[:, 1], halves)
-        scores[stored.ATTACK] = list(zip(inside, outside, strict=True))
+        scores[stored.ATTACK] = list(zip(*shadows.held_by_membership, strict=True))
     everyone = np.arange(pairs.halves.shape[1])
     members, non_members = (
         Side(

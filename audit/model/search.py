@@ -15,7 +15,7 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.evidence import Counts, Design, Scores
 from dpaudit.audit.execution import Pool
 from dpaudit.audit.judge import Judge, Ruling
-from dpaudit.audit.model.games import Game, Kind, Outcome, Toss, play
+from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
 
 PILOT, JUDGED, CONTROL, EARLY = range(4)
@@ -35,8 +35,6 @@ _FAINT, _WIDE, _SURE = 0.25, 1.5, 8.0
 # P-values of a search for deviation: a reason to search on, to play the game, and to stop.
 _HINT, _LIKELY, _SETTLED = 0.11, 0.02, 5e-4
 _FEWEST_TO_SETTLE, _MOST_TO_SETTLE = 16, 64
-# So many canaries are all held on heads, and never on tails, once in 1,000 times by chance.
-_TELLING_COPIES = 10
 
 
 @dataclass(frozen=True)
@@ -102,22 +100,17 @@ class Pilot:
         """Whether the game may be worth playing, though no refutation is forecast."""
         return self.strength > _FAINT or self.shows_wide_gap
 
-    @property
-    def in_doubt(self) -> bool:
-        """Whether more runs should decide if the game is worth playing."""
-        return False
-
     def forecast(self, claim: Claim, confidence: float, runs: int, share: float = 0.5) -> Ruling:
         """What so many runs can be expected to show. It only steers the search."""
-        evidence = self._expected(max(1, len(self.game) * runs // 2))
-        return Judge(claim, confidence=confidence, seed=0).weigh(evidence, share=share, attack="")
-
-    def _expected(self, half: int) -> Counts | Scores:
+        half = max(1, len(self.game) * runs // 2)
+        evidence: Counts | Scores
         if len(self.game) == 1:
             tpr, fpr = self._rates
-            return Counts(round(half * tpr), half, round(half * fpr), half)
-        quantiles = special.ndtri((np.arange(half) + 0.5) / half)
-        return Scores(quantiles + self.strength, quantiles, Design.ONE_RUN)
+            evidence = Counts(round(half * tpr), half, round(half * fpr), half)
+        else:
+            quantiles = special.ndtri((np.arange(half) + 0.5) / half)
+            evidence = Scores(quantiles + self.strength, quantiles, Design.ONE_RUN)
+        return Judge(claim, confidence=confidence, seed=0).weigh(evidence, share=share, attack="")
 
     @property
     def _rates(self) -> tuple[float, float]:
@@ -192,43 +185,6 @@ class DeviationPilot(Pilot):
         return runs[heads], runs[~heads]
 
 
-class StoredPilot(Pilot):
-    """The search runs of canaries that the model's arrays may hold. It may hold very few."""
-
-    @property
-    def sign(self) -> float:
-        return 1.0
-
-    @property
-    def strength(self) -> float:
-        heads, tails = self._held
-        return _SURE if heads > tails == 0 else super().strength
-
-    @property
-    def in_doubt(self) -> bool:
-        heads, tails = self._held
-        return tails == 0 and heads < _TELLING_COPIES and len(self.outcomes) < _FEWEST_TO_SETTLE
-
-    @property
-    def is_telling(self) -> bool:
-        """Whether the arrays held canaries only where they were trained on."""
-        heads, tails = self._held
-        return tails == 0 and heads >= _TELLING_COPIES
-
-    def _expected(self, half: int) -> Scores:
-        ranks = (np.arange(half) + 0.5) / half
-        heads, tails = (np.quantile(side, ranks, method="nearest") for side in self._sides)
-        return Scores(heads, tails, Design.ONE_RUN)
-
-    @property
-    def _held(self) -> tuple[int, int]:
-        """How often the arrays showed the row that the coin had chosen, and how often the other."""
-        heads, tails = self._sides
-        return int(np.sum(heads > 0) + np.sum(tails < 0)), int(
-            np.sum(heads < 0) + np.sum(tails > 0)
-        )
-
-
 class Prospect(NamedTuple):
     """A game after the search, with what the remaining runs are forecast to show."""
 
@@ -282,8 +238,6 @@ def run_pilot(
     coins[1::2] = ~coins[::2]
     tosses = [Toss(_sized(game, n, toss), toss, (PILOT, n)) for n, toss in enumerate(coins)]
     outcomes = [*done, *pool.map(play, tosses[len(done) :])]
-    if game.kind is Kind.STORED:
-        return StoredPilot(game, coins, outcomes)
     return (DeviationPilot if game.watches_deviation else Pilot)(game, coins, outcomes)
 
 
@@ -306,8 +260,6 @@ def failure_in(game: Game, run: Outcome) -> str | None:
 def scores(game: Game, outcomes: Iterable[Outcome]) -> Floats:
     """Finite scores by run and canary, higher for heads. A failed run says nothing of any."""
     sides = np.array([outcome.margins for outcome in outcomes])
-    if game.kind is Kind.STORED:
-        return np.asarray(np.nan_to_num(sides[:, 0] - sides[:, 1:].sum(axis=1)))
     signals.make_finite(sides)
     values = canaries.without_drift(_filled(sides[:, 0]), game.heads.y)
     if game.tails:

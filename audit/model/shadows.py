@@ -20,7 +20,6 @@ from dpaudit.audit.errors import InputError, TargetError
 from dpaudit.audit.execution import Pool, reseed
 from dpaudit.audit.model import stored
 from dpaudit.audit.model.cache import ShadowCache
-from dpaudit.audit.model.contents import arrays_in
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
 from dpaudit.audit.progress import Progress
@@ -54,6 +53,11 @@ class Shadows:
     cached: int = 0
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def held_by_membership(self) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
+        """`held` in the model of each pair that trained on the record, and in the other."""
+        return by_membership(self.held[:, 0], self.held[:, 1], self.pairs.halves[: len(self.held)])
 
     def details(self) -> dict[str, int]:
         return {"models": 2 * len(self.pairs), "cached": self.cached}
@@ -98,16 +102,16 @@ def train_shadows(
     cache: ShadowCache | None,
     progress: Progress,
     *,
-    looks_inside: bool = False,
+    stored_in: str | None = None,
 ) -> Shadows:
-    """Take each pair from the cache, or train it. `looks_inside` searches their arrays too."""
+    """Take each pair from the cache, or train it and search its `stored_in` for rows."""
     size = len(trainer.records)
     margins = np.empty((pairs, 2, size), dtype=np.float32)
     confidences = np.empty((min(pairs, max(1, _MOST_SCORES // size)), 2, size), dtype=np.float32)
     halves, utility = np.empty((pairs, size), dtype=bool), np.zeros((2, size))
     held = np.empty_like(confidences)
     kept = cached = 0
-    each = _outputs(pool, trainer, task, looks_inside, pairs, cache)
+    each = _outputs(pool, trainer, task, stored_in, pairs, cache)
     for pair, (outputs, is_new) in enumerate(each):
         progress("Training shadow models", 2 * pair + 2, 2 * pairs)
         cached += 2 * (not is_new)
@@ -147,7 +151,7 @@ def _outputs(
     pool: Pool[Trainer],
     trainer: Trainer,
     task: Task,
-    looks_inside: bool,
+    stored_in: str | None,
     pairs: int,
     cache: ShadowCache | None,
 ) -> Iterator[tuple[Outputs, bool]]:
@@ -161,7 +165,7 @@ def _outputs(
         for batch in batches
         if cache and (outputs := cache.get(batch, (len(batch), *shape))) is not None
     }
-    jobs = [(task, looks_inside, batch) for batch in batches if batch not in saved]
+    jobs = [(task, stored_in, batch) for batch in batches if batch not in saved]
     fresh = pool.map(_train_pairs, jobs, saved=False)
     for batch in batches:
         is_new = batch not in saved
@@ -171,17 +175,15 @@ def _outputs(
         yield from ((one, is_new) for one in outputs)
 
 
-def _train_pairs(trainer: Trainer, job: tuple[Task, bool, range]) -> NDArray[np.float32]:
-    task, looks_inside, batch = job
+def _train_pairs(trainer: Trainer, job: tuple[Task, str | None, range]) -> NDArray[np.float32]:
+    task, stored_in, batch = job
     x, y = trainer.records.x, trainer.records.y
     halves = [_half(trainer, task, pair) for pair in batch]
     members = list(chain.from_iterable((half, ~half) for half in halves))
 
     def read(rows: Mask, model: Any) -> list[NDArray[Any]]:
-        arrays = arrays_in(model) if looks_inside else []
-        holding = stored.holding(stored.matches(model, arrays, x), x, rows)
-        fit = task.fit(task.predict(model, x, y[rows]), y)
-        return [*fit, holding.scores if holding else np.zeros(len(y))]
+        held = stored.scores_in(model, stored_in, x)
+        return [*task.fit(task.predict(model, x, y[rows]), y), held]
 
     def train(side: int, rows: Mask) -> list[NDArray[Any]]:
         sequence = trainer.sequence(Stream.SHADOW, batch.start, side)

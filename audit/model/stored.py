@@ -20,7 +20,7 @@ from scipy import sparse, stats
 from dpaudit.attacks.membership import Mask
 from dpaudit.attacks.signals import Floats
 from dpaudit.attacks.stored_rows import Matrix, RowIndex, layouts
-from dpaudit.audit.model.contents import Arrays, array_types, as_numbers
+from dpaudit.audit.model.contents import Arrays, array_types, arrays_in, as_numbers
 from dpaudit.audit.model.querying import BATCH, outputs_of
 
 ATTACK = "stored rows"
@@ -89,6 +89,12 @@ def likely_place(model: Any, arrays: Arrays, x: Any, decoys: Any) -> str | None:
 def scores(found: list[Match], records: int) -> Floats:
     """Higher for a record that is held, without knowing the members. A rarer match says more."""
     return sum((-np.log(one.held.mean()) * one.held for one in found), np.zeros(records))
+
+
+def scores_in(model: Any, place: str | None, x: Any) -> Floats:
+    """The same for one attribute of a model that has not been asked anything yet."""
+    arrays = [one for one in arrays_in(model) if one[0] == place] if place else []
+    return scores(matches(model, arrays, x), len(x))
 
 
 def holding(found: list[Match], x: Any, member: Mask) -> Holding | None:

@@ -19,6 +19,11 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.svm import SVC
 
 from dpaudit import Claim, audit_finished_model, audit_model
+from dpaudit.audit.judge import Judge
+from dpaudit.audit.model.contest import Contest
+from dpaudit.audit.model.games import Game, Kind, Outcome, Rows
+from dpaudit.audit.model.picking import pick_out
+from dpaudit.audit.model.trainer import Trainer
 from tests.audit.model import zoo
 
 X, Y = zoo.blobs(rows=240)
@@ -151,7 +156,8 @@ def audit(train, claim, **settings):
 
 
 @pytest.mark.parametrize(
-    ("rows", "claim"), [(None, Claim(3, 1e-5)), (None, Claim(1, 1e-5, "replace")), (4, Claim(1))]
+    ("rows", "claim"),
+    [(None, Claim(5, 1e-5)), (None, Claim(1, 1e-5, "replace")), (16, Claim(1, 1e-5))],
 )
 def test_a_private_model_that_keeps_rows_is_violated(rows, claim):
     train = partial(zoo.keeping, form=lambda x, y: x[:rows])
@@ -170,13 +176,30 @@ def test_support_vectors_refute_the_claim_of_a_training_function():
 
 
 def test_kept_rows_do_not_pass_under_a_claim_too_large_to_refute():
-    report = audit(partial(zoo.keeping, form=lambda x, y: x[:4]), Claim(6))
+    report = audit(partial(zoo.keeping, form=lambda x, y: x[:4]), Claim(4), runs=64)
     assert report.verdict == "inconclusive" and "Linear.kept" in report.details["inconclusive"][0]
 
 
 @pytest.mark.parametrize("form", [lambda x, y: X, lambda x, y: zoo.blobs(seed=1)[0]])
 def test_rows_that_do_not_come_from_the_arguments_are_no_finding(form):
     assert audit(partial(zoo.keeping, form=form), Claim(1, 1e-5)).verdict == "not_refuted"
+
+
+def test_a_private_guess_at_which_row_was_used_is_not_accused():
+    """It names the planted candidate e times as often as any other, which ε = 1 allows."""
+    rng, candidates = np.random.default_rng(0), 20
+    rows, judge = rng.normal(size=(candidates, 6)), Judge(Claim(1), confidence=0.9)
+
+    def play(game, coins, stage, first):
+        odds = np.where(coins, np.e, 1) / (np.e + candidates - 1)
+        return [Outcome(rng.multinomial(1, one)[None] * 1.0, np.zeros(0)) for one in odds]
+
+    game = Game(0, Kind.STORED, None, None, Rows(rows, Y[:candidates]), None)
+    contest = Contest(None, Trainer(None, Y, 0), judge, None, 96, None, 288)
+    contest.play = play
+    pick_out(contest, game, is_likely=True)
+    (played,) = contest.played
+    assert played.runs == 256 and not played.ruling.refuted and played.ruling.epsilon_ceiling > 2
 
 
 def test_what_opacus_notes_on_a_module_is_no_part_of_the_model():
