@@ -1,4 +1,4 @@
-"""The process in which the script runs as `__main__`, to be watched or to rehearse one step."""
+"""The process in which the script runs as `__main__`, to be watched or to be run again."""
 
 import gc
 import os
@@ -20,18 +20,20 @@ from dpaudit.audit.training.probe.sandbox import Diversion
 from dpaudit.audit.training.request import Request
 
 if TYPE_CHECKING:
+    from dpaudit.audit.training.probe.rehearsal import Rehearsal
+    from dpaudit.audit.training.rerun import Rerun
     from dpaudit.audit.training.session import Session
 
 
 def main(scratch: str, role: str, lifeline: str) -> None:
-    """`role` is "watch" or "rehearse"."""
+    """`role` is "watch", "rehearse" or "rerun"."""
     request: Request = pickle.loads(Path(scratch, "request").read_bytes())
     if int(lifeline) >= 0:
         _start_watchdog(int(lifeline), request.scratch)
     if role == "watch":
         _watch(request)
     else:
-        _rehearse(request)
+        _run_again(request, role)
 
 
 def _start_watchdog(lifeline: int, scratch: Path) -> None:
@@ -82,23 +84,25 @@ def _watch(request: Request) -> None:
     request.result_file.write_bytes(pickle.dumps(result))
 
 
-def _rehearse(request: Request) -> None:
-    """A second run with its writes diverted, which becomes a probe at the step that is ordered."""
+def _run_again(request: Request, role: str) -> None:
+    """With its writes diverted. A rehearsal becomes a probe at the step that is ordered."""
     diversion = Diversion(request.scratch)
     diversion.install()
-    rehearsals = []
+    runs: list[Rehearsal | Rerun] = []
 
     def begin() -> None:
         from dpaudit.audit.training.probe.rehearsal import Rehearsal
+        from dpaudit.audit.training.rerun import Rerun
 
         diversion.install_for_torch()
-        rehearsals.append(Rehearsal(request))
+        runs.append(Rehearsal(request) if role == "rehearse" else Rerun(request))
 
+    after_import("safetensors", diversion.install_for_reading_safetensors)
     after_import("safetensors.torch", diversion.install_for_safetensors)
     after_import("torch", begin)
     error = _execute_script(request)
-    for rehearsal in rehearsals:
-        rehearsal.script_ended(error)
+    for run in runs:
+        run.script_ended(error)
     os._exit(0)
 
 

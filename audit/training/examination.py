@@ -1,23 +1,32 @@
 """After the script has ended: probe its copies, and weigh all that was seen."""
 
 import warnings
-from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dpaudit.audit.errors import InputError
-from dpaudit.audit.report import Cause, Report
+from dpaudit.audit.report import Report
+from dpaudit.audit.training.influence import Reruns
 from dpaudit.audit.training.observe.log import Log, Step
 from dpaudit.audit.training.probe.campaign import Campaign
 from dpaudit.audit.training.reporting import report_nothing_private, write_report
 from dpaudit.audit.training.request import Request
-from dpaudit.audit.training.verdict.charges import Charge, Docket
-from dpaudit.audit.training.verdict.fits import split_into_fits
+from dpaudit.audit.training.verdict.charges import Docket
+from dpaudit.audit.training.verdict.composition import weigh_together
+from dpaudit.audit.training.verdict.fits import split_by_model, split_into_fits
 from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.promises import promise_for, script_delta
-from dpaudit.audit.training.verdict.side_steps import set_public_aside, weigh_plain_steps
+from dpaudit.audit.training.verdict.records import Sources
+from dpaudit.audit.training.verdict.roles import private_fits, why_not_dp_sgd
+from dpaudit.audit.training.verdict.side_steps import Side, set_unfed_aside, weigh_sides
 
 if TYPE_CHECKING:
     from dpaudit.audit.training.session import Session
+
+_SEVERAL_PROCESSES = (
+    "The script trains in several processes, whose gradients and noise are joined outside the one "
+    "that is watched. Run it on one process to audit its steps."
+)
 
 
 def examine(request: Request, session: "Session | None") -> Report:
@@ -26,26 +35,45 @@ def examine(request: Request, session: "Session | None") -> Report:
         return report_nothing_private(request, Log(), [])
     session.finish()
     log = session.watcher.log
+    if log.processes > 1:
+        return report_nothing_private(request, log, [], _SEVERAL_PROCESSES)
     delta = request.delta or script_delta(log)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        steps, public = set_public_aside(log.steps)
+        steps, unfed = set_unfed_aside(log.steps)
+        sources = Sources(log)
+        for own in split_by_model(steps).values():
+            sources.link_copies(own)
         inquiries = _open_inquiries(request, log, steps, delta)
         if delta is None and any(inquiry.fit.declares_noise for inquiry in inquiries):
             raise _no_delta()
         Campaign(session, inquiries, request.seed).run()
+        if reason := why_not_dp_sgd(log, inquiries):
+            return report_nothing_private(request, log, inquiries, reason)
         judged = _those_with_a_claim(request, inquiries, delta)
         if not judged or delta is None:
             return report_nothing_private(request, log, inquiries)
         for inquiry in judged:
             inquiry.weigh()
-            weigh_plain_steps(inquiry, steps)
-        others = [inquiry for inquiry in inquiries if inquiry not in judged]
-        remarks = [remark for other in others for remark in _weigh_unclaimed(other, judged)]
-        if public:
-            what = "train on inputs that came from no loader. Those are taken to be public."
-            remarks.append(f"{_some(public)} {what}")
-        return write_report(request, log, inquiries, judged, delta, remarks)
+        sides = [Side.of(one.fit.steps, one) for one in inquiries if one not in judged]
+        sides += map(Side.of, _alike(unfed))
+        # What follows weighs certain facts only, so it needs no share of the chance of error.
+        whole = Docket(request.confidence, 0)
+        private = [step for inquiry in judged for step in inquiry.fit.steps]
+        tell = partial(session.tell, "Running the script again", 0, None)
+        reruns = Reruns(request, private, session.seconds, tell)
+        weigh_sides(sides, judged, sources, reruns.influence_of, whole)
+        if not any(inquiry.docket.causes for inquiry in judged):
+            weigh_together(judged, sources, delta, whole)
+        return write_report(request, log, inquiries, judged, delta, whole)
+
+
+def _alike(steps: list[Step]) -> list[list[Step]]:
+    groups: dict[object, list[Step]] = {}
+    for model, own in split_by_model(steps).items():
+        for step in own:
+            groups.setdefault((model, step.kind), []).append(step)
+    return list(groups.values())
 
 
 def _open_inquiries(
@@ -71,7 +99,7 @@ def _those_with_a_claim(
     request: Request, inquiries: list[Inquiry], delta: float | None
 ) -> list[Inquiry]:
     """The private fits. If none is, a claim must be about the longest that could be probed."""
-    private = [inquiry for inquiry in inquiries if inquiry.private]
+    private = private_fits(inquiries)
     if not private:
         bare = [one for one in inquiries if any(o.probe.exposure for o in one.outcomes)]
         claimed = [one for one in bare if request.epsilon is not None or one.promise]
@@ -91,38 +119,3 @@ def _no_delta() -> InputError:
         "The script gave Opacus no δ, and ε means nothing without one. Give it, such as "
         "--delta 1e-5."
     )
-
-
-def _weigh_unclaimed(other: Inquiry, judged: list[Inquiry]) -> Iterator[str]:
-    """Training without noise is pre-training or a baseline, unless it joins a private fit."""
-    steps = _some(other.fit.steps)
-    sharing = [one for one in judged if any(map(one.fit.shares_records, other.fit.populations))]
-    bare = next((outcome for outcome in other.outcomes if outcome.probe.exposure), None)
-    for inquiry in sharing if bare is not None and not other.private else ():
-        assert bare is not None
-        joined = not bare.model.isdisjoint(inquiry.fit.model.parameters) or any(
-            not outcome.model.isdisjoint(other.fit.model.parameters) for outcome in inquiry.outcomes
-        )
-        if joined:
-            message = (
-                f"{steps} train part of the private model on the private records, and add no noise."
-            )
-            witness = {
-                "summary": f"Step {bare.step + 1:,} under fresh seeds.",
-                "step": bare.step + 1,
-            }
-            remedy = "Train that part with the private optimizer too, or on public records."
-            ruling = inquiry.docket.weigh_bound(True, 0, "a part that is trained without noise")
-            inquiry.docket.charge(ruling, Charge(Cause.UNPROTECTED_STATE, message, remedy, witness))
-            return
-    if not sharing:
-        yield f"{steps} train on other records, taken to be public. No claim was tested for them."
-    else:
-        yield (
-            f"{steps} train other weights on the private records{' without noise' * bool(bare)}. "
-            "They are taken to be a baseline: the claim does not cover releasing them."
-        )
-
-
-def _some(steps: list[Step]) -> str:
-    return f"Some steps ({len(steps):,}, from step {steps[0].index + 1:,} on)"

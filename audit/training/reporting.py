@@ -10,13 +10,17 @@ from dpaudit.audit.report import Report
 from dpaudit.audit.training.observe.log import Log
 from dpaudit.audit.training.request import Request
 from dpaudit.audit.training.verdict import summary
-from dpaudit.audit.training.verdict.charges import listing
+from dpaudit.audit.training.verdict.charges import Docket, listing
 from dpaudit.audit.training.verdict.inquiry import USE_AUDIT_STEP, Inquiry
 
 _SCOPE = {
     "private": "the rows that noisy steps read, in any copy or slice",
     "public": ["the number of records"],
 }
+_NO_PRIVATE_STEP = (
+    "No step was seen that adds noise to a batch from a torch DataLoader, in the script's own "
+    "process."
+)
 _UNTESTED = (
     "Steps between those that were probed, except for their batches, accounts and size.",
     "What the script does with private records outside its steps: preprocessing, tuning, choosing "
@@ -31,15 +35,15 @@ def write_report(
     inquiries: list[Inquiry],
     judged: list[Inquiry],
     delta: float,
-    remarks: list[str],
+    whole: Docket,
 ) -> Report:
-    """`judged` are the fits with a claim, already weighed. `remarks` warn of the rest."""
+    """`judged` are the fits with a claim, already weighed. `whole` is about all the steps."""
     main = max(judged[::-1], key=lambda one: (bool(one.docket.causes), bool(one.outcomes)))
     assert main.promise is not None
     judge = Judge(
         Claim(main.promise.epsilon, delta), confidence=request.confidence, seed=request.seed
     )
-    dockets = [main.docket, *(inquiry.docket for inquiry in judged if inquiry is not main)]
+    dockets = [main.docket, *(inquiry.docket for inquiry in judged if inquiry is not main), whole]
     for inquiry in judged:
         # Of many fits only some are probed, as only some steps of one fit are.
         if inquiry is not main and not inquiry.outcomes:
@@ -58,11 +62,9 @@ def write_report(
     return judge.report(
         "training",
         runs=_trials(inquiries),
-        untested=dict.fromkeys([*(u for d in dockets for u in d.untested), *_gaps(log, judged)]),
+        untested=dict.fromkeys([*(u for d in dockets for u in d.untested), *_gaps(log)]),
         notes=dict.fromkeys([*notes, *(note for docket in dockets for note in docket.notes)]),
-        warnings=dict.fromkeys(
-            [*remarks, *(w for d in dockets for w in d.warnings), *_warnings(log, main)]
-        ),
+        warnings=dict.fromkeys([*(w for d in dockets for w in d.warnings), *_warnings(log, main)]),
         details=details,
         grids=summary.grid(main.probes),
         plots=summary.plots(main.probes),
@@ -70,11 +72,9 @@ def write_report(
     )
 
 
-def _gaps(log: Log, judged: list[Inquiry]) -> Iterator[str]:
+def _gaps(log: Log) -> Iterator[str]:
     if log.stopped_early:
         yield f"Everything after step {len(log.steps):,}, and the ε of the whole run."
-    if len(judged) > 1:
-        yield f"The total ε of the {len(judged)} private fits. Each was held to its own claim."
     yield from _UNTESTED
 
 
@@ -104,18 +104,21 @@ def _details(log: Log, main: Inquiry) -> dict[str, Any]:
     }
 
 
-def report_nothing_private(request: Request, log: Log, inquiries: list[Inquiry]) -> Report:
+def report_nothing_private(
+    request: Request, log: Log, inquiries: list[Inquiry], reason: str | None = None
+) -> Report:
     claim = None if request.epsilon is None else Claim(request.epsilon, request.delta or 0.0)
     failures = [line for inquiry in inquiries for line in inquiry.lost_probes()]
     seen = f"{len(log.steps):,} updates and {log.batches:,} batches from a torch DataLoader"
-    return Judge(claim, confidence=request.confidence, seed=request.seed).report(
+    judge = Judge(claim, confidence=request.confidence, seed=request.seed)
+    judge.cannot_clear(reason or _NO_PRIVATE_STEP)
+    return judge.report(
         "training",
         runs=_trials(inquiries),
-        untested=["Noise, clipping, sampling and accounting.", *failures],
-        notes=[f"No private step was seen in {seen}. {USE_AUDIT_STEP}"],
+        untested=["Noise, clipping, sampling and accounting.", *dict.fromkeys(failures)],
+        notes=[f"Watched {seen}. {USE_AUDIT_STEP}"],
         details={**_SCOPE, "steps": len(log.steps), "stopped_early": log.stopped_early},
         provenance=_provenance(request),
-        complete=False,
     )
 
 

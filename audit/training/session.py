@@ -10,6 +10,7 @@ from typing import Any
 
 from dpaudit.audit.training.imports import after_import
 from dpaudit.audit.training.observe.loaders import Pass
+from dpaudit.audit.training.observe.processes import Processes
 from dpaudit.audit.training.observe.watcher import Watcher
 from dpaudit.audit.training.probe.memory import shed
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
@@ -35,7 +36,11 @@ class Session:
         self.watcher = Watcher(self._opening, self._carry_on)
         self.points = Points(self.watcher.log, self.watcher.workload)
         self.standbys: dict[int, Standby] = {}
-        self._told = 0.0
+        self._told, self._started = 0.0, time.monotonic()
+        self.seconds = 0.0
+        """How long the script ran."""
+        self._processes = Processes(request.scratch)
+        self._processes.attach()
         self.watcher.attach()
         after_import("opacus", self.watcher.accountants.attach)
         for library in _LARGE_LIBRARIES:
@@ -50,8 +55,9 @@ class Session:
 
     def finish(self) -> None:
         """The script has ended. Whatever touches its accountants from here on is the audit."""
-        self.watcher.settle()
-        self.watcher.accountants.listening = False
+        self.watcher.finish()
+        self.watcher.log.processes = self._processes.count()
+        self.seconds = time.monotonic() - self._started
         shed(self.watcher.trained)
 
     def probe(self, order: Order) -> Outcome | Failure:
@@ -91,13 +97,14 @@ class Session:
         # A copy that already has this index stands before batches that led to no update.
         for stale in [step for step in self.standbys if step not in kept or step == index]:
             self.standbys.pop(stale).dismiss()
-        if index not in kept or not self.forks:
+        if index not in kept or not self.forks or self._processes.count() > 1:
             return batch
         try:
             standby = Standby(self._request.scratch)
         except OSError:
             return batch
         if standby.process == 0:
+            self._processes.listening = False
             shed(self.watcher.trained)
             return standby.serve(partial(Stage, self.watcher, current, batch))
         self.standbys[index] = standby

@@ -1,74 +1,183 @@
-"""Tells whose records the model was run on before an update, without changing what it does."""
+"""Tells what the model was run on before an update, without changing what it does."""
 
-from collections import deque
+import math
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules import module as modules
 
+from dpaudit.attacks.copies import Values
+from dpaudit.attacks.gradient_step import Array
 from dpaudit.audit.training.nesting import tensors_in
-from dpaudit.audit.training.observe.log import Population, Reach
-from dpaudit.audit.training.tensors import is_dense
+from dpaudit.audit.training.observe import graph
+from dpaudit.audit.training.observe.log import Reach
+from dpaudit.audit.training.observe.movement import Move
+from dpaudit.audit.training.observe.rows import Allowance, shortened
+from dpaudit.audit.training.observe.workload import operations_so_far
+from dpaudit.audit.training.tensors import sample
 
-_MOST_REMEMBERED, _MOST_COMPARED, _VALUES = 512, 4096, 64
-_FEWEST_MATCHES, _DISTINCT = 3, 0.9
+_MOST_CALLS, _GIVEN_PER_CALL, _MOST_SAVED, _COMPARED = 4, 2, 6, 64
+# Float32 gradients that were only rescaled, as by clip_grad_norm_, agree far more closely.
+_RESCALED = 1e-6
+# Leaves room for weight decay, and for the rounding of a small step.
+_DESCENDED = 1e-2
+
+
+@dataclass
+class _Call:
+    """One of an outermost module, with the numbers of the operations that autograd recorded."""
+
+    first: int
+    end: float = math.inf
+    used: bool = False
+    given: list[torch.Tensor] = field(default_factory=list)
 
 
 class Inputs:
-    """Compares what modules were given with rows that the loaders handed out."""
+    """Notes what modules are given, and what a backward pass computes from and leaves behind.
 
-    def __init__(self) -> None:
-        self._given: deque[torch.Tensor] = deque(maxlen=4)
-        self._rows: dict[Population, list[int]] = {}
-        self._storages: dict[int, Population] = {}
+    `before_backward` says whether to look: None for no, or else whether a fresh batch is in use.
+    """
+
+    def __init__(self, before_backward: Callable[[], bool | None]) -> None:
+        self._before_backward = before_backward
+        self.allowance = Allowance()
+        self._left: list[tuple[torch.Tensor, Array, Array]] = []
+        """Each weight that the last backward pass reached, with samples of it and its gradient."""
+        self._calls: deque[_Call] = deque(maxlen=_MOST_CALLS)
+        self._saved: list[torch.Tensor] = []
+        self._batch: set[int] = set()
+        self._held: Counter[Hashable] = Counter()
+        self._origins: weakref.WeakKeyDictionary[Any, Values] = weakref.WeakKeyDictionary()
+        self._depth = 0
+        self.listening = True
 
     def attach(self) -> None:
-        register_module_forward_pre_hook(self._note)
+        modules.register_module_forward_pre_hook(self._entering)
+        modules.register_module_forward_hook(self._leaving, always_call=True)
+        real = torch.autograd.backward
 
-    def batch_handed(self, population: Population, batch: Any) -> None:
-        self._given.clear()
-        tensors = tensors_in(batch)
-        with suppress(Exception):  # An unusual tensor must not break the user's run.
-            self._storages = {one.untyped_storage().data_ptr(): population for one in tensors}
-            if len(rows := self._rows.setdefault(population, [])) < _MOST_REMEMBERED:
-                rows += _row_hashes(max(tensors, key=torch.numel))
+        @wraps(real)
+        def backward(tensors: Any, *arguments: Any, **keywords: Any) -> None:
+            weights = []
+            if self.listening and (fed := self._before_backward()) is not None:
+                with suppress(Exception):  # An unusual graph must not break the user's run.
+                    weights = self._read_graph(tensors_in(tensors), fed=fed)
+            real(tensors, *arguments, **keywords)
+            with suppress(Exception):
+                unhooked = [w for w in weights if w.grad is not None and not w._backward_hooks]
+                self._left = [
+                    (w, sample(w, _COMPARED), sample(w.grad, _COMPARED)) for w in unhooked
+                ]
 
-    def since_last_update(self) -> Reach | None:
-        """None if no module was run, or its input cannot be read."""
-        given = list(self._given)
-        self._given.clear()
+        torch.autograd.backward = backward
+
+    def batch_handed(self, batch: Any) -> None:
+        self._forget()
         with suppress(Exception):
-            if given:
-                known = next(filter(None, map(self._population_of, given)), None)
-                return Reach(known, len(given[-1]))
-        return None
+            self._batch = {one.untyped_storage().data_ptr() for one in tensors_in(batch)}
 
-    def _note(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-        if arguments and not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            first = arguments[0]
-            if type(first) is torch.Tensor and not first.requires_grad and first.ndim:
-                self._given.append(first)
-
-    def _population_of(self, given: torch.Tensor) -> Population | None:
-        if (population := self._storages.get(given.untyped_storage().data_ptr())) is not None:
-            return population
-        hashes = set(_row_hashes(given))
-        for population, rows in self._rows.items():
-            # In a table of few distinct rows, other people have the same ones.
-            telling = len(set(rows)) > _DISTINCT * min(len(rows), _size(population) / 2)
-            if telling and len(hashes.intersection(rows)) >= _FEWEST_MATCHES:
-                return population
-        return None
-
-
-def _size(population: Population) -> int:
-    return _MOST_REMEMBERED if population.identities is None else len(population.identities)
-
-
-def _row_hashes(tensor: torch.Tensor) -> list[int]:
-    if not is_dense(tensor) or not tensor.numel() or not tensor.ndim:
+    def origins_of(self, held: Any, rows: int) -> list[torch.Tensor]:
+        """If a model computed this tensor, as features or logits: the rows that it was run on."""
+        with suppress(Exception):
+            origin = self._origins[held.untyped_storage()]
+            return [torch.from_numpy(origin)] if len(origin) == rows else []
         return []
-    rows = tensor.detach()[:_MOST_COMPARED].reshape(min(len(tensor), _MOST_COMPARED), -1)
-    values = rows[:, :: max(1, rows.shape[1] // _VALUES) | 1].to("cpu", torch.float32).numpy()
-    return [hash(row.tobytes()) for row in values]
+
+    def are_untouched(self, weights: list[torch.Tensor]) -> bool:
+        """Whether their gradients are as the backward pass left them, but for a factor."""
+        left = {id(weight): gradient for weight, _, gradient in self._left}
+        if not all(id(weight) in left and weight.grad is not None for weight in weights):
+            return False
+        now = [sample(weight.grad, _COMPARED) for weight in weights if weight.grad is not None]
+        before = np.concatenate([left[id(weight)] for weight in weights])
+        return graph.is_along(before, np.concatenate(now), _RESCALED)
+
+    def descents(self) -> list[Move]:
+        """The weights that have moved along their gradient since the last backward pass."""
+        moves = [
+            Move(weight, before, after, weight)
+            for weight, before, gradient in self._left
+            if graph.is_along((after := sample(weight, _COMPARED)) - before, gradient, _DESCENDED)
+        ]
+        # Any move of a single number is along its gradient.
+        return moves[::-1] if sum(len(move.after) for move in moves) > 4 else []
+
+    def since_last_update(self, trained: Hashable | None) -> Reach | None:
+        """None if no input was seen. Rows are kept for each set of `trained` weights, if given."""
+        given, saved = [one for call in reversed(self._calls) for one in call.given], self._saved
+        self._forget()
+        with suppress(Exception):
+            if inputs := given or saved:
+                if any(one.untyped_storage().data_ptr() in self._batch for one in given):
+                    return Reach(True, len(inputs[0]))
+                kept = () if trained is None else self._keep(trained, [*given, *saved])
+                return Reach(False, len(inputs[0]), kept)
+        return None
+
+    def _forget(self) -> None:
+        self._calls.clear()
+        self._saved, self._left = [], []
+
+    def _keep(self, trained: Hashable, tensors: list[torch.Tensor]) -> tuple[Values, ...]:
+        kept = []
+        for tensor in {(one.data_ptr(), one.shape): one for one in tensors}.values():
+            if not self.allowance.has_room(self._held[trained]):
+                break
+            for one in (tensor, *self.origins_of(tensor, len(tensor))):
+                if (values := shortened(one, padded=True)) is not None:
+                    kept.append(self.allowance.take(values, self._held[trained]))
+                    self._held[trained] += kept[-1].size
+        return tuple(kept)
+
+    def _read_graph(self, losses: list[torch.Tensor], *, fed: bool) -> list[torch.Tensor]:
+        nodes = graph.nodes_behind(losses)
+        # A model may also be run only to print its accuracy.
+        numbers = [node._sequence_nr() for node in nodes]
+        for call in self._calls:
+            call.used |= any(call.first <= number < call.end for number in numbers)
+        self._calls = deque((call for call in self._calls if call.used), maxlen=_MOST_CALLS)
+        if not fed:
+            # Labels are at one end of the graph, and inputs at the other.
+            data = list(graph.data_in(nodes))
+            self._saved = data[: _MOST_SAVED // 2] + data[_MOST_SAVED // 2 :][-_MOST_SAVED // 2 :]
+        return graph.weights_in(nodes)
+
+    def _entering(self, module: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._depth += 1
+        if torch.is_grad_enabled():
+            if self._depth == 1 or not self._calls:
+                self._calls.append(_Call(operations_so_far()))
+            if len(given := self._calls[-1].given) < _GIVEN_PER_CALL and _is_data(arguments):
+                given.append(arguments[0])
+
+    def _leaving(self, module: torch.nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        self._depth = max(0, self._depth - 1)
+        if self._depth:
+            return
+        if self._calls and torch.is_grad_enabled():
+            self._calls[-1].end = operations_so_far()
+            if not self._calls[-1].given:
+                self._calls.pop()
+        if self.listening and _is_data(arguments) and _is_data([output]):
+            with suppress(Exception):
+                storage = output.untyped_storage()
+                given = [*self.origins_of(arguments[0], len(output)), arguments[0]][0]
+                if (values := shortened(given, padded=True)) is not None:
+                    self._origins[storage] = values
+
+
+def _is_data(arguments: Any) -> bool:
+    first = arguments[0] if arguments else None
+    return type(first) is torch.Tensor and not first.requires_grad and first.ndim > 0

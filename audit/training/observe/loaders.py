@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dpaudit.attacks.sampler import Rows
+from dpaudit.audit.training.observe.draws import LaterDraws
 from dpaudit.audit.training.observe.log import Population
 from dpaudit.audit.training.observe.populations import Populations
 
@@ -34,13 +35,16 @@ class Pass:
     """Batches handed out since the last update."""
 
 
-def wrap_loaders(request: Callable[[Pass, Fetch], Any]) -> None:
+def wrap_loaders(
+    request: Callable[[Pass, Fetch], Any], populations: Populations, draws: LaterDraws
+) -> None:
     """`request` returns the batch. Its second argument fetches the real one with its positions."""
-    populations, loader, base = Populations(), DataLoader, _BaseDataLoaderIter
+    loader, base = DataLoader, _BaseDataLoaderIter
     start, advance, draw, reset = loader.__iter__, base.__next__, base._next_index, base._reset
 
     def wrapped_start(self: Any) -> Any:
-        iterator: Any = start(self)
+        with draws.excused():
+            iterator: Any = start(self)
         iterator._dpaudit_pass = Pass(self, populations.of(self.dataset), weakref.ref(iterator))
         return iterator
 
@@ -55,7 +59,8 @@ def wrap_loaders(request: Callable[[Pass, Fetch], Any]) -> None:
         reset(self, *arguments, **keywords)
 
     def fetch(self: Any) -> tuple[Any, Rows]:
-        batch = advance(self)
+        with draws.excused():
+            batch = advance(self)
         drawn = vars(self).get("_dpaudit_drawn")
         return batch, drawn.popleft() if drawn else _UNKNOWN
 

@@ -1,12 +1,20 @@
 """What watching a run yields, as plain data."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dpaudit.attacks.copies import Values
 from dpaudit.attacks.gradient_step import Array
 from dpaudit.attacks.sampler import Rows
+
+if TYPE_CHECKING:
+    from dpaudit.audit.training.observe.rows import Table
+
+RECORDS_PER_SOURCE = 2**40
+"""A record's number is its source's times this, plus its position there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +23,8 @@ class Population:
 
     identities: Rows | None
     """The record at each position. None where the data set has no positions."""
+    source: int = -1
+    """Of a data set that has no positions."""
 
     def overlaps(self, other: "Population") -> bool:
         if self.identities is None or other.identities is None or self is other:
@@ -54,9 +64,11 @@ class Mark:
 class Reach:
     """What the model was last run on before an update."""
 
-    population: Population | None
-    """None where the rows are not known from any loader."""
+    is_batch: bool
+    """Whether that was the very batch that a loader last handed out."""
     rows: int
+    values: tuple[Values, ...] = ()
+    """Otherwise, a short form of the inputs and labels."""
 
 
 @dataclass(eq=False)
@@ -87,6 +99,10 @@ class Step:
     loudness: float = 0.0
     """The root mean square of the update, which noise mostly decides."""
     reach: Reach | None = None
+    ordinary: bool = False
+    """Whether plain gradient descent, or one of torch's optimizers, applied a loss's gradient."""
+    kind: Hashable = None
+    """Names the steps like it, in a way that holds in another run of the script."""
 
     @property
     def noise_multiplier(self) -> float | None:
@@ -133,3 +149,9 @@ class Log:
     seeded: set[str] = field(default_factory=set)
     """The libraries whose seeded generators the loop draws from."""
     stopped_early: bool = False
+    tables: list["Table"] = field(default_factory=list)
+    """By source."""
+    drew_afterwards: bool = False
+    """Whether the script drew random numbers after its last step, other than for a loader."""
+    processes: int = 1
+    """How many the script's training is spread over, as far as that was seen."""

@@ -36,6 +36,7 @@ class Move:
     owner: Any
     before: Array
     after: Array
+    tensor: torch.Tensor
 
 
 class Movement:
@@ -79,12 +80,15 @@ class Movement:
         earlier = self._samples
         self.reset()
         moves = [
-            Move(owner, before, after)
-            for (owner, _), before, after in zip(self._watched, earlier, self._samples, strict=True)
+            Move(owner, before, after, tensor)
+            for (owner, read), before, after in zip(
+                self._watched, earlier, self._samples, strict=True
+            )
             if before is not None
             and after is not None
             and before.shape == after.shape
             and before.tobytes() != after.tobytes()
+            and (tensor := as_tensor(read())) is not None
         ]
         return [move for move in moves if not isinstance(move.owner, str)] or moves
 

@@ -17,11 +17,13 @@ from dpaudit.attacks.gradient_step import Array, norm
 from dpaudit.attacks.sampler import Rows
 from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe.accountants import Accountants, setting_of
+from dpaudit.audit.training.observe.draws import LaterDraws
 from dpaudit.audit.training.observe.inputs import Inputs
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Fetch, Pass, wrap_loaders
-from dpaudit.audit.training.observe.log import Log, Mark, Setting, Step
+from dpaudit.audit.training.observe.log import Log, Mark, Population, Setting, Step
 from dpaudit.audit.training.observe.movement import Movement
+from dpaudit.audit.training.observe.populations import Populations
 from dpaudit.audit.training.observe.seeds import Seeds
 from dpaudit.audit.training.observe.workload import Workload
 from dpaudit.audit.training.tensors import sample, sketch
@@ -46,7 +48,12 @@ class Watcher:
     def __init__(self, opening: Callable[[Pass, Any], Any], stepping: Callable[[], None]) -> None:
         self._stepping = stepping
         self.log = Log()
-        self.movement, self._inputs = Movement(), Inputs()
+        self.movement, self._inputs = Movement(), Inputs(self._before_backward)
+        self._populations, self._draws = Populations(self.log.tables, self._inputs), LaterDraws()
+        self._backward_since = False
+        self._numbers: dict[Population | None, int] = {}
+        self.stepped: Callable[[Step, list[torch.Tensor]], object] = lambda step, tensors: None
+        """Called after each update, with the tensors that it changed."""
         self.workload, self.seeds = Workload(), Seeds(self.log)
         self.accountants = Accountants(self.log, self._notice_movement)
         self.sketches: dict[int, Array] = {}
@@ -62,8 +69,9 @@ class Watcher:
         self.openings = 0
 
     def attach(self) -> None:
-        wrap_loaders(self._request)
+        wrap_loaders(self._request, self._populations, self._draws)
         self._inputs.attach()
+        self._draws.attach()
         optimizers.register_optimizer_step_pre_hook(self._before_optimizer)
         optimizers.register_optimizer_step_post_hook(self._after_optimizer)
 
@@ -76,8 +84,15 @@ class Watcher:
         """The numbers by which the log knows those of these tensors that it has seen trained."""
         return frozenset(self._serials[tensor] for tensor in tensors if tensor in self._serials)
 
+    def finish(self) -> None:
+        """The script has ended."""
+        self.log.drew_afterwards = self._draws.seen
+        self.settle()
+        self.accountants.listening = self._inputs.listening = False
+
     def settle(self) -> None:
         """Close the books on the batches that have been used."""
+        self._notice_descent()
         self._notice_movement()
         entries = self.accountants.entries
         if not self._unsettled:
@@ -121,7 +136,8 @@ class Watcher:
             self._stored = []
         if current.handed < 8:
             self._stored += map(weakref.ref, tensors_in(batch)[:1])
-        self._inputs.batch_handed(current.population, batch)
+        self._inputs.batch_handed(batch)
+        self._populations.batch_handed(current.population, batch, positions)
         current.handed += 1
         current.pending.append(positions)
         self.log.batches += 1
@@ -138,6 +154,7 @@ class Watcher:
             if by_batch:
                 self.movement.note_temporaries(inventory)
             self.movement.follow(inventory)
+            self._draws.follow(inventory.generators)
             self.seeds.before_pass(inventory.generators)
             self.workload.weights = sum(p.numel() for p in inventory.parameters.values())
         elif current.handed == 1:
@@ -156,7 +173,29 @@ class Watcher:
         sizes = [len(m.after) if isinstance(m.owner, str) else m.owner.numel() for m in moves]
         self.workload.trained = max(self.workload.trained, sum(sizes))
         mark = Mark(owners[0], moves[0].before[:_MARK].copy(), moves[0].after[:_MARK].copy())
-        self._add_step(frozenset(owners), mark, None, sketch(m.after - m.before for m in moves))
+        update = sketch(move.after - move.before for move in moves)
+        self._add_step(frozenset(owners), mark, None, update, [move.tensor for move in moves])
+
+    def _before_backward(self) -> bool | None:
+        """Whether a fresh batch is in use. None where the pass need not be looked at."""
+        if self.takeover is not None or os.getpid() != self._process:
+            return None
+        self._notice_descent()
+        self._backward_since = True
+        fed = self._has_batch() and not self._unsettled
+        return None if fed and self.log.steps and self.log.steps[-1].setting else fed
+
+    def _has_batch(self) -> bool:
+        return bool(self._passes and self._passes[-1].pending and not self._passes[-1].exhausted)
+
+    def _notice_descent(self) -> None:
+        """With neither an optimizer nor a batch, an update shows as a move along the gradient."""
+        if self.takeover is None and not self._has_batch() and (moves := self._inputs.descents()):
+            owners = [self._serial(move.owner) for move in moves]
+            mark = Mark(owners[0], moves[0].before, moves[0].after)
+            update = sketch(move.after - move.before for move in moves)
+            tensors = [move.tensor for move in moves]
+            self._add_step(frozenset(owners), mark, None, update, tensors, ordinary=True)
 
     def _before_optimizer(self, optimizer: Optimizer, arguments: Any, keywords: Any) -> None:
         if self.takeover is None and len(self._unsettled) > 1:
@@ -179,7 +218,10 @@ class Watcher:
         serials = self._parameter_sets.setdefault(serials, serials)
         marked = _marked(optimizer)
         mark = Mark(self._serial(marked), before, sample(marked, _MARK))
-        self._add_step(serials, mark, setting_of(optimizer), gradient_sketch(optimizer))
+        setting, update = setting_of(optimizer), gradient_sketch(optimizer)
+        stock = setting is None and type(optimizer).__module__.startswith("torch.optim")
+        ordinary = stock and self._inputs.are_untouched(parameters)
+        self._add_step(serials, mark, setting, update, parameters, ordinary=ordinary)
         self.log.steps[-1].by_optimizer = True
 
     def _add_step(
@@ -188,15 +230,23 @@ class Watcher:
         mark: Mark,
         setting: Setting | None,
         update: Array,
+        tensors: list[torch.Tensor],
+        *,
+        ordinary: bool = False,
     ) -> None:
         current = self._passes[-1] if self._passes else None
         again = any(step.parameters & parameters for step in self._unsettled)
-        if self._unsettled and not again and not (setting and self._unsettled[-1].setting):
+        # Without a batch, a loss of its own shows that other weights are now being trained.
+        apart = self._backward_since and not self._has_batch()
+        self._backward_since = False
+        if self._unsettled and not (again or apart or (setting and self._unsettled[-1].setting)):
             # Another optimizer's share of the same update.
             self._unsettled[-1].parameters |= parameters
             self._unsettled[-1].setting = self._unsettled[-1].setting or setting
+            self._unsettled[-1].ordinary &= ordinary
+            self.stepped(self._unsettled[-1], tensors)
             return
-        fresh = current is not None and not (again and current.exhausted)
+        fresh = current is not None and not (self._unsettled and current.exhausted)
         step = Step(
             index=len(self.log.steps),
             population=current.population if current else None,
@@ -210,8 +260,12 @@ class Watcher:
             doubt=self._doubt or self._other_loader(),
             from_store=len(self._stored) > 2 and all(ref() is not None for ref in self._stored),
             loudness=norm(update) / math.sqrt(max(len(update), 1)),
-            reach=self._inputs.since_last_update(),
+            reach=self._inputs.since_last_update(None if setting else (parameters, again)),
+            ordinary=ordinary,
         )
+        own = step.population if self._has_batch() else None
+        number = self._numbers.setdefault(own, len(self._numbers))
+        step.kind = mark.owner, setting and setting.noise_multiplier > 0, ordinary, number
         self.log.steps.append(step)
         self._unsettled.append(step)
         self.log.closing_output = ""
@@ -220,6 +274,8 @@ class Watcher:
         self.sketches[step.index] = update
         if step.index >= _MOST_SKETCHES:
             del self.sketches[step.index - _MOST_SKETCHES // 2]
+        self.stepped(step, tensors)
+        self._draws.restart(needed=setting is None)
 
     def _other_loader(self) -> str | None:
         for other in self._passes[:-1]:

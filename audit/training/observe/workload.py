@@ -46,19 +46,19 @@ class Workload:
             tensors = tensors_in(batch)
             self._records, self._inputs = records, sum(one.numel() for one in tensors)
             self._tokens = sum(one.numel() for one in tensors if one.dtype is torch.int64)
-            self._operations, self._started = _operations_so_far(), time.process_time()
+            self._operations, self._started = operations_so_far(), time.process_time()
 
     def step_ended(self) -> None:
         if len(self._timed) < _MOST_MEASURED and (self._inputs or self._records):
             self._timed.append(time.process_time() - self._started)
             self._counted.append(
-                _PER_OPERATION * (_operations_so_far() - self._operations)
+                _PER_OPERATION * (operations_so_far() - self._operations)
                 + _PER_INPUT * self._inputs
                 + _PER_GRADIENT * self._records * self.trained
                 + _PER_TOKEN_AND_WEIGHT * self._tokens * self.weights
             )
 
 
-def _operations_so_far() -> int:
+def operations_so_far() -> int:
     """Autograd numbers the operations that it records."""
     return int(torch._C._autograd._get_sequence_nr())

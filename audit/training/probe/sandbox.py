@@ -120,6 +120,9 @@ class Diversion:
         scripted = sys.modules["torch"].jit.RecursiveScriptModule
         self._wrap(scripted, "save", self._writing_at(1))
 
+    def install_for_reading_safetensors(self) -> None:
+        self._wrap(sys.modules["safetensors"], "safe_open", self._reading)
+
     def install_for_safetensors(self) -> None:
         self._wrap(sys.modules["safetensors.torch"], "serialize_file", self._writing_at(1))
 

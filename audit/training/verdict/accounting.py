@@ -139,6 +139,11 @@ def _explain(fit: Fit, promise: Promise) -> tuple[str, str]:
             f"The script read ε after {recorded:,} steps and then trained on.",
             "Call get_epsilon after the last step.",
         )
+    if promise.source is Source.OTHER_ACCOUNTANT:
+        return (
+            f"The script prints the ε of another accountant, which was given {recorded:,} steps.",
+            "Report get_epsilon of the accountant that recorded the steps, after the last one.",
+        )
     if promise.source is Source.TARGET:
         return (
             "The noise was calibrated for that target, but for less training than took place.",

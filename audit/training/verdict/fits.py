@@ -18,7 +18,12 @@ class Fit:
     populations: list[Population]
     steps: list[Step] = field(default_factory=list)
 
-    def shares_records(self, population: Population | None) -> bool:
+    def admits(self, step: Step) -> bool:
+        """Ordinary training on batches of its own is a fit apart from training with noise."""
+        apart = _is_ordinary(step) != _is_ordinary(self.steps[0]) and not step.reused
+        return not apart and self._shares_records(step.population)
+
+    def _shares_records(self, population: Population | None) -> bool:
         if population is None:
             return not self.populations
         return population in self.populations or any(map(population.overlaps, self.populations))
@@ -77,19 +82,31 @@ class Model:
         return not np.linalg.norm(before - left) > 0.5 * np.linalg.norm(left - self.first.before)
 
 
-def split_into_fits(steps: list[Step]) -> list[Fit]:
+def _is_ordinary(step: Step) -> bool:
+    return step.ordinary and step.entry is None
+
+
+def split_by_model(steps: list[Step]) -> dict[Model, list[Step]]:
     models: list[Model] = []
-    fits: dict[Model, list[Fit]] = {}
+    by_model: dict[Model, list[Step]] = {}
     for step in steps:
-        model = _model_of(step, models)
-        own = fits.setdefault(model, [])
-        fit = next((fit for fit in reversed(own) if fit.shares_records(step.population)), None)
-        if fit is None:
-            own.append(fit := Fit(model, []))
-        if step.population is not None and step.population not in fit.populations:
-            fit.populations.append(step.population)
-        fit.steps.append(step)
-    return sorted((fit for own in fits.values() for fit in own), key=lambda fit: fit.steps[0].index)
+        by_model.setdefault(_model_of(step, models), []).append(step)
+    return by_model
+
+
+def split_into_fits(steps: list[Step]) -> list[Fit]:
+    fits: list[Fit] = []
+    for model, own_steps in split_by_model(steps).items():
+        own: list[Fit] = []
+        for step in own_steps:
+            fit = next((fit for fit in reversed(own) if fit.admits(step)), None)
+            if fit is None:
+                own.append(fit := Fit(model, []))
+            if step.population is not None and step.population not in fit.populations:
+                fit.populations.append(step.population)
+            fit.steps.append(step)
+        fits += own
+    return sorted(fits, key=lambda fit: fit.steps[0].index)
 
 
 def _model_of(step: Step, models: list[Model]) -> Model:

@@ -100,6 +100,8 @@ class Inquiry:
 
     def weigh(self) -> None:
         assert self.promise is not None and self.delta is not None
+        if self.promise.doubt:
+            self.docket.cannot_clear(self.promise.doubt)
         self.outcomes.sort(key=lambda outcome: outcome.step)
         measured = self._measured_mus()
         bars = self._bars(measured)
@@ -124,6 +126,12 @@ class Inquiry:
                     self.docket, self.fit, sampling, mus, self.promise.epsilon, self.delta
                 )
         self._note_gaps(measured is not None)
+
+    def phases(self) -> list[Phase]:
+        """What its steps spend: as declared, or else as measured. Nothing if neither is known."""
+        if self.declared is not None:
+            return phases_of(self.declared.noise_multipliers, self.declared.rates)
+        return self._phases(self._measured_mus() or [])
 
     def epsilon_with_noise(self, share: float) -> float:
         """ε if every step had only this share of the noise that the claim needs."""

@@ -2,15 +2,18 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
 from dpaudit.audit.training.observe.accountants import epsilon_of
 from dpaudit.audit.training.observe.log import Log, Reading, Target
+from dpaudit.audit.training.verdict.charges import TOLERANCE
 from dpaudit.audit.training.verdict.fits import Fit
 
 _DECIMAL = re.compile(r"\d+\.\d+")
+# Not Adam's eps=1e-08, nor a count of steps.
+_STATED = re.compile(r"(?i)(?:\beps(?:ilon)?|ε)\s*(?:[=:≈]|is|of)?\s*(\d+\.\d+)(?![\de])")
 
 
 class Source(Enum):
@@ -20,6 +23,8 @@ class Source(Enum):
     ACCOUNTANT = auto()
     EARLY_READING = auto()
     """The script took ε from its accountant, and then trained on."""
+    OTHER_ACCOUNTANT = auto()
+    """The script ends by printing the ε of an accountant that recorded none of its steps."""
     TARGET = auto()
     """The script calibrated its noise for this ε, and never asked again."""
 
@@ -32,6 +37,8 @@ class Promise:
     source: Source
     history: list[tuple[float, float, int]] = field(default_factory=list)
     mechanism: str = ""
+    doubt: str | None = None
+    """Why the script may be claiming less than this."""
 
     @property
     def recorded(self) -> int:
@@ -64,9 +71,41 @@ def promise_for(
         return None
     if target is not None and not readings and value > 1.01 * target.epsilon:
         return Promise(target.epsilon, Source.TARGET, history, mechanism)
-    return Promise(
-        max(value, _printed_total(fit, log, delta)), Source.ACCOUNTANT, history, mechanism
+    value = max(value, _printed_total(fit, log, delta))
+    if log.stopped_early or any(reading.history == history for reading in readings):
+        return Promise(value, Source.ACCOUNTANT, history, mechanism)
+    return _without_a_reading(
+        Promise(value, Source.ACCOUNTANT, history, mechanism), fits, log, delta
     )
+
+
+def _without_a_reading(own: Promise, fits: list[Fit], log: Log, delta: float) -> Promise:
+    """The script never asks what its steps spent, so any ε that it gives comes from elsewhere."""
+    counting = {id(accountant) for fit in fits for accountant in fit.accountants}
+    others = [r for r in log.readings if id(r.accountant) not in counting and r.epsilon > 0]
+    printed = [reading for reading in others if _printed(reading.epsilon, log)]
+    if printed and sum(fit.declares_noise for fit in fits) == 1:
+        most = max(printed, key=lambda reading: reading.epsilon)
+        value = _reported(most.accountant, most.history, delta, log)
+        if value is not None and value < own.epsilon:
+            return Promise(
+                value, Source.OTHER_ACCOUNTANT, most.history, most.accountant.mechanism()
+            )
+    # A progress message is no claim.
+    progress = [r.epsilon for r in log.readings if id(r.accountant) in counting]
+    figures = [
+        float(number) + 0.5 / 10 ** len(number.partition(".")[2])
+        for number in _STATED.findall(log.closing_output)
+        if not any(_is_written(value, number) for value in progress)
+    ]
+    figures = figures or [reading.epsilon for reading in others if reading.delta == delta]
+    if not figures or TOLERANCE * max(figures) >= own.epsilon:
+        return own
+    doubt = (
+        f"The accountant of the steps holds ε = {own.epsilon:.3g}. The script never reads that, "
+        "and gives a lower ε of its own. Say which is the claim with --epsilon."
+    )
+    return replace(own, doubt=doubt)
 
 
 def _reported(accountant: Any, history: list[Any], delta: float, log: Log) -> float | None:
@@ -123,4 +162,8 @@ def _printed(value: float, log: Log) -> bool:
     """Whether this figure appears after the last step, on a line that speaks of ε."""
     lines = [line for line in log.closing_output.splitlines() if re.search("(?i)eps|ε|dp", line)]
     numbers = _DECIMAL.findall(" ".join(lines))
-    return any(f"{value:.{len(number.partition('.')[2])}f}" == number for number in numbers)
+    return any(_is_written(value, number) for number in numbers)
+
+
+def _is_written(value: float, number: str) -> bool:
+    return f"{value:.{len(number.partition('.')[2])}f}" == number

@@ -18,6 +18,14 @@ def phases_of(noise_multipliers: Iterable[float], rates: Iterable[float]) -> lis
     return [(sigma, min(rate, 1.0), n) for (sigma, rate), n in counts.items() if rate > 0]
 
 
+def merged(phases: Iterable[Phase]) -> list[Phase]:
+    """One phase for each setting."""
+    counts: Counter[tuple[float, float]] = Counter()
+    for sigma, rate, steps in phases:
+        counts[sigma, rate] += steps
+    return [(sigma, rate, steps) for (sigma, rate), steps in counts.items()]
+
+
 def certain_epsilon(phases: list[Phase], delta: float) -> float:
     return theory.dpsgd_epsilon_lower(phases, delta) if phases else 0.0
 

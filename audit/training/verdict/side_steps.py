@@ -1,78 +1,223 @@
-"""Updates beside the private ones: on public inputs, or on private records with no account."""
+"""Updates beside the private ones: pre-training, baselines, and what is fitted afterwards.
+
+They break the claim if they read private records, get no noise, and reach the private model.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
 
+import numpy as np
+
+from dpaudit.attacks.copies import Overlap
 from dpaudit.audit.report import Cause
+from dpaudit.audit.training.influence import Influence, Path
 from dpaudit.audit.training.observe.log import Step
-from dpaudit.audit.training.verdict.charges import Charge
+from dpaudit.audit.training.verdict.charges import Charge, Docket
 from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.promises import Source
+from dpaudit.audit.training.verdict.records import Sources
 
-_MOSTLY, _MOST_PUBLIC_PER_PRIVATE = 0.8, 4
+_MOSTLY = 0.8
+_HOW = {
+    Path.STEPS: "the private steps depend on their weights",
+    Path.RELEASE: "their weights are part of the finished model",
+}
 
 
-def set_public_aside(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
-    """The steps to judge, and those that train on inputs from none of the loaders."""
+def set_unfed_aside(steps: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """The steps that train on a loader's batches, and those whose inputs came from elsewhere."""
     groups = [list(group) for _, group in groupby(steps, lambda step: step.opening)]
     by_rank: defaultdict[int, list[Step]] = defaultdict(list)
     for group in groups:
-        for rank, step in enumerate(group):
+        for rank, step in enumerate(one for one in group if one.population is not None):
             by_rank[rank].append(step)
-    # An augmented batch matches no row, but it has the batch's size every time.
-    derived = {rank for rank, alike in by_rank.items() if _follow_the_batch(alike)}
-    public: list[Step] = []
+    # An augmented batch is not the loader's, but it has the batch's size every time.
+    derived = {
+        step
+        for alike in by_rank.values()
+        if _follow_the_batch([step for step in alike if not step.after_pass])
+        for step in alike
+        if step.batches and not step.after_pass
+    }
+    aside: set[Step] = set()
     for group in groups:
-        foreign = [
-            step
-            for rank, step in enumerate(group)
-            if _is_foreign(step) and not (rank in derived and step.batches)
-        ]
-        public += foreign if len(foreign) < len(group) else [s for s in foreign if not s.batches]
-    if len(public) > _MOST_PUBLIC_PER_PRIVATE * (len(steps) - len(public)):
-        return list(steps), []
-    aside = set(public)
-    for group in groups:
+        foreign = [step for step in group if _is_foreign(step) and step not in derived]
+        fed = [step for step in group if step.batches and not step.after_pass]
+        # A batch that no step seems to use was only reshaped, or picked from.
+        aside |= set(foreign) - (set(fed) if set(fed) <= set(foreign) else set())
         if group[0] in aside and (own := [step for step in group if step not in aside]):
             own[0].reused = False
-    return [step for step in steps if step not in aside], public
+    return [s for s in steps if s not in aside], [s for s in steps if s in aside and s.loudness]
 
 
 def _is_foreign(step: Step) -> bool:
-    unclaimed = step.noise_multiplier is None and step.population is not None
-    return unclaimed and step.reach is not None and step.reach.population is None
+    if step.noise_multiplier is not None or step.population is None:
+        return step.noise_multiplier is None
+    if step.reach is None:
+        return step.ordinary and not step.batches
+    whole_pass = step.after_pass and step.batches and _has_batch_size(step)
+    return not (step.reach.is_batch or whole_pass)
+
+
+def _has_batch_size(step: Step) -> bool:
+    assert step.reach is not None
+    sizes = len(step.batches[-1]), sum(map(len, step.batches))
+    return any(size > 0 and step.reach.rows % size == 0 for size in sizes)
 
 
 def _follow_the_batch(steps: Sequence[Step]) -> bool:
-    sizes = [(s.reach.rows, len(s.batches[-1])) for s in steps if s.reach and s.batches]
-    return sum(size > 0 and rows % size == 0 for rows, size in sizes) > _MOSTLY * len(sizes)
+    sized = [step for step in steps if step.reach and step.batches]
+    return sum(map(_has_batch_size, sized)) > _MOSTLY * len(sized)
 
 
-def weigh_plain_steps(inquiry: Inquiry, steps: Sequence[Step]) -> None:
-    """In a fit that Opacus trains: other updates of its weights from its records, with no batch."""
-    fit, docket = inquiry.fit, inquiry.docket
-    plain = [
-        step
-        for step in steps
-        if step.noise_multiplier is None
-        and (step.after_pass or not step.batches)
-        and step.reach is not None
-        and step.reach.population is not None
-        and fit.shares_records(step.reach.population)
-        and not step.parameters.isdisjoint(fit.model.parameters)
-    ]
-    if not plain or not any(step.setting for step in fit.steps) or docket.causes:
-        return
-    what = (
-        f"Step {plain[0].index + 1:,} trains the model on the private records, but neither "
-        "Opacus's optimizer nor its accountant took part."
+@dataclass(frozen=True)
+class Side:
+    """Steps of one model that are in no private fit."""
+
+    steps: list[Step]
+    from_loaders: bool
+    noiseless: bool
+    """Whether that was shown, by a probe or from their gradients."""
+
+    @staticmethod
+    def of(steps: list[Step], inquiry: Inquiry | None = None) -> "Side":
+        bare = inquiry is not None and any(
+            (p := outcome.probe).exposure and p.stored_noise is None for outcome in inquiry.outcomes
+        )
+        # Noise could also be added to the weights, between one step and the next.
+        unbroken = len(steps) < 2 or any(_continues(*pair) for pair in pairwise(steps))
+        ordinary = all(step.ordinary for step in steps if step.loudness) and unbroken
+        without = all(step.noise_multiplier == 0 for step in steps)
+        return Side(steps, inquiry is not None, bare or ordinary or without)
+
+
+def weigh_sides(
+    sides: Sequence[Side],
+    judged: Sequence[Inquiry],
+    sources: Sources,
+    influence_of: Callable[[Sequence[Step]], Influence],
+    docket: Docket,
+) -> None:
+    """Nothing is run again once there is a finding."""
+    steps = [step for inquiry in judged for step in inquiry.fit.steps]
+    private = sources.read_by(steps)
+    # An accountant's figure leaves out these steps, whatever noise they have.
+    unaccounted = all(one.promise and one.promise.source is not Source.USER for one in judged)
+    groups: defaultdict[tuple[Overlap, bool], list[Side]] = defaultdict(list)
+    for side in sides:
+        overlap = sources.overlap(
+            sources.read_by(side.steps, from_loaders=side.from_loaders), private
+        )
+        if overlap is Overlap.SOME and all(step.after_pass for step in side.steps):
+            # The pass may have served something else, such as an evaluation.
+            own = sources.overlap(sources.read_by(side.steps, from_loaders=False), private)
+            overlap = max(own, Overlap.UNKNOWN)
+        groups[overlap, overlap is Overlap.SOME and (side.noiseless or unaccounted)].append(side)
+    for (overlap, certain), group in sorted(groups.items(), reverse=True):
+        some = _some(group)
+        if overlap is Overlap.NONE:
+            docket.notes += _on_other_records(group)
+            continue
+        direct = next((one for one in group if _plainly_reaches(one, judged)), None)
+        if direct is None and any(inquiry.docket.causes for inquiry in judged):
+            docket.untested.append(f"Whether other training reaches the private model. {some}.")
+            continue
+        influence = Influence(Path.STEPS) if direct else influence_of(_steps_of(group))
+        if influence.path is Path.NONE:
+            docket.notes.append(
+                f"{some} train a baseline. Disturbing its weights left the private model as it "
+                "was. The claim does not cover releasing it, or anything measured of it."
+            )
+        elif certain and influence.path in _HOW:
+            _charge(
+                docket, [direct] if direct else group, steps, None if direct else influence.path
+            )
+        else:
+            docket.cannot_clear(f"{some} {_doubt(overlap, influence)}")
+
+
+def _on_other_records(sides: Sequence[Side]) -> Iterator[str]:
+    yield (
+        f"{_some(sides)} train on other records: their rows were compared with the private ones, "
+        "and no copy was found. The claim does not cover those records."
     )
-    assert inquiry.promise is not None
-    if inquiry.promise.source is Source.USER:
-        docket.give_up(f"Whether a step without a batch adds noise of its own. {what}")
-        return
-    witness = {"summary": "The rows on which the model was run.", "step": plain[0].index + 1}
-    remedy = "Take every step on private records with the private optimizer and its loader."
-    ruling = docket.weigh_bound(True, 0, "a step outside the accounts")
-    docket.charge(ruling, Charge(Cause.ACCOUNTING, f"{what} The ε leaves it out.", remedy, witness))
+
+
+def _plainly_reaches(side: Side, judged: Sequence[Inquiry]) -> bool:
+    """Whether a private step starts from its weights, or it goes on with the private ones."""
+    first, last = side.steps[0], side.steps[-1]
+    for inquiry in judged:
+        steps = inquiry.fit.steps
+        before = next((step for step in reversed(steps) if step.index < first.index), None)
+        after = next((step for step in steps if step.index > last.index), None)
+        if after is not None and _continues(last, after):
+            return True
+        if (
+            before
+            and _continues(before, first)
+            and not first.parameters.isdisjoint(before.parameters)
+        ):
+            return True
+    return False
+
+
+def _continues(earlier: Step, later: Step) -> bool:
+    left = earlier.mark.after
+    return not np.array_equal(earlier.mark.before, left) and np.array_equal(left, later.mark.before)
+
+
+def _charge(docket: Docket, sides: list[Side], private: list[Step], path: Path | None) -> None:
+    """`path` is None where the weights were seen to pass from one step to the other."""
+    steps = _steps_of(sides)
+    how = "they train the weights of the private model" if path is None else _HOW[path]
+    noiseless = all(side.noiseless for side in sides)
+    what = "without noise" if noiseless else "outside the accountant's ε"
+    message = f"{_some(sides)} train on the private records {what}, and {how}."
+    summary = "The rows that these steps read, and the weights before and after each step."
+    if path is not None:
+        summary = "The rows that these steps read, and a run in which their weights were disturbed."
+    cause = Cause.UNPROTECTED_STATE
+    if not noiseless or (
+        path is None and any(step.setting for step in private) and not sides[0].from_loaders
+    ):
+        cause = Cause.ACCOUNTING
+    elif not steps[0].parameters.isdisjoint(private[0].parameters):
+        cause = Cause.NOISE
+    remedy = "Take these steps with the private optimizer and its accountant, or on public records."
+    ruling = docket.weigh_bound(True, 0, "training outside the private steps")
+    witness = {"summary": summary, "step": steps[0].index + 1}
+    docket.charge(ruling, Charge(cause, message, remedy, witness))
+
+
+def _doubt(overlap: Overlap, influence: Influence) -> str:
+    if overlap is Overlap.UNKNOWN:
+        return (
+            "train outside the private steps, on rows that could not be told from the private "
+            "ones. Give them a DataLoader over a Subset of the same data set to settle it."
+        )
+    start = "train on the private records outside the private steps"
+    if influence.path is Path.UNKNOWN:
+        return (
+            f"{start}. Whether they reach the private model is unknown, because "
+            f"{influence.reason}. If they are a baseline, audit the script without them."
+        )
+    if influence.path is Path.BUILDS_ON:
+        return (
+            f"{start}, and their weights are combined with the private model's. The claim fails if "
+            "the result is released. If it is not, audit the script without them."
+        )
+    return (
+        f"{start}, and {_HOW[influence.path]}. Their noise could not be measured. Take them with "
+        "the private optimizer and its loader."
+    )
+
+
+def _steps_of(sides: Sequence[Side]) -> list[Step]:
+    return sorted((step for side in sides for step in side.steps), key=lambda step: step.index)
+
+
+def _some(sides: Sequence[Side]) -> str:
+    steps = _steps_of(sides)
+    return f"Some steps ({len(steps):,}, from step {steps[0].index + 1:,} on)"
