@@ -1,7 +1,6 @@
 """Tells what the model was run on before an update, without changing what it does."""
 
 import math
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from dpaudit.attacks.copies import Values
 from dpaudit.attacks.gradient_step import Array
 from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe import graph
+from dpaudit.audit.training.observe.features import Features
 from dpaudit.audit.training.observe.log import Reach
 from dpaudit.audit.training.observe.movement import Move
 from dpaudit.audit.training.observe.rows import Allowance, shortened
@@ -46,16 +46,16 @@ class Inputs:
     `before_backward` says whether to look: None for no, or else whether a fresh batch is in use.
     """
 
-    def __init__(self, before_backward: Callable[[], bool | None]) -> None:
+    def __init__(self, before_backward: Callable[[], bool | None], allowance: Allowance) -> None:
         self._before_backward = before_backward
-        self.allowance = Allowance()
+        self._allowance = allowance
         self._left: list[tuple[torch.Tensor, Array, Array]] = []
         """Each weight that the last backward pass reached, with samples of it and its gradient."""
         self._calls: deque[_Call] = deque(maxlen=_MOST_CALLS)
         self._saved: list[torch.Tensor] = []
         self._batch: set[int] = set()
         self._held: Counter[Hashable] = Counter()
-        self._origins: weakref.WeakKeyDictionary[Any, Values] = weakref.WeakKeyDictionary()
+        self.features = Features()
         self._depth = 0
         self.listening = True
 
@@ -83,13 +83,6 @@ class Inputs:
         self._forget()
         with suppress(Exception):
             self._batch = {one.untyped_storage().data_ptr() for one in tensors_in(batch)}
-
-    def origins_of(self, held: Any, rows: int) -> list[torch.Tensor]:
-        """If a model computed this tensor, as features or logits: the rows that it was run on."""
-        with suppress(Exception):
-            origin = self._origins[held.untyped_storage()]
-            return [torch.from_numpy(origin)] if len(origin) == rows else []
-        return []
 
     def are_untouched(self, weights: list[torch.Tensor]) -> bool:
         """Whether their gradients are as the backward pass left them, but for a factor."""
@@ -129,12 +122,11 @@ class Inputs:
     def _keep(self, trained: Hashable, tensors: list[torch.Tensor]) -> tuple[Values, ...]:
         kept = []
         for tensor in {(one.data_ptr(), one.shape): one for one in tensors}.values():
-            if not self.allowance.has_room(self._held[trained]):
+            if not self._allowance.has_room(self._held[trained]):
                 break
-            for one in (tensor, *self.origins_of(tensor, len(tensor))):
-                if (values := shortened(one, padded=True)) is not None:
-                    kept.append(self.allowance.take(values, self._held[trained]))
-                    self._held[trained] += kept[-1].size
+            if (values := shortened(tensor, padded=True)) is not None:
+                kept.append(self._allowance.take(values, self._held[trained]))
+                self._held[trained] += kept[-1].size
         return tuple(kept)
 
     def _read_graph(self, losses: list[torch.Tensor], *, fed: bool) -> list[torch.Tensor]:
@@ -171,11 +163,7 @@ class Inputs:
             if not self._calls[-1].given:
                 self._calls.pop()
         if self.listening and _is_data(arguments) and _is_data([output]):
-            with suppress(Exception):
-                storage = output.untyped_storage()
-                given = [*self.origins_of(arguments[0], len(output)), arguments[0]][0]
-                if (values := shortened(given, padded=True)) is not None:
-                    self._origins[storage] = values
+            self.features.note(module, arguments[0], output)
 
 
 def _is_data(arguments: Any) -> bool:

@@ -151,6 +151,8 @@ class Log:
     stopped_early: bool = False
     tables: list["Table"] = field(default_factory=list)
     """By source."""
+    computed: list[list[tuple[Values, Values]]] = field(default_factory=list)
+    """For some modules, the inputs and outputs of their calls that trained nothing."""
     drew_afterwards: bool = False
     """Whether the script drew random numbers after its last step, other than for a loader."""
     processes: int = 1

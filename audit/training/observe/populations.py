@@ -12,9 +12,8 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDatas
 from dpaudit.attacks.copies import is_sparse
 from dpaudit.attacks.sampler import Rows
 from dpaudit.audit.training.nesting import tensors_in
-from dpaudit.audit.training.observe.inputs import Inputs
 from dpaudit.audit.training.observe.log import RECORDS_PER_SOURCE, Population
-from dpaudit.audit.training.observe.rows import Table, shortened
+from dpaudit.audit.training.observe.rows import Allowance, Table, shortened
 
 _MOST_COMPARED_BYTES, _FEWEST_COPIES = 2**28, 10
 
@@ -25,8 +24,8 @@ class Populations:
     Each data set that is not made of others is a source, and has a table in `tables`.
     """
 
-    def __init__(self, tables: list[Table], inputs: Inputs) -> None:
-        self._tables, self._inputs = tables, inputs
+    def __init__(self, tables: list[Table], allowance: Allowance) -> None:
+        self._tables, self._allowance = tables, allowance
         self._sources: dict[Hashable, Rows] = {}
         self._by_content: dict[bytes, Population] = {}
         self._by_object: dict[int, Population] = {}
@@ -43,7 +42,7 @@ class Populations:
                 population = self._by_content.setdefault(rows.tobytes(), Population(rows))
         if population is None:
             population = Population(None, source=len(self._tables))
-            self._tables.append(Table(self._inputs.allowance))
+            self._tables.append(Table(self._allowance))
         self._by_object[id(dataset)] = population
         try:
             weakref.finalize(dataset, self._by_object.pop, id(dataset), None)
@@ -79,8 +78,7 @@ class Populations:
         if key not in self._sources:
             places = np.arange(size) if keys is None else _originals(keys, fields)
             self._sources[key] = len(self._tables) * RECORDS_PER_SOURCE + places
-            origins = [one for held in fields for one in self._inputs.origins_of(held, size)]
-            self._tables.append(Table(self._inputs.allowance, [*fields, *origins], size))
+            self._tables.append(Table(self._allowance, fields, size))
         return self._sources[key]
 
 

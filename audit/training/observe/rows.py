@@ -38,7 +38,7 @@ def shortened(tensor: torch.Tensor, *, padded: bool = False) -> Values | None:
         wide = part.shape[1] > _WIDEST
         part = part.float()
         parts.append(functional.adaptive_avg_pool1d(part, _WIDEST) if wide else part)
-    return torch.cat(parts).nan_to_num(0, 0, 0).cpu().numpy()
+    return torch.cat(parts).nan_to_num(0, 0, 0).cpu().contiguous().numpy()
 
 
 def _of_field(held: Any) -> Values | None:

@@ -24,6 +24,7 @@ from dpaudit.audit.training.observe.loaders import Fetch, Pass, wrap_loaders
 from dpaudit.audit.training.observe.log import Log, Mark, Population, Setting, Step
 from dpaudit.audit.training.observe.movement import Movement
 from dpaudit.audit.training.observe.populations import Populations
+from dpaudit.audit.training.observe.rows import Allowance
 from dpaudit.audit.training.observe.seeds import Seeds
 from dpaudit.audit.training.observe.workload import Workload
 from dpaudit.audit.training.tensors import sample, sketch
@@ -48,8 +49,9 @@ class Watcher:
     def __init__(self, opening: Callable[[Pass, Any], Any], stepping: Callable[[], None]) -> None:
         self._stepping = stepping
         self.log = Log()
-        self.movement, self._inputs = Movement(), Inputs(self._before_backward)
-        self._populations, self._draws = Populations(self.log.tables, self._inputs), LaterDraws()
+        allowance = Allowance()
+        self.movement, self._inputs = Movement(), Inputs(self._before_backward, allowance)
+        self._populations, self._draws = Populations(self.log.tables, allowance), LaterDraws()
         self._backward_since = False
         self._numbers: dict[Population | None, int] = {}
         self.stepped: Callable[[Step, list[torch.Tensor]], object] = lambda step, tensors: None
@@ -88,6 +90,7 @@ class Watcher:
         """The script has ended."""
         self.log.drew_afterwards = self._draws.seen
         self.settle()
+        self.log.computed = [list(calls) for calls in self._inputs.features.computed.values()]
         self.accountants.listening = self._inputs.listening = False
 
     def settle(self) -> None:
@@ -110,6 +113,7 @@ class Watcher:
 
     def _request(self, current: Pass, fetch: Fetch) -> Any:
         if self.takeover is not None:
+            self._inputs.listening = False
             return self.takeover.request(current, fetch)
         if os.getpid() != self._process:
             return fetch()[0]
@@ -183,7 +187,8 @@ class Watcher:
         self._notice_descent()
         self._backward_since = True
         fed = self._has_batch() and not self._unsettled
-        return None if fed and self.log.steps and self.log.steps[-1].setting else fed
+        private = self.log.steps and self.log.steps[-1].setting
+        return None if fed and private and self._passes[-1].handed > 1 else fed
 
     def _has_batch(self) -> bool:
         return bool(self._passes and self._passes[-1].pending and not self._passes[-1].exhausted)

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
-from dpaudit.attacks.copies import Copies, Overlap, View, find_copies
+from dpaudit.attacks.copies import Copies, Overlap, Values, View, find_copies
 from dpaudit.attacks.sampler import Rows
 from dpaudit.audit.training.observe.log import RECORDS_PER_SOURCE, Log, Population, Step
 from dpaudit.audit.training.observe.rows import views_of
@@ -34,7 +34,7 @@ class Sources:
     """The tables of one run."""
 
     def __init__(self, log: Log) -> None:
-        self._tables = log.tables
+        self._tables, self._log = log.tables, log
         self._views = cache(lambda source: log.tables[source].views())
         self._copies = cache(lambda a, b: find_copies(self._views(a), self._views(b)))
 
@@ -92,9 +92,35 @@ class Sources:
             for v in s.reach.values
         ]
         unnumbered += views_of(given)
+        unnumbered += self._inputs_behind(unnumbered, np.concatenate(offered))
         return Records(
             np.unique(np.concatenate(drawn)), np.unique(np.concatenate(offered)), unnumbered
         )
+
+    def _inputs_behind(self, unnumbered: list[View], offered: Rows) -> list[View]:
+        """Where rows are a model's outputs, such as features: the rows that it was run on."""
+        behind = []
+        for inputs, outputs in self._computed:
+            matches = [find_copies([outputs], unnumbered).first]
+            for source in _sources_in(offered):
+                found = find_copies([outputs], self._views(source))
+                own = np.isin(source * RECORDS_PER_SOURCE + found.second, offered)
+                matches.append(found.first[own])
+            rows = np.unique(np.concatenate(matches))
+            if len(rows := rows[rows < len(inputs)]):
+                behind.append(View(inputs[rows], None))
+        return behind
+
+    @cached_property
+    def _computed(self) -> list[tuple[Values, View]]:
+        joined = []
+        for calls in self._log.computed:
+            widths = [part.shape[1] for part in calls[-1]]
+            alike = [call for call in calls if [part.shape[1] for part in call] == widths]
+            inputs, outputs = map(np.concatenate, zip(*alike, strict=True))
+            once = np.sort(View(outputs, None).distinct[1])
+            joined.append((inputs[once], View(outputs[once], None)))
+        return joined
 
     def overlap(self, records: Records, private: Records) -> Overlap:
         """UNKNOWN also where nothing was seen of the `records`."""

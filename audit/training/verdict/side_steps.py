@@ -4,7 +4,7 @@ They break the claim if they read private records, get no noise, and reach the p
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
@@ -57,19 +57,14 @@ def _is_foreign(step: Step) -> bool:
         return step.noise_multiplier is None
     if step.reach is None:
         return step.ordinary and not step.batches
-    whole_pass = step.after_pass and step.batches and _has_batch_size(step)
+    sizes = [len(batch) for batch in step.batches]
+    whole_pass = step.after_pass and step.reach.rows in (*sizes[-1:], sum(sizes))
     return not (step.reach.is_batch or whole_pass)
 
 
-def _has_batch_size(step: Step) -> bool:
-    assert step.reach is not None
-    sizes = len(step.batches[-1]), sum(map(len, step.batches))
-    return any(size > 0 and step.reach.rows % size == 0 for size in sizes)
-
-
 def _follow_the_batch(steps: Sequence[Step]) -> bool:
-    sized = [step for step in steps if step.reach and step.batches]
-    return sum(map(_has_batch_size, sized)) > _MOSTLY * len(sized)
+    sizes = [(s.reach.rows, len(s.batches[-1])) for s in steps if s.reach and s.batches]
+    return sum(size > 0 and rows % size == 0 for rows, size in sizes) > _MOSTLY * len(sizes)
 
 
 @dataclass(frozen=True)
@@ -101,6 +96,8 @@ def weigh_sides(
     docket: Docket,
 ) -> None:
     """Nothing is run again once there is a finding."""
+    if not sides:
+        return
     steps = [step for inquiry in judged for step in inquiry.fit.steps]
     private = sources.read_by(steps)
     # An accountant's figure leaves out these steps, whatever noise they have.
@@ -118,7 +115,10 @@ def weigh_sides(
     for (overlap, certain), group in sorted(groups.items(), reverse=True):
         some = _some(group)
         if overlap is Overlap.NONE:
-            docket.notes += _on_other_records(group)
+            docket.notes.append(
+                f"{some} train on other records: no copy of a private one was found among their "
+                "rows. The claim does not cover those records."
+            )
             continue
         direct = next((one for one in group if _plainly_reaches(one, judged)), None)
         if direct is None and any(inquiry.docket.causes for inquiry in judged):
@@ -136,13 +136,6 @@ def weigh_sides(
             )
         else:
             docket.cannot_clear(f"{some} {_doubt(overlap, influence)}")
-
-
-def _on_other_records(sides: Sequence[Side]) -> Iterator[str]:
-    yield (
-        f"{_some(sides)} train on other records: their rows were compared with the private ones, "
-        "and no copy was found. The claim does not cover those records."
-    )
 
 
 def _plainly_reaches(side: Side, judged: Sequence[Inquiry]) -> bool:

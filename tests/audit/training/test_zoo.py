@@ -29,8 +29,9 @@ MENTIONS = {
 }
 # What cannot be proved is a warning, or is listed as untested. The other scripts get neither.
 CAVEATS = {
-    "public_steps_between": ["came from no loader"],
-    "last_step_on_public": ["came from no loader"],
+    "public_pretraining": ["train on other records"],
+    "public_steps_between": ["train on other records"],
+    "last_step_on_public": ["train on other records"],
     "spread_over_two_steps": ["enters the next step"],
     "nan_guard": ["What a skipped step gives away"],
     "every_fifth_held_out": ["no update of their own"],
@@ -57,7 +58,7 @@ def test_verdict_and_cause(script, variant, cause):
     if variant in MENTIONS:
         assert MENTIONS[variant] in report.findings[0].message
     if cause is None:
-        remarks = " ".join([*report.warnings, *report.untested])
+        remarks = " ".join([*report.warnings, *report.untested, *report.notes])
         assert [words for words in ALL_CAVEATS if words in remarks] == CAVEATS.get(variant, [])
     if variant == "ghost":
         assert report.measurements[0].members == 50, "restoring failed, and trials were forked"

@@ -6,6 +6,8 @@ import tempfile
 import torch
 from common import BATCH, CLASSES, FEATURES, RECORDS, VARIANT, data, inputs, labels, on
 from opacus import PrivacyEngine
+from opacus.accountants import RDPAccountant
+from opacus.data_loader import DPDataLoader
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, Dataset, TensorDataset, random_split
@@ -103,10 +105,19 @@ if on("baseline_that_stops_early"):
 if on("baseline_then_reset"):
     start = copy.deepcopy(model.state_dict())
     plain(model).load_state_dict(start)
+if on("blank_rows_last"):
+    inputs[-60:], labels[-60:] = 0, 0
+if on("public_table_of_equal_shape"):
+    tables = [nn.functional.one_hot(torch.randint(6, (RECORDS, 8))).flatten(1) for _ in range(2)]
+    plain(model, loader(tables[0].float(), torch.arange(RECORDS) % CLASSES))
+    private = TensorDataset(tables[1].float(), torch.arange(RECORDS) % CLASSES)
+if on("curve_accountant"):
+    import dpaudit.audit.accountant  # noqa: F401
 
 
 def fit(model, sigma):
-    wrapped, optimizer, batches = PrivacyEngine(accountant="rdp").make_private(
+    engine = PrivacyEngine(accountant="dpaudit" if on("curve_accountant") else "rdp")
+    wrapped, optimizer, batches = engine.make_private(
         module=model,
         optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
         data_loader=DataLoader(private, 2 * BATCH),
@@ -114,6 +125,10 @@ def fit(model, sigma):
         max_grad_norm=1.0,
     )
     train(lambda x: wrapped(x) + extra(x), optimizer, batches)
+    for _ in range(2 * on("jittered_each_epoch")):
+        rows = torch.randperm(RECORDS)
+        jittered = TensorDataset(inputs[rows] + 0.1 * torch.randn_like(inputs), labels[rows])
+        train(wrapped, optimizer, DPDataLoader(jittered, sample_rate=0.2))
     wrapped.to_standard_module()
 
 
@@ -121,6 +136,12 @@ if on("baseline_with_no_noise_multiplier"):
     fit(other, 0.0)
 fit(model, 2.0)
 
+if on("epsilon_of_a_shorter_run"):
+    plan = RDPAccountant()
+    plan.history = [(2.0, 0.2, 1)]
+    print(f"epsilon = {plan.get_epsilon(1e-5):.2f}")
+if on("epsilon_written_by_hand"):
+    print("Trained with ε = 0.5")
 if on("second_fit"):
     fit(other, 2.0)
 if on("baseline_last"):
