@@ -3,8 +3,6 @@
 import gc
 import os
 import pickle
-import shutil
-import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -14,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.stderr import print_private
+from dpaudit.audit.training.descendants import fork_for_script
 from dpaudit.audit.training.imports import after_import, cancel_actions
 from dpaudit.audit.training.observe.python_seeds import note_python_seeds
 from dpaudit.audit.training.probe.sandbox import Diversion
@@ -21,29 +20,19 @@ from dpaudit.audit.training.request import Request
 
 if TYPE_CHECKING:
     from dpaudit.audit.training.probe.rehearsal import Rehearsal
-    from dpaudit.audit.training.rerun import Rerun
+    from dpaudit.audit.training.disturbance import DisturbedRun
     from dpaudit.audit.training.session import Session
 
 
 def main(scratch: str, role: str, lifeline: str) -> None:
-    """`role` is "watch", "rehearse" or "rerun"."""
+    """`role` is "watch", "rehearse" or "disturb"."""
     request: Request = pickle.loads(Path(scratch, "request").read_bytes())
     if int(lifeline) >= 0:
-        _start_watchdog(int(lifeline), request.scratch)
+        fork_for_script(request, int(lifeline))
     if role == "watch":
         _watch(request)
     else:
         _run_again(request, role)
-
-
-def _start_watchdog(lifeline: int, scratch: Path) -> None:
-    if os.fork() == 0:
-        try:
-            os.read(lifeline, 1)
-            shutil.rmtree(scratch, ignore_errors=True)
-        finally:
-            os.killpg(0, signal.SIGKILL)
-    os.close(lifeline)
 
 
 def _watch(request: Request) -> None:
@@ -88,14 +77,14 @@ def _run_again(request: Request, role: str) -> None:
     """With its writes diverted. A rehearsal becomes a probe at the step that is ordered."""
     diversion = Diversion(request.scratch)
     diversion.install()
-    runs: list[Rehearsal | Rerun] = []
+    runs: list[Rehearsal | DisturbedRun] = []
 
     def begin() -> None:
         from dpaudit.audit.training.probe.rehearsal import Rehearsal
-        from dpaudit.audit.training.rerun import Rerun
+        from dpaudit.audit.training.disturbance import DisturbedRun
 
         diversion.install_for_torch()
-        runs.append(Rehearsal(request) if role == "rehearse" else Rerun(request))
+        runs.append(Rehearsal(request) if role == "rehearse" else DisturbedRun(request))
 
     after_import("safetensors", diversion.install_for_reading_safetensors)
     after_import("safetensors.torch", diversion.install_for_safetensors)

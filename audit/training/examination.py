@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.report import Report
-from dpaudit.audit.training.influence import Reruns
+from dpaudit.audit.training.influence import Influences
 from dpaudit.audit.training.observe.log import Log, Step
 from dpaudit.audit.training.probe.campaign import Campaign
 from dpaudit.audit.training.reporting import report_nothing_private, write_report
@@ -18,7 +18,7 @@ from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.promises import promise_for, script_delta
 from dpaudit.audit.training.verdict.records import Sources
 from dpaudit.audit.training.verdict.roles import private_fits, why_not_dp_sgd
-from dpaudit.audit.training.verdict.side_steps import Side, set_unfed_aside, weigh_sides
+from dpaudit.audit.training.verdict.side_steps import Side, set_baseline_aside, set_unfed_aside, weigh_sides
 
 if TYPE_CHECKING:
     from dpaudit.audit.training.session import Session
@@ -41,6 +41,7 @@ def examine(request: Request, session: "Session | None") -> Report:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         steps, unfed = set_unfed_aside(log.steps)
+        alongside = set_baseline_aside(steps, partial(_influences, request, session))
         sources = Sources(log)
         for own in split_by_model(steps).values():
             sources.link_copies(own)
@@ -56,16 +57,19 @@ def examine(request: Request, session: "Session | None") -> Report:
         for inquiry in judged:
             inquiry.weigh()
         sides = [Side.of(one.fit.steps, one) for one in inquiries if one not in judged]
-        sides += map(Side.of, _alike(unfed))
+        sides += [*map(Side.of, _alike(unfed)), *alongside]
         # What follows weighs certain facts only, so it needs no share of the chance of error.
         whole = Docket(request.confidence, 0)
         private = [step for inquiry in judged for step in inquiry.fit.steps]
-        tell = partial(session.tell, "Running the script again", 0, None)
-        reruns = Reruns(request, private, session.seconds, tell)
-        weigh_sides(sides, judged, sources, reruns.influence_of, whole)
+        weigh_sides(sides, judged, sources, _influences(request, session, private).of, whole)
         if not any(inquiry.docket.causes for inquiry in judged):
             weigh_together(judged, sources, delta, whole)
         return write_report(request, log, inquiries, judged, delta, whole)
+
+
+def _influences(request: Request, session: "Session", private: list[Step]) -> Influences:
+    tell = partial(session.tell, "Running the script again", 0, None)
+    return Influences(request, private, session.seconds, tell)
 
 
 def _alike(steps: list[Step]) -> list[list[Step]]:

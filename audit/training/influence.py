@@ -11,7 +11,7 @@ from functools import cached_property
 from dpaudit.audit.training import launch
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.request import Request
-from dpaudit.audit.training.rerun import Disturbance, Trace
+from dpaudit.audit.training.disturbance import Disturbance, Trace
 
 # In seconds, and as a multiple of the real run's. A disturbed loop may never converge.
 _LEAST_PATIENCE, _PATIENCE = 120, 10
@@ -42,18 +42,22 @@ class _UnknownError(Exception):
     """The runs cannot be compared."""
 
 
-class Reruns:
+def _kinds(steps: Sequence[Step]) -> frozenset[Hashable]:
+    return frozenset(part.kind for step in steps for part in step.parts or [step])
+
+
+class Influences:
     """All runs have the same randomness, so equal checksums mean no dependence."""
 
     def __init__(
         self, request: Request, private: Sequence[Step], seconds: float, tell: Callable[[], None]
     ) -> None:
         self._request = replace(request, environment={"PYTHONHASHSEED": "0", **request.environment})
-        self._private = frozenset(step.kind for step in private)
+        self._private = _kinds(private)
         self._first_private = min(step.index for step in private)
         self._patience, self._tell = _LEAST_PATIENCE + _PATIENCE * seconds, tell
 
-    def influence_of(self, steps: Sequence[Step]) -> Influence:
+    def of(self, steps: Sequence[Step]) -> Influence:
         try:
             path = self._path(steps)
             # Only a difference needs this: it could come from randomness that is not fixed.
@@ -64,7 +68,7 @@ class Reruns:
         return Influence(path)
 
     def _path(self, steps: Sequence[Step]) -> Path:
-        kinds, control = frozenset(step.kind for step in steps), self._control
+        kinds, control = _kinds(steps), self._control
         if kinds & self._private or not kinds | self._private <= control.steps.keys():
             raise _UnknownError("those steps could not be found again in a second run")
         disturbed = self._disturbed(kinds)
@@ -72,7 +76,7 @@ class Reruns:
             return Path.STEPS
         own = frozenset().union(*(step.parameters for step in steps))
         changed = self._changed(disturbed)
-        later = any(step.index > self._first_private for step in steps)
+        later = any(step.index >= self._first_private for step in steps)
         results = [control.results[name] for name in changed]
         if not later and all(one.trained & own and not one.is_release for one in results):
             return Path.NONE
@@ -80,10 +84,7 @@ class Reruns:
         if any(result.is_release for result in mixed):
             return Path.RELEASE
         follows = any(self._without_private.steps.get(k) != control.steps[k] for k in kinds)
-        weights_mix = any(
-            isinstance(n, int) for n in changed & self._changed(self._without_private)
-        )
-        return Path.BUILDS_ON if follows or weights_mix else Path.NONE
+        return Path.BUILDS_ON if follows or any(one.is_module for one in mixed) else Path.NONE
 
     def _changed(self, trace: Trace) -> set[Hashable]:
         results = self._control.results
@@ -112,7 +113,7 @@ class Reruns:
         self._tell()
         request.order_file.write_bytes(pickle.dumps(Disturbance(self._private, steps)))
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        process = launch.start(request, "rerun", -1, **quiet)
+        process = launch.start(request, "disturb", -1, **quiet)
         try:
             process.wait(self._patience)
         except subprocess.TimeoutExpired:

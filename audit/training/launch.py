@@ -5,12 +5,14 @@ import pickle
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import dpaudit
 from dpaudit.audit.errors import AuditError, TargetError
+from dpaudit.audit.processes import how_it_ended
 from dpaudit.audit.progress import Progress
 from dpaudit.audit.report import Report
 from dpaudit.audit.training.request import Request
@@ -36,15 +38,12 @@ def run_in_child(request: Request, progress: Progress) -> Report:
     (request.scratch / "request").write_bytes(pickle.dumps(request))
     lifeline, held = os.pipe()
     own_group = {"start_new_session": True, "pass_fds": [lifeline]} if os.name == "posix" else {}
-    try:
+    with os.fdopen(lifeline), os.fdopen(held, "w") as line:
         child = start(request, "watch", lifeline if own_group else -1, stdout=2, **own_group)
         try:
             _follow(child, request, progress)
         finally:
-            _end(child)
-    finally:
-        os.close(lifeline)
-        os.close(held)
+            _end(child, line.close)
     return _result(request, child.returncode)
 
 
@@ -57,7 +56,7 @@ def _follow(child: subprocess.Popen[bytes], request: Request, progress: Progress
             progress(*pickle.loads(request.progress_file.read_bytes()))
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
+def _end(child: subprocess.Popen[bytes], close_lifeline: Callable[[], None]) -> None:
     if os.name != "posix":
         child.kill()
         child.wait()
@@ -68,6 +67,9 @@ def _end(child: subprocess.Popen[bytes]) -> None:
             child.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 child.wait(_GRACE_SECONDS)
+            close_lifeline()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_SECONDS)
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
@@ -76,10 +78,10 @@ def _end(child: subprocess.Popen[bytes]) -> None:
 
 def _result(request: Request, status: int) -> Report:
     if not request.result_file.exists():
-        how = f"was killed by signal {-status}" if status < 0 else f"left with status {status}"
+        with suppress(OSError):
+            status = int(request.status_file.read_text())
         raise TargetError(
-            f"The process of {request.script.name} {how} before the audit was over. Check that the "
-            "script runs on its own, has memory enough, and does not call os._exit or exec."
+            f"The process of {request.script.name} {how_it_ended(status)}. There is no verdict."
         )
     result = pickle.loads(request.result_file.read_bytes())
     if isinstance(result, AuditError):

@@ -31,6 +31,10 @@ class Request:
         return self.scratch / "result"
 
     @property
+    def status_file(self) -> Path:
+        return self.scratch / "status"
+
+    @property
     def order_file(self) -> Path:
         return self.scratch / "order"
 

@@ -101,6 +101,10 @@ class Step:
     reach: Reach | None = None
     ordinary: bool = False
     """Whether plain gradient descent, or one of torch's optimizers, applied a loss's gradient."""
+    parts: tuple["Step", ...] = ()
+    """One for each optimizer, where several took part."""
+    unprobed: frozenset[object] = frozenset()
+    """The parameters of a baseline that is trained on the same batch."""
     kind: Hashable = None
     """Names the steps like it, in a way that holds in another run of the script."""
 

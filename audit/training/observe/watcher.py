@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import count
 from typing import Any, Protocol
 
@@ -244,16 +245,10 @@ class Watcher:
         # Without a batch, a loss of its own shows that other weights are now being trained.
         apart = self._backward_since and not self._has_batch()
         self._backward_since = False
-        if self._unsettled and not (again or apart or (setting and self._unsettled[-1].setting)):
-            # Another optimizer's share of the same update.
-            self._unsettled[-1].parameters |= parameters
-            self._unsettled[-1].setting = self._unsettled[-1].setting or setting
-            self._unsettled[-1].ordinary &= ordinary
-            self.stepped(self._unsettled[-1], tensors)
-            return
+        joins = self._unsettled and not (again or apart or (setting and self._unsettled[-1].setting))
         fresh = current is not None and not (self._unsettled and current.exhausted)
         step = Step(
-            index=len(self.log.steps),
+            index=len(self.log.steps) - bool(joins),
             population=current.population if current else None,
             batches=list(current.pending) if current and fresh else [],
             parameters=parameters,
@@ -271,6 +266,14 @@ class Watcher:
         own = step.population if self._has_batch() else None
         number = self._numbers.setdefault(own, len(self._numbers))
         step.kind = mark.owner, setting and setting.noise_multiplier > 0, ordinary, number
+        if joins:
+            # Another optimizer's share of the same update.
+            whole = self._unsettled[-1]
+            whole.parts = (*(whole.parts or [replace(whole)]), step)
+            whole.parameters, whole.setting = whole.parameters | parameters, whole.setting or setting
+            whole.ordinary &= ordinary
+            self.stepped(step, tensors)
+            return
         self.log.steps.append(step)
         self._unsettled.append(step)
         self.log.closing_output = ""

@@ -12,7 +12,7 @@ import numpy as np
 
 from dpaudit.attacks.copies import Overlap
 from dpaudit.audit.report import Cause
-from dpaudit.audit.training.influence import Influence, Path
+from dpaudit.audit.training.influence import Influence, Influences, Path
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.verdict.charges import Charge, Docket
 from dpaudit.audit.training.verdict.inquiry import Inquiry
@@ -75,6 +75,8 @@ class Side:
     from_loaders: bool
     noiseless: bool
     """Whether that was shown, by a probe or from their gradients."""
+    influence: Influence | None = None
+    """Where that has been tested already."""
 
     @staticmethod
     def of(steps: list[Step], inquiry: Inquiry | None = None) -> "Side":
@@ -86,6 +88,24 @@ class Side:
         ordinary = all(step.ordinary for step in steps if step.loudness) and unbroken
         without = all(step.noise_multiplier == 0 for step in steps)
         return Side(steps, inquiry is not None, bare or ordinary or without)
+
+
+def set_baseline_aside(
+    steps: Sequence[Step], influences_on: Callable[[list[Step]], Influences]
+) -> list[Side]:
+    """What another optimizer trains on Opacus's batches is probed only if it reaches the model."""
+    private = [step for step in steps if step.setting]
+    others = [part for step in private for part in step.parts if not part.setting]
+    if not others:
+        return []
+    own = [part for step in private for part in step.parts or [step] if part.setting]
+    if (influence := influences_on(own).of(others)).path in _HOW:
+        return []
+    for step in private:
+        for part in (part for part in step.parts if part.setting):
+            step.unprobed, step.parameters = step.parameters - part.parameters, part.parameters
+            step.mark, step.kind, step.parts = part.mark, part.kind, ()
+    return [Side(others, True, True, influence)]
 
 
 def weigh_sides(
@@ -124,7 +144,8 @@ def weigh_sides(
         if direct is None and any(inquiry.docket.causes for inquiry in judged):
             docket.untested.append(f"Whether other training reaches the private model. {some}.")
             continue
-        influence = Influence(Path.STEPS) if direct else influence_of(_steps_of(group))
+        known = group[0].influence if len(group) == 1 else None
+        influence = Influence(Path.STEPS) if direct else known or influence_of(_steps_of(group))
         if influence.path is Path.NONE:
             docket.notes.append(
                 f"{some} train a baseline. Disturbing its weights left the private model as it "

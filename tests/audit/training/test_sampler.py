@@ -50,3 +50,10 @@ def test_each_flaw_is_told_from_the_others():
     assert flaws([rng.integers(1000, size=rng.poisson(50)) for _ in range(40)], 1000) == {
         Flaw.DUPLICATES
     }
+
+
+@pytest.mark.parametrize(("records", "rate", "steps"), [(1800, 0.9, 60), (300, 0.97, 120)])
+def test_a_record_in_every_batch_by_chance_does_not_raise_the_rate(records, rate, steps):
+    batches = poisson(np.random.default_rng(4), np.full(records, rate), steps)
+    assert np.bincount(np.concatenate(batches)).max() == steps
+    assert rate - 0.02 < sample_rate(batches, records, 0.001).lower <= rate

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from dpaudit import Claim, InputError, audit_training
+from dpaudit import Claim, InputError, TargetError, audit_training
 from tests.audit.training.variants import DELTA, ZOO, audit_variant
 
 pytestmark = pytest.mark.usefixtures("quick_start")
@@ -82,12 +82,42 @@ def test_a_crash_shows_the_scripts_own_traceback(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("raise SystemExit(1)", "status 1"), ("import os; os._exit(0)", "os._exit"), ("(", "Syntax")],
+    [
+        ("raise SystemExit(1)", "status 1"),
+        ("import os; os._exit(0)", "os._exit"),
+        ("import os; os._exit(1)", "status 1"),
+        ("import os; os.kill(os.getpid(), 15)", "SIGTERM"),
+        ("import ctypes; ctypes.string_at(0)", "SIGSEGV"),
+        ("(", "Syntax"),
+    ],
 )
-def test_other_bad_endings_exit_2(cli, tmp_path, text, words):
+def test_other_bad_endings_exit_2(cli, tmp_path, monkeypatch, text, words):
+    monkeypatch.undo()  # A real interpreter, which is quick as long as it does not import torch.
     result = cli("training", script(tmp_path, text))
     assert result.code == 2
     assert words in result.err
+
+
+@pytest.mark.parametrize("ending", ["raise ValueError('Ada ' + 'Byron')", "exit('Ada ' + 'Byron')"])
+def test_an_error_quotes_neither_the_script_nor_its_folder(tmp_path, ending):
+    with pytest.raises(TargetError) as failure:
+        audit_training(script(tmp_path, ending))
+    assert "Byron" not in str(failure.value)
+    assert str(tmp_path) not in str(failure.value)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands over orphans")
+def test_a_script_without_torch_is_inconclusive_and_its_daemons_are_ended(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    text = """
+import pathlib, subprocess, sys
+daemon = subprocess.Popen(["sleep", "60"], start_new_session=True)
+pathlib.Path(sys.argv[1]).write_text(str(daemon.pid))
+"""
+    report = audit_training(script(tmp_path, text), arguments=[str(tmp_path / "pid")])
+    assert report.verdict == "inconclusive"
+    assert not Path("/proc", (tmp_path / "pid").read_text()).exists()
+    assert str(tmp_path) not in str(report.to_dict())
 
 
 PLAIN = """

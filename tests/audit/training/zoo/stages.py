@@ -48,6 +48,7 @@ def loader(x, y):
 
 model, private, other = network(), data, network()
 public = torch.randn(200, FEATURES), torch.randint(CLASSES, (200,))
+beside = torch.optim.Adam(other.parameters())
 folder = tempfile.TemporaryDirectory()
 file = f"{folder.name}/weights.pt"
 
@@ -124,7 +125,10 @@ def fit(model, sigma):
         noise_multiplier=sigma,
         max_grad_norm=1.0,
     )
-    train(lambda x: wrapped(x) + extra(x), optimizer, batches)
+    for batch in batches:
+        if on("baseline_on_the_same_batches"):
+            train(other, beside, [batch])
+        train(lambda x: wrapped(x) + extra(x), optimizer, [batch])
     for _ in range(2 * on("jittered_each_epoch")):
         rows = torch.randperm(RECORDS)
         jittered = TensorDataset(inputs[rows] + 0.1 * torch.randn_like(inputs), labels[rows])

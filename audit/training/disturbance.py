@@ -44,10 +44,11 @@ class Result:
     """A module that the script holds at its end, or a file that it saves."""
 
     digest: int
-    trained: frozenset[object]
-    """The numbers of the trained tensors in a module."""
     is_release: bool
     """Whether it is the private model itself, or a file with weights of the same shapes."""
+    is_module: bool = False
+    trained: frozenset[object] = frozenset()
+    """The numbers of the trained tensors in a module."""
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Trace:
     results: dict[Hashable, Result] = field(default_factory=dict)
 
 
-class Rerun:
+class DisturbedRun:
     """Made as soon as the script has imported torch."""
 
     def __init__(self, request: Request) -> None:
@@ -69,7 +70,7 @@ class Rerun:
         self._modules: dict[torch.nn.Module, None] = {}
         self._generators: dict[int, Any] = {}
         self._sizes: dict[object, float] = {}
-        self._files: Counter[str] = Counter()
+        self._names: Counter[Hashable] = Counter()
         self._entropy = random.Random()
         self._pushes = torch.Generator().manual_seed(0)
         os.urandom = random._urandom = self._entropy.randbytes  # type: ignore[attr-defined, assignment]
@@ -91,13 +92,18 @@ class Rerun:
 
     def _answer(self) -> NoReturn:
         self._look_around(Inventory(script_frames(), [vars(sys.modules["__main__"])]))
-        for number, module in enumerate(self._modules):
+        for module in self._modules:
             own = list(module.parameters())
+            number = self._numbered((self._watcher.serials(own), *(one.shape for one in own)))
             is_private = any(id(tensor) in self._private for tensor in own)
             digest = _digest([*own, *module.buffers()])
-            self._trace.results[number] = Result(digest, self._watcher.serials(own), is_private)
+            self._trace.results[number] = Result(digest, is_private, True, self._watcher.serials(own))
         self._request.answer_file.write_bytes(pickle.dumps(self._trace))
         os._exit(0)
+
+    def _numbered(self, name: Hashable) -> Hashable:
+        self._names[name] += 1
+        return name, self._names[name]
 
     def _opening(self, current: object, batch: Any) -> Any:
         self._carry_on()
@@ -155,9 +161,8 @@ class Rerun:
             has_weights = any(tensor.shape in shapes for tensor in saved)
             # Files are told apart by the line that saves them, since their names may vary.
             line = str([(frame.f_code.co_name, frame.f_lineno) for frame in script_frames()])
-            self._files[line] += 1
-            self._trace.results[line, self._files[line]] = Result(
-                _digest(saved), frozenset(), has_weights
+            self._trace.results[self._numbered(line)] = Result(
+                _digest(saved), has_weights
             )
             return real(*arguments, **keywords)
 

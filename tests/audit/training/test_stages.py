@@ -1,0 +1,37 @@
+"""What surrounds the private steps: other training, other data sets, other accountants."""
+
+import pytest
+
+from tests.audit.training.variants import AROUND, audit_variant
+
+pytestmark = pytest.mark.usefixtures("quick_start")
+
+# One of each way to a verdict. The zoo benchmark runs them all.
+WORDS = {
+    "rescaled_slice": "train the weights of the private model",
+    "no_optimizer_or_loader": "train the weights of the private model",
+    "head_from_a_checkpoint": "the private steps depend on their weights",
+    "features_of_an_encoder": "the private steps depend on their weights",
+    "temperature": "part of the finished model",
+    "jittered_each_epoch": "The 15 steps spend",
+    "epsilon_of_a_shorter_run": "another accountant",
+    "no_noise_anywhere": "no noise at all",
+    "baseline_that_stops_early": "train a baseline",
+    "baseline_on_the_same_batches": "train a baseline",
+    "public_table_of_equal_shape": "train on other records",
+    "blank_rows_last": "the number of records",
+    "curve_accountant": "noisy steps read",
+    "second_fit": "2 private models",
+    "federated": "not DP-SGD",
+    "noise_on_the_result": "not DP-SGD",
+    "in_a_fork": "several processes",
+}
+
+
+@pytest.mark.parametrize(("script", "variant", "verdict"), [c for c in AROUND if c[1] in WORDS])
+def test_verdict_and_reason(script, variant, verdict):
+    report = audit_variant(script, variant)
+    assert report.verdict == verdict, str(report)
+    assert WORDS[variant] in " ".join(str(report).split())
+    assert len(report.findings) == (verdict == "violated")
+    assert not report.warnings
