@@ -19,8 +19,8 @@ from dpaudit.audit.training.probe.sandbox import Diversion
 from dpaudit.audit.training.request import Request
 
 if TYPE_CHECKING:
-    from dpaudit.audit.training.probe.rehearsal import Rehearsal
     from dpaudit.audit.training.disturbance import DisturbedRun
+    from dpaudit.audit.training.probe.rehearsal import Rehearsal
     from dpaudit.audit.training.session import Session
 
 
@@ -80,8 +80,8 @@ def _run_again(request: Request, role: str) -> None:
     runs: list[Rehearsal | DisturbedRun] = []
 
     def begin() -> None:
-        from dpaudit.audit.training.probe.rehearsal import Rehearsal
         from dpaudit.audit.training.disturbance import DisturbedRun
+        from dpaudit.audit.training.probe.rehearsal import Rehearsal
 
         diversion.install_for_torch()
         runs.append(Rehearsal(request) if role == "rehearse" else DisturbedRun(request))

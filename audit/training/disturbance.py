@@ -97,7 +97,9 @@ class DisturbedRun:
             number = self._numbered((self._watcher.serials(own), *(one.shape for one in own)))
             is_private = any(id(tensor) in self._private for tensor in own)
             digest = _digest([*own, *module.buffers()])
-            self._trace.results[number] = Result(digest, is_private, True, self._watcher.serials(own))
+            self._trace.results[number] = Result(
+                digest, is_private, True, self._watcher.serials(own)
+            )
         self._request.answer_file.write_bytes(pickle.dumps(self._trace))
         os._exit(0)
 
@@ -161,9 +163,7 @@ class DisturbedRun:
             has_weights = any(tensor.shape in shapes for tensor in saved)
             # Files are told apart by the line that saves them, since their names may vary.
             line = str([(frame.f_code.co_name, frame.f_lineno) for frame in script_frames()])
-            self._trace.results[self._numbered(line)] = Result(
-                _digest(saved), has_weights
-            )
+            self._trace.results[self._numbered(line)] = Result(_digest(saved), has_weights)
             return real(*arguments, **keywords)
 
         setattr(owner, name, saving)

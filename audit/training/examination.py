@@ -18,7 +18,12 @@ from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.promises import promise_for, script_delta
 from dpaudit.audit.training.verdict.records import Sources
 from dpaudit.audit.training.verdict.roles import private_fits, why_not_dp_sgd
-from dpaudit.audit.training.verdict.side_steps import Side, set_baseline_aside, set_unfed_aside, weigh_sides
+from dpaudit.audit.training.verdict.side_steps import (
+    Side,
+    set_baseline_aside,
+    set_unfed_aside,
+    weigh_sides,
+)
 
 if TYPE_CHECKING:
     from dpaudit.audit.training.session import Session

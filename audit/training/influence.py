@@ -9,12 +9,14 @@ from enum import Enum, auto
 from functools import cached_property
 
 from dpaudit.audit.training import launch
+from dpaudit.audit.training.disturbance import Disturbance, Trace
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.request import Request
-from dpaudit.audit.training.disturbance import Disturbance, Trace
 
 # In seconds, and as a multiple of the real run's. A disturbed loop may never converge.
 _LEAST_PATIENCE, _PATIENCE = 120, 10
+# In private steps. Below the second, starting Python again costs more than it could save.
+_SHORT, _LONG = 4, 200
 
 
 class Path(Enum):
@@ -55,9 +57,20 @@ class Influences:
         self._request = replace(request, environment={"PYTHONHASHSEED": "0", **request.environment})
         self._private = _kinds(private)
         self._first_private = min(step.index for step in private)
-        self._patience, self._tell = _LEAST_PATIENCE + _PATIENCE * seconds, tell
+        self._steps, self._seconds, self._tell = private, seconds, tell
 
     def of(self, steps: Sequence[Step]) -> Influence:
+        """A dependence mostly shows at once, so the start of a long run is tried first."""
+        after = [step.index for step in self._steps if step.index >= steps[0].index]
+        if len(after) > _LONG:
+            early = [[s for s in some if s.index <= after[_SHORT]] for some in (self._steps, steps)]
+            request = replace(self._request, max_steps=after[_SHORT] + 1)
+            start = Influences(request, early[0], self._seconds, self._tell)._of(early[1])
+            if start.path is Path.STEPS:
+                return start
+        return self._of(steps)
+
+    def _of(self, steps: Sequence[Step]) -> Influence:
         try:
             path = self._path(steps)
             # Only a difference needs this: it could come from randomness that is not fixed.
@@ -72,8 +85,10 @@ class Influences:
         if kinds & self._private or not kinds | self._private <= control.steps.keys():
             raise _UnknownError("those steps could not be found again in a second run")
         disturbed = self._disturbed(kinds)
-        if any(disturbed.steps.get(kind) != control.steps[kind] for kind in self._private):
+        if any(self._differ(disturbed, kind) for kind in self._private):
             return Path.STEPS
+        if sum(map(len, disturbed.steps.values())) == self._request.max_steps:
+            return Path.NONE  # The model is not finished.
         own = frozenset().union(*(step.parameters for step in steps))
         changed = self._changed(disturbed)
         later = any(step.index >= self._first_private for step in steps)
@@ -83,8 +98,16 @@ class Influences:
         mixed = [control.results[name] for name in changed & self._changed(self._without_private)]
         if any(result.is_release for result in mixed):
             return Path.RELEASE
-        follows = any(self._without_private.steps.get(k) != control.steps[k] for k in kinds)
+        follows = any(self._differ(self._without_private, kind) for kind in kinds)
         return Path.BUILDS_ON if follows or any(one.is_module for one in mixed) else Path.NONE
+
+    def _differ(self, trace: Trace, kind: Hashable) -> bool:
+        own, usual = trace.steps.get(kind, []), self._control.steps[kind]
+        # A run that is cut short has room for fewer of these steps if the others took longer.
+        shared = None if self._request.max_steps is None else min(len(own), len(usual))
+        if shared == 0:
+            raise _UnknownError("a second run did not reach the same steps")
+        return own[:shared] != usual[:shared]
 
     def _changed(self, trace: Trace) -> set[Hashable]:
         results = self._control.results
@@ -115,7 +138,7 @@ class Influences:
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         process = launch.start(request, "disturb", -1, **quiet)
         try:
-            process.wait(self._patience)
+            process.wait(_LEAST_PATIENCE + _PATIENCE * self._seconds)
         except subprocess.TimeoutExpired:
             process.kill()
             raise _UnknownError("a second run did not end") from None

@@ -104,7 +104,6 @@ class Session:
         except OSError:
             return batch
         if standby.process == 0:
-            self._processes.listening = False
             shed(self.watcher.trained)
             return standby.serve(partial(Stage, self.watcher, current, batch))
         self.standbys[index] = standby

@@ -15,8 +15,6 @@ class Processes:
     def __init__(self, scratch: Path) -> None:
         self._mark, self._own = scratch / "trains-in-a-fork", os.getpid()
         self._most = 1
-        self.listening = True
-        """False in the audit's own forks."""
 
     def attach(self) -> None:
         optimizers.register_optimizer_step_pre_hook(self._stepping)
@@ -37,5 +35,5 @@ class Processes:
     def _stepping(self, *arguments: Any) -> None:
         if os.getpid() == self._own:
             self.count()
-        elif self.listening:
+        else:
             self._mark.touch()

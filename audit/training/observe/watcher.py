@@ -245,7 +245,9 @@ class Watcher:
         # Without a batch, a loss of its own shows that other weights are now being trained.
         apart = self._backward_since and not self._has_batch()
         self._backward_since = False
-        joins = self._unsettled and not (again or apart or (setting and self._unsettled[-1].setting))
+        joins = self._unsettled and not (
+            again or apart or (setting and self._unsettled[-1].setting)
+        )
         fresh = current is not None and not (self._unsettled and current.exhausted)
         step = Step(
             index=len(self.log.steps) - bool(joins),
@@ -270,7 +272,10 @@ class Watcher:
             # Another optimizer's share of the same update.
             whole = self._unsettled[-1]
             whole.parts = (*(whole.parts or [replace(whole)]), step)
-            whole.parameters, whole.setting = whole.parameters | parameters, whole.setting or setting
+            whole.parameters, whole.setting = (
+                whole.parameters | parameters,
+                whole.setting or setting,
+            )
             whole.ordinary &= ordinary
             self.stepped(step, tensors)
             return

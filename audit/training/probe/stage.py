@@ -4,6 +4,7 @@ import gc
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch.optim import Optimizer
@@ -92,6 +93,17 @@ class Stage:
         models = ([p for p in one.parameters() if id(p) in names] for one in self._inventory.models)
         return [({names[id(p)] for p in own}, self.watcher.serials(own)) for own in models]
 
+    @cached_property
+    def _baseline(self) -> set[str]:
+        """The names of the unprobed parameters, and of the buffers beside them."""
+        names = {
+            name
+            for name, parameter in self._inventory.parameters.items()
+            if self.watcher.serials([parameter]) & self.order.unprobed
+        }
+        layers = {name.rpartition(".")[0] for name in names}
+        return names | {one for one in self._inventory.buffers if one.rpartition(".")[0] in layers}
+
     def restore(self) -> None:
         self._snapshot.restore()
 
@@ -149,6 +161,8 @@ class Stage:
         # Weights that were stepped twice would show two releases as one larger one.
         for name in self._stepped_twice:
             update.pop(Channel(Kind.WEIGHT, name), None)
+        for channel in [one for one in update if one.name.rpartition(" ")[2] in self._baseline]:
+            del update[channel]
         self._result.update, self._gradients = update, {}
         self._result.rounding = rounding_of(self._types)
         # Before the loop is back at its own loader, it may still clear what it left.

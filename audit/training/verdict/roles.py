@@ -46,6 +46,12 @@ def why_not_dp_sgd(log: Log, inquiries: Sequence[Inquiry]) -> str | None:
             f"The script trains {models:,} models or local copies without noise in their steps, as "
             f"federated averaging and PATE do. Noise may come where they are joined. {_NOT_DP_SGD}"
         )
+    probed = {step for inquiry in inquiries if inquiry.outcomes for step in inquiry.fit.steps}
+    if all(step.ordinary for step in probed) and not all(step.ordinary for step in log.steps):
+        return (
+            "Only ordinary training without noise could be probed, which may be pre-training or a "
+            "baseline. Feed the private steps from a torch DataLoader."
+        )
     if log.stopped_early and all(step.ordinary for step in log.steps):
         return (
             "--max-steps stopped the script during ordinary training without noise, which may be "

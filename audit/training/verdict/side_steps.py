@@ -87,7 +87,9 @@ class Side:
         unbroken = len(steps) < 2 or any(_continues(*pair) for pair in pairwise(steps))
         ordinary = all(step.ordinary for step in steps if step.loudness) and unbroken
         without = all(step.noise_multiplier == 0 for step in steps)
-        return Side(steps, inquiry is not None, bare or ordinary or without)
+        # A loop may go through a loader only to count its steps.
+        deaf = inquiry and inquiry.outcomes and all(one.probe.deaf for one in inquiry.outcomes)
+        return Side(steps, inquiry is not None and not deaf, bare or ordinary or without)
 
 
 def set_baseline_aside(

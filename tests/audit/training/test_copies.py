@@ -48,6 +48,8 @@ def test_two_parts_of_one_table_share_no_record(order, cut):
 def test_rows_that_are_equal_by_chance_are_no_copies(questions, answers, rows):
     rng = np.random.default_rng(rows)
     for _ in range(3):
-        surveys = [np.eye(answers)[rng.integers(answers, size=(n, questions))] for n in (rows, 1000)]
+        surveys = [
+            np.eye(answers)[rng.integers(answers, size=(n, questions))] for n in (rows, 1000)
+        ]
         found = find_copies(*(table(one, np.arange(len(one)) % 10) for one in surveys))
         assert found.overlap <= (Overlap.UNKNOWN if answers**questions < 600 > rows else 0)

@@ -60,6 +60,32 @@ CASES = [
     for variant in names.split()
 ]
 
+# What surrounds the private steps, by verdict.
+_AROUND = {
+    "stages": {
+        "not_refuted": "split_apart public_rows public_with_no_loader public_with_masks "
+        "public_teacher public_table_of_equal_shape baseline_first baseline_last saved_apart "
+        "baseline_that_stops_early baseline_then_reset baseline_with_no_noise_multiplier "
+        "baseline_on_the_same_batches temperature_on_public blank_rows_last curve_accountant",
+        "violated": "rescaled_slice own_data_set_class split_and_reused no_loader "
+        "no_optimizer_or_loader head_from_a_checkpoint frozen_teacher_in_forward "
+        "hard_labels_of_a_teacher features_of_an_encoder averaged_afterwards saved_together "
+        "head_fitted_afterwards temperature jittered_each_epoch epsilon_of_a_shorter_run",
+        "inconclusive": "temperature_not_saved epsilon_written_by_hand second_fit",
+    },
+    "not_dp_sgd": {
+        "violated": "no_noise_anywhere",
+        "inconclusive": "federated federated_unclipped noise_on_the_result in_a_fork",
+    },
+}
+AROUND = [
+    (script, variant, verdict)
+    for script, by_verdict in _AROUND.items()
+    for verdict, names in by_verdict.items()
+    for variant in names.split()
+]
+# These are given the ε of the five private steps that every variant of stages.py takes.
+GIVEN_A_CLAIM = "public_with_masks baseline_with_no_noise_multiplier second_fit jittered_each_epoch"
 
 # What these show lies in single steps, so that a few steps are enough.
 FEW_STEPS = 4
@@ -80,18 +106,28 @@ RUNS = {
     "accumulators": (1.2, 0.1, 40),
     "by_hand": (1.2, 0.1, 40),
     "language": (1.2, 0.1, 10),
+    "not_dp_sgd": (5, 1, 1),
     "tiny_batches": (1, 0.01, 500),
     "whole_pass": (3, 1, 4),
 }
 
 
-def audit_variant(script, variant, seed=1):
+def audit_variant(script, variant, seed=1, confidence=0.95):
+    """The scripts seed torch, so their seed is taken to be secret."""
     steps, claim = FEW_STEPS if variant in STOPPED_EARLY.split() else None, None
-    if script in RUNS:
-        sigma, rate, all_steps = RUNS[script]
+    if script in RUNS or variant in GIVEN_A_CLAIM.split():
+        sigma, rate, all_steps = RUNS.get(script, (2, 0.2, 5))
         claim = Claim(epsilon_of(sigma, rate, steps or all_steps), DELTA)
-    file = ZOO / f"{script}.py"
-    return audit_training(file, claim, arguments=[variant], delta=DELTA, max_steps=steps, seed=seed)
+    return audit_training(
+        ZOO / f"{script}.py",
+        claim,
+        arguments=[variant],
+        delta=DELTA,
+        max_steps=steps,
+        seed=seed,
+        secret_seed=True,
+        confidence=confidence,
+    )
 
 
 @cache

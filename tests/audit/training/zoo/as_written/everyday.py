@@ -41,7 +41,9 @@ if variant == "blank_rows_last":
     x[-200:], y[-200:] = 0, 0
 if variant == "public_table_of_equal_shape":
     # One-hot survey answers: any two such tables agree in shape, sum, least and greatest value.
-    x, public = (nn.functional.one_hot(torch.randint(8, (1800, 8))).flatten(1).float() for _ in range(2))
+    x, public = (
+        nn.functional.one_hot(torch.randint(8, (1800, 8))).flatten(1).float() for _ in range(2)
+    )
     y = torch.arange(1800) % 10
     plain(model, public, torch.randperm(1800) % 10)
 model.zero_grad()
