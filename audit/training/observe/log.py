@@ -103,8 +103,8 @@ class Step:
     """Whether plain gradient descent, or one of torch's optimizers, applied a loss's gradient."""
     parts: tuple["Step", ...] = ()
     """One for each optimizer, where several took part."""
-    unprobed: frozenset[object] = frozenset()
-    """The parameters of a baseline that is trained on the same batch."""
+    beside_baseline: bool = False
+    """Whether another optimizer trained a baseline on the same batch."""
     kind: Hashable = None
     """Names the steps like it, in a way that holds in another run of the script."""
 

@@ -94,7 +94,7 @@ class Campaign:
             batches=len(step.batches),
             after_pass=step.after_pass,
             by_optimizer=step.by_optimizer,
-            unprobed=step.unprobed,
+            beside_baseline=step.beside_baseline,
             patience=_LEAST_PATIENCE + int(50 * self._workload.longest),
             fork_each_trial=sum(outcome.forked for outcome in inquiry.outcomes) > 1,
         )

@@ -26,8 +26,8 @@ class Order:
     by_optimizer: bool
     patience: int
     """Seconds after which a trial is given up."""
-    unprobed: frozenset[object] = frozenset()
-    """The log's numbers for the parameters of a baseline, which is no part of the release."""
+    beside_baseline: bool = False
+    """Whether optimizers other than Opacus's train a baseline, which is no part of the release."""
     fork_each_trial: bool = False
     avoid: frozenset[str] = frozenset()
     """The kinds of canary that have crashed the loop."""

@@ -4,13 +4,13 @@ import gc
 import signal
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from torch.optim import Optimizer
 
 from dpaudit.attacks.gradient_carry import Leftovers
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
+from dpaudit.audit.training.observe.accountants import setting_of
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Pass
 from dpaudit.audit.training.observe.watcher import Watcher, gradient_sketch, trained_by
@@ -78,6 +78,7 @@ class Stage:
         self._result, self._gradients = Result(), dict[str, Array]()
         self._lag = self._optimizer_steps = 0
         self._stepped_twice: set[str] = set()
+        self._baseline: set[str] = set()
         with self._chance.set_aside():
             self.maker = maker_for(current.loader, real_batch)
             effort = order.plan.effort
@@ -93,16 +94,12 @@ class Stage:
         models = ([p for p in one.parameters() if id(p) in names] for one in self._inventory.models)
         return [({names[id(p)] for p in own}, self.watcher.serials(own)) for own in models]
 
-    @cached_property
-    def _baseline(self) -> set[str]:
-        """The names of the unprobed parameters, and of the buffers beside them."""
-        names = {
-            name
-            for name, parameter in self._inventory.parameters.items()
-            if self.watcher.serials([parameter]) & self.order.unprobed
-        }
+    def _set_aside(self, optimizer: Optimizer) -> None:
+        """Leave out of every update a baseline's parameters, and the buffers beside them."""
+        names = {self._snapshot.names.get(id(one), "") for one in trained_by(optimizer)}
         layers = {name.rpartition(".")[0] for name in names}
-        return names | {one for one in self._inventory.buffers if one.rpartition(".")[0] in layers}
+        buffers = {name for name in self._inventory.buffers if name.rpartition(".")[0] in layers}
+        self._baseline |= names | buffers
 
     def restore(self) -> None:
         self._snapshot.restore()
@@ -132,6 +129,8 @@ class Stage:
         _die_after(self.order.patience)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if self.order.beside_baseline and setting_of(optimizer) is None:
+            self._set_aside(optimizer)
         self._optimizer_steps += 1
         if self._trial.sketched and self._result.sketch is None:
             self._result.sketch = gradient_sketch(optimizer)

@@ -105,7 +105,7 @@ def set_baseline_aside(
         return []
     for step in private:
         for part in (part for part in step.parts if part.setting):
-            step.unprobed, step.parameters = step.parameters - part.parameters, part.parameters
+            step.beside_baseline, step.parameters = True, part.parameters
             step.mark, step.kind, step.parts = part.mark, part.kind, ()
     return [Side(others, True, True, influence)]
 
