@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks.events import Choice, Merit, Ruler, Tally, best_event, ruler_for
+from dpaudit.attacks.events import Choice, Event, Merit, Ruler, Tally, best_event, ruler_for
 from dpaudit.attacks.features import (
     Feature,
     Floats,
@@ -26,6 +26,8 @@ _KEPT_RULERS, _KEPT_RUNS = 4, 20_000
 _STORED_VALUES = 1 << 20
 _RANKING_VALUES = 1 << 19
 _FEWEST_TO_FIT = 8
+# A value is no accident of a thin tail if it repeats so often, with so many outputs either side.
+_FEWEST_REPEATS, _FEWEST_AROUND = 4, 20
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,21 @@ class Distinguisher:
         singles = [choice for choice in choices if choice.event.ruler.kind is not None]
         single = max(singles, key=lambda choice: choice.merit, default=best)
         return single if single.merit >= best.merit - 0.01 * abs(best.merit) else best
+
+    def own_value(self) -> Event | None:
+        """The commonest exact value that one side has and the other, though all around it, lacks.
+
+        Calls that skip the noise give one. While it is rare, chance events in the tails outbid it.
+        """
+        found: list[tuple[int, Event]] = []
+        for ruler, tallies in zip(self.rulers, self.tallies, strict=True):
+            for side, (own, other) in enumerate((tallies, tallies[::-1])):
+                below = np.cumsum(other[:-1])
+                amid = np.minimum(below, below[-1] - below) >= _FEWEST_AROUND
+                bins = np.flatnonzero(amid & (own[:-1] >= _FEWEST_REPEATS) & (other[:-1] == 0))
+                exact = (at for at in bins.tolist() if ruler.atom_in(at) is not None)
+                found += [(own[at], Event(ruler, at, at + 1, True, side)) for at in exact]
+        return max(found, key=lambda one: one[0])[1] if found else None
 
     def _choices(self, merit: Merit, caution: float) -> list[Choice]:
         caution += 0.1 * math.log(len(self.rulers))

@@ -277,15 +277,13 @@ class _Search:
         """The safest event, and perhaps a long shot that was seen too seldom to be sure of."""
         safe = contender.best(self.goal, self._caution(contender, runs, share))
         bold = contender.best(self.goal, _BOLD)
-        if (
-            bold.fpr < safe.fpr / 4
-            and bold.merit > max(self.goal.bar, safe.merit) + _LONG_SHOT_LEAD
-        ):
-            return {
-                safe.event: share * (1 - _LONG_SHOT_SHARE),
-                bold.event: share * _LONG_SHOT_SHARE,
-            }
-        return {safe.event: share}
+        shot = contender.distinguisher.own_value() if safe.merit <= self.goal.bar else None
+        leads = bold.merit > max(self.goal.bar, safe.merit) + _LONG_SHOT_LEAD
+        if shot is None and leads and bold.fpr < safe.fpr / 4:
+            shot = bold.event
+        if shot is None:
+            return {safe.event: share}
+        return {safe.event: share * (1 - _LONG_SHOT_SHARE), shot: share * _LONG_SHOT_SHARE}
 
     def _caution(self, contender: Contender, runs: int, share: float) -> float:
         """Doubt for having chosen among many events, plus the margin that the judge will take."""
