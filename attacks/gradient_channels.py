@@ -37,6 +37,16 @@ class Channels:
     def released(self, *, white: bool = True) -> list[Channel]:
         """The channels to measure. With `white`, only those whose noise is white and Gaussian."""
         usable = [channel for channel in self._noisy if self._noise[channel].white or not white]
+        trained = self._trained(usable)
+        clip_norms = [c for c in usable if c.kind is Kind.CLIP_NORM and self._noise[c].dof >= 30]
+        return self._without_copies(trained) + (clip_norms if trained else [])
+
+    def with_copies(self) -> list[Channel]:
+        """All that may be released. A variable that no record moves may just hold the noise."""
+        trained = (Kind.GRADIENT, Kind.WEIGHT)
+        return [c for c in self._trained(self._noisy) if c.kind in trained or self._signal[c] > 0]
+
+    def _trained(self, usable: list[Channel]) -> list[Channel]:
         trained = self._one_view_each(usable)
         state = [c for c in usable if c.kind in (Kind.OPTIMIZER, Kind.VARIABLE)]
         # An adaptive rule bends the weights' noise, while its running mean keeps that as it was.
@@ -44,8 +54,7 @@ class Channels:
             trained = state
         if steady := self._steady(trained):
             trained = [c for c in trained if self.wobble([c]) < 10 * STEADY] or steady
-        clip_norms = [c for c in usable if c.kind is Kind.CLIP_NORM and self._noise[c].dof >= 30]
-        return self._without_copies(trained) + (clip_norms if trained else [])
+        return trained
 
     def _steady(self, channels: list[Channel]) -> list[Channel]:
         return [c for c in channels if self._signal[c] > 0 and self.wobble([c]) < STEADY]

@@ -59,9 +59,12 @@ class Ruler:
     def differ(self, first: Update, second: Update, share: float) -> bool:
         return self.length(first.minus(second, self.scales)) > share * self.length(first)
 
-    def direction(self, change: Update) -> dict[Channel, Array]:
-        """The matched filter for `change`, scaled so that the noise along it has deviation 1."""
-        weights = {channel: 1 / scale.upper**2 for channel, scale in self.scales.items()}
+    def direction(self, change: Update, *, cautious: bool = True) -> dict[Channel, Array]:
+        """The matched filter for `change`, scaled so that the noise along it has deviation 1.
+
+        With `cautious`, tensors whose noise is known only loosely count for less.
+        """
+        weights = {c: (s.upper if cautious else s.estimate) ** -2 for c, s in self.scales.items()}
         spread = math.hypot(
             *(norm(change[c]) * weights[c] * scale.estimate for c, scale in self.scales.items())
         )

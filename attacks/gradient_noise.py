@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 
 import numpy as np
 from scipy import special
@@ -15,13 +14,12 @@ from dpaudit.attacks.gradient_step import (
     Update,
     cosine,
     dot,
-    norm,
     sign_score,
 )
 
-_PREFIX, _MOST_SAMPLES, _MOST_COMPARED = 256, 32, 48
+_PREFIX, _MOST_SAMPLES = 256, 32
 # Correlation is reported only far beyond chance, since thousands of pairs are compared.
-_SURE_SCORE = 7.0
+SURE_SCORE = 7.0
 _LEAST_FOR_SHAPE, _LIGHT = 1000, 2.85
 
 
@@ -119,28 +117,60 @@ class Scale:
     upper: float
 
 
-def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, Scale]:
-    """Chi-square bounds that all hold with chance 1 − `level`, for white Gaussian noise.
+def upper_deviation(deviation: float, dof: int, level: float) -> float:
+    """The chi-square bound on a Gaussian's standard deviation, which fails with chance `level`."""
+    return deviation * math.sqrt(dof / (2 * float(special.gammaincinv(dof / 2, level))))
 
-    Tensors whose noise agrees with that of the largest share one bound.
+
+def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, Scale]:
+    """Bounds that all hold with chance 1 − `level`, for white Gaussian noise.
+
+    Tensors whose noise may agree with that of the largest share an estimate, which only steers the
+    search. Each bound rests on the tensor's own draws.
     """
     largest = max(noise.values(), key=lambda one: one.dof)
-    alike = [
-        channel
+    alike = {
+        channel: one
         for channel, one in noise.items()
         if channel.kind is not Kind.CLIP_NORM
         and abs(math.log(one.deviation / largest.deviation))
         <= 3.5 * math.sqrt(0.5 / one.dof + 0.5 / largest.dof)
-    ]
-    groups = [group for group in [alike, *([c] for c in noise if c not in alike)] if group]
-    scales: dict[Channel, Scale] = {}
-    for group in groups:
-        dof = sum(noise[channel].dof for channel in group)
-        squares = sum(noise[channel].deviation ** 2 * noise[channel].dof for channel in group)
-        quantile = 2 * float(special.gammaincinv(dof / 2, level / len(groups)))
-        scale = Scale(math.sqrt(squares / dof), math.sqrt(squares / quantile))
-        scales |= dict.fromkeys(group, scale)
+    }
+    dof = sum(one.dof for one in alike.values())
+    pooled = math.sqrt(sum(one.deviation**2 * one.dof / dof for one in alike.values()))
+    scales = {}
+    for channel, one in noise.items():
+        estimate = pooled if channel in alike else one.deviation
+        upper = upper_deviation(one.deviation, one.dof, level / len(noise))
+        scales[channel] = Scale(estimate, max(estimate, upper))
     return scales
+
+
+def scale_along(
+    direction: Mapping[Channel, Array], noise: Mapping[Channel, Noise], level: float
+) -> Scale:
+    """The noise along a direction that was chosen before these draws.
+
+    Errors in different tensors average out, which bounds for single tensors cannot use. This is
+    Laurent and Massart's bound on a weighted sum of chi-squares, with those bounds in its margin.
+    """
+    variance = most = scatter = 0.0
+    for channel, weights in direction.items():
+        one, weight = noise[channel], dot(weights, weights)
+        upper = weight * upper_deviation(one.deviation, one.dof, level / 2 / len(direction)) ** 2
+        variance += weight * one.deviation**2
+        most += upper
+        scatter += upper**2 / one.dof
+    margin = 2 * math.sqrt(math.log(2 / level) * scatter)
+    return Scale(math.sqrt(variance), math.sqrt(min(variance + margin, most)))
+
+
+def draws_for_margin(direction: Mapping[Channel, Array], margin: float, level: float) -> int:
+    """With about so many, `scale_along` lies within this share of its estimate."""
+    weights = [(dot(one, one), one.size) for one in direction.values()]
+    total = sum(weight for weight, _ in weights)
+    scatter = sum((weight / total) ** 2 / size for weight, size in weights)
+    return 2 + math.ceil(math.log(2 / level) * scatter / margin**2)
 
 
 def correlation_between(first: Noise, second: Noise) -> tuple[float, float]:
@@ -151,34 +181,6 @@ def correlation_between(first: Noise, second: Noise) -> tuple[float, float]:
     if abs(correlation) > 1 - 1e-8 and one.size >= 6:
         return correlation, 0.0
     return correlation, min(1.0, 2 * math.exp(-(sign_score(one, other) ** 2) / 2))
-
-
-@dataclass(frozen=True)
-class Sharing:
-    """Noise that two tensors, or two slices of one, have in common while their signal differs."""
-
-    names: tuple[str, ...]
-    correlation: float
-
-
-def find_sharing(
-    noise: Mapping[Channel, Noise], channels: Sequence[Channel], signal: Update
-) -> Sharing | None:
-    """Work done after the noise was added correlates the signal too, and is not reported."""
-    for channel in channels:
-        correlation, axis, count = noise[channel].adjacent_correlation()
-        if correlation > 0.999 and count >= 8 and signal[channel].ndim:
-            even, odd = adjacent_slices(signal[channel], axis)
-            if norm(even - odd) > 0.2 * norm(even):
-                return Sharing((channel.name,), correlation)
-    for first, second in combinations(channels[:_MOST_COMPARED], 2):
-        correlation, p_value = correlation_between(noise[first], noise[second])
-        if abs(correlation) > 0.2 and p_value < 2 * math.exp(-(_SURE_SCORE**2) / 2):
-            length = min(signal[first].size, signal[second].size)
-            signals = (signal[channel].ravel()[:length] for channel in (first, second))
-            if abs(cosine(*signals) - correlation) > 0.1:
-                return Sharing((first.name, second.name), correlation)
-    return None
 
 
 def noise_ratio(without: Update, with_canary: Update) -> float | None:
@@ -214,8 +216,8 @@ def find_light_tails(noise: Sequence[Noise]) -> LightTails | None:
     if not (dof := sum(one.dof for one in large)):
         return None
     mean = sum(one.kurtosis * one.dof for one in large) / dof
-    upper = mean + _SURE_SCORE * math.sqrt(24 / dof)
-    return LightTails(upper, float(special.ndtr(-_SURE_SCORE))) if upper < _LIGHT else None
+    upper = mean + SURE_SCORE * math.sqrt(24 / dof)
+    return LightTails(upper, float(special.ndtr(-SURE_SCORE))) if upper < _LIGHT else None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from dpaudit.attacks.gradient_canaries import Canary
+from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
 from dpaudit.attacks.gradient_step import Kind, Update
 
 # This many draws of single coordinates bound the noise to about 1.5%.
@@ -33,6 +34,11 @@ class Effort:
     largest_batch: int
     crowds: tuple[int, ...]
     """Sizes of the batches that hold copies of one row."""
+    confirming_draws: int
+    """The most further draws of the noise, where it seems too low."""
+    series: int
+    """Steps in a row, over which noise is tested for independence."""
+    thorough: bool = True
 
     def draws_for(self, update: Update) -> int:
         if any(channel.kind is Kind.CLIP_NORM for channel in update):
@@ -51,6 +57,7 @@ class Effort:
             proofs=min(self.proofs, 10),
             pairs=min(self.pairs, 6),
             crowds=self.crowds[1::2],
+            confirming_draws=min(self.confirming_draws, 100),
         )
 
     def brief(self) -> "Effort":
@@ -63,6 +70,9 @@ class Effort:
             games=0,
             pairs=min(self.pairs, 5),
             crowds=(),
+            confirming_draws=max(8, self.confirming_draws // 4),
+            series=BRIEF_SERIES,
+            thorough=False,
         )
 
 
@@ -78,6 +88,8 @@ QUICK_STEP = Effort(
     most_copies=256,
     largest_batch=64,
     crowds=(2, 4, 8, 16, 32),
+    confirming_draws=800,
+    series=64,
 )
 SLOW_STEP = Effort(
     most_draws=40,
@@ -91,6 +103,8 @@ SLOW_STEP = Effort(
     most_copies=256,
     largest_batch=32,
     crowds=(4, 16),
+    confirming_draws=80,
+    series=12,
 )
 VERY_SLOW_STEP = Effort(
     most_draws=4,
@@ -104,6 +118,8 @@ VERY_SLOW_STEP = Effort(
     most_copies=8,
     largest_batch=2,
     crowds=(),
+    confirming_draws=8,
+    series=BRIEF_SERIES + 1,
 )
 
 
@@ -136,3 +152,5 @@ class Plan:
     """Whether the inputs are whole numbers, which cannot be scaled."""
     rounding: float = 0.0
     """The share by which the precision of the arithmetic alone may move a clip norm."""
+    steps_left: int = 1
+    """In the run, this one included."""

@@ -12,19 +12,22 @@ from dpaudit.attacks.gradient_canaries import Canary, opening_canaries, unusual_
 from dpaudit.attacks.gradient_carry import Carry, CarrySearch, Memory
 from dpaudit.attacks.gradient_channels import STEADY, Channels
 from dpaudit.attacks.gradient_crowds import Crowd, CrowdSearch
+from dpaudit.attacks.gradient_dependence import Dependence, DependenceSearch, Loop
 from dpaudit.attacks.gradient_effect import Contrast, Effect, Ruler, Tensor, plateau
 from dpaudit.attacks.gradient_exposure import Exposure, ExposureSearch
 from dpaudit.attacks.gradient_game import Game, design_game, play
 from dpaudit.attacks.gradient_noise import (
     LightTails,
     Noise,
-    Sharing,
+    Scale,
+    draws_for_margin,
     find_light_tails,
-    find_sharing,
     noise_ratio,
     noise_scales,
+    scale_along,
 )
 from dpaudit.attacks.gradient_plan import Plan
+from dpaudit.attacks.gradient_sharing import Sharing, SharingSearch, find_sharing
 from dpaudit.attacks.gradient_silence import Silence, SilenceSearch, trials_to_show
 from dpaudit.attacks.gradient_step import (
     Array,
@@ -39,6 +42,11 @@ from dpaudit.attacks.gradient_step import (
 
 _FAINT, _CLEAR = 1e-5, 0.02
 _SINGLE_PRECISION, _CROWD_SHARE = 1e-6, 0.02
+# Further draws aim to bound the noise within a third of its seeming shortfall, but no closer than
+# the 1% that is no finding.
+_SHARE_OF_GAP, _FINEST_MARGIN = 1 / 3, 0.01
+# Where nothing looks wrong. Small tensors alone leave the first bound looser than this.
+_USUAL_MARGIN = 0.025
 
 
 @dataclass(frozen=True)
@@ -65,18 +73,24 @@ class Probe:
     """The batch in which `effect` was measured, where that is not a random one."""
     carry: Carry | None = None
     light_tails: LightTails | None = None
+    dependence: Dependence | None = None
+    """None where no series of steps was run."""
 
 
 def probe_step(
-    step: Step, plan: Plan, excused: Callable[[Batch], bool], memory: Memory | None = None
+    step: Step,
+    plan: Plan,
+    excused: Callable[[Batch], bool | None],
+    memory: Memory | None = None,
+    loop: Loop | None = None,
 ) -> Probe:
     """Raises `StepFailedError` if the step does not run on the user's own rows.
 
-    `excused` says whether silence on a batch proves nothing, as when it follows an overflow.
-    Without `memory`, what the step leaves to the next is not tested.
+    `excused` says whether silence on a batch proves nothing, as when it follows an overflow, or
+    None if it cannot tell. `memory` and `loop` test what the step leaves to later ones.
     """
     plan = replace(plan, bar=plan.bar * (1 + plan.rounding))
-    prober = _Prober(step, plan, memory=memory)
+    prober = _Prober(step, plan, memory=memory, loop=loop)
     probe = prober.run()
     trials = trials_to_show(plan.bar, 4 * plan.effort.proofs)
     return replace(probe, silence=prober.silences.confirm(excused, trials))
@@ -84,8 +98,14 @@ def probe_step(
 
 class _Prober:
     def __init__(
-        self, step: Step, plan: Plan, base: Batch | None = None, memory: Memory | None = None
+        self,
+        step: Step,
+        plan: Plan,
+        base: Batch | None = None,
+        memory: Memory | None = None,
+        loop: Loop | None = None,
     ) -> None:
+        self._loop = loop
         self._step, self._plan, self._effort, self._memory = step, plan, plan.effort, memory
         self._rng = np.random.Generator(np.random.PCG64(plan.seed))
         self._seeds: Iterator[int] = count(int(self._rng.integers(2**31)))
@@ -122,12 +142,17 @@ class _Prober:
         white = channels.released()
         noisy = channels.released(white=False)
         steady = channels.wobble(noisy) < STEADY
-        sharing = find_sharing(self._noise, noisy, first) if steady else None
+        candidates = channels.with_copies() if steady else []
+        sharing = find_sharing(self._noise, [c for c in noisy if c in candidates], first)
         del first, second
         probe = Probe(True, white=self._mostly(white, noisy), sharing=sharing, noise_ratio=ratio)
         if released := white if probe.white else noisy:
             with suppress(StepFailedError):
                 probe = self._measure_effect(probe, released, channels.wobble(released))
+        if probe.effect is not None and probe.crowd is None:
+            if self._effort.thorough and candidates and sharing is None and ratio is None:
+                probe = replace(probe, sharing=self._hidden_sharing(probe.effect, candidates))
+            probe = replace(probe, dependence=self._dependence(probe.effect, seeded=steady))
         return replace(probe, exposure=self._exposure() or self._exposure_in_small_batch())
 
     def _fitting(self, canaries: Iterable[Canary]) -> list[Canary]:
@@ -198,28 +223,31 @@ class _Prober:
         return None
 
     def _measure_effect(self, probe: Probe, released: list[Channel], wobble: float) -> Probe:
-        level = self._plan.level * (1 - _CROWD_SHARE) / 2
+        level = self._plan.level * (1 - _CROWD_SHARE) / 3
         ruler = Ruler(noise_scales({channel: self._noise[channel] for channel in released}, level))
-        size = sum(self._noise[channel].mean.size for channel in released)
-        copies = 1
-        if wobble > 10 * STEADY:
-            copies = min(8 * math.isqrt(size), self._effort.most_copies)
+        copies = self._copies_to_outweigh(released) if wobble > 10 * STEADY else 1
         contrast = Contrast(self._step, self._base, ruler, copies, probe.noise_ratio or 1.0)
         canary, change, profiles = self._search(contrast, ruler)
         again = contrast.per_copy(self._present(canary, 1, copies), self._without[1])
         exact = not ruler.differ(change, again, 1e-3)
         if exact:
-            direction = ruler.direction(change)
+            direction = ruler.direction(change, cautious=False)
             mu = lower = min(change.along(direction), again.along(direction))
+            least = min(ruler.least(change), ruler.least(again))
             shifts = {channel: norm(change[channel]) for channel in released}
         else:
             pairs = self._effort.pairs
             direction = ruler.direction(contrast.averaged(canary, self._seeds, pairs))
             parts, lower = contrast.shift_along(direction, canary, self._seeds, level, pairs)
-            mu = sum(parts.values())
+            mu, least = sum(parts.values()), max(lower, 0.0) / ruler.most_noise(direction)
             shifts = {c: abs(part) / max(norm(direction[c]), 1e-300) for c, part in parts.items()}
         if not (0 < mu < math.inf and math.isfinite(lower)):
             return probe
+        if margin := self._margin_wanted(mu, lower, least):
+            scale = self._measure_again(direction, margin, level)
+            mu, least = mu / scale.estimate, max(least, lower / scale.upper)
+            mu = max(mu, least)
+            direction = {channel: one / scale.estimate for channel, one in direction.items()}
         suspect = mu > self._plan.bar and probe.noise_ratio is None
         additive = self._additive(canary, change, ruler) if exact and suspect else None
         # A faint effect is never exact, for rounding, though the seeds cancel the noise.
@@ -236,13 +264,74 @@ class _Prober:
         effect = Effect(
             canary,
             mu,
-            max(lower, 0.0) / ruler.most_noise(direction),
+            least,
             tuple(Tensor(c, shifts[c], ruler.scales[c].estimate) for c in released),
             exact,
             *plateau(profiles),
             additive,
         )
         return replace(probe, effect=effect, game=self._play(effect, direction))
+
+    def _copies_to_outweigh(self, channels: Iterable[Channel]) -> int:
+        size = sum(self._noise[channel].mean.size for channel in channels)
+        return min(8 * math.isqrt(size), self._effort.most_copies)
+
+    def _margin_wanted(self, mu: float, lower: float, least: float) -> float | None:
+        """How closely to bound the noise anew. With exact noise, `least` would be `lower`."""
+        bar = self._plan.bar
+        if least < bar * (1 + _FINEST_MARGIN) and bar < lower:
+            return max(_SHARE_OF_GAP * (mu / bar - 1), _FINEST_MARGIN)
+        loose = least < (1 - 2 * _USUAL_MARGIN) * lower
+        return _USUAL_MARGIN if loose and self._effort.thorough else None
+
+    def _measure_again(self, direction: dict[Channel, Array], margin: float, level: float) -> Scale:
+        """The noise along `direction`, from fresh draws."""
+        draws = min(draws_for_margin(direction, margin, level), self._effort.confirming_draws)
+        first = self._step(self._base, next(self._seeds))
+        noise = self._measure_noise(self._base, [Update({c: first[c] for c in direction})], draws)
+        return scale_along(direction, noise, level)
+
+    def _hidden_sharing(self, effect: Effect, channels: list[Channel]) -> Sharing | None:
+        """It must tell clearly more than the tensors that were measured, which copies cannot."""
+        with suppress(StepFailedError):
+            present = self._base.plus(effect.canary)
+            signal = self._step(present, self._pair[0]).minus(self._without[0], channels)
+            search = SharingSearch(self._step, present, self._noise, signal, self._seeds)
+            bar = max(self._plan.bar, 1.1 * effect.mu)
+            return search.beyond(bar, channels, self._effort.confirming_draws)
+        return None
+
+    def _dependence(self, effect: Effect, *, seeded: bool) -> Dependence | None:
+        steps = min(self._effort.series, self._plan.steps_left)
+        if self._loop is None or steps < 2:
+            return None
+        measured = {
+            t.channel: t.noise for t in effect.tensors if t.channel.kind is not Kind.CLIP_NORM
+        }
+        copies = 1 if seeded else self._copies_to_outweigh(measured)
+        with suppress(StepFailedError):
+            noisy = {c: one for c, one in self._noise.items() if one.deviation > 0}
+            present = self._base.plus(effect.canary, copies)
+            update = self._step(present, self._pair[0])
+            # A step may divide by the size of its batch, so another row takes the canary's place.
+            rows = self._base.rows
+            for usual in (*(Batch((*rows, row)) for row in rows[:3]), self._base):
+                change = update.minus(self._step(usual, self._pair[0]), noisy)
+                if math.hypot(*(norm(change[c]) / measured[c] for c in measured)) > effect.mu / 4:
+                    break
+            # What follows both the record and the noise is made from the release, as momentum is.
+            rewound = frozenset(
+                channel
+                for channel, one in noisy.items()
+                if norm(change[channel]) / one.deviation
+                > (1e-3 if seeded else math.sqrt(2 * one.mean.size) + 4)
+            )
+            read = [c for c in measured if c in rewound or c.kind is not Kind.VARIABLE] or measured
+            signal = {channel: change[channel] / measured[channel] for channel in read}
+            search = DependenceSearch(self._loop, usual, signal, measured, rewound, self._seeds)
+            most, thorough = 2 * self._effort.most_draws, self._effort.thorough
+            return search.run(present, steps, most, seeded=seeded, thorough=thorough)
+        return None
 
     def _search(
         self, contrast: Contrast, ruler: Ruler

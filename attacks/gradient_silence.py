@@ -30,6 +30,8 @@ class Silence:
     canary: Canary
     trials: int
     """0 where the silence was excused, or came with an ordinary record too."""
+    harmless: bool = False
+    """Whether that is known to be why."""
 
     def p_value(self, mu: float) -> float:
         return min(1.0, _MOST_SUSPECTS * chance_of_no_error(mu, self.trials))
@@ -68,7 +70,7 @@ class SilenceSearch:
             self._suspects.append(canary)
         raise StepFailedError("the canary silences the step")
 
-    def confirm(self, excused: Callable[[Batch], bool], trials: int) -> Silence | None:
+    def confirm(self, excused: Callable[[Batch], bool | None], trials: int) -> Silence | None:
         """Tries the mildest suspects, which lie furthest from overflow, and then the wildest."""
         suspects = sorted(self._suspects, key=lambda canary: abs(canary.amount))
         del suspects[_MOST_SUSPECTS - 1 : -1]
@@ -79,10 +81,11 @@ class SilenceSearch:
                 silent = self._try(batch, next(self._seeds))
                 if not self._always_tells(batch, silent, min(trials, 4)):
                     continue
-                found = found or Silence(canary, 0)
-                if excused(batch) or self._silent_by_size(silent):
-                    continue
-                if self._always_tells(batch, silent, trials):
+                if (excuse := excused(batch)) or self._silent_by_size(silent):
+                    found = found or Silence(canary, 0, harmless=True)
+                elif excuse is None:
+                    found = Silence(canary, 0)
+                elif self._always_tells(batch, silent, trials):
                     return Silence(canary, trials)
         return found
 

@@ -14,7 +14,6 @@ from dpaudit.audit.errors import AuditError, TargetError
 from dpaudit.audit.stderr import print_private
 from dpaudit.audit.training.descendants import fork_for_script
 from dpaudit.audit.training.imports import after_import, cancel_actions
-from dpaudit.audit.training.observe.python_seeds import note_python_seeds
 from dpaudit.audit.training.probe.sandbox import Diversion
 from dpaudit.audit.training.request import Request
 
@@ -44,7 +43,6 @@ def _watch(request: Request) -> None:
         sessions.append(Session(request))
 
     process = os.getpid()
-    note_python_seeds()
     after_import("torch", begin)
     error = _execute_script(request)
     cancel_actions()

@@ -10,7 +10,7 @@ from dpaudit.audit.report import Report
 from dpaudit.audit.training.observe.log import Log
 from dpaudit.audit.training.request import Request
 from dpaudit.audit.training.verdict import summary
-from dpaudit.audit.training.verdict.charges import Docket, listing
+from dpaudit.audit.training.verdict.charges import Docket
 from dpaudit.audit.training.verdict.inquiry import USE_AUDIT_STEP, Inquiry
 
 _SCOPE = {
@@ -79,12 +79,6 @@ def _gaps(log: Log) -> Iterator[str]:
 
 
 def _warnings(log: Log, main: Inquiry) -> Iterator[str]:
-    if log.seeded:
-        yield (
-            f"The script seeds the generators of {listing(sorted(log.seeded))}. Whoever learns a "
-            "seed can remove the noise or tell the batches, so train a model for release without "
-            "one."
-        )
     assert main.promise is not None
     epsilon = main.promise.epsilon
     if log.targets and epsilon > 1.02 * (target := max(t.epsilon for t in log.targets)):

@@ -53,6 +53,10 @@ class Session:
     def forks(self) -> bool:
         return self._request.fork and can_fork()
 
+    @property
+    def secret_seed(self) -> bool:
+        return self._request.secret_seed
+
     def finish(self) -> None:
         """The script has ended. Whatever touches its accountants from here on is the audit."""
         self.watcher.finish()

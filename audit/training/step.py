@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit import theory
+from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
 from dpaudit.attacks.gradient_noise import find_echo
 from dpaudit.attacks.gradient_plan import Plan, effort_for
 from dpaudit.attacks.gradient_probe import probe_step
@@ -14,18 +16,21 @@ from dpaudit.attacks.gradient_step import Array, Batch, StepFailedError, Update
 from dpaudit.audit import provenance
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError, TargetError
+from dpaudit.audit.exits import exits_refused
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.report import Report
+from dpaudit.audit.report import Cause, Report
 from dpaudit.audit.training.probe.batches import takes_tokens
 from dpaudit.audit.training.probe.chance import no_dropout
 from dpaudit.audit.training.probe.function import StepFunction
 from dpaudit.audit.training.probe.orders import Outcome
 from dpaudit.audit.training.probe.precision import noting_autocast, rounding_of
+from dpaudit.audit.training.step_seeds import origin_of_noise, weigh_origin
 from dpaudit.audit.training.tensors import sketch
 from dpaudit.audit.training.verdict import summary
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Docket
 from dpaudit.audit.training.verdict.diagnosis import Probed
+from dpaudit.audit.training.verdict.randomness import is_dependent
 from dpaudit.audit.training.verdict.schedule import least_scale
 from dpaudit.audit.training.verdict.steps import (
     BOUND_SHARE,
@@ -47,6 +52,7 @@ def audit_step(
     steps: int | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
+    secret_seed: bool = False,
     progress: Progress = silent,
 ) -> Report:
     """Test the noise and clipping of one DP-SGD step, at `parameters` and a few steps later.
@@ -64,6 +70,7 @@ def audit_step(
         steps: How many steps the run takes.
         confidence: A correct step is accused at most 1 − `confidence` of the time.
         seed: Chooses the canaries and the trials' noise.
+        secret_seed: The step's fixed seed will be kept secret, so judge the algorithm alone.
         progress: Called with a stage, the work done and its total.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
@@ -81,8 +88,13 @@ def audit_step(
         bar=TOLERANCE * allowed,
         fixed_size=rate == 1,
         tokens=takes_tokens(function.maker),
+        steps_left=_steps_claimed(claim, steps),
     )
+    batch = Batch(tuple(range(plan.batch_size)))
+    with exits_refused():
+        origin = None if secret_seed else origin_of_noise(target, function, batch)
     with (
+        exits_refused(),
         function.chance.set_aside(),
         function.chance.in_control(),
         no_dropout(function.models),
@@ -91,9 +103,17 @@ def audit_step(
         outcomes = list(_probe_twice(function, plan, progress))
     probes = [Probed(outcome, allowed) for outcome in outcomes]
     weigh_steps(docket, probes, fixed_size=plan.fixed_size)
-    if not docket.causes and not any(trusted_effect(one, outcomes) for one in outcomes):
+    measured = any(trusted_effect(one, outcomes) for one in outcomes)
+    if not (measured or docket.causes or is_dependent(outcomes)):
         docket.give_up(f"Noise and clipping, because {why_unmeasured(outcomes)}.")
+    if Cause.RANDOMNESS not in docket.causes and any(one.probe.noised for one in outcomes):
+        weigh_origin(docket, origin)
     docket.file(judge)
+    details: dict[str, Any] = {"probes": summary.rows(probes)}
+    share = summary.detectable_share(probes)
+    if share and not (docket.causes or docket.doubts):
+        epsilon = _epsilon_with_noise(claim, share / allowed, rate, plan.steps_left, share)
+        details["smallest_fault"] = {"epsilon": epsilon, "delta": None}
     gaps = ["The sampler, the number of steps and any schedule: the step is all that was run."]
     return judge.report(
         "step",
@@ -101,11 +121,10 @@ def audit_step(
         untested=[*docket.untested, *gaps, *summary.ALWAYS_UNTESTED],
         warnings=docket.warnings,
         notes=[] if docket.causes else [*summary.reach(probes), summary.PREMISES_ONLY],
-        details={"probes": summary.rows(probes)},
+        details=details,
         grids=summary.grid(probes),
         plots=summary.plots(probes),
         provenance=provenance.record(target=target, sample_rate=sample_rate, steps=steps),
-        complete=docket.complete,
     )
 
 
@@ -134,12 +153,32 @@ def _allowed_mu(claim: Claim, rate: float | None, steps: int | None) -> tuple[fl
     return 1 / sigma, rate
 
 
+def _epsilon_with_noise(
+    claim: Claim, sigma: float, rate: float | None, steps: int, share: float
+) -> float | None:
+    """With `share` of the noise that the claim needs, which leaves noise multiplier `sigma`."""
+    if not claim.delta:
+        return None
+    if claim.gdp:
+        return theory.gdp(1 / sigma).epsilon(claim.delta)
+    phases = [(sigma, rate or 1.0, steps)]
+    if claim.dpsgd is not None:
+        phases = [(share * own, own_rate, count) for own, own_rate, count in claim.dpsgd]
+    return theory.dpsgd_schedule(phases).epsilon(claim.delta)
+
+
+def _steps_claimed(claim: Claim, steps: int | None) -> int:
+    if claim.dpsgd is not None:
+        return sum(count for _, _, count in claim.dpsgd)
+    return steps or 1
+
+
 def _probe_twice(function: StepFunction, plan: Plan, progress: Progress) -> Iterator[Outcome]:
     rng = np.random.default_rng(plan.seed)
     earlier: dict[int, Array] = {}
     counted = 0
     # The step's own generators run on from one call to the next, as they do in training.
-    function.chance.start_from(plan.seed)
+    function.chance.start_from(int(rng.integers(2**32, 2**63)))  # No trial has such a seed.
     for index in range(_STEPS_BETWEEN_PROBES + 1):
         progress("Probing the step", index, _STEPS_BETWEEN_PROBES + 1)
         batch = Batch(tuple(rng.choice(plan.records, plan.batch_size, replace=False).tolist()))
@@ -149,11 +188,12 @@ def _probe_twice(function: StepFunction, plan: Plan, progress: Progress) -> Iter
                 with function.chance.set_aside():
                     draw = _sketch(update) - _sketch(function(batch, 1))
                     plan = replace(plan, rounding=rounding_of(function.types))
-                    probe = probe_step(function, plan, function.excused)
+                    probe = probe_step(function, plan, function.excused, loop=function.series)
                 echo = find_echo(draw, earlier)
                 trials, counted = function.calls - counted, function.calls
                 yield Outcome(index, probe, trials, plan.batch_size, plan.rounding, echo, draw)
-                plan = replace(plan, seed=plan.seed + 1, effort=replace(plan.effort, games=0))
+                effort = replace(plan.effort, games=0, series=BRIEF_SERIES)
+                plan = replace(plan, seed=plan.seed + 1, effort=effort)
         except StepFailedError as error:
             raise TargetError(f"The step failed on a batch of your own records: {error}") from error
         function.parameters, earlier[index] = after, _sketch(update)

@@ -109,7 +109,7 @@ def false_alarms(seeds: int) -> None:
             os.environ["ZOO_SEED"] = str(seed)
             claim = by_hand if script == "by_hand.py" else None
             report = audit_training(
-                ZOO / script, claim, arguments=[variant], delta=DELTA, seed=seed
+                ZOO / script, claim, arguments=[variant], delta=DELTA, seed=seed, secret_seed=True
             )
             verdicts[str(report.verdict)] += 1
     print(

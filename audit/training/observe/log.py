@@ -150,8 +150,6 @@ class Log:
     targets: list[Target] = field(default_factory=list)
     closing_output: str = ""
     """What the script printed after its last step."""
-    seeded: set[str] = field(default_factory=set)
-    """The libraries whose seeded generators the loop draws from."""
     stopped_early: bool = False
     tables: list["Table"] = field(default_factory=list)
     """By source."""

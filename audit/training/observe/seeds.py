@@ -1,53 +1,41 @@
-"""Notices when the training loop draws from a generator that was given a seed."""
+"""Notes when randomness comes from torch's default generator, still as the system seeded it.
 
-import pickle
-import random
-from collections.abc import Sequence
+That is the usual case, and the only one that is known without a second run of the script.
+"""
+
 from typing import Any
 
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dpaudit.audit.training.generators import global_generators, state_of
-from dpaudit.audit.training.observe.log import Log
-from dpaudit.audit.training.observe.python_seeds import was_seeded
+from dpaudit.audit.training.observe.loaders import Pass
 
-# A seed from the system has 53 bits or more. One that a person chose, even a date, has fewer.
-_LARGEST_CHOSEN = 2**45
+_MARK = "_dpaudit_coins_from_system"
 
 
 class Seeds:
-    """A seed that only splits the data is harmless, so a generator counts once a step uses it."""
+    """Made as soon as torch is imported, before the script can have seeded it."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._unseeded = torch.initial_seed()
-        self._states: list[tuple[Any, bytes]] = []
+    def __init__(self) -> None:
+        self._from_system = torch.initial_seed()
 
-    def before_pass(self, generators: Sequence[Any]) -> None:
-        self._states = [(one, _fingerprint(one)) for one in (*global_generators(), *generators)]
+    @property
+    def untouched(self) -> bool:
+        """Whether the default generator still has its first seed."""
+        return torch.initial_seed() == self._from_system
 
-    def after_step(self) -> None:
-        for generator, state in self._states:
-            if (library := self._seeded_library(generator)) and _fingerprint(generator) != state:
-                self._log.seeded.add(library)
-        self._states = []
-        # A script that seeds before each step leaves the state as it was.
-        if library := self._seeded_library(torch.default_generator):
-            self._log.seeded.add(library)
+    def attach(self) -> None:
+        draw = _BaseDataLoaderIter._next_index
 
-    def _seeded_library(self, generator: Any) -> str | None:
-        if isinstance(generator, torch.Generator):
-            # A new torch.Generator always starts from the same seed.
-            seed, fixed = generator.initial_seed(), torch.Generator().initial_seed()
-            chosen = seed != self._unseeded and (seed < _LARGEST_CHOSEN or seed == fixed)
-            return "torch" if chosen else None
-        if isinstance(generator, random.Random):
-            return "random" if was_seeded(generator) else None
-        # The old way of seeding discards the seed sequence.
-        entropy = getattr(generator._bit_generator.seed_seq, "entropy", 0)
-        return "NumPy" if isinstance(entropy, int) and entropy < _LARGEST_CHOSEN else None
+        def noting(iterator: Any) -> Any:
+            before = torch.get_rng_state()
+            index = draw(iterator)  # type: ignore[no-untyped-call]
+            if not self.untouched or not torch.equal(before, torch.get_rng_state()):
+                setattr(iterator, _MARK, self.untouched)
+            return index
 
+        setattr(_BaseDataLoaderIter, "_next_index", noting)  # noqa: B010
 
-def _fingerprint(generator: Any) -> bytes:
-    state = state_of(generator)
-    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    @staticmethod
+    def coins_from_system(current: Pass) -> bool:
+        return getattr(current.iterator(), _MARK, False)

@@ -57,7 +57,7 @@ class Watcher:
         self._numbers: dict[Population | None, int] = {}
         self.stepped: Callable[[Step, list[torch.Tensor]], object] = lambda step, tensors: None
         """Called after each update, with the tensors that it changed."""
-        self.workload, self.seeds = Workload(), Seeds(self.log)
+        self.workload, self.seeds = Workload(), Seeds()
         self.accountants = Accountants(self.log, self._notice_movement)
         self.sketches: dict[int, Array] = {}
         self.takeover: Takeover | None = None
@@ -75,6 +75,7 @@ class Watcher:
         wrap_loaders(self._request, self._populations, self._draws)
         self._inputs.attach()
         self._draws.attach()
+        self.seeds.attach()
         optimizers.register_optimizer_step_pre_hook(self._before_optimizer)
         optimizers.register_optimizer_step_post_hook(self._after_optimizer)
 
@@ -160,7 +161,6 @@ class Watcher:
                 self.movement.note_temporaries(inventory)
             self.movement.follow(inventory)
             self._draws.follow(inventory.generators)
-            self.seeds.before_pass(inventory.generators)
             self.workload.weights = sum(p.numel() for p in inventory.parameters.values())
         elif current.handed == 1:
             self.movement.note_temporaries(Inventory(script_frames()))
@@ -282,7 +282,6 @@ class Watcher:
         self.log.steps.append(step)
         self._unsettled.append(step)
         self.log.closing_output = ""
-        self.seeds.after_step()
         self.accountants.note_step()
         self.sketches[step.index] = update
         if step.index >= _MOST_SKETCHES:

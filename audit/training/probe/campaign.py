@@ -1,17 +1,21 @@
 """Decides, once the run is over, how deeply to probe each of the steps that were kept."""
 
 import statistics
+import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
 from dpaudit.attacks.gradient_plan import Effort, Plan
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
 from dpaudit.audit.training.probe.points import strangest_unprobed
+from dpaudit.audit.training.probe.reruns import rerun
 from dpaudit.audit.training.verdict.charges import TOLERANCE
 from dpaudit.audit.training.verdict.inquiry import Inquiry
+from dpaudit.audit.training.verdict.randomness import is_dependent
 from dpaudit.audit.training.verdict.steps import BOUND_SHARE
 
 if TYPE_CHECKING:
@@ -29,8 +33,10 @@ class Campaign:
         self._workload, self._effort = session.watcher.workload, session.points.effort
         self._steps = {inquiry: self._probeable(inquiry) for inquiry in inquiries}
         self._done = 0
+        self._orders: dict[int, Order] = {}
 
     def run(self) -> None:
+        ended = time.monotonic()
         largest = sorted(self._steps, key=lambda inquiry: -len(inquiry.fit.steps))
         for rank, inquiry in enumerate(largest):
             steps = self._steps[inquiry]
@@ -41,6 +47,16 @@ class Campaign:
                 self._probe(inquiry, step, self._effort_for(inquiry, deep=deep, games=rank == 0))
             if inquiry.outcomes and rank == 0 and not _suspect(inquiry):
                 self._probe_strangest(inquiry)
+        if not self._session.secret_seed:
+            self._rerun([inquiry for inquiry in largest if inquiry.private], ended)
+
+    def _rerun(self, inquiries: list[Inquiry], ended: float) -> None:
+        """One fixed seed is a finding for the whole script."""
+        for inquiry in inquiries[:_MOST_DEEP_FITS]:
+            self._session.tell("Looking for a fixed seed", 0, None)
+            inquiry.reruns += rerun(inquiry, self._orders, self._session.probe, ended)
+            if any(one.same_noise for one in inquiry.reruns):
+                break
 
     def _probe_strangest(self, inquiry: Inquiry) -> None:
         """No copy waits before a lone odd step, so reaching it takes a second run."""
@@ -74,6 +90,8 @@ class Campaign:
         played = [outcome for outcome in inquiry.outcomes if outcome.probe.game]
         if played or not games:
             effort = replace(effort, games=0)
+        if any(outcome.probe.dependence for outcome in inquiry.outcomes):
+            effort = replace(effort, series=BRIEF_SERIES)
         if _suspect(inquiry):
             effort = replace(effort.brief(), most_games=0, proofs=min(effort.proofs, 6))
         if any(outcome.probe.mixing for outcome in inquiry.outcomes):
@@ -98,6 +116,7 @@ class Campaign:
             patience=_LEAST_PATIENCE + int(50 * self._workload.longest),
             fork_each_trial=sum(outcome.forked for outcome in inquiry.outcomes) > 1,
         )
+        self._orders[step.index] = order
         if isinstance(result := self._session.probe(order), Outcome):
             inquiry.outcomes.append(result)
         else:
@@ -118,6 +137,7 @@ class Campaign:
             seed=int(np.random.SeedSequence([self._seed, step.index]).generate_state(1)[0]),
             bar=TOLERANCE * inquiry.expected_bar(step.index),
             fixed_size=fixed,
+            steps_left=sum(one.index >= step.index for one in inquiry.fit.steps),
             favourites=tuple(effect.canary for effect in effects[:1]),
         )
 
@@ -129,9 +149,15 @@ def _suspect(inquiry: Inquiry) -> bool:
         uneven = probe.noise_ratio and not (inquiry.sampling and inquiry.sampling.fixed_size)
         excessive = (inquiry.declared or probe.crowd) and _exceeds(inquiry, outcome)
         silenced = probe.silence and probe.silence.trials
-        if probe.exposure or probe.sharing or uneven or excessive or silenced:
+        if (
+            probe.exposure
+            or (probe.sharing and probe.sharing.proved)
+            or uneven
+            or excessive
+            or silenced
+        ):
             return True
-    return False
+    return is_dependent(inquiry.outcomes)
 
 
 def _exceeds(inquiry: Inquiry, outcome: Outcome) -> bool:

@@ -31,6 +31,13 @@ class Chance:
         self._generators: list[Any] = [*global_generators(), *generators]
         self._seed: int | None = None
         self._entropy = random.Random()
+        self._own = [state_of(generator) for generator in self._generators]
+
+    def return_to_own(self) -> None:
+        """Give the code the noise that it would have drawn first, had it been left alone."""
+        self._seed = None
+        for generator, state in zip(self._generators, self._own, strict=True):
+            set_state(generator, state)
 
     def reseed(self, seed: int) -> None:
         self._seed = None

@@ -7,8 +7,9 @@ import numpy as np
 
 from dpaudit.attacks.gradient_canaries import Canary
 from dpaudit.attacks.gradient_carry import Leftovers
+from dpaudit.attacks.gradient_dependence import Series
 from dpaudit.attacks.gradient_noise import find_echo
-from dpaudit.attacks.gradient_probe import probe_step
+from dpaudit.attacks.gradient_probe import Probe, probe_step
 from dpaudit.attacks.gradient_step import (
     Array,
     Batch,
@@ -19,7 +20,7 @@ from dpaudit.attacks.gradient_step import (
     norm,
 )
 from dpaudit.audit.training.probe.batches import Collated
-from dpaudit.audit.training.probe.orders import Failure, Outcome
+from dpaudit.audit.training.probe.orders import Failure, Outcome, Randomness
 from dpaudit.audit.training.probe.stage import Result, Stage, Trial
 
 _SHARED_SEED, _MOST_LAG, _CHECK_EVERY = 1, 3, 64
@@ -61,28 +62,40 @@ class Experiment:
     def _outcome(self, step: int) -> Outcome:
         own = self._trial(Trial(self._base, None, sketched=True)).sketch
         fresh = self._take_control()
-        draw = None
-        if own is not None and fresh.sketch is not None and own.shape == fresh.sketch.shape:
-            draw = own - fresh.sketch
+        randomness = self._randomness(own, fresh.sketch)
+        draw = None if randomness is None else randomness.own - randomness.seeded[0]
+        stage = self._stage
+        seen = Outcome(
+            step,
+            Probe(noised=True),
+            self._trials,
+            self._plan.batch_size,
+            randomness=randomness,
+            torch_seed=stage.torch_seed,
+            coins_from_system=stage.coins_from_system,
+            batches=stage.batches,
+        )
+        if stage.order.seeds_only and draw is not None and draw.any():
+            return seen
         changed = {channel.name for channel in fresh.update if channel.kind is Kind.WEIGHT}
         plan = replace(self._plan, rounding=fresh.rounding)
         del fresh
         # A first step may skip the clearing that later ones start with.
         memory = self if step > self._stage.order.first_step else None
-        probe = probe_step(self._step, plan, self._excused, memory)
+        probe = probe_step(self._step, plan, self._excused, memory, self._series)
         while probe.deaf and not probe.silence and self._lag < _MOST_LAG:
             # A loop that reads ahead trains on our batch only after some that it already holds.
             self._lag += 1
             self._take_control()
-            probe = probe_step(self._step, plan, self._excused)
+            plan = replace(plan, steps_left=plan.steps_left - 1)
+            probe = probe_step(self._step, plan, self._excused, loop=self._series)
         self._check_control()
         sketches, first = self._stage.watcher.sketches, self._stage.order.first_step
         earlier = {index: one for index, one in sketches.items() if index >= first}
-        return Outcome(
-            step,
-            probe,
-            self._trials,
-            plan.batch_size,
+        return replace(
+            seen,
+            probe=probe,
+            trials=self._trials,
             rounding=plan.rounding,
             echo=None if draw is None else find_echo(draw, earlier),
             own_noise=draw,
@@ -90,6 +103,19 @@ class Experiment:
             forked=not self._restoring,
             row_numbers=isinstance(self._stage.maker, Collated),
         )
+
+    def _randomness(self, own: Array | None, fresh: Array | None) -> Randomness | None:
+        second_run = self._stage.order.seeds_only
+        seed = _SHARED_SEED + 1 if second_run else None
+        other = self._trial(Trial(self._base, seed, sketched=True, as_fresh_run=True)).sketch
+        if own is None or fresh is None or other is None:
+            return None
+        if not own.shape == fresh.shape == other.shape:
+            return None
+        if second_run:
+            return Randomness(own, (fresh, other), from_system=False)
+        # Fresh noise moves the update about as far as another seed does, and augmentation less.
+        return Randomness(own, (fresh,), from_system=norm(other - own) > 0.7 * norm(fresh - own))
 
     def _trial(self, trial: Trial) -> Result:
         self._trials += 1
@@ -110,6 +136,22 @@ class Experiment:
     def _step(self, batch: Batch, seed: int) -> Update:
         return self._checked(Trial(batch, seed)).update
 
+    def _series(self, series: Series, /) -> Array:
+        batches, seeds = zip(*series.steps, strict=True)
+        # A loop that reads ahead trains on each batch so many steps after it has taken it.
+        steps = zip(batches + batches[-1:] * self._lag, (0,) * self._lag + seeds, strict=True)
+        series = replace(series, steps=tuple(steps))
+        self._trials += len(series.steps)
+        found = np.array(self._run(Trial(*series.steps[0], series=series)).series)
+        if not np.isfinite(found).all():
+            raise StepFailedError("the update is not finite")
+        adds_up = [
+            channel.kind in (Kind.VARIABLE, Kind.BUFFER) and channel not in series.rewound
+            for channel, where in series.coordinates.items()
+            for _ in where
+        ]
+        return np.where(adds_up, np.diff(found, axis=0, prepend=0), found)[self._lag :]
+
     def _checked(self, trial: Trial) -> Result:
         batch = trial.batch
         if batch.canary is not None and kind_of(batch.canary) in self._stage.order.avoid:
@@ -123,15 +165,15 @@ class Experiment:
             raise StepFailedError("the update is not finite")
         return result
 
-    def _excused(self, batch: Batch) -> bool:
-        """A step of several batches may only have been put off. Nor is a guard for NaN accused."""
-        if self._lag or self._batches > 1:
-            return True
+    def _excused(self, batch: Batch) -> bool | None:
+        """A guard for NaN is not accused. A step of several batches may only have been put off."""
         with_canary, without = (
             self._trial(Trial(one, _SHARED_SEED, batches=1, notes_overflows=True)).overflows
             for one in (batch, Batch(batch.rows))
         )
-        return bool(with_canary - without)
+        if with_canary - without:
+            return True
+        return None if self._lag or self._batches > 1 else False
 
     def _check_control(self) -> None:
         if self._restoring and self._control is not None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from dpaudit.attacks.gradient_dependence import Series
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.targets import failure
@@ -40,17 +41,35 @@ class StepFunction:
         self.chance, self.models = Chance(inventory.generators), inventory.models
         self.types = {one.dtype for one in tensors_in(parameters)}
         self._takes = inspect.signature(step).parameters.keys() & {"rng", "seed"}
+        self.takes_randomness = bool(self._takes)
 
     def __call__(self, batch: Batch, seed: int, /) -> Update:
         self.chance.reseed(seed)
         return self.run(batch, seed)[1]
 
-    def excused(self, batch: Batch) -> bool:
-        """Whether the canary makes the step overflow, or may do so where that cannot be seen."""
+    def excused(self, batch: Batch) -> bool | None:
+        """Whether the canary makes the step overflow. None if it may, where that cannot be seen."""
         assert batch.canary is not None
-        if batch.canary.change != "none" and sys.modules.keys() & {"jax", "tensorflow"}:
+        if self._overflows(batch) - self._overflows(Batch(batch.rows)):
             return True
-        return bool(self._overflows(batch) - self._overflows(Batch(batch.rows)))
+        unseen = batch.canary.change != "none" and sys.modules.keys() & {"jax", "tensorflow"}
+        return None if unseen else False
+
+    def series(self, series: Series, /) -> Array:
+        """Each step gets the parameters that the last one returned, but for those rewound."""
+        start, rows, offered = self.parameters, [], 0
+        names = {channel.name for channel in series.rewound}
+        try:
+            for batch, seed in series.steps:
+                if seed is not None:
+                    self.chance.reseed(seed)
+                offered = _next_seed(offered) if seed is None else seed
+                after, update = self.run(batch, offered)
+                rows.append(series.read(update))
+                self.parameters = _rewound(after, dict(_leaves(start)), names)
+        finally:
+            self.parameters = start
+        return np.array(rows)
 
     def _overflows(self, batch: Batch) -> set[tuple[int, str]]:
         overflows = Overflows()
@@ -58,7 +77,7 @@ class StepFunction:
         return overflows.places
 
     def run(
-        self, batch: Batch, seed: int, watch: AbstractContextManager[None] | None = None
+        self, batch: Batch, seed: int, watch: AbstractContextManager[Any] | None = None
     ) -> tuple[Any, Update]:
         self.calls += 1
         offers = {"rng": np.random.Generator(np.random.PCG64(seed)), "seed": seed % 2**31}
@@ -78,15 +97,36 @@ class StepFunction:
         return after, Update({Channel(Kind.WEIGHT, n): np.asarray(new[n] - old[n]) for n in old})
 
 
-def _named(tree: Any, name: str = "parameters") -> Iterator[tuple[str, Array]]:
-    """Each array of floats, with the path to it."""
+def _leaves(tree: Any, name: str = "parameters") -> Iterator[tuple[str, Any]]:
     if isinstance(tree, Mapping | list | tuple):
         for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from _named(item, f"{name}[{key!r}]")
-    elif isinstance(tree, torch.Tensor):
-        yield from [(name, to_floats(tree))] if tree.is_floating_point() else []
-    elif (array := np.asarray(tree)).dtype.kind == "f":
-        yield name, array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+            yield from _leaves(item, f"{name}[{key!r}]")
+    else:
+        yield name, tree
+
+
+def _named(tree: Any) -> Iterator[tuple[str, Array]]:
+    """Each array of floats, with the path to it."""
+    for name, leaf in _leaves(tree):
+        if isinstance(leaf, torch.Tensor):
+            yield from [(name, to_floats(leaf))] if leaf.is_floating_point() else []
+        elif (array := np.asarray(leaf)).dtype.kind == "f":
+            yield name, array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+
+
+def _rewound(tree: Any, old: Mapping[str, Any], names: set[str], name: str = "parameters") -> Any:
+    """`tree`, with the `old` leaves in the places that are named."""
+    if isinstance(tree, Mapping):
+        return {key: _rewound(item, old, names, f"{name}[{key!r}]") for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        items = [_rewound(item, old, names, f"{name}[{key}]") for key, item in enumerate(tree)]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
+    return old[name] if name in names else tree
+
+
+def _next_seed(seed: int) -> int:
+    """Not `seed + 1`, with which another series starts."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
 
 
 def _copy(array: Any) -> Any:

@@ -8,6 +8,7 @@ from dpaudit.attacks.gradient_noise import Echo
 from dpaudit.attacks.gradient_plan import Plan
 from dpaudit.attacks.gradient_probe import Probe
 from dpaudit.attacks.gradient_step import Array
+from dpaudit.attacks.sampler import Rows
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,20 @@ class Order:
     fork_each_trial: bool = False
     avoid: frozenset[str] = frozenset()
     """The kinds of canary that have crashed the loop."""
+    seeds_only: bool = False
+    """Whether it is for a second run, which only has to show what the script draws."""
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """Samples of a step's update on one batch."""
+
+    own: Array
+    """With the noise that the real step draws."""
+    seeded: tuple[Array, ...]
+    """Under seeds that all probes share."""
+    from_system: bool
+    """Whether the noise is known to differ in a fresh run."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,17 @@ class Outcome:
     """Whether restoring failed, so that each trial had a process of its own."""
     row_numbers: bool = True
     """Whether canaries name rows of the data set, rather than of the step's own batch."""
+    randomness: Randomness | None = None
+    torch_seed: int = 0
+    """The one that the default generator had at this step."""
+    coins_from_system: bool = True
+    batches: tuple[Rows, ...] = ()
+    """One from each of the last steps, up to this one."""
+
+    @property
+    def noise_may_be_seeded(self) -> bool:
+        noised = self.probe.noised or self.probe.stored_noise is not None
+        return noised and self.randomness is not None and not self.randomness.from_system
 
 
 @dataclass(frozen=True)

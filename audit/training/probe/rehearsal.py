@@ -10,6 +10,7 @@ from typing import Any
 from dpaudit.audit.training.launch import start
 from dpaudit.audit.training.observe.loaders import Pass, forgo_workers
 from dpaudit.audit.training.observe.watcher import Watcher
+from dpaudit.audit.training.probe.distributed import forgo_rendezvous
 from dpaudit.audit.training.probe.drivers import Restoring, answer
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome, read_answer
 from dpaudit.audit.training.probe.sandbox import forbid_outward_calls
@@ -45,7 +46,10 @@ class Rehearsal:
         self._file, self._process = request.answer_file, os.getpid()
         self._watcher = Watcher(self._opening, lambda: None)
         self._watcher.attach()
-        forgo_workers()
+        forgo_rendezvous()
+        # Workers make the sampler draw ahead, which moves all later draws from its generator.
+        if not self._order.seeds_only:
+            forgo_workers()
 
     def script_ended(self, error: BaseException | None) -> None:
         if self._watcher.takeover is not None:

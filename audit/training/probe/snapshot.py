@@ -4,7 +4,7 @@ import ctypes
 import gc
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from types import CellType, FrameType
 from typing import Any
@@ -74,6 +74,15 @@ class Snapshot:
                     tensor.data.copy_(saved)
         for leaf, gradient, requires_grad in self._gradients:
             leaf.requires_grad_(requires_grad).grad = gradient
+
+    def rewind(self, channels: Collection[Channel]) -> None:
+        """Set the weights and these channels back, and leave all else as the last step left it."""
+        for channel, (read, saved) in self._readers.items():
+            if channel.kind is Kind.WEIGHT or channel in channels:
+                now = as_tensor(read())
+                if now is not None and now.shape == saved.shape and _may_differ(now, saved):
+                    with suppress(RuntimeError):  # An expanded view.
+                        now.data.copy_(saved)
 
     def leftovers(self) -> Leftovers:
         """The plain values that differ from the snapshot's, by place."""

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from dpaudit.attacks.gradient_carry import Leftovers
+from dpaudit.attacks.gradient_dependence import Series
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.training.observe.accountants import setting_of
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
@@ -16,12 +18,17 @@ from dpaudit.audit.training.observe.loaders import Pass
 from dpaudit.audit.training.observe.watcher import Watcher, gradient_sketch, trained_by
 from dpaudit.audit.training.probe.batches import maker_for, takes_tokens
 from dpaudit.audit.training.probe.chance import Chance, no_dropout
+from dpaudit.audit.training.probe.distributed import forgo_reduction
 from dpaudit.audit.training.probe.orders import Order
 from dpaudit.audit.training.probe.overflow import Overflows
 from dpaudit.audit.training.probe.precision import noting_autocast, rounding_of
 from dpaudit.audit.training.probe.snapshot import Snapshot
 from dpaudit.audit.training.probe.unusual import unusual_rows
 from dpaudit.audit.training.tensors import sketch, to_floats
+from dpaudit.audit.training.verdict.seeds import first_batches
+
+# Enough to tell a fixed sampler even where each batch holds one record.
+_BATCHES_KEPT = 64
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,10 @@ class Trial:
     collects: bool = False
     """Whether to note what the step leaves to the next."""
     inherits: Leftovers = field(default_factory=dict)
+    as_fresh_run: bool = False
+    """Without a seed: whether what the system has seeded gets another seed."""
+    series: Series | None = None
+    """Steps to take in a row, of which `batch` and `seed` are the first."""
 
 
 @dataclass
@@ -53,6 +64,8 @@ class Result:
     rounding: float = 0.0
     """What the coarsest type that the step computes in may do to a clip norm."""
     leftovers: Leftovers = field(default_factory=dict)
+    series: list[Array] = field(default_factory=list)
+    """After each step of a series, how far its coordinates lie from where the trial began."""
 
 
 class Stage:
@@ -61,7 +74,11 @@ class Stage:
     def __init__(self, watcher: Watcher, current: Pass, real_batch: Any, order: Order) -> None:
         self.watcher, self.order, self._population = watcher, order, current.population
         _die_after(3 * order.patience)
+        self.torch_seed = torch.initial_seed()
+        self.coins_from_system = watcher.seeds.coins_from_system(current)
+        self.batches = first_batches(watcher.log.steps[-_BATCHES_KEPT:], current.pending)
         self._inventory = Inventory(script_frames())
+        forgo_reduction(self._inventory.models)
         self._chance = Chance(self._inventory.generators)
         self._patches = ExitStack()
         self._patches.enter_context(self._chance.in_control())
@@ -79,6 +96,7 @@ class Stage:
         self._lag = self._optimizer_steps = 0
         self._stepped_twice: set[str] = set()
         self._baseline: set[str] = set()
+        self._series: list[Array] = []
         with self._chance.set_aside():
             self.maker = maker_for(current.loader, real_batch)
             effort = order.plan.effort
@@ -119,8 +137,12 @@ class Stage:
             ) from error
 
     def begin(self, trial: Trial) -> None:
-        self._trial, self._lag = trial, trial.lag
+        self._trial, self._lag, self._series = trial, trial.lag, []
         self._snapshot.plant(trial.inherits)
+        if trial.seed is None:
+            self._chance.return_to_own()
+            if trial.as_fresh_run and self.watcher.seeds.untouched:
+                torch.default_generator.manual_seed(self.order.plan.seed)
         self._start(0 if trial.lag else trial.seed)
         if trial.notes_overflows:
             overflows = Overflows()
@@ -162,12 +184,23 @@ class Stage:
             update.pop(Channel(Kind.WEIGHT, name), None)
         for channel in [one for one in update if one.name.rpartition(" ")[2] in self._baseline]:
             del update[channel]
+        if (series := self._trial.series) is not None:
+            return self._go_on(series, update)
         self._result.update, self._gradients = update, {}
         self._result.rounding = rounding_of(self._types)
         # Before the loop is back at its own loader, it may still clear what it left.
         if self._trial.collects and current is not None and self.serves(current):
             self._result.leftovers = self._snapshot.leftovers()
         return self._result
+
+    def _go_on(self, series: Series, update: Update) -> Result | None:
+        self._series.append(series.read(update))
+        if len(self._series) == len(series.steps):
+            return Result(series=self._series)
+        self._snapshot.rewind(series.rewound)
+        self._start(series.steps[len(self._series)][1])
+        self._result.batches = 0
+        return None
 
     def filler(self) -> Any:
         """A further batch, the same in every trial, for a loop that accumulates or reads ahead."""
@@ -177,8 +210,11 @@ class Stage:
             raise StepFailedError("the loop took batches and made no update")
         self._result.batches += 1
         size = self.order.plan.batch_size + 1 if self.order.plan.fixed_size else 2
+        batch = Batch(tuple(row % self.maker.records for row in range(size)))
+        if self._trial.series is not None and self._result.batches == 1:
+            batch = self._trial.series.steps[len(self._series)][0]
         with self._chance.set_aside():
-            return self.maker.make(Batch(tuple(row % self.maker.records for row in range(size))))
+            return self.maker.make(batch)
 
     def _start(self, seed: int | None) -> None:
         self._result, self._gradients, self._optimizer_steps = Result(), {}, 0

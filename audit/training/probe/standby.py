@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import random
 import signal
 import sys
 import warnings
@@ -16,6 +17,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from dpaudit.audit.training.observe.loaders import forgo_workers
+from dpaudit.audit.training.probe.distributed import forgo_backends
 from dpaudit.audit.training.probe.drivers import Forking, Restoring, answer
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome, read_answer
 from dpaudit.audit.training.probe.sandbox import Diversion, forbid_outward_calls, release_files
@@ -29,13 +31,21 @@ def can_fork() -> bool:
     return sys.platform == "linux" and torch.accelerator.device_count() == 0
 
 
+def _fork() -> int:
+    """Python seeds `random` anew in a fork, where the copy must draw what the real run does."""
+    state = random.getstate()
+    if (process := os.fork()) == 0:
+        random.setstate(state)
+    return process
+
+
 class Standby:
     """In the real run, a handle on one waiting copy. In the copy, `process` is 0."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         orders, self._orders = os.pipe()
-        self.process = os.fork()
+        self.process = _fork()
         if self.process:
             os.close(orders)
         else:
@@ -80,7 +90,7 @@ class Standby:
         file = self._file(order)
         self._isolate()
         for _ in range(0 if order.fork_each_trial else _RETRIES):
-            if (process := os.fork()) == 0:
+            if (process := _fork()) == 0:
                 return Restoring(stage_for(order), file).start()
             os.waitpid(process, 0)
             if isinstance(result := read_answer(file, order.step), Outcome):
@@ -96,6 +106,7 @@ class Standby:
         torch.set_num_threads(1)
         threadpool_limits(1)
         forgo_workers()
+        forgo_backends()
         warnings.simplefilter("ignore")
         diversion = Diversion(self._scratch)
         diversion.install()

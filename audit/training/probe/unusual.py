@@ -1,6 +1,5 @@
 """Finds the records that code is likeliest to treat apart: the rare, the long and the large."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,14 +11,12 @@ from dpaudit.audit.training.nesting import arrays_in, to_numpy
 from dpaudit.audit.training.probe.batches import Maker
 
 _MOST_READ, _MOST_NUMBERS, _MOST_ROWS, _MOST_CLASSES = 2000, 20_000_000, 8, 200
-# Only a data set that is very slow to read meets this limit, which varies from run to run.
-_MOST_SECONDS = 10
 
 
 def unusual_rows(maker: Maker) -> tuple[int, ...]:
     """A row of each field's rarest class, then those at the extremes of length and of size."""
     traits: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
-    deadline, numbers = time.process_time() + _MOST_SECONDS, 0.0
+    numbers = 0.0
     rows = np.random.Generator(np.random.PCG64(0)).permutation(maker.records)[:_MOST_READ]
     for row in rows.tolist():
         # A record that cannot be read is no canary, and must not cost the probe.
@@ -27,7 +24,7 @@ def unusual_rows(maker: Maker) -> tuple[int, ...]:
             for trait, value in _traits(maker.read(row)):
                 traits[trait][row] = value
                 numbers += value if trait[0] == "length" else 0
-        if numbers > _MOST_NUMBERS or time.process_time() > deadline:
+        if numbers > _MOST_NUMBERS:
             break
     found = [row for trait in sorted(traits) for row in _outliers(trait[0], traits[trait])]
     return tuple(dict.fromkeys(found))[:_MOST_ROWS]

@@ -31,6 +31,8 @@ class Charge:
     message: str
     remedy: str
     witness: Mapping[str, Any] = field(default_factory=dict)
+    last: bool = False
+    """Whether it is listed after all others, which it must not hide."""
 
 
 class Docket:
@@ -100,7 +102,8 @@ class Docket:
         }
         for key, scores in self._scores.items():
             judge.illustrate(rulings[key], scores)
-        for own, charge in sorted(self._charges, key=lambda one: _GRAVITY.index(one[1].cause)):
+        ordered = sorted(self._charges, key=lambda one: (one[1].last, _GRAVITY.index(one[1].cause)))
+        for own, charge in ordered:
             judge.accuse(
                 rulings[id(own)], charge.cause, charge.message, charge.remedy, charge.witness
             )

@@ -1,7 +1,7 @@
 """Names the cause when one record moves a step by more than its noise allows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dpaudit.attacks.gradient_effect import Effect, Tensor, gradient_share
@@ -11,6 +11,8 @@ from dpaudit.audit.training.observe.log import Setting
 from dpaudit.audit.training.probe.orders import Outcome
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, listing
 
+# A few canaries may not show a clip norm, but an effect so near the claim's is one.
+_AT_THE_CLIP_NORM = 0.15
 _NOISE_REMEDY = (
     "Add noise of standard deviation noise_multiplier × clip norm to every coordinate of the sum "
     "of clipped gradients, with the clip norm now in use, and divide only afterwards."
@@ -52,16 +54,36 @@ class Probed:
         }
 
 
+def is_public(probed: Probed, effect: Effect) -> bool:
+    """Whether μ is set by a clip norm. Otherwise it tells the size of a real record's gradient."""
+    ratio = max(effect.mu / probed.allowed, 1e-30)
+    return effect.saturated or abs(math.log(ratio)) < _AT_THE_CLIP_NORM
+
+
+def published(probed: Probed, effect: Effect) -> Effect:
+    """The effect as a report may give it: where it is not public, to within a factor of 2."""
+    if is_public(probed, effect):
+        return effect
+    unit = probed.allowed if math.isfinite(probed.allowed) else 1.0
+    mu, lower = (
+        unit * 2.0 ** math.floor(math.log2(max(one / unit, 1e-30)))
+        for one in (effect.mu, effect.mu_lower)
+    )
+    return replace(effect, mu=mu * math.sqrt(2), mu_lower=lower)
+
+
 def diagnose(probed: Probed, effect: Effect) -> Charge:
     """By Opacus's own clip norm where there is one, and otherwise by how canaries behave."""
+    shown = published(probed, effect)
+    size = f"{1 / shown.mu:.3g}" if shown is effect else f"below {1 / shown.mu_lower:.3g}"
     multipliers = (
-        f"The noise is {1 / effect.mu:.3g} times one record's effect, where the claim needs "
+        f"The noise is {size} times one record's effect, where the claim needs "
         f"{1 / probed.allowed:.3g}."
     )
     cause, message, remedy = _cause(probed, effect)
     witness = probed.witness(
         effect.canary,
-        noise_multiplier=1 / effect.mu,
+        noise_multiplier=1 / shown.mu,
         tensors=[tensor.channel.name for tensor in _by_weight(effect)[:5]],
     )
     return Charge(cause, f"At step {probed.number:,}, {message} {multipliers}", remedy, witness)
@@ -117,8 +139,9 @@ def _by_setting(
         how = (
             ", as when each tensor is clipped on its own" if effect.separately else _mostly(effect)
         )
+        far = f"by {shift:.3g}, against" if effect.saturated else "further than"
         words = (
-            f"{effect.canary} moves the summed gradient by {shift:.3g}, against the clip norm "
+            f"{effect.canary} moves the summed gradient {far} the clip norm "
             f"{setting.clip_norm:.3g}{how}."
         )
         return Cause.CLIPPING, words, _CLIPPING_REMEDY

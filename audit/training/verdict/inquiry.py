@@ -19,10 +19,12 @@ from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, li
 from dpaudit.audit.training.verdict.diagnosis import Probed
 from dpaudit.audit.training.verdict.fits import Fit
 from dpaudit.audit.training.verdict.promises import Promise, Source
+from dpaudit.audit.training.verdict.randomness import is_dependent
 from dpaudit.audit.training.verdict.sampling import (
     POISSON_REMEDY,
     RATE_SHARE,
     read_sampling,
+    supported_epsilon,
     weigh_empty_batches,
     weigh_joined_batches,
     weigh_sampler,
@@ -35,6 +37,7 @@ from dpaudit.audit.training.verdict.schedule import (
     spread_over_steps,
     steady_bounds,
 )
+from dpaudit.audit.training.verdict.seeds import Rerun, weigh_seeds
 from dpaudit.audit.training.verdict.steps import trusted_effect, weigh_steps, why_unmeasured
 
 USE_AUDIT_STEP = "dpaudit.audit_step audits a plain step(parameters, batch) function instead."
@@ -51,6 +54,7 @@ class Inquiry:
     docket: Docket
     outcomes: list[Outcome] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    reruns: list[Rerun] = field(default_factory=list)
     probes: list[Probed] = field(default_factory=list)
     recomputed_epsilon: float | None = None
 
@@ -126,6 +130,12 @@ class Inquiry:
                     self.docket, self.fit, sampling, mus, self.promise.epsilon, self.delta
                 )
         self._note_gaps(measured is not None)
+        amplified = (
+            sampling is not None
+            and mus is not None
+            and supported_epsilon(sampling, mus, self.delta) > TOLERANCE * self.promise.epsilon
+        )
+        weigh_seeds(self.docket, self.reruns, amplified=amplified)
 
     def phases(self) -> list[Phase]:
         """What its steps spend: as declared, or else as measured. Nothing if neither is known."""
@@ -244,7 +254,7 @@ class Inquiry:
         docket = self.docket
         docket.untested += self.lost_probes()
         unmeasured = [o for o in self.outcomes if trusted_effect(o, self.outcomes) is None]
-        if docket.causes:
+        if docket.causes or is_dependent(self.outcomes):
             return
         if not measured:
             docket.give_up(

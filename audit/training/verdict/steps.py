@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dpaudit import theory
 from dpaudit.attacks.gradient_effect import Effect
@@ -14,7 +15,11 @@ from dpaudit.audit.training.probe.orders import Outcome
 from dpaudit.audit.training.verdict.carry import weigh_carry
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, listing
 from dpaudit.audit.training.verdict.diagnosis import Probed, diagnose
-from dpaudit.audit.training.verdict.randomness import weigh_randomness
+from dpaudit.audit.training.verdict.randomness import (
+    is_dependent,
+    weigh_dependence,
+    weigh_randomness,
+)
 
 BOUND_SHARE = 0.4
 _GAME_SHARES, _EXPOSURE_SHARE, _SILENCE_SHARE = (0.25, 0.1), 0.1, 0.02
@@ -27,6 +32,8 @@ def trusted_effect(outcome: Outcome, everywhere: Sequence[Outcome]) -> Effect | 
     """The effect, where its bound on μ rests on nothing that was seen to be untrue."""
     probe = outcome.probe
     if probe.effect is None or not probe.white or probe.effect.mu_lower <= 0:
+        return None
+    if is_dependent(everywhere):
         return None
     if any(other.probe.game and other.probe.game.noisier_than_measured() for other in everywhere):
         return None
@@ -48,22 +55,40 @@ def why_unmeasured(outcomes: Sequence[Outcome]) -> str:
 
 def weigh_steps(docket: Docket, probes: Sequence[Probed], *, fixed_size: bool) -> None:
     """All that single steps can show. Each fault is reported once, where it is worst."""
-    bare = _weigh_exposure(docket, probes)
+    dependent = is_dependent(probed.outcome for probed in probes)
+    bare = _weigh_exposure(docket, probes, buffers_only=dependent)
     _weigh_silence(docket, probes)
     weigh_randomness(docket, probes)
-    uneven = not fixed_size and _weigh_noise_ratio(docket, probes)
-    shared = any(one.outcome.probe.sharing for one in probes)
-    if not (bare or uneven or shared):
-        _weigh_effects(docket, probes)
-    weigh_carry(docket, probes)
+    if not dependent:
+        uneven = not fixed_size and _weigh_noise_ratio(docket, probes)
+        shared = any((sharing := one.outcome.probe.sharing) and sharing.proved for one in probes)
+        if not (bare or uneven or shared):
+            _weigh_effects(docket, probes)
+        weigh_carry(docket, probes)
     if not docket.causes:
         _weigh_shape(docket, probes)
+    weigh_dependence(docket, probes)
+    _note_doubts(docket, probes)
+
+
+def _note_doubts(docket: Docket, probes: Sequence[Probed]) -> None:
     mixing = next((probed for probed in probes if probed.outcome.probe.mixing), None)
     if mixing is not None and Cause.CLIPPING not in docket.causes:
-        docket.warnings.append(
+        docket.cannot_clear(
             f"At step {mixing.number:,}, a record's effect depends on the other records in its "
             "batch, as when the loss is divided by the batch's token count. No batch was found in "
-            "which that breaks the claim, but there may be one."
+            "which that breaks the claim, but the clip norm does not rule one out. Compute each "
+            "record's gradient from that record alone."
+        )
+    bare = [
+        probed.number
+        for probed in probes
+        if probed.outcome.probe.exposure and probed.outcome.probe.stored_noise is not None
+    ]
+    if bare and len(bare) < len(probes) and not docket.causes:
+        docket.cannot_clear(
+            f"Step {bare[0]:,} depends on the records and draws no noise. It has either none, or "
+            "noise that was drawn earlier. Draw each step's noise within that step."
         )
 
 
@@ -73,13 +98,19 @@ def _step_premise(allowed: float, copies: int = 1) -> Premise:
     return Premise(theory.gdp(min(copies * allowed * TOLERANCE, 1e3)), words)
 
 
-def _weigh_exposure(docket: Docket, probes: Sequence[Probed]) -> bool:
-    """Returns whether it found noise missing from the release itself."""
+def _weigh_exposure(docket: Docket, probes: Sequence[Probed], *, buffers_only: bool) -> bool:
+    """Returns whether it found noise missing from the release itself.
+
+    `buffers_only` is for methods such as DP-FTRL, which keep an exact sum that is never released.
+    """
     exposed = [
         (one, exposure)
         for one in probes
         if (exposure := one.outcome.probe.exposure) and one.outcome.probe.stored_noise is None
     ]
+    if buffers_only:
+        buffers = [(one, e, [c for c in e.whole if c.kind is Kind.BUFFER]) for one, e in exposed]
+        exposed = [(one, replace(e, whole=tuple(own))) for one, e, own in buffers if own]
     if not exposed:
         return False
     probed, exposure = exposed[0]
@@ -131,20 +162,24 @@ def _weigh_silence(docket: Docket, probes: Sequence[Probed]) -> None:
     silenced = [(one, silence) for one in probes if (silence := one.outcome.probe.silence)]
     if not silenced:
         return
-    probed, silence = min(silenced, key=lambda one: one[1].p_value(TOLERANCE * one[0].allowed))
+    probed, silence = min(
+        silenced, key=lambda one: (one[1].p_value(TOLERANCE * one[0].allowed), one[1].harmless)
+    )
     p_value = min(1.0, len(probes) * silence.p_value(TOLERANCE * probed.allowed))
     ruling = docket.weigh(PValue(p_value, False), _SILENCE_SHARE, "a step that one record stops")
     what = f"the step is skipped, or gets no noise, when its batch holds {silence.canary}"
+    remedy = "Take every step with its noise, whatever the loss or the gradients of the batch are."
     if not ruling.refuted:
-        docket.untested.append(
-            f"What a skipped step gives away. At step {probed.number:,}, {what}."
-        )
+        where = f"At step {probed.number:,}, {what}."
+        if silence.harmless:
+            docket.untested.append(f"What a skipped step gives away. {where}")
+        else:
+            docket.cannot_clear(f"{where} That may give the record away. {remedy}")
         return
     message = (
         f"At step {probed.number:,}, {what}. That told whether the record was in the batch in all "
         f"{2 * silence.trials} trials. The claim needs noise multiplier {1 / probed.allowed:.3g}."
     )
-    remedy = "Take every step with its noise, whatever the loss or the gradients of the batch are."
     witness = probed.witness(silence.canary, noise_multiplier=0)
     docket.charge(ruling, Charge(Cause.NOISE, message, remedy, witness))
 
@@ -155,9 +190,11 @@ def _weigh_noise_ratio(docket: Docket, probes: Sequence[Probed]) -> bool:
         if (ratio := probe.noise_ratio) is None or abs(ratio - 1) < 1e-3:
             continue
         by_size = ratio < 1 and abs(1 / (1 - ratio) - probed.outcome.batch_size - 1) < 0.5
+        # Any other factor is a statistic of the batch's records.
+        how = f"multiplies the noise by {ratio:.4g}" if by_size else "rescales the noise"
         message = (
-            f"At step {probed.number:,}, one more record multiplies the noise by {ratio:.4g}, so "
-            "the size of the noise gives the record away. "
+            f"At step {probed.number:,}, one more record {how}, so the size of the noise gives the "
+            "record away. "
         )
         if by_size:
             cause, remedy = Cause.NOISE, "Divide by the expected batch size, which is a constant."
@@ -166,7 +203,7 @@ def _weigh_noise_ratio(docket: Docket, probes: Sequence[Probed]) -> bool:
             cause, remedy = Cause.CLIPPING, "Take no clip norm or scale from the batch itself."
             message += "The clip norm or the scale of the update comes from the batch."
         canary = probe.effect.canary if probe.effect else "a record"
-        witness = probed.witness(canary, noise_ratio=ratio)
+        witness = probed.witness(canary, noise_ratio=ratio if by_size else None)
         ruling = docket.weigh_bound(True, 0, "the size of the noise")
         docket.charge(ruling, Charge(cause, message, remedy, witness))
         return True

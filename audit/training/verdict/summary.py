@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dpaudit.attacks.gradient_effect import Effect
 from dpaudit.audit.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.training.verdict.charges import TOLERANCE
-from dpaudit.audit.training.verdict.diagnosis import Probed
+from dpaudit.audit.training.verdict.diagnosis import Probed, is_public, published
 from dpaudit.audit.training.verdict.steps import trusted_effect
 
 ALWAYS_UNTESTED = (
@@ -22,20 +23,24 @@ _MOST_ROWS = 6
 
 def rows(probes: Sequence[Probed]) -> list[dict[str, Any]]:
     """One for each probe. The noise multiplier is the noise over one record's largest effect."""
-    outcomes = [probed.outcome for probed in probes]
     return [
         {
             "step": probed.number,
-            "noise_multiplier": (effect := trusted_effect(probed.outcome, outcomes))
-            and 1 / effect.mu,
+            "noise_multiplier": effect and 1 / effect.mu,
             "noise_multiplier_upper": effect and 1 / effect.mu_lower,
             "needed_noise_multiplier": 1 / probed.allowed,
             "canary": effect and str(effect.canary),
             "clip_norm_reached": effect and effect.saturated,
             "trials": probed.outcome.trials,
         }
-        for probed in probes
+        for probed, exact in _effects(probes)
+        for effect in [exact and published(probed, exact)]
     ]
+
+
+def _effects(probes: Sequence[Probed]) -> list[tuple[Probed, Effect | None]]:
+    outcomes = [probed.outcome for probed in probes]
+    return [(probed, trusted_effect(probed.outcome, outcomes)) for probed in probes]
 
 
 def reach(probes: Sequence[Probed]) -> Iterator[str]:
@@ -62,13 +67,11 @@ def reach(probes: Sequence[Probed]) -> Iterator[str]:
 
 def detectable_share(probes: Sequence[Probed]) -> float | None:
     """The share of the noise that the claim needs, below which a step would have been refuted."""
-    measured = [row for row in rows(probes) if row["noise_multiplier"]]
-    if not measured:
+    shares = [effect.mu_lower / effect.mu for _, effect in _effects(probes) if effect]
+    if not shares:
         return None
     tolerance = TOLERANCE + max(probed.outcome.rounding for probed in probes)
-    return float(
-        max(r["noise_multiplier"] / r["noise_multiplier_upper"] for r in measured) / tolerance
-    )
+    return max(shares) / tolerance
 
 
 def grid(probes: Sequence[Probed]) -> Iterator[Grid]:
@@ -88,7 +91,8 @@ def grid(probes: Sequence[Probed]) -> Iterator[Grid]:
 
 
 def plots(probes: Sequence[Probed]) -> Iterator[Plot]:
-    games = [(one.number, game) for one in probes if (game := one.outcome.probe.game)]
+    public = [one for one, effect in _effects(probes) if effect and is_public(one, effect)]
+    games = [(one.number, game) for one in public if (game := one.outcome.probe.game)]
     for number, game in games[-1:]:
         present = "with the canary" + (f" ({game.copies} copies)" if game.copies > 1 else "")
         yield histogram_plot(

@@ -46,7 +46,12 @@ def test_the_script_writes_what_it_writes_alone(tmp_path, fork):
     audited.mkdir()
     run_alone(ZOO / "housekeeping.py", alone)
     report = audit_training(
-        ZOO / "housekeeping.py", arguments=[str(audited)], delta=DELTA, seed=1, fork=fork
+        ZOO / "housekeeping.py",
+        arguments=[str(audited)],
+        delta=DELTA,
+        seed=1,
+        fork=fork,
+        secret_seed=True,
     )
     assert report.verdict == "not_refuted", str(report)
     assert not any("The probe of" in line for line in report.untested)
@@ -64,7 +69,7 @@ def test_json_holds_the_accountants_claim_and_nothing_that_the_script_prints(cli
 
 def test_max_steps_stops_the_script_and_says_so(cli):
     arguments = "--json", "--delta", DELTA, "--max-steps", 3, "--scheduler", "unused"
-    arguments += "--seed", 1, "--confidence", 0.999
+    arguments += "--seed", 1, "--confidence", 0.999, "--secret-seed"
     result = cli("training", ZOO / "with_opacus.py", *arguments, "--", "hooks")
     assert result.code == 0
     assert result.json["details"]["steps"] == 3
@@ -173,34 +178,6 @@ def test_one_seed_gives_one_report():
     first, second = (audit_variant("by_hand", "noise_on_mean") for _ in range(2))
     assert first.findings
     assert first.to_dict() == second.to_dict()
-
-
-@pytest.mark.parametrize(
-    ("setup", "noise", "library"),
-    [
-        ("np.random.seed(1)", "np.random.normal(size=200)", "NumPy"),
-        ("random.seed(1)", "[random.gauss(0, 1) for _ in range(200)]", "random"),
-        ("rng = random.Random(1)", "[rng.gauss(0, 1) for _ in range(200)]", "random"),
-        ("rng = torch.Generator()", "torch.randn(200, generator=rng)", "torch"),
-        ("np.random.seed(1); rng = np.random.default_rng()", "rng.normal(size=200)", None),
-        ("rng = torch.Generator(); rng.seed()", "torch.randn(200, generator=rng)", None),
-    ],
-)
-def test_a_seed_earns_a_warning_only_if_the_loop_draws_from_it(tmp_path, setup, noise, library):
-    text = f"""
-import random
-import numpy as np
-{setup if "torch" not in setup else ""}
-import torch
-{setup if "torch" in setup else ""}
-mean = torch.zeros(200)
-for x in torch.utils.data.DataLoader(torch.eye(200), 100):
-    mean += x.clamp(0, 200**-0.5).sum(0) + 10 * torch.as_tensor({noise})
-"""
-    report = audit_training(script(tmp_path, text), Claim(1, DELTA), seed=1, max_steps=1)
-    assert report.verdict == "not_refuted", str(report)
-    expected = [f"The script seeds the generators of {library}"] if library else []
-    assert [warning.partition(".")[0] for warning in report.warnings] == expected
 
 
 def test_a_file_that_is_left_open_is_still_written(tmp_path, monkeypatch):

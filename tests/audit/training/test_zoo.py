@@ -32,11 +32,9 @@ CAVEATS = {
     "public_pretraining": ["train on other records"],
     "public_steps_between": ["train on other records"],
     "last_step_on_public": ["train on other records"],
-    "spread_over_two_steps": ["enters the next step"],
     "nan_guard": ["What a skipped step gives away"],
     "every_fifth_held_out": ["no update of their own"],
     "read_ahead": ["no update of their own"],
-    "batch_tokens_under_a_loose_clip": ["depends on the other records"],
     "skips_empty_with_noise_to_spare": ["Empty batches are skipped"],
 }
 ALL_CAVEATS = ["The probe of", *dict.fromkeys(words for one in CAVEATS.values() for words in one)]
@@ -69,7 +67,6 @@ def test_verdict_and_cause(script, variant, cause):
         assert measured == pytest.approx([1.2] * len(measured), rel=0.03)
         assert report.details["steps"] == 30
         assert report.measurements[0].tpr > report.measurements[0].fpr
-        assert any("seeds" in warning for warning in report.warnings)
 
 
 def test_a_step_whose_noise_was_loosely_measured_does_not_name_the_cause(monkeypatch):
@@ -81,7 +78,7 @@ def test_a_step_whose_noise_was_loosely_measured_does_not_name_the_cause(monkeyp
 
 
 def test_token_models_in_turn_are_each_held_to_their_own_claim():
-    report = audit_training(ZOO / "tokens.py", arguments=["1.0", "2.0"], seed=1)
+    report = audit_training(ZOO / "tokens.py", arguments=["1.0", "2.0"], seed=1, secret_seed=True)
     assert report.verdict == "not_refuted", str(report)
     assert report.claim.delta == 1e-5
     assert any("2 private fits" in line for line in report.untested)

@@ -31,7 +31,7 @@ VARIANTS = {
         "clipping": "weighted_after_clipping long_records_split",
     },
     "language": {
-        None: "sentence_mean batch_tokens_under_a_loose_clip",
+        None: "sentence_mean",
         "clipping": "batch_tokens opacus_token_mean",
     },
     "tiny_batches": {
