@@ -1,6 +1,7 @@
 """Conditions on columns, as published tables and knowledge files write them."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,10 +21,10 @@ _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.gre
 
 
 def plain(value: Any) -> str:
-    """One spelling for a value, whatever its type and letter case."""
+    """One spelling for a value, whatever its type, letter case and form of accents."""
     if pd.isna(value):
         return ""
-    text = str(value).strip().casefold()
+    text = unicodedata.normalize("NFC", str(value)).strip().casefold()
     with suppress(ValueError):
         return f"{_FLAGS[text] if text in _FLAGS else float(text):.15g}"
     return text

@@ -1,16 +1,14 @@
 """Runs the contests that test a service on one row, and tells its faults apart."""
 
-import bisect
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dpaudit import theory
 from dpaudit.attacks.averaging import REFUSALS
 from dpaudit.audit.judge import Judge, Premise
-from dpaudit.audit.queries import clipping, faults, refusals, suspicion
+from dpaudit.audit.queries import clipping, declared, faults, refusals, suspicion
 from dpaudit.audit.queries.contest import MOST_QUERIES, Contest, Outcome, look
 from dpaudit.audit.queries.faults import Fault, Kind, fault
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan
@@ -257,19 +255,11 @@ class Examination:
             return faults.EXACT_FOR_SOME_SUMS
         return otherwise
 
-    def _composed(self, epsilon: float, answers: int) -> theory.Curve:
-        """Any noise for which each answer is (ε, δ)-DP; never Laplace noise alone."""
-        delta = self.judge.delta
-        return theory.compose([(theory.approximate_dp(epsilon, delta), answers)])
-
     def _test_declared_noise(self, singles: list[Plan], epsilon: float) -> None:
-        words = f"one answer at ε = {epsilon:g}"
-        outcome = self._test_premise(
-            "declared noise", singles, Premise(self._composed(epsilon, 1), words)
-        )
+        premise = declared.composition(epsilon, self.judge.delta, 1)
+        outcome = self._test_premise("declared noise", singles, premise)
         if not _refuted(outcome) and self.many and (plan := self.many.attack.plan) in self.plans:
-            words = f"the composition of {plan.length:,} answers at ε = {epsilon:g}"
-            premise = Premise(self._composed(epsilon, plan.length), words)
+            premise = declared.composition(epsilon, self.judge.delta, plan.length)
             outcome = self._test_premise("declared composition", [plan], premise)
         if outcome and outcome.ruling.refuted:
             self._add(self._kind_of(outcome, faults.NOISE_BELOW_DECLARED), outcome)
@@ -279,16 +269,7 @@ class Examination:
         claim, epsilon = self.judge.claim, self.query_epsilon
         if claim is None or epsilon is None:
             return 0
-        if claim.epsilon is not None and claim.delta == 0:
-            return math.floor(claim.epsilon / epsilon + 1e-9)
-        fpr = np.geomspace(1e-9, 0.5, 200)
-
-        def too_many(answers: int) -> bool:
-            composed = theory.compose([(theory.approximate_dp(epsilon), answers)])
-            return bool(np.any(composed.tpr(fpr) > claim.curve.tpr(fpr) * (1 + 1e-6)))
-
-        longest = max((plan.length for plan in self.plans), default=1)
-        return bisect.bisect_left(range(1, longest + 1), True, key=too_many)
+        return declared.paid_answers(claim, epsilon, max((p.length for p in self.plans), default=1))
 
     def _test_paid_answers(self, plan: Plan, epsilon: float) -> None:
         """Many small answers beat the claim only in far tails, but beat those paid for at once.
@@ -305,12 +286,9 @@ class Examination:
             self.game.play(plan, 1000, 0.2)
         if len(trials := self.game.history[plan]) < 1000 or not suspicion.look_independent(trials):
             return
-        words = (
-            f"the composition of {allowed:,} answers at ε = {epsilon:g} (one more than is paid for)"
-        )
-        outcome = self._test_premise(
-            "paid answers", [plan], Premise(self._composed(epsilon, allowed), words)
-        )
+        remark = " (one more than is paid for)"
+        premise = declared.composition(epsilon, self.judge.delta, allowed, remark)
+        outcome = self._test_premise("paid answers", [plan], premise)
         if outcome and outcome.ruling.refuted:
             self._add(self._overspending(plan), outcome)
 

@@ -158,3 +158,10 @@ def test_published_counts_that_contradict_the_claim_do_not_exit_0(scale, stated,
     counts = COUNTS.assign(count=(COUNTS["count"] + noise).round().clip(0))
     report = audit_reconstruction(counts, TABLE, claim, secret="ill", noise_scale=stated)
     assert reason in reasons(report) if reason else report.verdict is None
+
+
+def test_a_condition_matches_accents_in_either_form():
+    data = pd.DataFrame({"town": ["Orléans"] * 2 + ["Metz"] * 4, "ill": [1, 1, 0, 1, 0, 0]})
+    counts = pd.DataFrame({"town": ["Orle\u0301ans"], "ill": [1], "count": [2]})
+    report = audit_reconstruction(counts, data, secret="ill", noise_scale=0)
+    assert report.details["exposed_rows"] == [0, 1]
