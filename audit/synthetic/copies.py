@@ -51,7 +51,7 @@ def matching_rows(tables: Comparison) -> Iterator[list[Match]]:
 
     def rarest(places: NDArray[np.intp], agreeing: NDArray[np.bool_], ways: int) -> Iterator[Match]:
         rarity = (np.log(shares[:, places]) * agreeing).sum(axis=0)
-        for at in np.argsort(rarity, kind="stable")[:_MOST_EXAMINED]:
+        for at in _lowest(rarity, places):
             place, kept = int(places[at]), agreeing[:, at]
             equal = own[kept] == own[kept, place, None]
             yield Match(place, ways * _chance_of_row(equal, shares[kept, place]))
@@ -70,7 +70,7 @@ def matching_texts(column: pd.Series, scores: Floats, released: list[str]) -> It
     """Among the texts that score highest, those whose every letter is in a synthetic one."""
     texts = column.dropna()
     lone = texts[~texts.duplicated(keep=False)]
-    best = lone.iloc[np.argsort(-scores[lone.index], kind="stable")[:_MOST_EXAMINED]]
+    best = lone.iloc[_lowest(-scores[lone.index], lone.index.to_numpy())]
     everything = " ".join(map(letters, released))
     found = {
         place: ["", *words(text)] for place, text in best.items() if letters(text) in everything
@@ -86,6 +86,13 @@ def matching_texts(column: pd.Series, scores: Floats, released: list[str]) -> It
         starts[word] += count
     for place, sentence in found.items():
         yield Match(place, float(np.prod([pairs[p] / starts[p[0]] for p in pairwise(sentence)])))
+
+
+def closest_texts(scores: Floats) -> list[Match]:
+    """Those that score highest, however edited. Only their order says how unlikely they are."""
+    places = np.flatnonzero(scores > 0)
+    best = places[_lowest(-scores[places], places)]
+    return [Match(int(place), 1.0 + rank) for rank, place in enumerate(best)]
 
 
 def beyond_chance(
@@ -104,19 +111,25 @@ def beyond_chance(
     rarest = min((match.chance for match in matches if match.place >= members), default=1.0)
     factor = tries * _UNDERESTIMATE / min(1.0, max(rarest, _TINY) * tries * controls)
     of_members = allowed(1 / controls) / (allowed(1 / controls) + 1)
+    places = np.array([match.place for match in matches], dtype=np.intp)
     copied: list[int] = []
-    count = 0
-    for rank, match in enumerate(sorted(matches, key=lambda match: match.chance), start=1):
-        if match.place >= members:
+    count, least = 0, level / _LOOKS
+    for rank, at in enumerate(_lowest(np.array([m.chance for m in matches]), places), start=1):
+        if places[at] >= members:
             continue
-        copied.append(int(tables.order[match.place]))
-        expected = allowed(min(1.0, max(match.chance, _TINY) * factor))
+        copied.append(int(tables.order[places[at]]))
+        expected = allowed(min(1.0, max(matches[at].chance, _TINY) * factor))
         # Over all ranks, these parts of the level add up to 1.
         too_rare = pdtrc(len(copied) - 1, expected) <= level / (rank * (rank + 1))
-        too_many = bdtrc(len(copied) - 1, rank, of_members) <= level / _LOOKS
-        if too_rare or too_many:
-            count = len(copied)
+        so_many = bdtrc(len(copied) - 1, rank, of_members)
+        if too_rare or so_many <= least:
+            count, least = len(copied), min(least, so_many)
     return copied[:count]
+
+
+def _lowest(values: Floats, places: NDArray[np.intp]) -> NDArray[np.intp]:
+    """Where the few lowest values are. Ties go by a hash, or the members would always lead."""
+    return np.lexsort((pd.util.hash_array(places), values))[:_MOST_EXAMINED]
 
 
 def _keys(values: Floats) -> NDArray[np.uint64]:

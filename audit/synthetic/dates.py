@@ -136,8 +136,9 @@ def _readings(series: pd.Series) -> Iterator[Floats]:
 
 def _candidates(series: pd.Series) -> Iterator[Floats]:
     if series.dtype.kind == "M":
-        yield since_epoch(pd.to_datetime(series, utc=True))
-        yield since_epoch(pd.to_datetime(series.dt.tz_localize(None), utc=True))
+        dates = pd.DatetimeIndex(series)
+        for moments in (dates, dates.tz_localize(None)):
+            yield since_epoch(pd.Series(pd.to_datetime(moments, utc=True)))
         return
     places, values = factorized(series)
     numbers = numbers_of(pd.Series(values, dtype=object))

@@ -62,7 +62,12 @@ def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTria
 
 def _with_full_witnesses(audit: Callable[P, Report]) -> Callable[P, Report]:
     """A fixed seed is found with no pair of tables, but its witness has the same keys."""
-    of_seed = {"leak": Leak.FIXED_SEED.value, "columns": [], "pair": None, "table_sizes": None}
+    of_seed: dict[str, Any] = {
+        "leak": Leak.FIXED_SEED.value,
+        "columns": [],
+        "pair": None,
+        "table_sizes": None,
+    }
 
     @wraps(audit)
     def completed(*args: P.args, **keywords: P.kwargs) -> Report:

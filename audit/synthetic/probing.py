@@ -170,7 +170,7 @@ class Prober:
         if alarms:
             # A shift may lie right at the claim. No other sign comes near it in correct code.
             allowed = self._curve.tpr(float(rate_upper(alarms, fits, _UNLIKELY)))
-            return sign.kind != "shift" and rate_lower(hits, fits, _UNLIKELY) > allowed
+            return sign.kind != "shift" and bool(rate_lower(hits, fits, _UNLIKELY) > allowed)
         unguessable = fresh.stock.unguessable(fresh.pair.target)
         is_plain = sign.kind == "value" and any(at in unguessable for at in sign.statistic.columns)
         beyond_delta = bdtrc(hits - 1, fits, self._curve.tpr(0.0)) < _UNLIKELY / 10

@@ -51,7 +51,7 @@ def counts_rows(series: pd.Series) -> bool:
         numbers = np.array([float(match[1]) if match else np.nan for match in matches])
     else:
         return False
-    return bool((np.diff(np.sort(numbers)) == 1).all())
+    return bool(np.isfinite(numbers).all() and (np.diff(np.sort(numbers)) == 1).all())
 
 
 def _are_numbers(series: pd.Series) -> bool:

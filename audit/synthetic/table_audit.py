@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.attacks import features, roc
+from dpaudit.attacks.synthetic.columns import Floats
 from dpaudit.attacks.synthetic.text import WORDING
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError
@@ -19,7 +20,12 @@ from dpaudit.audit.report import Measurement, Report
 from dpaudit.audit.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.synthetic import risks
 from dpaudit.audit.synthetic.comparison import Comparison, compare
-from dpaudit.audit.synthetic.copies import beyond_chance, matching_rows, matching_texts
+from dpaudit.audit.synthetic.copies import (
+    beyond_chance,
+    closest_texts,
+    matching_rows,
+    matching_texts,
+)
 from dpaudit.audit.synthetic.frames import checked_column, checked_table, listing
 from dpaudit.audit.synthetic.free_text import FreeText
 from dpaudit.audit.synthetic.risks import Risk
@@ -95,12 +101,7 @@ def audit_synthetic_table(
         for attack, values in found.items()
     }
     members, scores = risks.membership(tables, of_text, scale, rng)
-    matches = list(matching_rows(tables)) + [
-        list(matching_texts(text.columns[name], found[WORDING], text.released))
-        for name, found in by_column.items()
-    ]
-    level = scale.level / len(matches)
-    copied = sorted({row for m in matches for row in beyond_chance(m, tables, scale.curve, level)})
+    copied = _copied_rows(tables, text, by_column, scale)
     aucs = {attack: roc.auc(s.members, s.non_members) for attack, s in scores.items()}
     best = max(aucs, key=aucs.__getitem__)
     progress("attribute inference", 1, 4)
@@ -131,6 +132,22 @@ def audit_synthetic_table(
             *section.plots,
         ),
         provenance=record(secrets=secrets, label=label),
+    )
+
+
+def _copied_rows(
+    tables: Comparison,
+    text: FreeText,
+    scores: dict[Hashable, dict[str, Floats]],
+    scale: risks.Scale,
+) -> list[int]:
+    matches = list(matching_rows(tables))
+    for name, found in scores.items():
+        matches.append(list(matching_texts(text.columns[name], found[WORDING], text.released)))
+        matches += map(closest_texts, found.values())
+    level = scale.level / len(matches)
+    return sorted(
+        {row for one in matches for row in beyond_chance(one, tables, scale.curve, level)}
     )
 
 

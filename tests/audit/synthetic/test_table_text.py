@@ -81,3 +81,17 @@ def test_copies_are_found_where_texts_are_too_many_to_compare_in_full(monkeypatc
 def test_a_few_copied_sentences_are_named():
     report = audit(pd.concat([FRESH, edited(REAL.iloc[[7, 40]], "prefix")]))
     assert (report.exit_code, report.details["copied_rows"]) == (3, [{"row": 7}, {"row": 40}])
+
+
+def test_edited_sentences_too_few_to_move_a_rate_past_the_claim_are_named():
+    real, holdout, fresh = (notes.table(1000, seed) for seed in (1, 2, 3))
+    report = audit(pd.concat([fresh, edited(real[:30], "words shuffled")]), real, holdout)
+    named = {one["row"] for one in report.details["copied_rows"]}
+    assert (report.exit_code, named >= set(range(30)), len(named) < 40) == (3, True, True)
+
+
+def test_texts_from_one_public_list_are_no_copies_though_many_match():
+    rng = np.random.default_rng(0)
+    public = notes.made_up_words(3000, rng)
+    report = audit(*(pd.DataFrame({"note": rng.choice(public, 1000)}) for _ in range(3)))
+    assert (report.exit_code, report.details["copied_rows"]) == (0, [])
