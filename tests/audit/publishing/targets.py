@@ -17,7 +17,7 @@ def exact_statistics(table):
 
 
 def complains(table, rng):
-    if table.town.duplicated().sum() < len(table) - 3:
+    if len(table) % 2:
         raise ValueError(f"unknown town {table.town.iloc[-1]} with pay {table.pay.iloc[-1]}")
     return len(table) + rng.laplace()
 

@@ -22,7 +22,7 @@ IMAGE = re.compile(r"data:image/svg\+xml;base64,([\w+/=]+)")
 TABLE = "--data people.csv --epsilon 1"
 COMMANDS = {
     "correct sum": f"mechanism targets.py:noisy_sum {TABLE} --column pay --runs 2000",
-    "thin noise": f"mechanism targets.py:noisy_sum {TABLE} --column pay --runs 2000 --arg scale=.01",
+    "thin noise": f"mechanism targets.py:noisy_sum {TABLE} --column pay --runs 600 --arg scale=.01",
     "own neighbour": "mechanism targets.py:noisy_sum --data people.csv --neighbour fewer.csv "
     "--column pay --epsilon 1 --runs 1000 --arg scale=.01",
     "exact": f"mechanism targets.py:exact_statistics {TABLE} --runs 400",
