@@ -32,6 +32,7 @@ _LIBRARIES = {
     "transformers": "transformers",
 }
 _CORE = ("dpaudit", "numpy", "scipy", "pandas", "sklearn", "torch", "opacus")
+_WHOLE_NUMBER = re.compile(r"(?<![\w.])(?<!\de-)\d+(?![\w.])")
 _SETTINGS = (bool, int, float, str)
 _ABSOLUTE = re.compile(r"(?<![^\s='\"])(?:/|[A-Za-z]:\\)[^\s'\"]+")
 
@@ -65,6 +66,13 @@ def without_folders(text: str) -> str:
     if Path(text).is_absolute() and os.path.lexists(Path(text).parent):
         return shortened(text)
     return _ABSOLUTE.sub(lambda match: shortened(match[0]), text)
+
+
+def without_seeds(words: Any) -> Any:
+    """The target's arguments, without the whole numbers, of which any may be its secret seed."""
+    if isinstance(words, list | tuple):
+        return list(map(without_seeds, words))
+    return _WHOLE_NUMBER.sub("SECRET", words) if isinstance(words, str) else words
 
 
 def _without_folders(value: Any) -> Any:

@@ -130,7 +130,7 @@ def _forget(folders: list[Path], added: set[str], known: set[str]) -> None:
     """Drop what one target imported from beside it: the next may have its own `utils.py`."""
     sys.path[:] = [folder for folder in sys.path if folder not in added]
     for name in set(sys.modules) - known:
-        if is_users(module := sys.modules[name]):
+        if is_users(module := sys.modules[name]) and hasattr(module, "__file__"):
             top, file = name.partition(".")[0], Path(str(module.__file__))
             if any(file == f / f"{top}.py" or file.is_relative_to(f / top) for f in folders):
                 del sys.modules[name]

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 from typer.models import ArgumentInfo
 
 from dpaudit.audit.jobs.job import CurveJob, Job
-from dpaudit.audit.provenance import without_folders
+from dpaudit.audit.provenance import without_folders, without_seeds
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ def command_line(command: str, job: Job) -> str:
         value = getattr(job, key.field)
         if value is None or value == key.default or value == []:
             continue
+        if job.secret_seed and key.field in ("arg", "arguments", "command"):
+            value = without_seeds(value)
         if key.flag is None and isinstance(value, list):
             trailing = ["--", *map(_word, value)]
         elif key.flag is None:
