@@ -37,7 +37,7 @@ _SETTINGS = (bool, int, float, str)
 _ABSOLUTE = re.compile(r"(?<![^\s='\"])(?:/|[A-Za-z]:\\)[^\s'\"]+")
 
 
-def record(*, target: Any = None, data: Any = None, **parameters: Any) -> dict[str, Any]:
+def record(*, target: Any = None, **parameters: Any) -> dict[str, Any]:
     """A report's `provenance`.
 
     `target` is a callable or the path of a script. There is no hash of the data, since it would

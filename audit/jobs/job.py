@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 Audit = Callable[..., Report]
 """An `audit_…` function that lacks only the settings which all audits share."""
 
+_ROWS_BY_NUMBER = "Warnings about a file may name its rows by number, and never their content."
+
 
 @dataclass
 class Inputs:
@@ -73,6 +75,8 @@ class Job(ABC):
         }
         taken = inspect.signature(audit).parameters
         report = audit(**{name: value for name, value in settings.items() if name in taken})
+        if inputs.warnings:
+            report = replace(report, notes=(*report.notes, _ROWS_BY_NUMBER))
         return replace(report, warnings=(*dict.fromkeys(inputs.warnings), *report.warnings))
 
     def claim(self, neighbours: str = "add-remove", unit: str | None = None) -> Claim | None:

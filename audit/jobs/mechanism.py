@@ -166,7 +166,7 @@ class MechanismJob(CurveJob):
                     program.close()
             values = {name: getattr(self, name) for name in _SOURCE}
             source = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
-            return with_source(report, source, loaded.data)
+            return with_source(report, source, loaded.data, self.secret_seed)
 
         return carry_out
 

@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dpaudit.audit.provenance import data_hash, without_folders
+from dpaudit.audit.provenance import data_hash, without_folders, without_seeds
 from dpaudit.audit.report import Report
 from dpaudit.audit.storage import cache_folder, is_own_file, write_atomically
 
 
-def with_source(report: Report, source: dict[str, Any], data: Any) -> Report:
+def with_source(report: Report, source: dict[str, Any], data: Any, secret_seed: bool) -> Report:
     """The report with its files and flags. The rest goes to the user's cache."""
     public = {name: _shortened(value) for name, value in source.items()}
+    if secret_seed:
+        public |= {name: without_seeds(public[name]) for name in ("arg", "command")}
     report = replace(report, details={**report.details, "source": public})
     if report.findings:
         private = {**source, "data_sha256": data_hash(data)}

@@ -141,13 +141,10 @@ class Judge:
         plots: Iterable[Plot] = (),
         provenance: Mapping[str, Any] | None = None,
         observed: Iterable[Measurement] | None = None,
-        complete: bool = True,
     ) -> Report:
         """The verdict on all that was weighed.
 
         `observed` holds the figures of an observational design, which gets no verdict.
-        `complete=False` says that a test which the claim needs could not be run, so that the
-        audit can refute but not clear. That holds also where it could not even find the claim.
         """
         rulings = sorted(self._strongest.values(), key=_strength, reverse=True)
         if rulings and rulings[0].refuted and not self._findings:
@@ -157,9 +154,8 @@ class Judge:
                 "An attack did better than the claim allows.",
                 "Check the sensitivity, the noise and the accounting.",
             )
-        has_claim = self.claim is not None or not complete
-        judged = self._doubts or (has_claim and (observed is None or bool(rulings)))
-        verdict = self._verdict(complete) if judged else None
+        judged = self._doubts or (self.claim is not None and (observed is None or bool(rulings)))
+        verdict = self._verdict() if judged else None
         return Report(
             audit=audit,
             verdict=verdict,
@@ -188,12 +184,12 @@ class Judge:
             assert shown.measurement is not None
             yield roc_plot(*self._judged[id(shown)], shown.measurement)
 
-    def _verdict(self, complete: bool) -> Verdict:
+    def _verdict(self) -> Verdict:
         if any(ruling.refuted for ruling in self._rulings):
             return Verdict.VIOLATED
         # Where the claim itself was attacked, a test of a premise cannot make up for few trials.
         deciding = self._rulings if self._most_trials is None else self._most_trials[:1]
-        if complete and not self._doubts and any(ruling.can_clear for ruling in deciding):
+        if not self._doubts and any(ruling.can_clear for ruling in deciding):
             return Verdict.NOT_REFUTED
         return Verdict.INCONCLUSIVE
 

@@ -119,6 +119,10 @@ def run_tracks(
         narrator.doubt(trial for trial, _ in trials)
     shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
     stood = shown is not None and not shown.ruling.refuted
+    if not all(any(own is track for _, own in trials) for track in tracks):
+        judge.cannot_clear(
+            "The runs were spent before every search had its turn. Give more --runs."
+        )
     return judge.report(
         "mechanism",
         runs=session.spent,
@@ -131,7 +135,6 @@ def run_tracks(
         ],
         details={"strongest": narrator.witness(shown)} if shown else {},
         plots=narrator.plots(shown) if shown else (),
-        complete=all(any(own is track for _, own in trials) for track in tracks),
         provenance=record(
             target=target,
             bounds=setting.bounds,

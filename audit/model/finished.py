@@ -15,6 +15,7 @@ from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import AuditError, InputError, TargetError
 from dpaudit.audit.execution import open_pool, reseed
 from dpaudit.audit.execution.seeding import preserved_random_state
+from dpaudit.audit.exits import exits_refused
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.model import observed, risk, stored
 from dpaudit.audit.model.contents import arrays_in
@@ -40,6 +41,7 @@ _COMPARABLE_SIZES = 1.5
 _ROWS_TRIED = 200
 
 
+@exits_refused()
 def audit_finished_model(
     target: Any,
     members: Any,

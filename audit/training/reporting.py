@@ -122,6 +122,9 @@ def _trials(inquiries: list[Inquiry]) -> int:
 
 def _provenance(request: Request) -> dict[str, Any]:
     script = request.folder / request.script
+    if request.secret_seed:  # A hash of the script would confirm a guess at its seed.
+        arguments = provenance.without_seeds(request.arguments)
+        return provenance.record(arguments=arguments, max_steps=request.max_steps)
     return provenance.record(
         target=script, arguments=request.arguments, max_steps=request.max_steps
     )

@@ -124,7 +124,9 @@ def audit_step(
         details=details,
         grids=summary.grid(probes),
         plots=summary.plots(probes),
-        provenance=provenance.record(target=target, sample_rate=sample_rate, steps=steps),
+        provenance=provenance.record(
+            target=None if secret_seed else target, sample_rate=sample_rate, steps=steps
+        ),
     )
 
 

@@ -5,10 +5,10 @@ from dpaudit.audit.evidence import Counts, PValue
 from dpaudit.audit.judge import Judge, Premise
 
 
-def judged(evidence, claim=Claim(epsilon=1), *, complete=True, **more):  # noqa: B008
+def judged(evidence, claim=Claim(epsilon=1), **more):  # noqa: B008
     judge = Judge(claim)
     judge.weigh(evidence, share=1, attack="an attack", **more)
-    return judge.report("test", runs=0, untested=[], complete=complete)
+    return judge.report("test", runs=0, untested=[])
 
 
 def test_a_refutation_always_has_a_finding_with_its_rates():
@@ -68,11 +68,6 @@ def test_what_the_audit_cannot_know_is_never_cleared_and_is_shown(caught, code):
     report = judge.report("test", runs=2000, untested=[])
     assert report.exit_code == code
     assert "One output was not read." in str(report)
-
-
-def test_an_incomplete_audit_can_refute_but_not_clear():
-    assert judged(Counts(50, 100, 50, 100), complete=False).verdict is Verdict.INCONCLUSIVE
-    assert judged(Counts(100, 100, 0, 100), complete=False).verdict is Verdict.VIOLATED
 
 
 def test_a_refuted_premise_gives_no_bound_on_epsilon():

@@ -52,6 +52,16 @@ def test_a_seed_that_does_not_fix_the_noise_is_no_finding(mechanism, name):
     assert outcome.code == 0, outcome.out
 
 
+def test_a_secret_seed_among_the_arguments_stays_out_of_the_report(cli, tmp_path):
+    (file := tmp_path / "release.py").write_text(
+        f"{HEADER}def f(x, key):\n    return len(x) + np.random.default_rng(key).laplace()\n"
+    )
+    (data := tmp_path / "ages.csv").write_text("age\n30\n40\n50\n")
+    flags = *FLAGS, "--runs", 500, "--workers", 1, "--arg", "key=918273", "--secret-seed"
+    outcome = cli("mechanism", f"{file}:f", "--data", data, *flags)
+    assert outcome.code == 0 and "918273" not in outcome.out
+
+
 def test_other_faults_are_found_in_the_same_run(mechanism):
     outcome = mechanism("rng = np.random.default_rng(42)", "rng.laplace(scale=0.3)")
     assert causes(outcome) == ["noise", "randomness"]
