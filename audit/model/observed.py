@@ -18,6 +18,7 @@ from dpaudit.audit.model.records import Partition
 from dpaudit.audit.model.shadows import Shadows
 from dpaudit.audit.model.stored import Holding
 from dpaudit.audit.report import Report
+from dpaudit.audit.tables.sheet import loose
 
 # By chance, a blind attack passes this about once in 400 audits.
 _BLIND_SIGMAS = 3.0
@@ -57,10 +58,13 @@ class Observation:
 def joined(members: Any, non_members: Any) -> tuple[Any, Mask]:
     """Two tables or arrays as one, and which rows are members."""
     if isinstance(members, pd.DataFrame) and isinstance(non_members, pd.DataFrame):
+        if set(members.columns) != set(non_members.columns):
+            spelling = {loose(name): name for name in members.columns}
+            non_members = non_members.rename(columns=lambda name: spelling.get(loose(name), name))
         if differing := set(members.columns) ^ set(non_members.columns):
             raise InputError(
                 "Members and non-members need the same columns, but only one side has: "
-                f"{', '.join(sorted(map(str, differing)))}."
+                f"{', '.join(sorted(map(str, differing)))}. Choose those to use with --column."
             )
         both: Any = pd.concat([members, non_members], ignore_index=True)
     else:

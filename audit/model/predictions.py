@@ -188,7 +188,11 @@ def _likely_kind(predictions: pd.DataFrame, y: NDArray[Any] | None, names: objec
             return "losses"
         if y is not None and names is None and len(np.unique(y)) > 2:
             return "values"
-    return "probabilities" if signals.are_probabilities(predictions.to_numpy()) else "logits"
+    # A few faulty rows must end in an error, and not turn the others into logits.
+    values = predictions.to_numpy()
+    whole = (values >= 0).all(axis=1) & np.isclose(values.sum(axis=1), 1, atol=0.02)
+    mostly = values.shape[1] > 1 and whole.mean() > 0.9
+    return "probabilities" if mostly or signals.are_probabilities(values) else "logits"
 
 
 def _checked_kind(
@@ -239,8 +243,9 @@ def _places(predictions: pd.DataFrame, weights: Floats, task: Task) -> NDArray[n
     ):
         return np.array([spelt.index(str(n)) if str(n) in spelt else count for n in range(width)])
     raise InputError(
-        f"There are {predictions.shape[1]} columns of predictions for {count:,} classes. Choose "
-        "one per class with --column, and head each with its class, as in p_cat."
+        f"There are {predictions.shape[1]} columns of predictions for {count:,} classes: "
+        f"{records.listed([repr(name) for name in spelt])}. Check their spelling, or choose one "
+        "column per class with --column, and head each with its class, as in p_cat."
     )
 
 

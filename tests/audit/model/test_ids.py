@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 
-from dpaudit import audit_finished_model, audit_predictions
+from dpaudit import InputError, audit_finished_model, audit_predictions
 from tests.audit.model import zoo
 
 RNG = np.random.default_rng(0)
@@ -54,6 +54,16 @@ def test_whole_numbers_beside_the_predictions_are_not_read_as_classes():
     )
     unnamed_label = pd.DataFrame({"p": P, "y": y})
     assert audit_predictions(unnamed_label[:300], unnamed_label[300:]).auc == pytest.approx(AUC)
+
+
+def test_headings_may_differ_in_case_and_a_faulty_row_is_an_error():
+    table = pd.DataFrame({"p_0": 1 - P, "p_1": P})
+    assert audit_predictions(table[:300], table[300:].rename(columns=str.upper)).auc == (
+        pytest.approx(AUC)
+    )
+    table.iloc[0, 0] = np.inf
+    with pytest.raises(InputError, match="outside"):
+        audit_predictions(table[:300], table[300:])
 
 
 def test_ids_that_name_people_show_an_overlap_of_coarse_predictions():
