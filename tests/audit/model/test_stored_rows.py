@@ -21,6 +21,7 @@ from sklearn.svm import SVC
 from dpaudit import Claim, audit_finished_model, audit_model
 from dpaudit.audit.judge import Judge
 from dpaudit.audit.model.contest import Contest
+from dpaudit.audit.model.exported import ExportedModel
 from dpaudit.audit.model.games import Game, Kind, Outcome, Rows
 from dpaudit.audit.model.picking import pick_out
 from dpaudit.audit.model.trainer import Trainer
@@ -99,6 +100,14 @@ def test_rows_are_found_in_whatever_holds_them(name):
     report = audit_finished_model(HOLDERS[name](*INSIDE), INSIDE, OUTSIDE, seed=0)
     assert stored(report)["auc"] >= 0.99 and report.auc >= 0.99
     assert report.verdict is None and "holds members' rows" in report.warnings[0]
+
+
+def test_rows_are_found_in_an_exported_program(tmp_path):
+    free = ({0: torch.export.Dim.AUTO},)
+    program = torch.export.export(Embedding(*INSIDE), (torch.zeros(4, 6),), dynamic_shapes=free)
+    torch.export.save(program, tmp_path / "m.pt2")
+    report = audit_finished_model(ExportedModel(tmp_path / "m.pt2"), INSIDE, OUTSIDE, seed=0)
+    assert stored(report)["auc"] == 1
 
 
 def test_a_saved_svc_shows_its_support_vectors_and_is_not_cleared(cli, tmp_path):
