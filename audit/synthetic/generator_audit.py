@@ -33,7 +33,7 @@ from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.section import Section
 from dpaudit.audit.synthetic.seeds import try_seeds
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
-from dpaudit.audit.synthetic.signs import fits_to_refute
+from dpaudit.audit.synthetic.signs import fits_to_refute, seems_beyond
 from dpaudit.audit.synthetic.stock import Stock
 from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
@@ -215,10 +215,19 @@ def _attack(prober: Prober) -> Section:
     if fits >= FEWEST_FITS and fits <= session.left(session.budget) // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
     details = {"most_exposed": [{"row": row} for row in targets.exposed]}
-    for doubt in () if refuting else prober.doubts:
+    for doubt in () if refuting else (*prober.doubts, *_near_misses(prober.claim, proofs, session)):
         session.judge.cannot_clear(doubt)
     found = Section(details, warnings=tuple(prober.doubts[:1]) if refuting else ())
     return found + sensitivity(pairs, session.judge.level(1))
+
+
+def _near_misses(claim: Claim, proofs: list[Proof], session: Session) -> Iterator[str]:
+    for seen in filter(None, (proof.ruling.measurement for proof in proofs)):
+        if seems_beyond(claim.curve, seen.tpr, seen.fpr, seen.members):
+            yield (
+                f"An attack seems to beat the claim, but its fits were too few to prove that: "
+                f"{seen.attack}. Try --runs {4 * session.spent}."
+            )
 
 
 def _search(session: Session, targets: Targets, leads: list[TargetPair]) -> Iterator[Proof]:

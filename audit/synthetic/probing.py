@@ -19,16 +19,22 @@ from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
 from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.readings import ROWS, Readings, read
-from dpaudit.audit.synthetic.signs import HOPELESS, Sign, counting_sign, fits_to_refute, gross_signs
+from dpaudit.audit.synthetic.signs import (
+    HOPELESS,
+    Sign,
+    counting_sign,
+    fits_to_refute,
+    gross_signs,
+    seems_beyond,
+)
 from dpaudit.audit.synthetic.stock import Record
 from dpaudit.audit.synthetic.targets import SMALL, Targets
 from dpaudit.theory import Curve
-from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _SHORTEST_LOOK, _LONGEST_LOOK = 3, 48
 _CONVINCING_HITS, _SUSPECT_HITS = 12, 5
 # For a suspicion, which only keeps an audit from clearing.
-_UNLIKELY = 0.1
+_UNLIKELY = 0.01
 _USEFUL_FITS = 200
 _FITS_WORTH_ALL_THE_REST = 50
 _FEW_FITS = 300
@@ -165,15 +171,11 @@ class Prober:
         """Whether the fresh fits look like a leak, though they do not prove one."""
         counts = sign.counts(fresh)
         hits, alarms, fits = counts.true_positives, counts.false_positives, counts.members
-        if sign.kind == "count" or not hits:
-            return False
-        if alarms:
-            # A shift may lie right at the claim. No other sign comes near it in correct code.
-            allowed = self._curve.tpr(float(rate_upper(alarms, fits, _UNLIKELY)))
-            return sign.kind != "shift" and bool(rate_lower(hits, fits, _UNLIKELY) > allowed)
+        if alarms or not hits or sign.kind == "count":
+            return seems_beyond(self._curve, hits / fits, alarms / fits, fits)
         unguessable = fresh.stock.unguessable(fresh.pair.target)
         is_plain = sign.kind == "value" and any(at in unguessable for at in sign.statistic.columns)
-        beyond_delta = bdtrc(hits - 1, fits, self._curve.tpr(0.0)) < _UNLIKELY / 10
+        beyond_delta = bdtrc(hits - 1, fits, self._curve.tpr(0.0)) < _UNLIKELY
         return bool(beyond_delta and (is_plain or hits >= _SUSPECT_HITS))
 
     def _doubt(self, diagnosis: Diagnosis, counts: Counts, share: float) -> None:

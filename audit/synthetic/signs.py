@@ -19,6 +19,8 @@ HOPELESS = 10**8
 
 _ROUNDING, _SEPARATE = 1e-6, 1e-4
 _ONE_SIGMA = 0.16
+# On both rates, so that a generator right at its claim is doubted in about 1 audit of 300.
+_TWO_SIGMAS = 0.025
 _QUANTILES = np.array([0.01, 0.03, 0.06, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.94, 0.97, 0.99])
 _LADDER = np.unique(np.geomspace(2, HOPELESS, 200).round().astype(np.int64))
 
@@ -106,6 +108,12 @@ def fits_to_refute(curve: Curve, rate: float, level: float) -> int:
     tpr = rate_lower(np.floor(rate * _LADDER), _LADDER, level / 2)
     enough = tpr > curve.tpr(rate_upper(0, _LADDER, level / 2))
     return int(_LADDER[enough.argmax()]) if enough.any() else HOPELESS
+
+
+def seems_beyond(curve: Curve, tpr: float, fpr: float, fits: int) -> bool:
+    """Whether rates that refuted nothing are still too far past the claim to clear it."""
+    most = curve.tpr(float(rate_upper(round(fpr * fits), fits, _TWO_SIGMAS)))
+    return bool(rate_lower(round(tpr * fits), fits, _TWO_SIGMAS) > most)
 
 
 def _apart(readings: Readings, kind: str, statistics: list[Statistic]) -> Iterator[Sign]:

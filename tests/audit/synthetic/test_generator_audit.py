@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, TargetError, audit_synthetic
+from dpaudit.audit.synthetic.signs import seems_beyond
 from tests.audit.synthetic import notes, zoo
 
 TWO, THREE = ("colour", "kind"), ("colour", "kind", "side")
@@ -320,3 +321,9 @@ def test_a_report_tells_no_threshold_or_shift_and_not_the_number_of_rows():
 
     (finding,) = audit(needs_them_all, table, 200, holdout=table + 1).findings
     assert not re.search(r"\b2(3[678]|5[34])\b", json.dumps(finding.witness))
+
+
+def test_rates_well_past_the_claim_keep_an_audit_from_clearing_and_those_at_it_do_not():
+    curve = Claim(epsilon=1).curve
+    assert seems_beyond(curve, 55 / 107, 8 / 107, 107)
+    assert not seems_beyond(curve, 0.5, 0.5 / np.e, 5000)

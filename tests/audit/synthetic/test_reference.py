@@ -29,7 +29,7 @@ def test_the_others_stand(generator):
 @pytest.mark.parametrize(
     ("generator", "runs", "cause"),
     [
-        (LaplaceMarginals(zoo.CATEGORIES), 1200, "composition"),
+        (LaplaceMarginals(zoo.CATEGORIES), 1800, "composition"),
         (GaussianMarginals(DOMAIN), 300, "domain"),
         (PATE, 300, "sensitivity"),
     ],
