@@ -161,4 +161,6 @@ def _oddest(samples: list[Sample], lengths: np.ndarray) -> int:
     # A total drifts at each step. Only a jump in that drift is of interest.
     drift = np.array([step.shift.sum() for step in found])
     usual = np.median(drift / lengths) * lengths
-    return int(np.argmax(nature + np.abs(drift - usual) / (2 + np.abs(usual))))
+    jump = np.abs(drift - usual) / (2 + np.abs(usual))
+    # No jump outweighs an output that comes or goes at every run, which counts 2π.
+    return int(np.argmax(nature + jump / (1 + jump / (2 * np.pi))))

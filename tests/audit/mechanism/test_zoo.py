@@ -21,5 +21,12 @@ def test_a_broken_mechanism_is_caught_and_its_cause_named(name):
     assert report.runs <= animal.most_runs
 
 
-def test_a_chance_event_in_the_tail_does_not_outbid_a_value_without_noise():
-    assert zoo.BROKEN["rarely_skips_the_noise"].audit(seed=2).verdict is Verdict.VIOLATED
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    [
+        ("rarely_skips_the_noise", 2),  # A chance event in the tail outbids the exact value.
+        ("refuses_on_a_true_count", 5),  # The total's drift outweighs the refusal.
+    ],
+)
+def test_a_fault_is_caught_on_a_seed_that_misleads_the_search(name, seed):
+    assert zoo.BROKEN[name].audit(seed=seed).verdict is Verdict.VIOLATED

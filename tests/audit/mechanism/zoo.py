@@ -97,14 +97,14 @@ def batched_count(values, size, rng):
     return len(values) + rng.laplace(size=size)
 
 
-_seeded_at_import = np.random.default_rng(42)
+_made_at_import = np.random.default_rng()
 
 
 @correct()
 def noisy_and_talkative(values):
     print("releasing", len(values))
     warnings.warn("this is a test", stacklevel=1)
-    return len(values) + _seeded_at_import.laplace()
+    return len(values) + _made_at_import.laplace()
 
 
 @correct(bounds=(0, 100))
