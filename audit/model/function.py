@@ -165,7 +165,7 @@ def audit_model(
 def _hold(contest: Contest, games: list[Game], shadows: Shadows) -> None:
     """Look for stored rows first, since a few runs settle that."""
     kept = next((game for game in games if game.kind is Kind.STORED), None)
-    members, others = (np.count_nonzero(side) for side in shadows.held_by_membership)
+    members, others = (int(np.count_nonzero(side)) for side in shadows.held_by_membership)
     if kept and contest.design is not Design.ONE_RUN:
         pick_out(contest, kept, is_likely=members >= _TELLING_COPIES + 2 * others)
     if not contest.refuted:
