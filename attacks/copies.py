@@ -247,7 +247,7 @@ def _aligned(rows: NDArray[np.float64], table: NDArray[np.float64]) -> NDArray[n
         scale = np.divide(target.std(axis=0), spread, out=np.zeros_like(spread), where=spread > 0)
         moved = (rows - sample.mean(axis=0)) * scale + target.mean(axis=0)
         sample, target = rows[:_SAMPLED], table[_nearest(moved[:_SAMPLED], table)[0]]
-    return moved
+    return np.asarray(moved)
 
 
 def _paired(

@@ -70,10 +70,10 @@ class DisturbedRun:
         self._modules: dict[torch.nn.Module, None] = {}
         self._generators: dict[int, Any] = {}
         self._sizes: dict[object, float] = {}
-        self._names: Counter[Hashable] = Counter()
+        self._names: Counter[object] = Counter()
         self._entropy = random.Random()
         self._pushes = torch.Generator().manual_seed(0)
-        os.urandom = random._urandom = self._entropy.randbytes  # type: ignore[attr-defined, assignment]
+        os.urandom = random._urandom = self._entropy.randbytes  # type: ignore[attr-defined]
         self._reseed()
         self._watcher = Watcher(self._opening, self._carry_on)
         self._watcher.stepped = self._stepped
@@ -103,7 +103,7 @@ class DisturbedRun:
         self._request.answer_file.write_bytes(pickle.dumps(self._trace))
         os._exit(0)
 
-    def _numbered(self, name: Hashable) -> Hashable:
+    def _numbered(self, name: object) -> Hashable:
         self._names[name] += 1
         return name, self._names[name]
 

@@ -36,7 +36,11 @@ class Accountants:
         base.__init_subclass__ = classmethod(self._listen_to)
 
     def _listen_to(self, kind: type) -> None:
-        listeners = {"__init__": self._created, "step": self._stepped, "get_epsilon": self._read}
+        listeners: dict[str, Callable[..., None]] = {
+            "__init__": self._created,
+            "step": self._stepped,
+            "get_epsilon": self._read,
+        }
         for name, listener in listeners.items():
             if inspect.isfunction(vars(kind).get(name)):
                 self._after(kind, name, listener)

@@ -30,7 +30,8 @@ def weights_in(nodes: list[Any]) -> list[torch.Tensor]:
 def data_in(nodes: list[Any]) -> Iterator[torch.Tensor]:
     """What the backward pass keeps and does not train: inputs, labels and frozen weights."""
     for node in nodes:
-        for name in _saved_names(type(node)):
+        kind: Any = type(node)
+        for name in _saved_names(kind):
             with suppress(Exception):
                 # A hook would run part of the model again, as in activation checkpointing.
                 if getattr(node, f"_raw{name}").unpack_hook is None:

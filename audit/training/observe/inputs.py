@@ -72,9 +72,10 @@ class Inputs:
                     weights = self._read_graph(tensors_in(tensors), fed=fed)
             real(tensors, *arguments, **keywords)
             with suppress(Exception):
-                unhooked = [w for w in weights if w.grad is not None and not w._backward_hooks]
                 self._left = [
-                    (w, sample(w, _COMPARED), sample(w.grad, _COMPARED)) for w in unhooked
+                    (weight, sample(weight, _COMPARED), sample(weight.grad, _COMPARED))
+                    for weight in weights
+                    if weight.grad is not None and not weight._backward_hooks
                 ]
 
         torch.autograd.backward = backward

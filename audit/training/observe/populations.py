@@ -89,7 +89,7 @@ def _fields(dataset: Any) -> list[Any]:
     if isinstance(dataset, torch.Tensor | np.ndarray):
         return [dataset]
     held = getattr(dataset, "__dict__", {}).values()
-    sized = [one for one in held if hasattr(one, "__len__") and getattr(one, "ndim", 1)]
+    sized = [one for one in held if hasattr(one, "__len__") and getattr(one, "ndim", 1) > 0]
     return [one for one in sized if not isinstance(one, str | type) and len(one) == len(dataset)]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.multiprocessing.spawn import ProcessContext
 from torch.optim import optimizer as optimizers
 
 
@@ -18,14 +19,14 @@ class Processes:
 
     def attach(self) -> None:
         optimizers.register_optimizer_step_pre_hook(self._stepping)
-        real = torch.multiprocessing.ProcessContext.__init__
+        real: Any = ProcessContext.__init__
 
         @wraps(real)
         def started(context: Any, processes: Any, *arguments: Any, **keywords: Any) -> None:
             self._most = max(self._most, 1 + len(processes))
             real(context, processes, *arguments, **keywords)
 
-        setattr(torch.multiprocessing.ProcessContext, "__init__", started)  # noqa: B010
+        setattr(ProcessContext, "__init__", started)  # noqa: B010
 
     def count(self) -> int:
         if torch.distributed.is_available() and torch.distributed.is_initialized():

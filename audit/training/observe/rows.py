@@ -34,7 +34,7 @@ def shortened(tensor: torch.Tensor, *, padded: bool = False) -> Values | None:
     ):
         rows = rows[:, torch.arange(_TOKENS).clamp(max=rows.shape[1] - 1)]
     parts = []
-    for part in rows.split(max(1, 2**22 // rows.shape[1])):
+    for part in torch.split(rows, max(1, 2**22 // rows.shape[1])):
         wide = part.shape[1] > _WIDEST
         part = part.float()
         parts.append(functional.adaptive_avg_pool1d(part, _WIDEST) if wide else part)
@@ -119,7 +119,7 @@ def views_of(parts: Iterable[tuple[Values, Rows | None]]) -> list[View]:
     groups: defaultdict[object, dict[object, Any]] = defaultdict(dict)
     for values, positions in parts:
         if len(values):
-            key = zlib.crc32(values) if positions is None else int(positions[0])
+            key = zlib.crc32(values.tobytes()) if positions is None else int(positions[0])
             whole_numbers = positions is None and values.shape[1] == 1 and not (values % 1).any()
             groups[values.shape[1], positions is None, whole_numbers][key] = values, positions
     views = []
