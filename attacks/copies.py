@@ -27,6 +27,8 @@ _WINDOW, _COLUMNS_TRIED = 256, 3
 _SAMPLED, _MOST_PAIRED, _MOST_SEARCHED = 200, 8192, 2**16
 # With fewer rows, a scale and a shift for each column could be fitted to any.
 _FEWEST_TO_ALIGN = 24
+# Beyond this many, single precision blurs the steps between a column's values.
+_MOST_LEVELS = 500
 _NO_ROWS = np.zeros(0, dtype=np.int64)
 
 
@@ -157,7 +159,39 @@ def _by_rows(few: View, many: View) -> Copies:
     exact = _equal_rows(few, many)
     if exact.overlap is not Overlap.NONE and len(exact.first) > len(few.distinct[0]) / 2:
         return exact
-    return max(exact, _near_rows(few, many), key=lambda found: found.overlap)
+    found = [exact, _near_rows(few, many)]
+    if (rescaled := _on_the_scale_of(many, few)) is not None:
+        found.append(_equal_rows(rescaled, many))
+    return max(found, key=lambda one: one.overlap)
+
+
+def _on_the_scale_of(many: View, few: View) -> View | None:
+    """Undoes a rescaling exactly, if each column's values are evenly spaced, as ages are."""
+    if len(few.values) < _FEWEST_TO_ALIGN:
+        return None
+    columns = []
+    for own, other in zip(few.values.T, many.values.T, strict=True):
+        levels, places = np.unique(own, return_inverse=True)
+        targets, counts = np.unique(other, return_counts=True)
+        steps, known = _in_steps(levels), _in_steps(targets)
+        if steps is None or known is None or steps[-1] > known[-1]:
+            return None
+        frequency = np.zeros(known[-1] + 1)
+        frequency[known] = counts
+        # The shift under which the values are likeliest. None fits if some value is new.
+        weights = np.bincount(steps[places])
+        shift = int(np.argmax(np.correlate(np.log(frequency + 1e-300), weights)))
+        if not frequency[steps + shift].all():
+            return None
+        columns.append(targets[np.searchsorted(known, steps + shift)][places])
+    return View(np.stack(columns, axis=1), few.positions)
+
+
+def _in_steps(levels: Values) -> Rows | None:
+    """Sorted values as whole multiples of their least gap, counted from the first."""
+    steps = (levels - levels[0]) / np.diff(levels).min(initial=np.inf)
+    even = steps[-1] < _MOST_LEVELS and np.allclose(steps, steps.round(), rtol=0, atol=0.05)
+    return steps.round().astype(np.int64) if even else None
 
 
 def _chance(matched: int, tried: int, own_matched: int, own_tried: int) -> float:

@@ -36,6 +36,14 @@ def test_a_copy_is_paired_with_its_original(fields, rows):
     assert inside.sum() > 0.95 * len(rows)
 
 
+def test_a_standardised_sample_of_a_few_whole_numbers_is_a_copy():
+    rng = np.random.default_rng(2)
+    people = rng.binomial([70, 15, 90], 0.4, (2500, 3))
+    ours, theirs = people[rng.permutation(2000)[:500]], people[2000:]
+    found = [find_copies(table((x - x.mean(0)) / x.std(0)), table(people[:2000])) for x in (ours, theirs)]
+    assert [one.overlap for one in found] == [Overlap.SOME, Overlap.NONE]
+
+
 @pytest.mark.parametrize("cut", [20, 100, 300, 900])
 @pytest.mark.parametrize("order", [np.arange(len(DIGITS)), ORDER, np.argsort(DIGITS)])
 def test_two_parts_of_one_table_share_no_record(order, cut):

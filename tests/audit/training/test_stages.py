@@ -34,4 +34,4 @@ def test_verdict_and_reason(script, variant, verdict):
     assert report.verdict == verdict, str(report)
     assert WORDS[variant] in " ".join(str(report).split())
     assert len(report.findings) == (verdict == "violated")
-    assert len(report.warnings) < 2
+    assert not report.warnings
