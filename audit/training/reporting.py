@@ -6,7 +6,7 @@ from typing import Any
 from dpaudit.audit import provenance
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.judge import Judge
-from dpaudit.audit.report import Report
+from dpaudit.audit.report import Cause, Report
 from dpaudit.audit.training.observe.log import Log
 from dpaudit.audit.training.request import Request
 from dpaudit.audit.training.verdict import summary
@@ -20,6 +20,9 @@ _SCOPE = {
 _NO_PRIVATE_STEP = (
     "No step was seen that adds noise to a batch from a torch DataLoader, in the script's own "
     "process."
+)
+_NAMES_ROWS = (
+    "This report names the rows that canaries were made from by number, and no value of them."
 )
 _UNTESTED = (
     "Steps between those that were probed, except for their batches, accounts and size.",
@@ -44,6 +47,8 @@ def write_report(
         Claim(main.promise.epsilon, delta), confidence=request.confidence, seed=request.seed
     )
     dockets = [main.docket, *(inquiry.docket for inquiry in judged if inquiry is not main), whole]
+    if main.docket.causes <= {Cause.RANDOMNESS}:
+        dockets.insert(0, dockets.pop())  # A fixed seed must not hide a fault of the algorithm.
     for inquiry in judged:
         # Of many fits only some are probed, as only some steps of one fit are.
         if inquiry is not main and not inquiry.outcomes:
@@ -59,6 +64,8 @@ def write_report(
         details["smallest_fault"] = {"epsilon": main.epsilon_with_noise(share), "delta": None}
     if not any(docket.causes for docket in dockets):
         notes += [*summary.reach(main.probes), summary.PREMISES_ONLY]
+    if main.probes:
+        notes.append(_NAMES_ROWS)
     return judge.report(
         "training",
         runs=_trials(inquiries),

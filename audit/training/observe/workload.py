@@ -11,8 +11,6 @@ from dpaudit.audit.training.nesting import tensors_in
 _MOST_MEASURED = 25
 # Rough seconds on one core.
 _PER_OPERATION, _PER_INPUT, _PER_GRADIENT, _PER_TOKEN_AND_WEIGHT = 1e-4, 5e-7, 2e-9, 1e-11
-# The clock varies from run to run, so it has a say only where the counts are this far out.
-_CLOCK_MARGIN = 5
 
 
 class Workload:
@@ -31,10 +29,7 @@ class Workload:
     @property
     def seconds(self) -> float:
         """About how long one step takes."""
-        counted = statistics.median_low(self._counted or [0.0])
-        # The first steps also import and compile.
-        timed = min(self._timed) if len(self._timed) > 2 else 0.0
-        return timed if timed > _CLOCK_MARGIN * max(counted, 0.05) else counted
+        return statistics.median_low(self._counted or [0.0])
 
     @property
     def longest(self) -> float:

@@ -35,13 +35,14 @@ from dpaudit.audit.training.verdict.schedule import (
     least_scale,
     phases_of,
     spread_over_steps,
-    steady_bounds,
 )
 from dpaudit.audit.training.verdict.seeds import Rerun, weigh_seeds
 from dpaudit.audit.training.verdict.steps import trusted_effect, weigh_steps, why_unmeasured
 
 USE_AUDIT_STEP = "dpaudit.audit_step audits a plain step(parameters, batch) function instead."
 _ROUGHLY = 0.85
+# Noise mostly decides an update's size, so one that is smaller by this factor may have less.
+_QUIETER = 1.5
 
 
 @dataclass(eq=False)
@@ -162,10 +163,11 @@ class Inquiry:
         if not effects:
             return None
         indices = [step.index for step in self.fit.steps]
+        bounds = [effect.mu_lower for effect in effects.values()]
         if any(outcome.probe.noise_ratio for outcome in self.outcomes):
             # Rescaled measurements may be too high where there is momentum.
-            return [min(steady_bounds(list(effects.values())))] * len(indices)
-        return spread_over_steps(indices, list(effects), steady_bounds(list(effects.values())))
+            return [min(bounds)] * len(indices)
+        return spread_over_steps(indices, list(effects), bounds)
 
     def _bars(self, measured: list[float] | None) -> dict[int, float]:
         """Undeclared noise may follow a schedule, so all steps are scaled to the claim together."""
@@ -250,6 +252,19 @@ class Inquiry:
             steps = [f"{one.step + 1:,}" for one in self.failures if one.reason == reason]
             yield f"The probe of step {listing(steps)}, because {reason}."
 
+    def _unmeasured_changes(self) -> Iterator[int]:
+        """Steps whose probe failed, and that train other weights or seem to have less noise."""
+        measured = {o.step for o in self.outcomes if trusted_effect(o, self.outcomes)}
+        tried = {*(o.step for o in self.outcomes), *(failure.step for failure in self.failures)}
+        for index in sorted(tried - measured):
+            step = self.step(index)
+            if not any(map(len, step.batches)):
+                continue
+            alike = [self.step(one) for one in measured]
+            alike = [one for one in alike if one.parameters == step.parameters]
+            if not any(_scaled_size(step) * _QUIETER > _scaled_size(one) for one in alike):
+                yield index
+
     def _note_gaps(self, measured: bool) -> None:
         docket = self.docket
         docket.untested += self.lost_probes()
@@ -264,8 +279,21 @@ class Inquiry:
             steps = listing([f"{outcome.step + 1:,}" for outcome in unmeasured])
             reason = why_unmeasured(unmeasured)
             docket.untested.append(f"Noise and clipping at step {steps}, because {reason}.")
+        if measured and (unusual := list(self._unmeasured_changes())):
+            steps = listing([f"{index + 1:,}" for index in unusual])
+            docket.cannot_clear(
+                f"The noise could not be measured at step {steps}, where other weights are trained "
+                "or the update is smaller than at any measured step. Audit such steps alone."
+            )
         if self.sampling is not None and self.sampling.skipped:
             docket.untested.append(
                 f"The batches that led to no update of their own ({self.sampling.skipped:,}). They "
                 "are taken to have been skipped, for a reason that owes nothing to their records."
             )
+
+
+def _scaled_size(step: Step) -> float:
+    """Of its update, in units of the noise that Opacus says it has."""
+    setting = step.setting
+    noise = setting and setting.noise_multiplier * setting.clip_norm / setting.divisor
+    return step.loudness / (noise or 1.0)

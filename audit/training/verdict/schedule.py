@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dpaudit import theory
-from dpaudit.attacks.gradient_effect import Effect
 
 Phase = tuple[float, float, int]
 
@@ -52,19 +51,6 @@ def least_scale(phases: list[Phase], epsilon: float, delta: float) -> float:
     if low == 0 or high < 1.005 * low:
         return low
     return theory.calibrate(scaled, low / 1.01, high * 1.01, epsilon=epsilon, delta=delta).parameter
-
-
-def steady_bounds(effects: Sequence[Effect]) -> list[float]:
-    """Lower bounds on μ. Steps that agree with a more precise one take its bound."""
-    precise = sorted(effects, key=lambda effect: effect.mu / effect.mu_lower)
-    return [
-        next(
-            other.mu_lower
-            for other in precise
-            if other is effect or effect.mu_lower <= other.mu <= effect.mu**2 / effect.mu_lower
-        )
-        for effect in effects
-    ]
 
 
 def spread_over_steps(

@@ -117,7 +117,7 @@ def weigh_sides(
     influence_of: Callable[[Sequence[Step]], Influence],
     docket: Docket,
 ) -> None:
-    """Nothing is run again once there is a finding."""
+    """Nothing is run again once there is a finding, other than a fixed seed."""
     if not sides:
         return
     steps = [step for inquiry in judged for step in inquiry.fit.steps]
@@ -143,7 +143,7 @@ def weigh_sides(
             )
             continue
         direct = next((one for one in group if _plainly_reaches(one, judged)), None)
-        if direct is None and any(inquiry.docket.causes for inquiry in judged):
+        if direct is None and any(one.docket.causes - {Cause.RANDOMNESS} for one in judged):
             docket.untested.append(f"Whether other training reaches the private model. {some}.")
             continue
         known = group[0].influence if len(group) == 1 else None

@@ -40,7 +40,9 @@ def test_a_standardised_sample_of_a_few_whole_numbers_is_a_copy():
     rng = np.random.default_rng(2)
     people = rng.binomial([70, 15, 90], 0.4, (2500, 3))
     ours, theirs = people[rng.permutation(2000)[:500]], people[2000:]
-    found = [find_copies(table((x - x.mean(0)) / x.std(0)), table(people[:2000])) for x in (ours, theirs)]
+    found = [
+        find_copies(table((x - x.mean(0)) / x.std(0)), table(people[:2000])) for x in (ours, theirs)
+    ]
     assert [one.overlap for one in found] == [Overlap.SOME, Overlap.NONE]
 
 

@@ -20,7 +20,7 @@ def effort(monkeypatch, batch, seconds, trained=2_000, weights=2_000):
     return effort_for(trained, workload.seconds)
 
 
-@pytest.mark.parametrize("seconds", [[0.003] * 5, [0.2] * 5, [9], [9, 9, 0.003, 9, 9]])
+@pytest.mark.parametrize("seconds", [[0.003] * 5, [0.2] * 5, [3.0] * 5, [9], [9, 9, 0.003, 9, 9]])
 def test_a_slow_machine_or_a_slow_start_does_not_change_the_effort(monkeypatch, seconds):
     assert effort(monkeypatch, DIGITS, seconds) is QUICK_STEP
 
@@ -29,7 +29,3 @@ def test_large_inputs_and_frozen_layers_count_whatever_the_clock_says(monkeypatc
     assert effort(monkeypatch, torch.zeros(64, 3, 32, 32), [0.001]) is SLOW_STEP
     tokens = {"input_ids": torch.zeros(64, 128, dtype=torch.int64)}
     assert effort(monkeypatch, tokens, [0.001], weights=66_000_000) is VERY_SLOW_STEP
-
-
-def test_the_clock_decides_where_the_counts_are_far_out(monkeypatch):
-    assert effort(monkeypatch, DIGITS, [3.0] * 5) is VERY_SLOW_STEP
