@@ -124,7 +124,8 @@ class _Counter:
         """The fewest of several tries, since the first fills caches."""
         subject = self.pilot.subject
         counted, timed = _Counted(subject.target), Stopwatch(subject.target)
-        for wrapper in (timed, *[counted] * _TRIES, timed):
+        wrappers: list[Callable[..., Any]] = [timed, *[counted] * _TRIES, timed]
+        for wrapper in wrappers:
             self.runs += size + rehearse(subject, table, self.seed, size, wrapper)[1] - 1
         self.pace = min(self.pace, min(timed.seconds) / size)
         return min(counted.calls)
