@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import json
 import multiprocessing
 import os
 import resource
@@ -9,6 +10,7 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 
@@ -30,17 +32,13 @@ def _modules() -> Iterator[str]:
             yield ".".join(file.relative_to(_ROOT).with_suffix("").parts)
 
 
-def _names(module: str) -> list[str]:
-    return [case.name for case in _cases(module)]
+def _rows(module: str) -> list[Row]:
+    audit = module.split(".")[2]
+    return [Row(audit, one.name, one.broken, one.waits_for_tracing, ()) for one in _cases(module)]
 
 
-def _row(module: str, place: int, seeds: range) -> Row:
+def _outcome(module: str, place: int, seed: int) -> Outcome:
     case = _cases(module)[place]
-    outcomes = [_outcome(case, seed) for seed in seeds]
-    return Row(module.split(".")[2], case.name, case.broken, case.waits_for_tracing, outcomes)
-
-
-def _outcome(case: Case, seed: int) -> Outcome:
     started = _processor_seconds()
     try:
         report = case.audit(seed)
@@ -60,18 +58,30 @@ def _keep_standard_output_clear() -> None:
     os.dup2(2, 1)
 
 
-def _rows(module: str, words: list[str], seeds: range, workers: int) -> Iterator[Row]:
+def _measured(module: str, options: argparse.Namespace, saved: Path) -> Iterator[Row]:
     """In new processes, so that no list of programs meets the libraries of another."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _keep_standard_output_clear) as pool:
-        names = pool.submit(_names, module).result()
-        chosen = [
-            place
-            for place, name in enumerate(names)
-            if not words or any(word in f"{module.split('.')[2]} {name}" for word in words)
-        ]
-        for future in [pool.submit(_row, module, place, seeds) for place in chosen]:
-            yield future.result()
+    lines = map(json.loads, saved.read_text().splitlines())
+    done = {(name, seed): Outcome(*rest) for own, name, seed, *rest in lines if own == module}
+    seeds, context = range(1, options.seeds + 1), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.workers, context, _keep_standard_output_clear) as pool:
+        rows = {
+            place: row
+            for place, row in enumerate(pool.submit(_rows, module).result())
+            if any(word in f"{row.audit} {row.name}" for word in options.words or [""])
+        }
+        # Seed by seed, so that a run that is stopped has tried every program.
+        futures = {
+            (row.name, seed): pool.submit(_outcome, module, place, seed)
+            for seed in seeds
+            for place, row in rows.items()
+            if (row.name, seed) not in done
+        }
+        for key, future in futures.items():
+            done[key] = future.result()
+            with saved.open("a") as stream:
+                print(json.dumps([module, *key, *astuple(done[key])]), file=stream)
+    for row in rows.values():
+        yield replace(row, outcomes=[done[row.name, seed] for seed in seeds])
 
 
 def main() -> int:
@@ -80,13 +90,17 @@ def main() -> int:
     parser.add_argument("words", nargs="*", metavar="WORD", help="Only rows that hold one of them.")
     parser.add_argument("--seeds", type=int, default=10, help="How many, counted from 1.")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument(
+        "--save", type=Path, metavar="FILE", help="Keep results, and go on from it."
+    )
     options = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as cache_folder:
         os.environ.update(ONE_THREAD, DPAUDIT_CACHE=cache_folder)
+        (saved := options.save or Path(cache_folder, "results")).touch()
         print(HEADER)
         for module in _modules():
-            for row in _rows(module, options.words, range(1, options.seeds + 1), options.workers):
+            for row in _measured(module, options, saved):
                 print(row, flush=True)
                 rows.append(row)
     print(f"\n{summary(rows)}")
