@@ -14,7 +14,19 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy import special
 
-from dpaudit.attacks.gradient_step import Array, Batch, Channel, cosine, dot, norm, sign_score
+from dpaudit.attacks.gradient_effect import Effect
+from dpaudit.attacks.gradient_noise import Noise
+from dpaudit.attacks.gradient_step import (
+    Array,
+    Batch,
+    Channel,
+    Kind,
+    Step,
+    cosine,
+    dot,
+    norm,
+    sign_score,
+)
 
 # Taking back this share of a step's noise moves μ by about the 1% that is no finding.
 _FAINT = 0.02
@@ -82,32 +94,48 @@ class _Response(NamedTuple):
 
 
 class DependenceSearch:
-    """`signal` is how far the canary's batch lies from `usual`, in deviations of the `noise`."""
+    """`present` holds the canary of `effect`. `seeded` says whether equal seeds cancel noise."""
 
     def __init__(
         self,
+        step: Step,
         loop: Loop,
-        usual: Batch,
-        signal: Mapping[Channel, Array],
-        noise: Mapping[Channel, float],
-        rewound: frozenset[Channel],
+        present: Batch,
+        effect: Effect,
+        noise: Mapping[Channel, Noise],
         seeds: Iterator[int],
+        *,
+        seeded: bool,
     ) -> None:
-        self._loop, self._usual, self._rewound, self._seeds = loop, usual, rewound, seeds
-        strongest = sorted(signal, key=lambda channel: -norm(signal[channel]))[:_MOST_CHANNELS]
-        self._coordinates = {c: _largest(signal[c]) for c in strongest}
+        self._loop, self._present, self._seeds, self._seeded = loop, present, seeds, seeded
+        noisy = {channel: one for channel, one in noise.items() if one.deviation > 0}
+        units = {t.channel: t.noise for t in effect.tensors if t.channel.kind is not Kind.CLIP_NORM}
+        seed, rows = next(seeds), present.rows
+        update = step(present, seed)
+        # A step may divide by the size of its batch, so a row unlike the canary takes its place.
+        for usual in (*(Batch((*rows, row)) for row in rows[:3]), Batch(rows)):
+            change = update.minus(step(usual, seed), noisy)
+            if math.hypot(*(norm(change[c]) / units[c] for c in units)) > effect.mu / 4:
+                break
+        self._usual = usual
+        # What follows both the record and the noise is made from the release, as momentum is.
+        self._rewound = frozenset(
+            channel
+            for channel, one in noisy.items()
+            if norm(change[channel]) / one.deviation
+            > (_ROUNDING if seeded else math.sqrt(2 * one.mean.size) + 4)
+        )
+        read = [c for c in units if c in self._rewound or c.kind is not Kind.VARIABLE] or units
+        strongest = sorted(read, key=lambda c: -norm(change[c]) / units[c])[:_MOST_CHANNELS]
+        self._coordinates = {channel: _largest(change[channel]) for channel in strongest}
         sizes = [len(where) for where in self._coordinates.values()]
-        self._units = np.repeat([noise[channel] for channel in strongest], sizes)
+        self._units = np.repeat([units[channel] for channel in strongest], sizes)
         edges = np.cumsum([0, *sizes]).tolist()
         self._parts = [slice(None), *(slice(*pair) for pair in pairwise(edges))]
 
-    def run(
-        self, present: Batch, steps: int, most_steps: int, *, seeded: bool, thorough: bool
-    ) -> Dependence:
-        """`seeded` says whether equal seeds cancel the noise.
-
-        Without `thorough`, the record is followed only as far as its noise is.
-        """
+    def run(self, steps: int, most_steps: int, *, thorough: bool) -> Dependence:
+        """Without `thorough`, the record is followed only as far as its noise is."""
+        present, seeded = self._present, self._seeded
         seeds = [next(self._seeds) for _ in range(steps)]
         usual = self._updates(seeds if seeded else seeds[:_LONGEST_FREE])
 

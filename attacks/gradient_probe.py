@@ -149,10 +149,10 @@ class _Prober:
         if released := white if probe.white else noisy:
             with suppress(StepFailedError):
                 probe = self._measure_effect(probe, released, channels.wobble(released))
-        if probe.effect is not None and probe.crowd is None:
+        if (effect := probe.effect) is not None and probe.crowd is None:
             if self._effort.thorough and candidates and sharing is None and ratio is None:
-                probe = replace(probe, sharing=self._hidden_sharing(probe.effect, candidates))
-            probe = replace(probe, dependence=self._dependence(probe.effect, seeded=steady))
+                probe = replace(probe, sharing=self._hidden_sharing(effect, candidates))
+            probe = replace(probe, dependence=self._dependence(effect, seeded=steady))
         return replace(probe, exposure=self._exposure() or self._exposure_in_small_batch())
 
     def _fitting(self, canaries: Iterable[Canary]) -> list[Canary]:
@@ -305,32 +305,13 @@ class _Prober:
         steps = min(self._effort.series, self._plan.steps_left)
         if self._loop is None or steps < 2:
             return None
-        measured = {
-            t.channel: t.noise for t in effect.tensors if t.channel.kind is not Kind.CLIP_NORM
-        }
-        copies = 1 if seeded else self._copies_to_outweigh(measured)
+        copies = 1 if seeded else self._copies_to_outweigh(one.channel for one in effect.tensors)
         with suppress(StepFailedError):
-            noisy = {c: one for c, one in self._noise.items() if one.deviation > 0}
             present = self._base.plus(effect.canary, copies)
-            update = self._step(present, self._pair[0])
-            # A step may divide by the size of its batch, so another row takes the canary's place.
-            rows = self._base.rows
-            for usual in (*(Batch((*rows, row)) for row in rows[:3]), self._base):
-                change = update.minus(self._step(usual, self._pair[0]), noisy)
-                if math.hypot(*(norm(change[c]) / measured[c] for c in measured)) > effect.mu / 4:
-                    break
-            # What follows both the record and the noise is made from the release, as momentum is.
-            rewound = frozenset(
-                channel
-                for channel, one in noisy.items()
-                if norm(change[channel]) / one.deviation
-                > (1e-3 if seeded else math.sqrt(2 * one.mean.size) + 4)
+            search = DependenceSearch(
+                self._step, self._loop, present, effect, self._noise, self._seeds, seeded=seeded
             )
-            read = [c for c in measured if c in rewound or c.kind is not Kind.VARIABLE] or measured
-            signal = {channel: change[channel] / measured[channel] for channel in read}
-            search = DependenceSearch(self._loop, usual, signal, measured, rewound, self._seeds)
-            most, thorough = 2 * self._effort.most_draws, self._effort.thorough
-            return search.run(present, steps, most, seeded=seeded, thorough=thorough)
+            return search.run(steps, 2 * self._effort.most_draws, thorough=self._effort.thorough)
         return None
 
     def _search(

@@ -16,13 +16,12 @@ def forgo_backends() -> None:
     """In a fork: gloo's threads are gone, and with one process there is nothing to exchange."""
     if not (distributed.is_available() and distributed.is_initialized()):
         return
-    from torch._C._distributed_c10d import FakeProcessGroup
-
+    fake = _c10d().FakeProcessGroup
     kind = distributed.ProcessGroup.BackendType.CUSTOM
     for group in distributed.distributed_c10d._world.pg_map:
         for device in group._device_types:
             _REPLACED.append(group._get_backend(device))
-            create = getattr(FakeProcessGroup, "_create_internal", FakeProcessGroup)
+            create = getattr(fake, "_create_internal", fake)
             group._register_backend(device, kind, create(0, 1))
         group._set_default_backend(kind)
 
@@ -32,7 +31,12 @@ def forgo_reduction(models: Iterable[torch.nn.Module]) -> None:
     for module in (module for model in models for module in model.modules()):
         if _REPLACED and isinstance(module, torch.nn.parallel.DistributedDataParallel):
             with suppress(RuntimeError):  # The script has a hook of its own.
-                distributed._register_comm_hook(module.reducer, None, _unreduced)
+                _c10d()._register_comm_hook(module.reducer, None, _unreduced)
+
+
+def _c10d() -> Any:
+    """The compiled part of `torch.distributed`, which some builds lack."""
+    return vars(torch._C)["_distributed_c10d"]
 
 
 def _unreduced(state: object, bucket: Any) -> Any:
@@ -49,7 +53,7 @@ def forgo_rendezvous() -> None:
 
     def alone(*arguments: Any, **keywords: Any) -> None:
         given = inspect.signature(start).bind(*arguments, **keywords).arguments
-        given |= {"init_method": None, "store": distributed.HashStore(), "rank": 0, "world_size": 1}
+        given |= {"init_method": None, "store": _c10d().HashStore(), "rank": 0, "world_size": 1}
         start(**given)
 
     setattr(torch.distributed, "init_process_group", alone)  # noqa: B010

@@ -250,6 +250,28 @@ def _weigh_effects(docket: Docket, probes: Sequence[Probed]) -> None:
         docket.charge(won[1], diagnose(won[0], effect))
     elif excessive:
         docket.charge(bound, diagnose(*_best_measured(excessive)))
+    else:
+        _doubt_rescaled(docket, probes)
+
+
+def _doubt_rescaled(docket: Docket, probes: Sequence[Probed]) -> None:
+    """An excess that `_tolerance` lets pass. At the first step only weight decay can explain it."""
+    outcomes = [probed.outcome for probed in probes]
+    for probed in probes:
+        effect, bar = trusted_effect(probed.outcome, outcomes), TOLERANCE + probed.outcome.rounding
+        if effect is None or effect.mu_lower <= bar * probed.allowed:
+            continue
+        if probed.outcome.step:
+            docket.untested.append(
+                "The noise after the first step, because a mean over the batch cannot be told "
+                "from momentum without a torch optimizer."
+            )
+        else:
+            docket.cannot_clear(
+                "The first step seems to have less noise than the claim needs, but it divides by "
+                "the size of its batch, so weight decay may explain that. Divide by a constant."
+            )
+        return
 
 
 def _best_measured(excessive: Sequence[tuple[Probed, Effect]]) -> tuple[Probed, Effect]:
