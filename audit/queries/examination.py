@@ -114,6 +114,9 @@ class Examination:
         if self.plans and not self._explained():
             self._contests["many answers"] = self._contest("many answers", [*self.plans, *overruns])
             self._contests["many answers"].advance()
+        elif "one answer" in self._contests and self.query_epsilon is None:
+            # No other test is left to spend the runs.
+            self._contests["one answer"].runs = _TESTS["many answers"][2] * self.game.session.left
 
     def finish(self) -> None:
         """The remaining looks, in turn, and the faults that they show."""

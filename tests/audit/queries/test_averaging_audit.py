@@ -199,3 +199,11 @@ def test_only_answers_that_hold_the_row_add_to_the_suggested_epsilon(later):
     scores = readings[:, :4].sum(axis=1)
     suggested = suggested_epsilon(Trials(readings, truth), Scores(scores[truth], scores[~truth]), 0)
     assert suggested == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("seed", [5, 9])
+def test_a_service_with_one_answer_gets_the_runs_that_no_other_test_needs(seed):
+    from tests.audit.queries.cases import CASES
+
+    (case,) = (case for case in CASES if case.name == "averaging: small_noise")
+    assert case.audit(seed).verdict == "violated"
