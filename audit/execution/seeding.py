@@ -184,8 +184,8 @@ def _object_parts(value: Any) -> Iterator[tuple[str, Any]]:
         attributes = None
     if attributes:
         yield from _named(attributes)
-    if not attributes or issubclass(type(value), partial):
-        # Cells, bound methods, slots, iterators and suspended generator functions.
+    if not attributes or issubclass(type(value), partial) or hasattr(type(value), "cache_clear"):
+        # Cells, bound methods, slots, iterators, caches and suspended generator functions.
         parts = (part for part in gc.get_referents(value) if part is not attributes)
         yield from _numbered("", (part for part in parts if not _is_namespace(part)))
 

@@ -9,7 +9,8 @@ import numpy as np
 from dpaudit.audit.model.calibration import remembered_calibration
 from dpaudit.audit.model.querying import Task
 from dpaudit.audit.model.records import as_records
-from dpaudit.audit.seeds.trial import Caller, Rows, SeedTrial
+from dpaudit.audit.seeds.restarts import Rows
+from dpaudit.audit.seeds.trial import Caller, SeedTrial
 from dpaudit.audit.targets import Target, open_parameters
 
 

@@ -2,15 +2,11 @@
 
 import inspect
 import linecache
-import os
-import pickle
 import random
 import re
-import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from typing import Any
@@ -19,13 +15,11 @@ import numpy as np
 
 from dpaudit.audit.execution.seeding import fingerprint, generators
 from dpaudit.audit.execution.shipping import pack_modules
+from dpaudit.audit.seeds import fresh
 from dpaudit.audit.sources import is_users
 
 # The system gives 53 bits or more. torch's default seed, and most that code passes, have fewer.
 _LARGEST_GIVEN = 2**46
-# Long enough for a seed that is read from the clock in whole seconds to change.
-_SECONDS_APART = 1.0
-_SECONDS_TO_IMPORT = 120
 # A Mersenne Twister keeps no seed, so each candidate is followed for this many refills.
 _REFILLS, _WORDS = 64, 624
 _MOST_SEEDS = 500
@@ -139,7 +133,7 @@ def _fixed_on_import(target: Any, used: Mapping[str, Any]) -> dict[str, bool]:
     lead = set(used) - set(_GLOBAL) or any(map(_was_given_a_seed, used.values()))
     if not (names and used and (lead or _SEEDING.search(sources))):
         return {}
-    request = pickle.dumps((parcel, names, sys.path))
+    request = fresh.request_for(parcel, partial(_states, names))
     first = _fresh_states(request, turn=0)
     in_module = {id(generator): at for at, generator in _of_modules(names) if at in first}
     found = {}
@@ -154,31 +148,14 @@ def _fixed_on_import(target: Any, used: Mapping[str, Any]) -> dict[str, bool]:
 @cache
 def _fresh_states(request: bytes, turn: int) -> dict[str, tuple[int | None, bytes | None]]:
     """Each generator's seed and state in a fresh interpreter. Nothing where the import fails."""
-    time.sleep(turn * _SECONDS_APART)
-    program = f"from {__name__} import _report_states; _report_states()"
-    with suppress(subprocess.SubprocessError, pickle.UnpicklingError, EOFError):
-        done = subprocess.run(
-            [sys.executable, "-c", program],
-            input=request,
-            capture_output=True,
-            timeout=_SECONDS_TO_IMPORT,
-            check=True,
-        )
-        return dict(pickle.loads(done.stdout))
-    return {}
+    time.sleep(turn * fresh.SECONDS_APART)
+    return fresh.ask(request) or {}
 
 
-def _report_states() -> None:
-    """Runs in the fresh interpreter. A state that the import did not touch is given as None."""
-    reply = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    parcel, names, sys.path[:] = pickle.load(sys.stdin.buffer)
-    untouched = {fingerprint(generator) for _, generator in generators(None)}
-    parcel.open()
+def _states(names: list[str]) -> dict[str, tuple[int | None, bytes | None]]:
+    """A state that the import did not touch is given as None."""
     states = {}
     for place, generator in _of_modules(names):
         state = fingerprint(generator)
-        states[place] = _recorded_seed(generator), None if state in untouched else state
-    pickle.dump(states, reply)
-    reply.close()
-    os._exit(0)  # The user's exit handlers and threads have no business here.
+        states[place] = _recorded_seed(generator), None if state in fresh.UNTOUCHED else state
+    return states

@@ -1,13 +1,12 @@
 """A few calls of a target on the user's own rows, which show whether fixed seeds decide them."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.execution.seeding import fingerprint, generators, preserved_random_state, reseed
@@ -15,10 +14,10 @@ from dpaudit.audit.execution.worker import one_thread
 from dpaudit.audit.provenance import data_hash
 from dpaudit.audit.seeds import kept
 from dpaudit.audit.seeds.requests import Requests, watching
+from dpaudit.audit.seeds.restarts import Output, Rows, repeats_its_noise, restart_of
 from dpaudit.audit.seeds.wrappers import AsFresh, WithSecretSeeds
 from dpaudit.audit.targets import Target
 
-Rows = NDArray[np.intp]
 # These draw their noise in native code, where a call that uses it looks like one that does not.
 _UNSEEN_SAMPLERS = ("opendp", "pydp", "pacsynth", "rpy2")
 # A coarse output, such as a rounded count, may come out the same by chance.
@@ -33,7 +32,7 @@ class Caller:
     claim: Claim | None
     size: int
     """How many rows the user's table has."""
-    output: Callable[[Target, Rows, np.random.Generator], Any]
+    output: Output
     """What the target gives for a table of those rows. It must set no seed of its own."""
     is_service: bool = False
     counts_as_run: bool = True
@@ -70,7 +69,8 @@ class SeedTrial:
         self.claim = caller.claim
         self._calls = 0
         self.seeds_each_call = False
-        self.needs_one_process = False
+        self.repeats_unseen = False
+        """Whether fresh processes repeat noise whose source the audit cannot reseed."""
         self._used: dict[str, Any] = {}
         self._made: list[Any] = []
         self._all = np.arange(caller.size)
@@ -100,8 +100,8 @@ class SeedTrial:
 
         An output that is a fixed function of the table, and not a constant, has no finite ε.
         """
-        if any(name in sys.modules for name in _UNSEEN_SAMPLERS):
-            return False
+        if self.repeats_unseen or _has_unseen_sampler():
+            return self.repeats_unseen
         as_fresh = AsFresh.of(self.target, fixed)
         secret = WithSecretSeeds.of(self.target, is_service=self._caller.is_service)
         try:
@@ -127,12 +127,20 @@ class SeedTrial:
             first = self._call(self.target, self._all)
         after = dict(generators(self.target))
         self._used = {place: after[place] for place in first.states[-1] if place in after}
-        if first.requests.seeds:
-            second = self._call(self.target, self._all)
-            self.seeds_each_call = bool(first.requests.seeds & second.requests.seeds)
-            # A generator that the first call made, and that later calls go on with.
-            new = (after[place] for place in second.states[-1] if place in after.keys() - before)
-            self._made = [one for one in new if kept.seed_is_among(one, first.requests.seeds)]
+        unexplained = not (first.states[-1] or first.requests.from_system or _has_unseen_sampler())
+        if not (first.requests.seeds or unexplained):
+            return
+        second = self._call(self.target, self._all)
+        self.seeds_each_call = bool(first.requests.seeds & second.requests.seeds)
+        # A generator that the first call made, and that later calls go on with.
+        new = (after[place] for place in second.states[-1] if place in after.keys() - before)
+        self._made = [one for one in new if kept.seed_is_among(one, first.requests.seeds)]
+        seeds_once = first.requests.seeds and not second.requests.seeds
+        varies = first.digest != second.digest and not (self.seeds_each_call or self._made)
+        if varies and (unexplained or seeds_once):
+            restart = restart_of(self.target, self._caller.output)
+            others = self._caller.other_tables()
+            self.repeats_unseen = bool(restart and repeats_its_noise(restart, self._all, others))
 
     def _call(self, target: Target, rows: Rows) -> _Call:
         self._calls += 1
@@ -149,6 +157,10 @@ class SeedTrial:
                 raise _FailedError from error
             _note_states(call, watched, len(call.states) + 1)
         return call
+
+
+def _has_unseen_sampler() -> bool:
+    return any(name in sys.modules for name in _UNSEEN_SAMPLERS)
 
 
 def _note_states(call: _Call, watched: dict[str, Any], most: int) -> None:

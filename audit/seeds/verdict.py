@@ -96,7 +96,7 @@ class _Audits:
                 report, notes=(*report.notes, "The target's seeds are taken to be secret.")
             )
         fixed, known = trial.fixed_generators()
-        if not (fixed or trial.seeds_each_call):
+        if not (fixed or trial.seeds_each_call or trial.repeats_unseen):
             return self._run(trial.target, 1.0)
         as_fresh = AsFresh.of(trial.target, fixed)
         if trial.claim is None:
@@ -133,7 +133,7 @@ class _Audits:
 
     def _with_secret_seeds(self, part: float, **changes: Any) -> Report:
         target = self._trial.with_secret_seeds()
-        if self._trial.needs_one_process:
+        if self._trial.repeats_unseen:  # Each process would repeat the others.
             changes |= {"workers": 1, "scheduler": None}
         return self._run(target, part, **changes)
 

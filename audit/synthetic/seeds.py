@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.audit.mechanism.drawing import hushed
-from dpaudit.audit.seeds.trial import Caller, Rows, SeedTrial
+from dpaudit.audit.seeds.restarts import Rows
+from dpaudit.audit.seeds.trial import Caller, SeedTrial
 from dpaudit.audit.synthetic.neighbours import Fit
 from dpaudit.audit.targets import Target
 

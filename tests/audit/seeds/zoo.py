@@ -16,6 +16,11 @@ FIXED = {
         "    return kept[0]",
         "rng().laplace()",
     ),
+    "cached, beside fresh noise": (
+        "import functools\nrng = functools.cache(lambda: np.random.default_rng(5))",
+        "np.array([rng().laplace(scale=2), np.random.laplace(scale=2)])",
+    ),
+    "drawn in advance": ("pool = iter(np.random.default_rng(7).laplace(size=9999))", "next(pool)"),
     "beside fresh dither": (
         "rng = np.random.default_rng(42)",
         "rng.laplace() + np.random.uniform(0, 0.01)",
@@ -25,6 +30,7 @@ HARMLESS = {
     "no seed": ("rng = np.random.default_rng()", "rng.laplace()"),
     "secret": ("rng = np.random.default_rng(secrets.randbits(32))", "rng.laplace()"),
     "clock": ("np.random.seed(int(time.time()))", "np.random.laplace()"),
+    "fresh, drawn in advance": ("pool = iter(np.random.laplace(size=9999))", "next(pool)"),
     "seeded data": ("np.random.seed(0); rng = np.random.default_rng()", "rng.laplace()"),
     "seeded dither": ("fixed = np.random.default_rng(0)", "np.random.laplace() + fixed.random()"),
     "seeded after whole noise": (
