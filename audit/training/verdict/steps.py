@@ -275,10 +275,10 @@ def _doubt_rescaled(docket: Docket, probes: Sequence[Probed]) -> None:
 
 
 def _best_measured(excessive: Sequence[tuple[Probed, Effect]]) -> tuple[Probed, Effect]:
-    """Among the steps that are about the worst. A loose measurement can blur the cause."""
+    """Among the steps that are about the worst. Few canaries or draws can blur the cause."""
     worst = max(effect.mu_lower / probed.allowed for probed, effect in excessive)
     close = [one for one in excessive if one[1].mu / one[0].allowed > 0.97 * worst]
-    return min(close, key=lambda one: one[1].mu / one[1].mu_lower)
+    return min(close, key=lambda one: (not one[1].saturated, one[1].mu / one[1].mu_lower))
 
 
 def _tolerance(probed: Probed) -> float:
