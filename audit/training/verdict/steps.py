@@ -278,7 +278,11 @@ def _best_measured(excessive: Sequence[tuple[Probed, Effect]]) -> tuple[Probed, 
     """Among the steps that are about the worst. Few canaries or draws can blur the cause."""
     worst = max(effect.mu_lower / probed.allowed for probed, effect in excessive)
     close = [one for one in excessive if one[1].mu / one[0].allowed > 0.97 * worst]
-    return min(close, key=lambda one: (not one[1].saturated, one[1].mu / one[1].mu_lower))
+    # A few canaries may agree in every tensor by chance, but cannot differ by chance.
+    return min(
+        close,
+        key=lambda one: (not one[1].saturated, one[1].separately, one[1].mu / one[1].mu_lower),
+    )
 
 
 def _tolerance(probed: Probed) -> float:
