@@ -32,7 +32,7 @@ _LIBRARIES = {
     "transformers": "transformers",
 }
 _CORE = ("dpaudit", "numpy", "scipy", "pandas", "sklearn", "torch", "opacus")
-_WHOLE_NUMBER = re.compile(r"(?<![\w.])(?<!\de-)\d+(?![\w.])")
+_NAME = re.compile(r"-{0,2}[A-Za-z_][\w-]*=|--[A-Za-z][A-Za-z_-]*$")
 _SETTINGS = (bool, int, float, str)
 _ABSOLUTE = re.compile(r"(?<![^\s='\"])(?:/|[A-Za-z]:\\)[^\s'\"]+")
 
@@ -69,10 +69,14 @@ def without_folders(text: str) -> str:
 
 
 def without_seeds(words: Any) -> Any:
-    """The target's arguments, without the whole numbers, of which any may be its secret seed."""
+    """The target's arguments without their values, of which any may be its secret seed."""
     if isinstance(words, list | tuple):
         return list(map(without_seeds, words))
-    return _WHOLE_NUMBER.sub("SECRET", words) if isinstance(words, str) else words
+    if not isinstance(words, str):
+        return words
+    return (
+        (name[0] + "SECRET" * name[0].endswith("=")) if (name := _NAME.match(words)) else "SECRET"
+    )
 
 
 def _without_folders(value: Any) -> Any:

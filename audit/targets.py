@@ -76,8 +76,11 @@ def bind(target: Target, arguments: Mapping[str, Any] | None) -> Target:
 
 def open_parameters(target: Target) -> set[str]:
     """The target's parameters to which the user has given no value, such as `rng`."""
+    given, inner = set[str](), target
+    while isinstance(inner, partial):
+        given, inner = given | set(inner.keywords), inner.func
     try:
-        return set(inspect.signature(target).parameters) - set(getattr(target, "keywords", ()))
+        return set(inspect.signature(target).parameters) - given
     except (TypeError, ValueError):
         return set()
 

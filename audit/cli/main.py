@@ -67,8 +67,9 @@ def run(arguments: Sequence[str]) -> int:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     except BaseException as error:
-        if isinstance(error.__context__, BrokenPipeError) and isinstance(error, SystemExit):
-            return 0  # Rich's way to stop printing help to a reader that has left.
+        closed = any(isinstance(one, BrokenPipeError) for one in (error, error.__context__))
+        if closed and ("--help" in own or not own):
+            return 0  # The reader of the help has left.
         _explain(error, with_traceback=len(own) < end)
         return FAILED
     return 0

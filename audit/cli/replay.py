@@ -61,9 +61,11 @@ def replay(
         scheduler=scheduler,
     )
     check_outputs({"": job}, reads=[report.expanduser()], page=page)
+    # A fix may have removed a parameter, such as the seed, that the audit gave a value.
+    optional = [one.partition("=")[0].strip() for one in job.arg or () if one not in (arg or ())]
     with working() as progress:
         inputs = Inputs()
-        audit = job.applied(partial(replaying.replay, saved), job.load(inputs))
+        audit = job.applied(partial(replaying.replay, saved), job.load(inputs, optional))
         result = job.run(audit, inputs, progress)
     deliver(result, as_json=as_json, page=page)
     raise Exit(result.exit_code)

@@ -1,7 +1,7 @@
 """`dpaudit mechanism`."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
@@ -131,8 +131,8 @@ class MechanismJob(CurveJob):
             )
         return job
 
-    def load(self, inputs: Inputs) -> Loaded:
-        """Read the tables and load the target."""
+    def load(self, inputs: Inputs, optional: Collection[str] = ()) -> Loaded:
+        """Read the tables and load the target, which need not take the `optional` arguments."""
         from dpaudit.audit.external import CommandTarget
         from dpaudit.audit.targets import bind, load_target, parse_arguments
 
@@ -146,6 +146,11 @@ class MechanismJob(CurveJob):
         neighbour = None if self.neighbour is None else self._read(self.neighbour, inputs)[0]
         if self.command is None:
             target = load_target(str(self.target))
+            for name in set(optional) & set(arguments):
+                try:
+                    bind(target, {name: None})
+                except InputError:
+                    del arguments[name]
         else:
             target = CommandTarget(self.command, self.command_timeout)
         return Loaded(bind(target, arguments), data, neighbour, unit)

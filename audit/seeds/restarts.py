@@ -43,7 +43,8 @@ def repeats_its_noise(restart: Restart, rows: Rows, others: Iterable[Rows]) -> b
 
 def restart_of(target: Target, output: Output) -> Restart | None:
     """None unless importing makes the target anew. A copy would bring its state along."""
-    function, bound = target, []
+    function: Any = target
+    bound: list[Any] = []
     while isinstance(function, partial):
         function, bound = function.func, [*bound, *function.args, *function.keywords.values()]
     parcel, names = pack_modules(target)

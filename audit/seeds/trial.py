@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -74,10 +74,11 @@ class SeedTrial:
         self._used: dict[str, Any] = {}
         self._made: list[Any] = []
         self._all = np.arange(caller.size)
+        self.failed = False
         try:
             self._look()
         except _FailedError:
-            self._used = {}
+            self._used, self.failed = {}, True
 
     @property
     def runs(self) -> int:
@@ -89,6 +90,12 @@ class SeedTrial:
         wrapper = WithSecretSeeds.of(self.target, is_service=self._caller.is_service)
         return wrapper if self.seeds_each_call or wrapper.twins else self.target
 
+    @property
+    def finds_seeds(self) -> bool:
+        """Whether any seed may be fixed, harmless or not."""
+        return bool(self.fixed_generators[0]) or self.seeds_each_call or self.repeats_unseen
+
+    @cached_property
     def fixed_generators(self) -> tuple[list[Any], bool]:
         """The kept generators that may be fixed, and whether all of them are known to be."""
         origins = kept.origins(self.target, self._used)

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec
 
 from dpaudit.audit.exits import exits_refused
@@ -14,7 +14,7 @@ from dpaudit.audit.report import Basis, Cause, Finding, Report, Verdict
 from dpaudit.audit.seeds.trial import SeedTrial
 from dpaudit.audit.seeds.wrappers import AsFresh
 from dpaudit.audit.settings import checked_seed
-from dpaudit.audit.targets import Target, bind
+from dpaudit.audit.targets import Target, bind, open_parameters
 
 P = ParamSpec("P")
 Start = Callable[[Target, Mapping[str, Any]], SeedTrial | None]
@@ -66,7 +66,7 @@ def _audited(audit: Callable[..., Report], start: Start, given: dict[str, Any]) 
         return audit(**given)
     target = bind(given["target"], given["arguments"])
     given |= {"target": target, "arguments": None, "seed": checked_seed(given["seed"])}
-    if (trial := start(target, given)) is None:
+    if (trial := _tried(start, target, given)) is None:
         return audit(**given)
     report = _Audits(audit, given, trial).report()
     provenance = dict(report.provenance)
@@ -78,6 +78,20 @@ def _audited(audit: Callable[..., Report], start: Start, given: dict[str, Any]) 
         _RUNS_TO_REPEAT.sub(lambda n: f"{int(n[0]) + trial.runs}", s) for s in report.notes
     )
     return replace(report, runs=report.runs + trial.runs, notes=notes, provenance=provenance)
+
+
+def _tried(start: Start, target: Target, given: Mapping[str, Any]) -> SeedTrial | None:
+    """The audit's own `rng` must not hide a fixed seed that the target would use without it."""
+    if "rng" in open_parameters(target) and not given["secret_seed"]:
+        default = inspect.signature(target).parameters["rng"].default
+        if default is not inspect.Parameter.empty:
+            trial = start(partial(target, rng=default), given)
+            if trial is None or trial.finds_seeds:
+                return trial
+            if not trial.failed:
+                trial.target = target
+                return trial
+    return start(target, given)
 
 
 class _Audits:
@@ -95,8 +109,8 @@ class _Audits:
             return replace(
                 report, notes=(*report.notes, "The target's seeds are taken to be secret.")
             )
-        fixed, known = trial.fixed_generators()
-        if not (fixed or trial.seeds_each_call or trial.repeats_unseen):
+        fixed, known = trial.fixed_generators
+        if not trial.finds_seeds:
             return self._run(trial.target, 1.0)
         as_fresh = AsFresh.of(trial.target, fixed)
         if trial.claim is None:

@@ -189,7 +189,9 @@ def score(records: int) -> tuple[float, float]:
     halves = rng.integers(2, size=(32, records), dtype=np.uint8).astype(bool)
     margins[:, 0] += halves
     margins[:, 1] += ~halves
-    shadows = Shadows(ShadowPairs(margins, halves), margins[:1], np.ones((2, records)))
+    shadows = Shadows(
+        ShadowPairs(margins, halves), margins[:1], np.zeros_like(margins[:1]), np.ones((2, records))
+    )
 
     def work() -> None:
         sides = risk.attack_shadows(shadows, classification=True)

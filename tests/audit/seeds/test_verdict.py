@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -52,14 +53,47 @@ def test_a_seed_that_does_not_fix_the_noise_is_no_finding(mechanism, name):
     assert outcome.code == 0, outcome.out
 
 
-def test_a_secret_seed_among_the_arguments_stays_out_of_the_report(cli, tmp_path):
-    (file := tmp_path / "release.py").write_text(
-        f"{HEADER}def f(x, key):\n    return len(x) + np.random.default_rng(key).laplace()\n"
-    )
-    (data := tmp_path / "ages.csv").write_text("age\n30\n40\n50\n")
-    flags = *FLAGS, "--runs", 500, "--workers", 1, "--arg", "key=918273", "--secret-seed"
-    outcome = cli("mechanism", f"{file}:f", "--data", data, *flags)
-    assert outcome.code == 0 and "918273" not in outcome.out
+@pytest.fixture
+def keyed(cli, tmp_path, monkeypatch):
+    """Audits a count whose function has these further parameters, and this generator."""
+    monkeypatch.chdir(tmp_path)
+    Path("ages.csv").write_text("age\n30\n40\n50\n")
+
+    def audit(parameters, generator, *flags):
+        body = f"def f(x, {parameters}):\n    return len(x) + ({generator}).laplace()\n"
+        Path("release.py").write_text(HEADER + body)
+        flags = *FLAGS, "--runs", 500, "--workers", 1, *flags
+        return cli("mechanism", "release.py:f", "--data", "ages.csv", *flags)
+
+    return audit
+
+
+@pytest.mark.parametrize("key", ["918273", "918_273", "0x9f3ac1", "hunter"])
+def test_a_secret_seed_among_the_arguments_stays_out_of_the_report(keyed, key):
+    generator = "np.random.default_rng(list(str(key).encode()))"
+    outcome = keyed("key", generator, "--arg", f"key={key}", "--secret-seed")
+    assert outcome.code == 0 and key not in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("parameter", "generator", "code"),
+    [
+        ("rng=np.random.default_rng(0)", "rng", 1),
+        ("rng=None", "rng or np.random.default_rng(0)", 1),
+        ("rng=7", "np.random.default_rng(rng)", 1),
+        ("rng=None", "np.random.default_rng(rng)", 0),
+        ("rng=None", "rng", 0),
+    ],
+)
+def test_the_audits_own_generator_does_not_hide_a_seeded_default(keyed, parameter, generator, code):
+    outcome = keyed(parameter, generator)
+    assert (outcome.code, causes(outcome)) == (code, ["randomness"] * code)
+
+
+def test_replay_takes_a_fix_that_removes_the_seed_parameter(keyed, cli):
+    Path("report.json").write_text(keyed("key", "np.random.default_rng(key)", "--arg", "key=5").out)
+    keyed("rng", "rng")
+    assert cli("replay", "report.json", "--workers", 1, "--seed", 0).code == 0
 
 
 def test_other_faults_are_found_in_the_same_run(mechanism):
