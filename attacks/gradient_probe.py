@@ -152,7 +152,9 @@ class _Prober:
         if (effect := probe.effect) is not None and probe.crowd is None:
             if self._effort.thorough and candidates and sharing is None and ratio is None:
                 probe = replace(probe, sharing=self._hidden_sharing(effect, candidates))
-            probe = replace(probe, dependence=self._dependence(effect, seeded=steady))
+            # That search takes a tensor's coordinates for separate draws, and would find chance.
+            if not (probe.sharing and probe.sharing.proved and len(probe.sharing.names) == 1):
+                probe = replace(probe, dependence=self._dependence(effect, seeded=steady))
         return replace(probe, exposure=self._exposure() or self._exposure_in_small_batch())
 
     def _fitting(self, canaries: Iterable[Canary]) -> list[Canary]:

@@ -12,7 +12,7 @@ from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
 from dpaudit.attacks.gradient_noise import find_echo
 from dpaudit.attacks.gradient_plan import Plan, effort_for
 from dpaudit.attacks.gradient_probe import probe_step
-from dpaudit.attacks.gradient_step import Array, Batch, StepFailedError, Update
+from dpaudit.attacks.gradient_step import Array, Batch, Kind, StepFailedError, Update
 from dpaudit.audit import provenance
 from dpaudit.audit.claim import Claim
 from dpaudit.audit.errors import InputError, TargetError
@@ -203,5 +203,5 @@ def _probe_twice(function: StepFunction, plan: Plan, progress: Progress) -> Iter
 
 def _sketch(update: Update) -> Array:
     """Optimizer state repeats the weights' noise, so one tensor of each shape is enough."""
-    by_shape = {values.shape: values for values in reversed(update.values())}
+    by_shape = {v.shape: v for c, v in reversed(update.items()) if c.kind is Kind.WEIGHT}
     return sketch(values.ravel()[:_SKETCH] for values in by_shape.values())

@@ -13,7 +13,7 @@ from dpaudit.attacks.gradient_dependence import Series
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.errors import InputError
 from dpaudit.audit.targets import failure
-from dpaudit.audit.training.nesting import map_arrays, tensors_in
+from dpaudit.audit.training.nesting import map_arrays, tensors_in, to_numpy
 from dpaudit.audit.training.observe.inventory import Inventory
 from dpaudit.audit.training.probe.batches import Sliced
 from dpaudit.audit.training.probe.chance import Chance
@@ -94,7 +94,12 @@ class StepFunction:
             )
         if not all(np.isfinite(values).all() for values in new.values()):
             raise StepFailedError("the new parameters are not finite")
-        return after, Update({Channel(Kind.WEIGHT, n): np.asarray(new[n] - old[n]) for n in old})
+        update = Update({Channel(Kind.WEIGHT, n): np.asarray(new[n] - old[n]) for n in old})
+        counts = dict(_whole_numbers(self.parameters))
+        for name, now in _whole_numbers(after):
+            if name in counts and counts[name].shape == now.shape:
+                update[Channel(Kind.BUFFER, name)] = np.asarray(now - counts[name])
+        return after, update
 
 
 def _leaves(tree: Any, name: str = "parameters") -> Iterator[tuple[str, Any]]:
@@ -112,6 +117,15 @@ def _named(tree: Any) -> Iterator[tuple[str, Array]]:
             yield from [(name, to_floats(leaf))] if leaf.is_floating_point() else []
         elif (array := np.asarray(leaf)).dtype.kind == "f":
             yield name, array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+
+
+def _whole_numbers(tree: Any) -> Iterator[tuple[str, Array]]:
+    """Counters, keys and flags. They are not trained, but may hold a statistic of the batch."""
+    for name, leaf in _leaves(tree):
+        if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
+            continue
+        if (array := to_numpy(leaf)).dtype.kind in "biu":
+            yield name, array.astype(np.float64)
 
 
 def _rewound(tree: Any, old: Mapping[str, Any], names: set[str], name: str = "parameters") -> Any:

@@ -174,3 +174,24 @@ def test_bad_input_and_a_failing_step_are_explained():
         audit_step(noisy_step(SIGMA), np.zeros(3), (RECORDS, RECORDS[:5]), CLAIM)
     with pytest.raises(TargetError, match="ZeroDivisionError"):
         audit(lambda weights, batch: 1 / 0)
+
+
+@pytest.mark.parametrize(
+    ("count", "expected"),
+    [(lambda batch: 1, []), (lambda batch: (batch[:, :9] > 0).sum(), ["unprotected-state"])],
+)
+def test_whole_numbers_in_the_state_are_released_too(count, expected):
+    def step(state, batch, rng):
+        return noisy_step(SIGMA)(state[0], batch, rng), state[1] + count(batch)
+
+    report = audit(step, (np.zeros(WIDTH), 0))
+    assert causes(report) == expected
+    assert report.verdict != "inconclusive"
+
+
+def test_one_draw_for_a_whole_tensor_is_not_taken_for_noise_that_links_steps():
+    def step(weights, batch, rng):
+        return weights - clipped_sum(batch) - rng.normal(0, SIGMA)
+
+    report = audit_step(step, np.zeros(30), RECORDS[:, :30], CLAIM, seed=1)
+    assert causes(report) == ["randomness"]
