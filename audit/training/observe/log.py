@@ -103,8 +103,12 @@ class Step:
     """Whether plain gradient descent, or one of torch's optimizers, applied a loss's gradient."""
     parts: tuple["Step", ...] = ()
     """One for each optimizer, where several took part."""
-    beside_baseline: bool = False
-    """Whether another optimizer trained a baseline on the same batch."""
+    baseline: frozenset[object] = frozenset()
+    """The parameters of a baseline that another optimizer trained on the same batch."""
+    sketched: frozenset[object] = frozenset()
+    """The parameters whose update stands for the step, if not those of its first optimizer."""
+    one_model: bool = False
+    """Whether what the run's other optimizers train was shown to reach the private model."""
     kind: Hashable = None
     """Names the steps like it, in a way that holds in another run of the script."""
 

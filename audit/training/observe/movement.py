@@ -50,16 +50,16 @@ class Movement:
         self._watched: list[tuple[Any, Read]] = []
         self._samples: list[Array | None] = []
         self._variables: set[str] = set()
-        self._views: set[str] = set()
+        self.views: set[str] = set()
         self.temporaries: set[str] = set()
 
     def follow(self, inventory: Inventory) -> None:
         """Start from here, at the first batch of a pass."""
         self._variables = set(inventory.variables)
         self._watched = [(p, partial(torch.detach, p)) for p in inventory.parameters.values()]
-        self._views |= _views_of_parameters(inventory)
+        self.views |= _views_of_parameters(inventory)
         for name, read in inventory.variables.items():
-            eligible = name in self._views or not inventory.optimizers
+            eligible = name in self.views or not inventory.optimizers
             if eligible and name not in self.temporaries and _may_be_weights(as_tensor(read())):
                 self._watched.append((name, read))
         self.reset()

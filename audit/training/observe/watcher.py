@@ -213,17 +213,17 @@ class Watcher:
         before, self._entered = self._entered, None
         if before is None:
             return
+        if not (parameters := trained_by(optimizer)):
+            return
+        # A copy numbers them too, as the real run did after it.
+        serials = frozenset[object](map(self._serial, parameters))
+        owner = self._serial(marked := _marked(optimizer))
         if self.takeover is not None:
             self.takeover.optimizer_stepped(optimizer)
             return
-        parameters = trained_by(optimizer)
-        if not parameters:
-            return
         self.workload.trained = max(self.workload.trained, sum(p.numel() for p in parameters))
-        serials = frozenset[object](map(self._serial, parameters))
         serials = self._parameter_sets.setdefault(serials, serials)
-        marked = _marked(optimizer)
-        mark = Mark(self._serial(marked), before, sample(marked, _MARK))
+        mark = Mark(owner, before, sample(marked, _MARK))
         setting, update = setting_of(optimizer), gradient_sketch(optimizer)
         stock = setting is None and type(optimizer).__module__.startswith("torch.optim")
         ordinary = stock and self._inputs.are_untouched(parameters)
@@ -271,6 +271,9 @@ class Watcher:
         if joins:
             # Another optimizer's share of the same update.
             whole = self._unsettled[-1]
+            if not whole.setting and (setting or whole.ordinary > ordinary):
+                # Any noise is in this share.
+                self.sketches[whole.index], whole.sketched = update, parameters
             whole.parts = (*(whole.parts or [replace(whole)]), step)
             whole.parameters, whole.setting = (
                 whole.parameters | parameters,

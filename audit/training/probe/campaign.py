@@ -112,7 +112,10 @@ class Campaign:
             batches=len(step.batches),
             after_pass=step.after_pass,
             by_optimizer=step.by_optimizer,
-            beside_baseline=step.beside_baseline,
+            baseline=step.baseline,
+            sketched=step.sketched,
+            one_model=step.one_model,
+            ordinary=step.ordinary,
             patience=_LEAST_PATIENCE + int(50 * self._workload.longest),
             fork_each_trial=sum(outcome.forked for outcome in inquiry.outcomes) > 1,
         )

@@ -24,6 +24,8 @@ from dpaudit.audit.training.probe.orders import Failure, Outcome, Randomness
 from dpaudit.audit.training.probe.stage import Result, Stage, Trial
 
 _SHARED_SEED, _MOST_LAG, _CHECK_EVERY = 1, 3, 64
+# Where no seed controls the noise, two like trials differ too.
+_BEYOND_SCATTER = 10
 
 
 class DriftError(Exception):
@@ -89,6 +91,8 @@ class Experiment:
             self._take_control()
             plan = replace(plan, steps_left=plan.steps_left - 1)
             probe = probe_step(self._step, plan, self._excused, loop=self._series)
+        if apart := self._apart(probe):
+            probe = replace(probe, exposure=None)
         self._check_control()
         sketches, first = self._stage.watcher.sketches, self._stage.order.first_step
         earlier = {index: one for index, one in sketches.items() if index >= first}
@@ -100,9 +104,30 @@ class Experiment:
             echo=None if draw is None else find_echo(draw, earlier),
             own_noise=draw,
             model=self._model(changed),
+            apart=apart,
             forked=not self._restoring,
             row_numbers=isinstance(self._stage.maker, Collated),
         )
+
+    def _apart(self, probe: Probe) -> tuple[str, ...]:
+        """Weights without noise, unless they share a module with the noisy ones or affect them."""
+        exposure, effect = probe.exposure, probe.effect
+        if self._stage.order.one_model or exposure is None or exposure.partial or effect is None:
+            return ()
+        # Under Adam, a record may show in a weight's running mean alone.
+        owners = {channel: channel.name.rpartition(" of ")[2] for channel in exposure.whole}
+        bare = {name for c, name in owners.items() if c.kind in (Kind.WEIGHT, Kind.OPTIMIZER)}
+        noisy = [tensor.channel for tensor in effect.tensors]
+        if not self._stage.with_buffers(bare).issuperset(owners.values()):
+            return ()
+        if any(own & bare and own & {one.name for one in noisy} for own, _ in self._models):
+            return ()
+        usual, again, disturbed = (
+            self._trial(Trial(self._base, _SHARED_SEED, disturbs=frozenset(names))).update
+            for names in ((), (), bare)
+        )
+        scatter, change = (norm(_digest(one.minus(usual, noisy))) for one in (again, disturbed))
+        return tuple(sorted(bare)) if change <= _BEYOND_SCATTER * scatter else ()
 
     def _randomness(self, own: Array | None, fresh: Array | None) -> Randomness | None:
         second_run = self._stage.order.seeds_only

@@ -27,8 +27,12 @@ class Order:
     by_optimizer: bool
     patience: int
     """Seconds after which a trial is given up."""
-    beside_baseline: bool = False
-    """Whether optimizers other than Opacus's train a baseline, which is no part of the release."""
+    baseline: frozenset[object] = frozenset()
+    """The log's numbers for the parameters of a baseline, which is no part of the release."""
+    sketched: frozenset[object] = frozenset()
+    one_model: bool = False
+    ordinary: bool = False
+    """These three are as the log's `Step` has them."""
     fork_each_trial: bool = False
     avoid: frozenset[str] = frozenset()
     """The kinds of canary that have crashed the loop."""
@@ -73,6 +77,8 @@ class Outcome:
     coins_from_system: bool = True
     batches: tuple[Rows, ...] = ()
     """One from each of the last steps, up to this one."""
+    apart: tuple[str, ...] = ()
+    """Weights without noise that may be another model's, and so are no `exposure` of the probe."""
 
     @property
     def noise_may_be_seeded(self) -> bool:

@@ -23,6 +23,8 @@ from dpaudit.audit.training.tensors import as_tensor, is_dense, sample, to_float
 _MOST_COORDINATES = 2**16
 # A larger array that needs no gradient is the data.
 _LARGEST_VARIABLE = 2**21
+# For weights that start at 0.
+_LEAST_PUSH = 0.1
 
 
 class Snapshot:
@@ -84,6 +86,13 @@ class Snapshot:
                     with suppress(RuntimeError):  # An expanded view.
                         now.data.copy_(saved)
 
+    def disturb(self, names: Collection[str]) -> None:
+        """Move these weights by about their own size, without drawing a random number."""
+        for name in names:
+            weight = self._readers[Channel(Kind.WEIGHT, name)][0]().detach()
+            push = torch.arange(1.0, weight.numel() + 1).sin().reshape(weight.shape).to(weight)
+            weight.add_(push, alpha=max(float(weight.abs().max()), _LEAST_PUSH))
+
     def leftovers(self) -> Leftovers:
         """The plain values that differ from the snapshot's, by place."""
         found = {place: leftover(name, value) for place, name, value in self._changed()}
@@ -129,11 +138,11 @@ class Snapshot:
             if held and _may_differ(tensor, saved) and not torch.equal(tensor, saved):
                 yield ("tensor", index, None), names[index].partition("[")[0], tensor
 
-    def changes(self, gradients: Mapping[str, Array]) -> Update:
-        """`gradients` are those that reached an optimizer, by parameter."""
+    def changes(self, gradients: Mapping[str, Array], variables: Collection[str]) -> Update:
+        """`gradients` reached an optimizer. If there are any, only these `variables` are read."""
         update = Update({Channel(Kind.GRADIENT, name): one for name, one in gradients.items()})
         for channel, (read, saved) in self._readers.items():
-            if gradients and channel.kind is Kind.VARIABLE:
+            if gradients and channel.kind is Kind.VARIABLE and channel.name not in variables:
                 continue
             now = read()
             now = now.detach() if isinstance(now, torch.Tensor) else as_tensor(now)

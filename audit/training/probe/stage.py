@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from dpaudit.attacks.gradient_carry import Leftovers
 from dpaudit.attacks.gradient_dependence import Series
 from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
-from dpaudit.audit.training.observe.accountants import setting_of
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Pass
 from dpaudit.audit.training.observe.watcher import Watcher, gradient_sketch, trained_by
@@ -45,6 +44,8 @@ class Trial:
     collects: bool = False
     """Whether to note what the step leaves to the next."""
     inherits: Leftovers = field(default_factory=dict)
+    disturbs: frozenset[str] = frozenset()
+    """The names of weights that are changed before the step."""
     as_fresh_run: bool = False
     """Without a seed: whether what the system has seeded gets another seed."""
     series: Series | None = None
@@ -112,12 +113,10 @@ class Stage:
         models = ([p for p in one.parameters() if id(p) in names] for one in self._inventory.models)
         return [({names[id(p)] for p in own}, self.watcher.serials(own)) for own in models]
 
-    def _set_aside(self, optimizer: Optimizer) -> None:
-        """Leave out of every update a baseline's parameters, and the buffers beside them."""
-        names = {self._snapshot.names.get(id(one), "") for one in trained_by(optimizer)}
+    def with_buffers(self, names: set[str]) -> set[str]:
+        """These parameters, and the buffers beside them."""
         layers = {name.rpartition(".")[0] for name in names}
-        buffers = {name for name in self._inventory.buffers if name.rpartition(".")[0] in layers}
-        self._baseline |= names | buffers
+        return names | {one for one in self._inventory.buffers if one.rpartition(".")[0] in layers}
 
     def restore(self) -> None:
         self._snapshot.restore()
@@ -139,6 +138,7 @@ class Stage:
     def begin(self, trial: Trial) -> None:
         self._trial, self._lag, self._series = trial, trial.lag, []
         self._snapshot.plant(trial.inherits)
+        self._snapshot.disturb(trial.disturbs)
         if trial.seed is None:
             self._chance.return_to_own()
             if trial.as_fresh_run and self.watcher.seeds.untouched:
@@ -151,12 +151,17 @@ class Stage:
         _die_after(self.order.patience)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        if self.order.beside_baseline and setting_of(optimizer) is None:
-            self._set_aside(optimizer)
+        parameters = trained_by(optimizer)
+        serials = self.watcher.serials(parameters)
+        if serials <= self.order.baseline:
+            names = {self._snapshot.names.get(id(one), "") for one in parameters}
+            self._baseline |= self.with_buffers(names)
+            return
         self._optimizer_steps += 1
-        if self._trial.sketched and self._result.sketch is None:
+        stands_for_step = not self.order.sketched or serials & self.order.sketched
+        if self._trial.sketched and self._result.sketch is None and stands_for_step:
             self._result.sketch = gradient_sketch(optimizer)
-        for parameter in trained_by(optimizer):
+        for parameter in parameters:
             name, gradient = self._snapshot.names.get(id(parameter)), parameter.grad
             if name in self._gradients:
                 self._stepped_twice.add(name)
@@ -178,7 +183,9 @@ class Stage:
             self._result.batches = 0
             return None
         _die_after(3 * self.order.patience)
-        update = self._snapshot.changes(self._gradients)
+        # Beside an optimizer that adds no noise, a torch.func loop may train the private model.
+        views = self.watcher.movement.views if self.order.ordinary else ()
+        update = self._snapshot.changes(self._gradients, views)
         # Weights that were stepped twice would show two releases as one larger one.
         for name in self._stepped_twice:
             update.pop(Channel(Kind.WEIGHT, name), None)

@@ -268,6 +268,13 @@ class Inquiry:
     def _note_gaps(self, measured: bool) -> None:
         docket = self.docket
         docket.untested += self.lost_probes()
+        if apart := next((outcome for outcome in self.outcomes if outcome.apart), None):
+            docket.cannot_clear(
+                f"Step {apart.step + 1:,} also trains {listing(list(apart.apart))} on the private "
+                "records, without noise. These were not seen to affect the noisy update, and the "
+                "claim fails if they are released. If they are a baseline, train it in a loop of "
+                "its own."
+            )
         unmeasured = [o for o in self.outcomes if trusted_effect(o, self.outcomes) is None]
         if docket.causes or is_dependent(self.outcomes):
             return

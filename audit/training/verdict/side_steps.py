@@ -95,18 +95,31 @@ class Side:
 def set_baseline_aside(
     steps: Sequence[Step], influences_on: Callable[[list[Step]], Influences]
 ) -> list[Side]:
-    """What another optimizer trains on Opacus's batches is probed only if it reaches the model."""
-    private = [step for step in steps if step.setting]
-    others = [part for step in private for part in step.parts if not part.setting]
+    """What another optimizer trains on private batches is probed only if it reaches the model."""
+    parts = [part for step in steps for part in step.parts]
+    altered = {part.parameters for part in parts if part.loudness and not part.ordinary}
+    others: list[Step] = []
+    shared: dict[Step, list[Step]] = {}
+    for step in steps:
+        # Without Opacus, a baseline is what always gets its loss's gradient as it is.
+        own = [p for p in step.parts if (p.setting if step.setting else p.parameters in altered)]
+        if 0 < len(own) < len(step.parts):
+            shared[step] = own
+            others += [part for part in step.parts if part not in own and part.loudness]
     if not others:
         return []
-    own = [part for step in private for part in step.parts or [step] if part.setting]
-    if (influence := influences_on(own).of(others)).path in _HOW:
+    private = [
+        p for s in steps for p in shared.get(s) or s.parts or [s] if s.setting or s in shared
+    ]
+    if (influence := influences_on(private).of(others)).path in _HOW:
+        for step in steps:
+            step.one_model = True
         return []
-    for step in private:
-        for part in (part for part in step.parts if part.setting):
-            step.beside_baseline, step.parameters = True, part.parameters
-            step.mark, step.kind, step.parts = part.mark, part.kind, ()
+    baseline = frozenset().union(*(part.parameters for part in others))
+    for step, own in shared.items():
+        step.baseline, step.parts = baseline, tuple(own) if len(own) > 1 else ()
+        step.parameters = frozenset().union(*(part.parameters for part in own))
+        step.mark, step.kind, step.loudness = own[0].mark, own[0].kind, own[0].loudness
     return [Side(others, True, True, influence)]
 
 

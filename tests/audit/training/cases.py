@@ -45,7 +45,7 @@ WAITING_FOR_TRACING = [
     ("from_a_file.py people.csv four_fits", 1.5, True),
 ]
 # Of the variants that are inconclusive, these are correct.
-CORRECT_BUT_UNKNOWN = ("federated", "noise_on_the_result")
+CORRECT_BUT_UNKNOWN = ("federated", "noise_on_the_result", "baseline_by_hand", "private_by_hand")
 
 
 @contextmanager

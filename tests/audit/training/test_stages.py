@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.audit.training.variants import AROUND, audit_variant
+from dpaudit import Claim, audit_training
+from tests.audit.training.variants import AROUND, DELTA, RUNS, ZOO, audit_variant, epsilon_of
 
 pytestmark = pytest.mark.usefixtures("quick_start")
 
@@ -18,6 +19,11 @@ WORDS = {
     "no_noise_anywhere": "no noise at all",
     "baseline_that_stops_early": "train a baseline",
     "baseline_on_the_same_batches": "train a baseline",
+    "baseline_ahead": "train a baseline",
+    "bias": "changes model.bias, to which no noise is added",
+    "head_by_hand": "to which no noise is added",
+    "baseline_by_hand": "also trains other.bias and other.weight",
+    "private_by_hand": "also trains other.bias and other.weight",
     "public_table_of_equal_shape": "train on other records",
     "blank_rows_last": "the number of records",
     "curve_accountant": "noisy steps read",
@@ -35,3 +41,10 @@ def test_verdict_and_reason(script, variant, verdict):
     assert WORDS[variant] in " ".join(str(report).split())
     assert len(report.findings) == (verdict == "violated")
     assert not report.warnings
+
+
+def test_a_baseline_that_steps_first_hides_no_fixed_seed():
+    claim = Claim(epsilon_of(*RUNS["beside"]), DELTA)
+    arguments = ["opacus_with_seeded_noise"]
+    report = audit_training(ZOO / "beside.py", claim, arguments=arguments, seed=1, confidence=0.999)
+    assert [finding.cause for finding in report.findings] == ["randomness"], str(report)

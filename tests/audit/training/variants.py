@@ -73,6 +73,11 @@ _AROUND = {
         "head_fitted_afterwards temperature jittered_each_epoch epsilon_of_a_shorter_run",
         "inconclusive": "temperature_not_saved epsilon_written_by_hand second_fit",
     },
+    "beside": {
+        "not_refuted": "baseline_ahead baseline_second",
+        "violated": "head bias head_by_hand baseline_averaged_in baseline_and_low_noise",
+        "inconclusive": "baseline_by_hand private_by_hand",
+    },
     "not_dp_sgd": {
         "violated": "no_noise_anywhere",
         "inconclusive": "federated federated_unclipped noise_on_the_result in_a_fork",
@@ -104,6 +109,7 @@ STOPPED_EARLY = (
 # Noise multiplier, sample rate and steps of the scripts that are given their claim.
 RUNS = {
     "accumulators": (1.2, 0.1, 40),
+    "beside": (2, 0.2, 5),
     "by_hand": (1.2, 0.1, 40),
     "language": (1.2, 0.1, 10),
     "not_dp_sgd": (5, 1, 1),
