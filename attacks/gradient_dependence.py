@@ -125,7 +125,8 @@ class DependenceSearch:
             if norm(change[channel]) / one.deviation
             > (_ROUNDING if seeded else math.sqrt(2 * one.mean.size) + 4)
         )
-        read = [c for c in units if c in self._rewound or c.kind is not Kind.VARIABLE] or units
+        read = [c for c in units if c in self._rewound or c.kind is not Kind.VARIABLE]
+        read = [c for c in read if not _bypasses_optimizer(c, change, noisy)] or list(units)
         strongest = sorted(read, key=lambda c: -norm(change[c]) / units[c])[:_MOST_CHANNELS]
         self._coordinates = {channel: _largest(change[channel]) for channel in strongest}
         sizes = [len(where) for where in self._coordinates.values()]
@@ -228,6 +229,17 @@ class DependenceSearch:
             if abs(score := sign_score(late, early)) > _SURE_SCORE:
                 share = dot(early, late) / dot(early, early)
                 yield _Response(lag, share, abs(share / score))
+
+
+def _bypasses_optimizer(
+    channel: Channel, change: Mapping[Channel, Array], noise: Mapping[Channel, Noise]
+) -> bool:
+    """Whether a weight shows more of a record than its gradient does. Momentum misses that part."""
+    gradient = Channel(Kind.GRADIENT, channel.name)
+    if channel.kind is not Kind.WEIGHT or not {channel, gradient} <= noise.keys():
+        return False
+    own, given = (norm(change[one]) / noise[one].deviation for one in (channel, gradient))
+    return own > (1 + _NONLINEAR) * given
 
 
 def _total(sizes: list[float]) -> float:

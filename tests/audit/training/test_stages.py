@@ -21,7 +21,6 @@ WORDS = {
     "baseline_on_the_same_batches": "train a baseline",
     "baseline_ahead": "train a baseline",
     "bias": "changes model.bias, to which no noise is added",
-    "head_by_hand": "to which no noise is added",
     "baseline_by_hand": "also trains other.bias and other.weight",
     "private_by_hand": "also trains other.bias and other.weight",
     "public_table_of_equal_shape": "train on other records",
@@ -48,3 +47,9 @@ def test_a_baseline_that_steps_first_hides_no_fixed_seed():
     arguments = ["opacus_with_seeded_noise"]
     report = audit_training(ZOO / "beside.py", claim, arguments=arguments, seed=1, confidence=0.999)
     assert [finding.cause for finding in report.findings] == ["randomness"], str(report)
+
+
+def test_a_head_in_a_module_of_its_own_is_no_baseline():
+    finding = audit_variant("beside", "head_by_hand").findings[0]
+    assert finding.cause == "unprotected-state"
+    assert "other.weight" in finding.message

@@ -71,7 +71,7 @@ def private_step(x, y):
 
 
 for x, y in DPDataLoader(data, sample_rate=RATE):
-    for step in (plain_step, private_step)[:: -1 if on("baseline_second", "head_by_hand") else 1]:
+    for step in (plain_step, private_step)[:: -1 if on("baseline_second") else 1]:
         step(x, y)
 if on("baseline_averaged_in"):
     model.weight.data.lerp_(other.weight.data, 0.5)
