@@ -2,8 +2,10 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -107,8 +109,8 @@ class SeedTrial:
 
         An output that is a fixed function of the table, and not a constant, has no finite ε.
         """
-        if self.repeats_unseen or _has_unseen_sampler():
-            return self.repeats_unseen
+        if self.repeats_unseen:
+            return True
         as_fresh = AsFresh.of(self.target, fixed)
         secret = WithSecretSeeds.of(self.target, is_service=self._caller.is_service)
         try:
@@ -134,7 +136,7 @@ class SeedTrial:
             first = self._call(self.target, self._all)
         after = dict(generators(self.target))
         self._used = {place: after[place] for place in first.states[-1] if place in after}
-        unexplained = not (first.states[-1] or first.requests.from_system or _has_unseen_sampler())
+        unexplained = not (first.states[-1] or first.requests.from_system)
         if not (first.requests.seeds or unexplained):
             return
         second = self._call(self.target, self._all)
@@ -157,7 +159,7 @@ class SeedTrial:
             call = _Call(Requests(), {place: fingerprint(one) for place, one in watched.items()})
             call.requests.before_seeding = partial(_note_states, call, watched, _MOST_SNAPSHOTS)
             try:
-                with watching(call.requests):
+                with watching(call.requests), _native_noise_noted(call.requests):
                     call.output = self._caller.output(target, rows, rng)
                 call.digest = data_hash(call.output)
             except (Exception, SystemExit) as error:
@@ -166,8 +168,25 @@ class SeedTrial:
         return call
 
 
-def _has_unseen_sampler() -> bool:
-    return any(name in sys.modules for name in _UNSEEN_SAMPLERS)
+@contextmanager
+def _native_noise_noted(requests: Requests) -> Iterator[None]:
+    """A call into a library with a native sampler counts as a draw from the system."""
+
+    def note(frame: FrameType, event: str, called: Any) -> None:
+        module = called.__module__ if event == "c_call" else frame.f_globals.get("__name__")
+        if str(module).lstrip("_").partition(".")[0] in _UNSEEN_SAMPLERS:
+            requests.from_system = True
+            sys.setprofile(earlier)
+
+    earlier, loaded = sys.getprofile(), sys.modules.keys() & _UNSEEN_SAMPLERS
+    if loaded:  # Profiling slows the target, so only then.
+        sys.setprofile(note)
+    try:
+        yield
+    finally:
+        if loaded:
+            sys.setprofile(earlier)
+    requests.from_system |= loaded != sys.modules.keys() & _UNSEEN_SAMPLERS
 
 
 def _note_states(call: _Call, watched: dict[str, Any], most: int) -> None:

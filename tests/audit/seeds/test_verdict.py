@@ -106,6 +106,18 @@ def test_a_fixed_seed_is_found_at_any_epsilon(mechanism):
     assert causes(outcome) == ["randomness"]
 
 
+@pytest.mark.parametrize(("noise", "found"), [("native(0)", []), ("0", ["noise", "randomness"])])
+def test_native_noise_that_is_nearly_always_zero_is_not_taken_for_none(mechanism, noise, found):
+    setup = (
+        "import opendp.prelude as dp; dp.enable_features('contrib')\n"
+        "space = dp.atom_domain(T=int), dp.absolute_distance(T=int)\n"
+        "native = dp.m.make_laplace(*space, scale=0.1)"
+    )
+    dither = "np.random.default_rng(0).uniform(0, 0.1)"
+    outcome = mechanism(setup, f"{noise} + {dither}", "--epsilon", 10 if not found else 1)
+    assert causes(outcome) == found
+
+
 @pytest.mark.parametrize("name", ["each call", "beside fresh dither"])
 def test_workers_give_the_same_report(mechanism, name):
     alone, shared = (mechanism(*FIXED[name], "--workers", n).json for n in (1, 2))
