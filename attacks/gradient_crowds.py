@@ -14,6 +14,8 @@ from dpaudit.attacks.gradient_effect import Ruler
 from dpaudit.attacks.gradient_step import Batch, Step, StepFailedError, Update
 
 _CLEARLY = 1.2
+# Enough to meet a class of one row in ten, nine times in ten.
+_MOST_OTHERS = 22
 
 
 @dataclass(frozen=True)
@@ -57,14 +59,20 @@ class CrowdSearch:
             for _, other in self._changes(crowd, [canary])
         )
 
-    def worst(self, canary: Canary, bar: float) -> tuple[Crowd, Canary] | None:
-        """The crowd and canary with the largest effect, if that passes `bar`."""
+    def worst(
+        self, canary: Canary, bar: float, others: Sequence[int]
+    ) -> tuple[Crowd, Canary] | None:
+        """The crowd and canary with the largest effect, if that passes `bar`.
+
+        `others` are further rows to add, of which one may have a rare class with a large weight.
+        """
         found: tuple[Crowd, Canary] | None = None
         most = bar
         for size, (place, row) in product(self._sizes, enumerate(self._rows)):
             crowd, other = Crowd(row, size), self._rows[place - 1]
             opposites = Canary(row, label_from=other), Canary(row, "scale", -30)
-            for one, change in self._changes(crowd, [canary, *opposites, *map(Canary, self._rows)]):
+            rows = [*self._rows, *others[: _MOST_OTHERS * (place < 2)]]
+            for one, change in self._changes(crowd, [canary, *opposites, *map(Canary, rows)]):
                 if (mu := self._ruler.length(change) / crowd.margin) > most:
                     most, found = mu, (crowd, one)
             if most > _CLEARLY * bar:

@@ -254,8 +254,9 @@ class _Prober:
         additive = self._additive(canary, change, ruler) if exact and suspect else None
         # A faint effect is never exact, for rounding, though the seeds cancel the noise.
         gap = ruler.length(change.minus(again, released))
-        if copies == 1 and gap < 0.01 and not suspect and probe.noise_ratio is None:
-            probe = self._try_crowds(probe, canary, change, ruler, gap)
+        # An excess that is not proved yet may be larger in a crowd.
+        if copies == 1 and gap < 0.01 and least <= self._plan.bar and probe.noise_ratio is None:
+            probe = self._try_crowds(probe, canary, change, ruler, gap, additive)
             if probe.crowd is not None:
                 return probe
             probe = replace(probe, carry=self._carry(canary, ruler))
@@ -350,7 +351,13 @@ class _Prober:
         return best[1], best[2], profiles
 
     def _try_crowds(
-        self, probe: Probe, canary: Canary, change: Update, ruler: Ruler, gap: float
+        self,
+        probe: Probe,
+        canary: Canary,
+        change: Update,
+        ruler: Ruler,
+        gap: float,
+        additive: bool | None,
     ) -> Probe:
         """Where a crowd shows more than the bar, the step is measured afresh in that crowd."""
         plan, sizes = self._plan, self._effort.crowds
@@ -359,10 +366,10 @@ class _Prober:
             return probe
         rows = list(dict.fromkeys([*self._base.rows[:2], *plan.unusual]))[: len(sizes) + 2]
         search = CrowdSearch(self._step, ruler, self._pair[0], rows, sizes)
-        if not search.mixes_records(canary, change, gap):
+        if additive is not False and not search.mixes_records(canary, change, gap):
             return probe
         probe = replace(probe, mixing=True)
-        if (worst := search.worst(canary, plan.bar)) is None:
+        if (worst := search.worst(canary, plan.bar, self._base.rows[2:])) is None:
             return probe
         crowd, canary = worst
         effort, level = replace(self._effort, crowds=(), climbs=0), _CROWD_SHARE * plan.level

@@ -194,7 +194,7 @@ def test_the_targeted_attack_tells_a_generator_from_its_broken_twin(rng):
     real = pd.DataFrame(rng.choice(["x", "y"], (100, 6)), columns=list("abcdef"))
     generator = LaplaceMarginals({name: ["x", "y"] for name in real}, 1.0, rows=100)
     verdicts = [
-        synthetic.targeted_attack(one, real, 600, rng)["verdict"]
+        synthetic.targeted_attack(one, real, 1800, rng)["verdict"]
         for one in (generator, generator.broken_twin())
     ]
     assert verdicts == ["not_refuted", "violated"]
