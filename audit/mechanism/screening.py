@@ -19,6 +19,8 @@ LONG_TABLE = 2000
 _FEWEST_RUNS = 4
 _RUNS_WORTH_A_RESERVE = 2000
 _MOST_CONTENDERS = 32
+# Where the ranks are mostly chance, the extremes on the full and on the empty table all go on.
+_CORE_BY_CHANCE = 5
 _CHAIN_RUNS = 12
 # Rounding moves the output on both sides of a limit, by amounts that seldom differ this much.
 _JUMP = 50
@@ -84,7 +86,9 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     runs = min(int(np.clip(allowed / 2 / count, _FEWEST_RUNS, most)), max(1, total // 8))
     field = _screened(session, pairs, runs, lens)
     swollen = max(c.size for c in field) > 20 * session.pilot.size + 200
-    if not swollen and total >= _RUNS_WORTH_A_RESERVE:
+    # Where noise does not cancel, a few runs rank mostly by chance, and more pairs bury the best.
+    has_room = repeatable or len(pairs) == len(candidates.core) + len(candidates.others)
+    if not swollen and has_room and total >= _RUNS_WORTH_A_RESERVE:
         chains = session.part(0.05, budget)
         later = list(filter(None, (_break_in(session, c, chains) for c in candidates.chains)))
         if session.work_grows(candidates.gauges):
@@ -101,7 +105,10 @@ def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget)
     short = max((c.strength for c in field if c.rows <= LONG_TABLE), default=-1.0)
     field = [c for c in field if c.rows <= LONG_TABLE or c.strength > min(1.05 * short, GROSS)]
     places = int(np.clip(math.sqrt(total) / 14, 2, _MOST_CONTENDERS))
-    return _chosen(field, min(len(candidates.core), places // 3), places)
+    core = min(len(candidates.core), places // 3)
+    if not has_room and lens is Lens.VALUES and total >= _RUNS_WORTH_A_RESERVE:
+        core = min(len(candidates.core), max(core, _CORE_BY_CHANCE))
+    return _chosen(field, core, max(places, core + 1))
 
 
 def _screened(session: Session, pairs: Sequence[Pair], runs: int, lens: Lens) -> list[Contender]:

@@ -1,6 +1,8 @@
 """Real libraries and other languages. Their noise takes no seed, so the confidence is strict."""
 
 import importlib.util
+import random
+import secrets
 import shutil
 from pathlib import Path
 
@@ -29,12 +31,27 @@ def test_a_librarys_correct_statistics_are_not_refuted(audit, library, name):
     assert audit(*example(library, name)).code == 0
 
 
-def test_diffprivlibs_bounds_from_the_data_are_caught(audit):
+@pytest.fixture
+def seeded_system(monkeypatch):
+    """The test repeats, though the audit still cannot reseed diffprivlib's noise."""
+    stream = random.Random(0)
+
+    class Seeded(random.SystemRandom):
+        def random(self):
+            return stream.random()
+
+        def getrandbits(self, bits):
+            return stream.getrandbits(bits)
+
+    monkeypatch.setattr(secrets, "SystemRandom", Seeded)
+
+
+def test_diffprivlibs_bounds_from_the_data_are_caught(audit, seeded_system):
     assert audit(*example("diffprivlib", "mean_without_bounds")).code == 1
 
 
 @pytest.mark.parametrize("name", ["count", "total"])
-def test_diffprivlibs_clamp_to_the_size_is_caught_and_replace_suggested(audit, name):
+def test_diffprivlibs_clamp_to_the_size_is_caught_and_replace_suggested(audit, seeded_system, name):
     target, *_ = example("diffprivlib", name)
     outcome = audit(target, "--json", "--runs", 4000)
     assert outcome.code == 1
