@@ -48,7 +48,7 @@ def record(*, target: Any = None, **parameters: Any) -> dict[str, Any]:
         if (module in _CORE or module in sys.modules) and (version := _version(distribution)):
             versions[distribution] = version
     return {
-        "parameters": _without_folders(to_plain(parameters)),
+        "parameters": without_any_folders(to_plain(parameters)),
         "versions": versions,
         "target_sha256": None if target is None else target_hash(target),
         "data_sha256": None,
@@ -79,11 +79,12 @@ def without_seeds(words: Any) -> Any:
     )
 
 
-def _without_folders(value: Any) -> Any:
+def without_any_folders(value: Any) -> Any:
+    """`without_folders` for each text in nested plain data."""
     if isinstance(value, dict):
-        return {name: _without_folders(part) for name, part in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_folders, value))
+        return {name: without_any_folders(part) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(without_any_folders, value))
     return without_folders(value) if isinstance(value, str) else value
 
 

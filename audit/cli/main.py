@@ -16,7 +16,7 @@ from dpaudit.audit.cli import audits, calibrate, demo, ledger, options, replay, 
 from dpaudit.audit.cli.supervisor import FAILED, INTERRUPTED, supervised
 from dpaudit.audit.errors import AuditError
 from dpaudit.audit.jobs import JOBS
-from dpaudit.audit.render.wording import printable
+from dpaudit.audit.stderr import printable
 
 _LARGE_COUNTS = ("--runs", "--steps", "--max-steps", "--records", "--releases")
 _WITH_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d\d?")

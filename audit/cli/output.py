@@ -14,7 +14,7 @@ import typer
 
 from dpaudit.audit.errors import InputError, ResumableError, TargetError
 from dpaudit.audit.progress import Progress
-from dpaudit.audit.render.wording import printable
+from dpaudit.audit.stderr import printable
 from dpaudit.audit.storage import keep_report, write_atomically
 from dpaudit.audit.strict_json import to_plain
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dpaudit.audit.provenance import data_hash, without_folders, without_seeds
+from dpaudit.audit.provenance import data_hash, without_any_folders, without_seeds
 from dpaudit.audit.report import Report
 from dpaudit.audit.storage import cache_folder, is_own_file, write_atomically
 
 
 def with_source(report: Report, source: dict[str, Any], data: Any, secret_seed: bool) -> Report:
     """The report with its files and flags. The rest goes to the user's cache."""
-    public = {name: _shortened(value) for name, value in source.items()}
+    public = without_any_folders(source)
     if secret_seed:
         public |= {name: without_seeds(public[name]) for name in ("arg", "command")}
     report = replace(report, details={**report.details, "source": public})
@@ -33,12 +33,6 @@ def source_of(report: Report) -> dict[str, Any]:
             return dict(json.loads(file.read_bytes()))
     source = report.details.get("source")
     return source if isinstance(source, dict) else {}
-
-
-def _shortened(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return list(map(_shortened, value))
-    return without_folders(value) if isinstance(value, str) else value
 
 
 def _file(report: Report) -> Path:
