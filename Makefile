@@ -2,6 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Only a strict editable install shows mypy and import-linter how the folders form one package.
+EDITABLE := --config-settings editable_mode=strict -e
+# It links each file, so it is renewed when a folder gains or loses one.
+FOLDERS := $(shell find src/dpaudit theory attacks audit -type d -not -name __pycache__)
 
 EXPERIMENTS := audit-vs-theory library-comparison averaging reconstruction defences tail-groups \
 	synthetic
@@ -35,10 +39,11 @@ zoo: .venv/.development
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) torch==2.13.0 -e .
+.venv/.core: pyproject.toml constraints.txt $(FOLDERS) | $(BIN)/python
+	$(INSTALL) torch==2.13.0 $(EDITABLE) .
 	touch $@
 
-.venv/.development: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) torch==2.13.0 -e '.[dev,cluster,libraries,frameworks,peers]'
+.venv/.development: pyproject.toml constraints.txt $(FOLDERS) | $(BIN)/python
+	$(INSTALL) torch==2.13.0 $(EDITABLE) '.[dev,cluster,libraries,frameworks,peers]'
+	$(BIN)/python -m compileall -q build/__editable__*
 	touch $@ .venv/.core

@@ -12,9 +12,9 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from dpaudit import InputError
-from dpaudit.audit import provenance
-from dpaudit.audit.strict_json import to_plain
-from dpaudit.audit.tables import write_csv
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.strict_json import to_plain
+from dpaudit.audit.data.tables import write_csv
 from experiments.catalogue import Study
 from experiments.figures import style
 from experiments.run import Row, Run

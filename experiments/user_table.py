@@ -15,8 +15,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dpaudit import InputError
-from dpaudit.audit import provenance
-from dpaudit.audit.tables import Table, read_table
+from dpaudit.audit.core import provenance
+from dpaudit.audit.data.tables import Table, read_table
 
 Floats = NDArray[np.float64]
 Codes = NDArray[np.intp]

@@ -7,20 +7,20 @@ from typing import Annotated, Any
 import typer
 
 from dpaudit.audit.cli import options
+from dpaudit.audit.cli.jobs import flags
+from dpaudit.audit.cli.jobs.files import check_outputs
+from dpaudit.audit.cli.jobs.job import Job
+from dpaudit.audit.cli.jobs.keys import keys_of
 from dpaudit.audit.cli.output import check_page, deliver, working
 from dpaudit.audit.cli.signatures import Command, flag, signed
-from dpaudit.audit.jobs import flags
-from dpaudit.audit.jobs.files import check_outputs
-from dpaudit.audit.jobs.job import Job
-from dpaudit.audit.jobs.keys import keys_of
 
 
 def command_for(name: str, job_type: type[Job]) -> Command:
     """A function whose signature, from which Typer makes the flags, is the job's fields."""
 
     def command(*, as_json: bool, page: Path | None, restart: bool, **values: Any) -> None:
-        from dpaudit.audit.jobs.fingerprint import identity
-        from dpaudit.audit.jobs.resuming import saved_run
+        from dpaudit.audit.cli.jobs.fingerprint import identity
+        from dpaudit.audit.cli.jobs.resuming import saved_run
 
         job, page = job_type(**values), check_page(page)
         check_outputs({"": job}, page=page)
@@ -56,7 +56,7 @@ def run(
     page: options.ReportFile = None,
 ) -> None:
     """Run a suite of audits under one significance budget."""
-    from dpaudit.audit.suite.running import finished_suite
+    from dpaudit.audit.cli.suite.running import finished_suite
 
     page = check_page(page)
     given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
@@ -73,7 +73,7 @@ def show(
     page: options.ReportFile = None,
 ) -> None:
     """Show a saved report again, or make a page of it. It exits as the audit did."""
-    from dpaudit.audit.suite.report import load_report
+    from dpaudit.audit.core.suite_report import load_report
 
     page, report = check_page(page), load_report(file)
     check_outputs({}, reads=[file.expanduser()], page=page)

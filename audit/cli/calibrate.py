@@ -4,11 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from dpaudit.audit.claim import Claim
+from dpaudit.audit.accounting.rounding import percent_up, rounded_down, rounded_up
 from dpaudit.audit.cli import options, output
 from dpaudit.audit.cli.risk import SAMPLING
+from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.render.wording import percent
-from dpaudit.audit.risk_rounding import percent_up, rounded_down, rounded_up
 
 if TYPE_CHECKING:
     from dpaudit.theory import NoiseCalibration
@@ -43,8 +43,8 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Find the least DP-SGD noise that meets a goal for risk."""
+    from dpaudit.audit.accounting.risk import certainty_warning
     from dpaudit.audit.render.terminal import labelled
-    from dpaudit.audit.risk import certainty_warning
     from dpaudit.theory import calibrate_dpsgd, epsilon_route
 
     found = calibrate_dpsgd(

@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from dpaudit.audit.claim import Claim
+from dpaudit.audit.accounting.rounding import rounded_up
 from dpaudit.audit.cli import options, output
+from dpaudit.audit.cli.jobs import flags
 from dpaudit.audit.cli.output import table
 from dpaudit.audit.cli.signatures import with_guarantee
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.jobs import flags
-from dpaudit.audit.risk_rounding import rounded_up
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
 
 if TYPE_CHECKING:
-    from dpaudit.audit.ledger import Entry, Ledger
-    from dpaudit.audit.ledger.records import Amounts
+    from dpaudit.audit.accounting.ledger import Entry, Ledger
+    from dpaudit.audit.accounting.ledger.records import Amounts
 
 app = typer.Typer(no_args_is_help=True, help="Keep a data set's lifetime privacy budget.")
 
@@ -47,7 +47,7 @@ def create(
     **guarantee: Any,
 ) -> None:
     """Make a ledger. The kind of its total fixes how spends add up."""
-    from dpaudit.audit.ledger import Ledger
+    from dpaudit.audit.accounting.ledger import Ledger
 
     # As in `dpaudit risk`, the unit "record" names no column.
     unit = None if unit == "record" else unit
@@ -73,7 +73,7 @@ def spend(
     **guarantee: Any,
 ) -> None:
     """Charge a guarantee, before you release. A refusal charges nothing and exits 2."""
-    from dpaudit.audit.ledger import BudgetExceededError, Ledger
+    from dpaudit.audit.accounting.ledger import BudgetExceededError, Ledger
 
     ledger = Ledger(file)
     claim = flags.claim_from_flags(guarantee, ledger.total.neighbours, ledger.total.unit)
@@ -98,7 +98,7 @@ def spend(
 @app.command()
 def status(file: File, as_json: options.Json = False) -> None:
     """Show what each budget has spent and has left."""
-    from dpaudit.audit.ledger import Ledger
+    from dpaudit.audit.accounting.ledger import Ledger
 
     _print_status(Ledger(file), as_json)
 
@@ -106,7 +106,7 @@ def status(file: File, as_json: options.Json = False) -> None:
 @app.command()
 def history(file: File, as_json: options.Json = False) -> None:
     """List every request, the refused ones included."""
-    from dpaudit.audit.ledger import Ledger
+    from dpaudit.audit.accounting.ledger import Ledger
 
     entries = Ledger(file).history()
     if as_json:
@@ -143,7 +143,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _print_entry(entry: "Entry", remaining: "Amounts", claim: Claim, as_json: bool) -> None:
-    from dpaudit.audit.ledger.records import describe
+    from dpaudit.audit.accounting.ledger.records import describe
 
     if as_json:
         output.print_json({**vars(entry), "remaining": remaining})
@@ -177,7 +177,7 @@ def _shares(budgets: list[str]) -> dict[str, float]:
 def _print_status(ledger: "Ledger", as_json: bool) -> None:
     from rich.console import Group
 
-    from dpaudit.audit.ledger.records import describe
+    from dpaudit.audit.accounting.ledger.records import describe
     from dpaudit.audit.render.terminal import labelled
 
     whole, balances = ledger.balance(), ledger.balances()
@@ -206,7 +206,7 @@ def _as_epsilon(total: Claim) -> list[tuple[str, str]]:
 
 
 def _history_row(entry: "Entry") -> list[str]:
-    from dpaudit.audit.ledger.records import describe
+    from dpaudit.audit.accounting.ledger.records import describe
 
     return [
         str(entry.number),

@@ -12,11 +12,12 @@ from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import audits, calibrate, demo, ledger, options, replay, risk
+from dpaudit.audit.cli import audits, calibrate, ledger, options, replay, risk
+from dpaudit.audit.cli.demo import command as demo
+from dpaudit.audit.cli.jobs import JOBS
 from dpaudit.audit.cli.supervisor import FAILED, INTERRUPTED, supervised
-from dpaudit.audit.errors import AuditError
-from dpaudit.audit.jobs import JOBS
-from dpaudit.audit.stderr import printable
+from dpaudit.audit.core.errors import AuditError
+from dpaudit.audit.core.stderr import printable
 
 _LARGE_COUNTS = ("--runs", "--steps", "--max-steps", "--records", "--releases")
 _WITH_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d\d?")

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from dpaudit.audit.errors import InputError, ResumableError, TargetError
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.stderr import printable
-from dpaudit.audit.storage import keep_report, write_atomically
-from dpaudit.audit.strict_json import to_plain
+from dpaudit.audit.core.errors import InputError, ResumableError, TargetError
+from dpaudit.audit.core.progress import Progress
+from dpaudit.audit.core.stderr import printable
+from dpaudit.audit.core.storage import keep_report, write_atomically
+from dpaudit.audit.core.strict_json import to_plain
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from dpaudit.audit.report import Report
-    from dpaudit.audit.suite.report import SuiteReport
+    from dpaudit.audit.core.report import Report
+    from dpaudit.audit.core.suite_report import SuiteReport
 
 _PIPED_WIDTH = 100
 _SECONDS_BETWEEN_DRAWS = 0.1

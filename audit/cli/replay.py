@@ -7,10 +7,10 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from dpaudit.audit.cli import options
+from dpaudit.audit.cli.jobs import flags
+from dpaudit.audit.cli.jobs.files import check_outputs
+from dpaudit.audit.cli.jobs.job import Inputs
 from dpaudit.audit.cli.output import check_page, deliver, working
-from dpaudit.audit.jobs import flags
-from dpaudit.audit.jobs.files import check_outputs
-from dpaudit.audit.jobs.job import Inputs
 
 
 def replay(
@@ -40,9 +40,9 @@ def replay(
     page: options.ReportFile = None,
 ) -> None:
     """Attack a report's witnesses again on fresh runs, to check a fix."""
-    from dpaudit.audit.jobs.mechanism import MechanismJob
+    from dpaudit.audit.cli.jobs.mechanism import MechanismJob
+    from dpaudit.audit.core.suite_report import load_report
     from dpaudit.audit.mechanism import replaying
-    from dpaudit.audit.suite.report import load_report
 
     page = check_page(page)
     saved = replaying.checked_report(load_report(report))

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from dpaudit.audit.accounting.rounding import percent_down, percent_up, rounded_up
 from dpaudit.audit.cli import options, output
+from dpaudit.audit.cli.jobs import flags
 from dpaudit.audit.cli.output import table
 from dpaudit.audit.cli.signatures import with_guarantee
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.jobs import flags
+from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.render.wording import percent
-from dpaudit.audit.risk_rounding import percent_down, percent_up, rounded_up
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from dpaudit.audit.risk import Risk
+    from dpaudit.audit.accounting.risk import Risk
 
 _ASK, _DATA = "Questions", "Your data"
 SAMPLING = (
@@ -61,7 +61,7 @@ def risk(
     **guarantee: Any,
 ) -> None:
     """Explain what a guarantee allows an attacker."""
-    from dpaudit.audit.risk import assess_risk
+    from dpaudit.audit.accounting.risk import assess_risk
 
     claim = flags.claim_from_flags(guarantee)
     if claim is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature, signature
 from typing import Any
 
-from dpaudit.audit.jobs import flags
+from dpaudit.audit.cli.jobs import flags
 
 Command = Callable[..., None]
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
 
-from dpaudit.audit.processes import end_with_this_process, how_it_ended
+from dpaudit.audit.runtime.processes import end_with_this_process, how_it_ended
 
 FAILED, INTERRUPTED = 2, 130
 # Enough to end workers and remove temporary files. A target may ignore Ctrl-C, or hang at exit.
@@ -22,7 +22,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 def supervised(command: Callable[[], int]) -> NoReturn:
     """Exit with what `command` returns, or with 2 if its process ends before it has returned."""
     if not hasattr(os, "fork"):
-        from dpaudit.audit.exits import exits_refused
+        from dpaudit.audit.runtime.exits import exits_refused
 
         with exits_refused():
             code = command()

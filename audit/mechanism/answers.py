@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.engine.screening import Candidates
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.recipes import Move, Moves
-from dpaudit.audit.mechanism.screening import Candidates
 
 _MOST_PLACES = 64
 _CORE = 10

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.provenance import record
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.stderr import print_private
+from dpaudit.audit.engine.drawing import RUNNING_TIME, Lens, Subject
+from dpaudit.audit.engine.pair_search import Trial, search_in_looks
+from dpaudit.audit.engine.session import open_session
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import Bounds
-from dpaudit.audit.mechanism.drawing import RUNNING_TIME, Lens, Subject
 from dpaudit.audit.mechanism.findings import RISK_FIGURES, Narrator
 from dpaudit.audit.mechanism.plan import LONE_KEY, VALUES, Setting, Track
-from dpaudit.audit.mechanism.search import Trial, search_in_looks
 from dpaudit.audit.mechanism.seeds import try_seeds
-from dpaudit.audit.mechanism.session import open_session
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import record
-from dpaudit.audit.report import Report
-from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
-from dpaudit.audit.stderr import print_private
-from dpaudit.audit.targets import bind
+from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.targets import bind
 
 _CLEARLY_MORE = 0.5
 

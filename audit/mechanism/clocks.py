@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Floats, Kind
-from dpaudit.audit.errors import AuditError
-from dpaudit.audit.execution import reseed
-from dpaudit.audit.mechanism.drawing import Pair, Subject, hushed
-from dpaudit.audit.mechanism.session import Session
+from dpaudit.attacks.outputs.features import Feature, Floats, Kind
+from dpaudit.audit.core.errors import AuditError
+from dpaudit.audit.engine.drawing import Pair, Subject, hushed
+from dpaudit.audit.engine.session import Session
+from dpaudit.audit.runtime.workers import reseed
 
 # Each table follows each table 12 times. Two such groups fall apart by chance 1 time in a million.
 _ORDER = np.array([0, 0, 1, 1] * 12 + [0])

@@ -7,18 +7,18 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Key, Kind
-from dpaudit.attacks.views import Remainder
-from dpaudit.audit.claim import Claim
+from dpaudit.attacks.outputs.features import Feature, Key, Kind
+from dpaudit.attacks.outputs.views import Remainder
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.report import Cause
+from dpaudit.audit.engine.contender import failure
+from dpaudit.audit.engine.drawing import RAISES, Pair
+from dpaudit.audit.engine.pair_search import Trial
 from dpaudit.audit.mechanism import symptoms
-from dpaudit.audit.mechanism.contender import failure
-from dpaudit.audit.mechanism.drawing import RAISES, Pair
 from dpaudit.audit.mechanism.masking import Names
 from dpaudit.audit.mechanism.probes import Probes
 from dpaudit.audit.mechanism.recipes import Edit
-from dpaudit.audit.mechanism.search import Trial
 from dpaudit.audit.mechanism.symptoms import Noise
-from dpaudit.audit.report import Cause
 
 SIZE_HINT = (
     "This witness rests on the size of the table alone. If that is public, --neighbours replace "

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.errors import InputError
 
 Bounds = tuple[float, float] | Mapping[str, tuple[float, float]]
 _FEWEST_IDENTIFIERS = 20

@@ -12,25 +12,25 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.attacks.events import Event
-from dpaudit.attacks.features import Feature, Kind, Sample, Unread
-from dpaudit.audit.figures import Plot
+from dpaudit.attacks.outputs.events import Event
+from dpaudit.attacks.outputs.features import Feature, Kind, Sample, Unread
+from dpaudit.audit.core.figures import Plot
+from dpaudit.audit.core.ranks import rank_plot
+from dpaudit.audit.core.report import Cause
+from dpaudit.audit.core.stderr import print_private
+from dpaudit.audit.engine.contender import Contender
+from dpaudit.audit.engine.drawing import Pair
+from dpaudit.audit.engine.pair_search import Trial
+from dpaudit.audit.engine.session import Session
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.clocks import moved_by_the_data
-from dpaudit.audit.mechanism.contender import Contender
 from dpaudit.audit.mechanism.diagnosis import LARGEST_RATIO, SIZE_HINT, Case, Diagnosis, times
-from dpaudit.audit.mechanism.drawing import Pair
 from dpaudit.audit.mechanism.masking import Names, Vocabulary, unmasked
 from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting
 from dpaudit.audit.mechanism.probes import Probes, seeds_itself
 from dpaudit.audit.mechanism.recipes import Moves, Recipe
-from dpaudit.audit.mechanism.search import Trial
-from dpaudit.audit.mechanism.session import Session
 from dpaudit.audit.mechanism.symptoms import Noise
 from dpaudit.audit.mechanism.witness import Witnesses
-from dpaudit.audit.ranks import rank_plot
-from dpaudit.audit.report import Cause
-from dpaudit.audit.stderr import print_private
 
 _UNREAD = {
     Unread.ORDER: "An order of keys that varies within or between batches (return a list of pairs "

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.mechanism.domain import Domain, Sort, outside_bounds, values_of
 from dpaudit.audit.mechanism.recipes import Given
 

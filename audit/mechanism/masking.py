@@ -17,13 +17,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.events import Event
-from dpaudit.attacks.features import KEY_ORDER, Feature, Key, Kind, Sides, features_of, listing
-from dpaudit.attacks.views import Remainder, Single, View
+from dpaudit.attacks.outputs.events import Event
+from dpaudit.attacks.outputs.features import (
+    KEY_ORDER,
+    Feature,
+    Key,
+    Kind,
+    Sides,
+    features_of,
+    listing,
+)
+from dpaudit.attacks.outputs.views import Remainder, Single, View
+from dpaudit.audit.core.sources import imported_files
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.records import NEW_CATEGORY
 from dpaudit.audit.mechanism.symptoms import Noise
-from dpaudit.audit.sources import imported_files
 
 _WORD = re.compile(r"[^\W_]+")
 _HIDDEN = "…"

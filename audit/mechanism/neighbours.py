@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit.audit.engine.drawing import Pair
+from dpaudit.audit.engine.screening import Candidates, Chain, Limit
 from dpaudit.audit.mechanism.domain import Domain, Sort
-from dpaudit.audit.mechanism.drawing import Pair
 from dpaudit.audit.mechanism.recipes import Between, Edit, Record
 from dpaudit.audit.mechanism.records import Records, new_category
-from dpaudit.audit.mechanism.screening import Candidates, Chain, Limit
 
 # A short table is quicker to run, and any two neighbours count.
 _USUAL_ROWS = 256

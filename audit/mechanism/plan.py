@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.report import Cause
+from dpaudit.audit.engine.drawing import Lens
+from dpaudit.audit.engine.screening import Candidates
 from dpaudit.audit.mechanism.answers import answer_candidates, answers_near_zero
 from dpaudit.audit.mechanism.diagnosis import Diagnosis
 from dpaudit.audit.mechanism.domain import (
@@ -15,12 +18,9 @@ from dpaudit.audit.mechanism.domain import (
     read_domain,
     starting_table,
 )
-from dpaudit.audit.mechanism.drawing import Lens
 from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.neighbours import Neighbours
 from dpaudit.audit.mechanism.recipes import Given
-from dpaudit.audit.mechanism.screening import Candidates
-from dpaudit.audit.report import Cause
 
 VALUES = "values"
 SIDE_CHANNELS = {

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dpaudit.attacks.distinguisher import contrast
-from dpaudit.attacks.features import Sample
-from dpaudit.audit.errors import TargetError
-from dpaudit.audit.mechanism.contender import failure
-from dpaudit.audit.mechanism.drawing import Pair
+from dpaudit.attacks.outputs.distinguisher import contrast
+from dpaudit.attacks.outputs.features import Sample
+from dpaudit.audit.core.errors import TargetError
+from dpaudit.audit.engine.contender import failure
+from dpaudit.audit.engine.drawing import Pair
+from dpaudit.audit.engine.pair_search import Trial
+from dpaudit.audit.engine.pilot import still_works
+from dpaudit.audit.engine.session import Session
 from dpaudit.audit.mechanism.neighbours import BEYOND, Neighbours
-from dpaudit.audit.mechanism.pilot import still_works
 from dpaudit.audit.mechanism.recipes import Edit, Record
-from dpaudit.audit.mechanism.search import Trial
-from dpaudit.audit.mechanism.session import Session
 from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _RUNS = 12

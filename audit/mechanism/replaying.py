@@ -4,22 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.provenance import target_hash
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.engine.screening import Candidates
 from dpaudit.audit.mechanism.audit import run_tracks
 from dpaudit.audit.mechanism.domain import read_domain
 from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting, Track
 from dpaudit.audit.mechanism.recipes import Recipe
-from dpaudit.audit.mechanism.screening import Candidates
 from dpaudit.audit.mechanism.seeds import try_seeds
 from dpaudit.audit.mechanism.witness import Witnesses
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import target_hash
-from dpaudit.audit.report import Report
-from dpaudit.audit.seeds.trial import SeedTrial
-from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
-from dpaudit.audit.targets import bind
+from dpaudit.audit.runtime.seeds.trial import SeedTrial
+from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.targets import bind
 
 
 def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTrial:

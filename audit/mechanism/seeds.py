@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.external import CommandError, CommandTarget
-from dpaudit.audit.mechanism.drawing import Subject, hushed
-from dpaudit.audit.mechanism.hanging import Watchdog
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.engine.drawing import Subject, hushed
+from dpaudit.audit.engine.hanging import Watchdog
+from dpaudit.audit.engine.session import check_runs
 from dpaudit.audit.mechanism.plan import Setting
-from dpaudit.audit.mechanism.session import check_runs
-from dpaudit.audit.seeds.restarts import Rows, repeats_its_noise
-from dpaudit.audit.seeds.trial import Caller, SeedTrial
-from dpaudit.audit.targets import Target
+from dpaudit.audit.runtime.external import CommandError, CommandTarget
+from dpaudit.audit.runtime.seeds.restarts import Rows, repeats_its_noise
+from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.runtime.targets import Target
 
 
 def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:

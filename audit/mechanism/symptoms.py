@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from dpaudit.attacks.features import Feature, Floats, Kind, Sides, features_of, resolution
-from dpaudit.audit.claim import Claim
+from dpaudit.attacks.outputs.features import Feature, Floats, Kind, Sides, features_of, resolution
+from dpaudit.audit.core.claim import Claim
 
 _MOST_RUNS, _EARLY_RUNS = 20_000, 200
 _SIGNIFICANT = 4.0

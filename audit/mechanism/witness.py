@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from dpaudit.audit.claim import Claim
+from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.neighbours import BEYOND
 from dpaudit.audit.mechanism.recipes import Derived, Edit, Given, Moves, Own, Recipe, Record, Row

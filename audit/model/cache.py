@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.audit.storage import write_atomically
+from dpaudit.audit.core.storage import write_atomically
 
 _MOST_BYTES = 2 * 2**30
 # The folder may hold the user's own files too.

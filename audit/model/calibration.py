@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from dpaudit.audit.patching import Patch, Site
+from dpaudit.audit.runtime.patching import Patch, Site
 
 
 def _sites() -> list[Site]:

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dpaudit.attacks.stored_rows import Matrix
+from dpaudit.attacks.models.stored_rows import Matrix
 
 # Pickle saves code by its name alone.
 _NO_DATA = (str, bytes, Real, types.NoneType, type, types.FunctionType, types.ModuleType)

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from dpaudit.attacks import roc
-from dpaudit.attacks.membership import Mask
-from dpaudit.audit.evidence import Counts, Design, PValue, Scores
-from dpaudit.audit.execution import Pool
-from dpaudit.audit.figures import Plot
-from dpaudit.audit.judge import Judge, Premise, Ruling
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.audit.core.evidence import Counts, Design, PValue, Scores
+from dpaudit.audit.core.figures import Plot
+from dpaudit.audit.core.judge import Judge, Premise, Ruling
+from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.risk_display import rank_plot
 from dpaudit.audit.model.search import (
@@ -34,7 +34,7 @@ from dpaudit.audit.model.search import (
     scores,
 )
 from dpaudit.audit.model.trainer import Stream, Trainer
-from dpaudit.audit.progress import Progress
+from dpaudit.audit.runtime.workers import Pool
 
 _SEARCH_SHARE = 0.42
 # What a game may take of the runs and the budget that are left, where another waits.

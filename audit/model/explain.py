@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from scipy import special
 
 from dpaudit import theory
-from dpaudit.audit.evidence import Design
+from dpaudit.audit.core.evidence import Design
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.model.contest import Contest, Played
 from dpaudit.audit.model.games import Kind
 from dpaudit.audit.model.planting import Bounds
 from dpaudit.audit.model.search import REFUSALS
-from dpaudit.audit.report import Cause
 
 _USUAL_DELTA = 1e-5
 # With more runs the search tries more games, and each look has a smaller share of the budget.

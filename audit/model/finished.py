@@ -8,15 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks import blind, signals
-from dpaudit.attacks.membership import Mask
-from dpaudit.audit import provenance
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import AuditError, InputError, TargetError
-from dpaudit.audit.execution import open_pool, reseed
-from dpaudit.audit.execution.seeding import preserved_random_state
-from dpaudit.audit.exits import exits_refused
-from dpaudit.audit.judge import Judge
+from dpaudit.attacks.models import blind, signals
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import AuditError, InputError, TargetError
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.report import Report
 from dpaudit.audit.model import observed, risk, stored
 from dpaudit.audit.model.contents import arrays_in
 from dpaudit.audit.model.observed import Observation
@@ -32,9 +31,10 @@ from dpaudit.audit.model.records import (
 )
 from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, refuse_nan, rehearse, trial
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.report import Report
-from dpaudit.audit.targets import bind, failure
+from dpaudit.audit.runtime.exits import exits_refused
+from dpaudit.audit.runtime.targets import bind, failure
+from dpaudit.audit.runtime.workers import open_pool, reseed
+from dpaudit.audit.runtime.workers.seeding import preserved_random_state
 
 # Shadows train on half of all the records given, which should be about as many as the members.
 _COMPARABLE_SIZES = 1.5

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit import provenance
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.evidence import Design
-from dpaudit.audit.execution import open_pool
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.evidence import Design
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.report import Report
 from dpaudit.audit.model import explain, risk
 from dpaudit.audit.model.contest import Contest
 from dpaudit.audit.model.games import Game, Kind
@@ -24,10 +25,9 @@ from dpaudit.audit.model.records import Records, as_records
 from dpaudit.audit.model.seeds import try_seeds
 from dpaudit.audit.model.shadows import Shadows, checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, rehearse, trial
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.report import Report
-from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
-from dpaudit.audit.targets import Target, bind
+from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.targets import Target, bind
+from dpaudit.audit.runtime.workers import open_pool
 
 _RUNS, _OVERTIME = 96, 288
 # By chance, so many rows are all held as members about once in 1,000 times.

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks import canaries
-from dpaudit.attacks.membership import Mask
-from dpaudit.attacks.signals import Floats
+from dpaudit.attacks.models import canaries
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.attacks.models.signals import Floats
 from dpaudit.audit.model import stored
 from dpaudit.audit.model.initial_weights import InitialWeights
 from dpaudit.audit.model.querying import Task

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks import blind, language
-from dpaudit.attacks.signals import Floats
-from dpaudit.audit.errors import InputError, TargetError
+from dpaudit.attacks.models import blind, language
+from dpaudit.attacks.models.signals import Floats
+from dpaudit.audit.core.errors import InputError, TargetError
+from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.model import observed
 from dpaudit.audit.model.observed import Observation
 from dpaudit.audit.model.overlap import without_overlap
 from dpaudit.audit.model.records import joined_groups, one_per_row, partition, title_of
 from dpaudit.audit.model.trainer import refuse_nan
 from dpaudit.audit.model.weights import require_safe_torch
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.targets import failure
+from dpaudit.audit.runtime.targets import failure
 
 
 def observe_texts(

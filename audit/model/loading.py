@@ -8,10 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from dpaudit.audit.errors import InputError, TargetError
+from dpaudit.audit.core.errors import InputError, TargetError
+from dpaudit.audit.data.tables import read_arrays, read_table
 from dpaudit.audit.model.weights import load_weights
-from dpaudit.audit.tables import read_arrays, read_table
-from dpaudit.audit.targets import failure
+from dpaudit.audit.runtime.targets import failure
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib", ".sav", ".gz")

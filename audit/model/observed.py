@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.attacks.blind import Blind
-from dpaudit.attacks.membership import Mask
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.judge import Judge
+from dpaudit.attacks.models.blind import Blind
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.data.tables.sheet import loose
 from dpaudit.audit.model import risk
 from dpaudit.audit.model.records import Partition
 from dpaudit.audit.model.shadows import Shadows
 from dpaudit.audit.model.stored import Holding
-from dpaudit.audit.report import Report
-from dpaudit.audit.tables.sheet import loose
 
 # By chance, a blind attack passes this about once in 400 audits.
 _BLIND_SIGMAS = 3.0

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.attacks.membership import Mask
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.audit.core.errors import InputError
 
 Keys = NDArray[np.uint64]
 

@@ -7,7 +7,7 @@ A few runs therefore refute a large ε, even where the model keeps only some of 
 
 import numpy as np
 
-from dpaudit.audit.evidence import Counts, PValue
+from dpaudit.audit.core.evidence import Counts, PValue
 from dpaudit.audit.model.contest import Contest, Played
 from dpaudit.audit.model.games import Game, Outcome
 from dpaudit.audit.model.search import JUDGED, Pilot

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks import canaries, signals
-from dpaudit.attacks.membership import Mask
+from dpaudit.attacks.models import canaries, signals
+from dpaudit.attacks.models.membership import Mask
 from dpaudit.audit.model.games import Base, Game, Kind, Rows
 from dpaudit.audit.model.initial_weights import InitialWeights
 from dpaudit.audit.model.querying import Task

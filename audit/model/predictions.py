@@ -10,18 +10,18 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import special
 
-from dpaudit.attacks import blind, signals
-from dpaudit.attacks.membership import Mask
-from dpaudit.attacks.signals import Floats
-from dpaudit.audit import provenance
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.judge import Judge
+from dpaudit.attacks.models import blind, signals
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.attacks.models.signals import Floats
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.report import Report
 from dpaudit.audit.model import observed, records, risk
 from dpaudit.audit.model.observed import Observation
 from dpaudit.audit.model.overlap import id_columns, without_overlap
 from dpaudit.audit.model.querying import Task, no_better_than_guessing
-from dpaudit.audit.report import Report
 
 OUTPUTS = ("probabilities", "logits", "values", "losses")
 

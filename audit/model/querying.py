@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks import signals
-from dpaudit.attacks.signals import Floats
-from dpaudit.audit.errors import TargetError
+from dpaudit.attacks.models import signals
+from dpaudit.attacks.models.signals import Floats
+from dpaudit.audit.core.errors import TargetError
 
 BATCH = 2048
 _UNBOUNDED = ("decision_function", "predict_log_proba")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.errors import InputError
 
 _MOST_CATEGORIES = 50
 _MOST_NUMERIC_GROUPS = 12

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from dpaudit.attacks import canaries, deviation, signals
-from dpaudit.attacks.membership import Mask
-from dpaudit.attacks.signals import Floats
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.evidence import Counts, Design, Scores
-from dpaudit.audit.execution import Pool
-from dpaudit.audit.judge import Judge, Ruling
+from dpaudit.attacks.models import canaries, deviation, signals
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.attacks.models.signals import Floats
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.evidence import Counts, Design, Scores
+from dpaudit.audit.core.judge import Judge, Ruling
 from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
+from dpaudit.audit.runtime.workers import Pool
 
 PILOT, JUDGED, CONTROL, EARLY = range(4)
 # What a game with one canary may watch. Real rows show a canary that upsets the whole model.

@@ -9,9 +9,9 @@ import numpy as np
 from dpaudit.audit.model.calibration import remembered_calibration
 from dpaudit.audit.model.querying import Task
 from dpaudit.audit.model.records import as_records
-from dpaudit.audit.seeds.restarts import Rows
-from dpaudit.audit.seeds.trial import Caller, SeedTrial
-from dpaudit.audit.targets import Target, open_parameters
+from dpaudit.audit.runtime.seeds.restarts import Rows
+from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.runtime.targets import Target, open_parameters
 
 
 def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:

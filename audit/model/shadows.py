@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks import signals
-from dpaudit.attacks.membership import Mask, ShadowPairs, by_membership, complementary_halves
-from dpaudit.audit import provenance
-from dpaudit.audit.errors import InputError, TargetError
-from dpaudit.audit.execution import Pool, reseed
+from dpaudit.attacks.models import signals
+from dpaudit.attacks.models.membership import Mask, ShadowPairs, by_membership, complementary_halves
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.errors import InputError, TargetError
+from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.model import stored
 from dpaudit.audit.model.cache import ShadowCache
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.targets import failure
+from dpaudit.audit.runtime.targets import failure
+from dpaudit.audit.runtime.workers import Pool, reseed
 
 Outputs = NDArray[np.float32]
 """Of shape (2, 4, records): for each of a pair, its `Fit` and which records its arrays hold."""
@@ -215,7 +215,7 @@ def _half(trainer: Trainer, task: Task, pair: int) -> Mask:
 
 
 def _is_batched(train: Any) -> bool:
-    module = sys.modules.get("dpaudit.attacks.batched_dpsgd")
+    module = sys.modules.get("dpaudit.attacks.models.batched_dpsgd")
     return module is not None and isinstance(train, module.BatchedDpsgd)
 
 

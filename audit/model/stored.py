@@ -17,9 +17,9 @@ import joblib
 import numpy as np
 from scipy import sparse, stats
 
-from dpaudit.attacks.membership import Mask
-from dpaudit.attacks.signals import Floats
-from dpaudit.attacks.stored_rows import Matrix, RowIndex, layouts
+from dpaudit.attacks.models.membership import Mask
+from dpaudit.attacks.models.signals import Floats
+from dpaudit.attacks.models.stored_rows import Matrix, RowIndex, layouts
 from dpaudit.audit.model.contents import Arrays, array_types, arrays_in, as_numbers
 from dpaudit.audit.model.querying import BATCH, outputs_of
 

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks import canaries
-from dpaudit.audit import provenance
-from dpaudit.audit.errors import AuditError, InputError, TargetError
-from dpaudit.audit.execution import reseed
+from dpaudit.attacks.models import canaries
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.model import stored
 from dpaudit.audit.model.calibration import remembered_calibration
 from dpaudit.audit.model.contents import Arrays, arrays_in
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.records import Records
-from dpaudit.audit.targets import failure, open_parameters
+from dpaudit.audit.runtime.targets import failure, open_parameters
+from dpaudit.audit.runtime.workers import reseed
 
 Result = TypeVar("Result")
 _LEAST_RECORDS = 8

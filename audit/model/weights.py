@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 from typing import IO, Any
 
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.errors import InputError
 
 # Before this release, a crafted file can run code even under `weights_only` (CVE-2026-24747).
 _SAFE_TORCH = "2.10"

@@ -7,27 +7,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.reconstruction import (
+from dpaudit.attacks.queries.reconstruction import (
     STAGES,
     ImpossibleAnswerError,
     Release,
     propagate,
     reconstruct,
 )
-from dpaudit.attacks.reconstruction.knowledge import (
+from dpaudit.attacks.queries.reconstruction.knowledge import (
     Statement,
     allowed_values,
     fit_prior,
     smallest_conflict,
     with_totals,
 )
-from dpaudit.attacks.reconstruction.release import Floats, membership
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.queries.reconstruction.release import Floats, membership
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.queries.column import Column, read_column
 from dpaudit.audit.queries.conditions import Matcher, Values
 from dpaudit.audit.queries.knowledge import Source, auxiliary_prior, listed, read_knowledge
 from dpaudit.audit.queries.published import published_labels
-from dpaudit.audit.stderr import print_private
 
 _MOST_VALUES = 50
 

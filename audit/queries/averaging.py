@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dpaudit.attacks import averaging
-from dpaudit.attacks.averaging import Floats, Rows, Wording
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.figures import Grid, Plot, Series, histogram_plot
-from dpaudit.audit.judge import Judge
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import record
+from dpaudit.attacks.queries import averaging
+from dpaudit.attacks.queries.averaging import Floats, Rows, Wording
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.figures import Grid, Plot, Series, histogram_plot
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.provenance import record
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.queries import inquiry
 from dpaudit.audit.queries.column import Column, read_column
 from dpaudit.audit.queries.examination import Examination
@@ -28,10 +30,8 @@ from dpaudit.audit.queries.session import (
     open_session,
     service_claim,
 )
-from dpaudit.audit.report import Report
-from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
-from dpaudit.audit.stderr import print_private
-from dpaudit.audit.targets import Target, bind
+from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.targets import Target, bind
 
 _CURVE_ANSWERS, _CURVE_TRIALS = 100, 2000
 _COUNTS = np.array([1, 2, 5, 10, 20, 50, 100])

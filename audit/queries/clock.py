@@ -12,7 +12,7 @@ from time import time as real_time
 from typing import Any
 from unittest import mock
 
-from dpaudit.audit.sources import is_users
+from dpaudit.audit.core.sources import is_users
 
 _WAIT_SECONDS = 400 * 86_400
 # Dates end with the year 9999.

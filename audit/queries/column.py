@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.averaging import Floats, Rows
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.queries.averaging import Floats, Rows
+from dpaudit.audit.core.errors import InputError
 
 _FEWEST_ROWS = 2
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.averaging import Flags
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.queries.averaging import Flags
+from dpaudit.audit.core.errors import InputError
 
 _ANY = frozenset({"", "*", "all", "any", "total"})
 _FLAGS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks import averaging, roc
-from dpaudit.attacks.averaging import REFUSALS, STATISTICS, Floats
-from dpaudit.audit.evidence import Scores
-from dpaudit.audit.judge import Judge, Premise, Ruling
-from dpaudit.audit.judge.power import MARGIN
+from dpaudit.attacks import roc
+from dpaudit.attacks.queries import averaging
+from dpaudit.attacks.queries.averaging import REFUSALS, STATISTICS, Floats
+from dpaudit.audit.core.evidence import Scores
+from dpaudit.audit.core.judge import Judge, Premise, Ruling
+from dpaudit.audit.core.judge.power import MARGIN
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan, Trials
 
 # Each look's part of the trials, of the contest's share, and of the runs that are left. The first

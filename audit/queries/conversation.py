@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.attacks.averaging import Floats, Rows
-from dpaudit.audit.errors import TargetError
-from dpaudit.audit.execution import reseed
+from dpaudit.attacks.queries.averaging import Floats, Rows
+from dpaudit.audit.core.errors import TargetError
 from dpaudit.audit.queries.clock import Calendar, OutOfTime, interrupted_at
-from dpaudit.audit.targets import Target, failure, open_parameters
+from dpaudit.audit.runtime.targets import Target, failure, open_parameters
+from dpaudit.audit.runtime.workers import reseed
 
 # Squares of larger answers would overflow.
 _LARGEST_ANSWER = 1e100

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from dpaudit import theory
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.judge import Premise
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.judge import Premise
 
 
 def composition(epsilon: float, delta: float, answers: int, remark: str = "") -> Premise:

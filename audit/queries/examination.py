@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dpaudit.attacks.averaging import REFUSALS
-from dpaudit.audit.judge import Judge, Premise
+from dpaudit.attacks.queries.averaging import REFUSALS
+from dpaudit.audit.core.judge import Judge, Premise
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.queries import clipping, declared, faults, refusals, suspicion
 from dpaudit.audit.queries.contest import MOST_QUERIES, Contest, Outcome, look
 from dpaudit.audit.queries.faults import Fault, Kind, fault
 from dpaudit.audit.queries.game import OPENING_COST, Game, Plan
 from dpaudit.audit.queries.plans import many_answers, never_ends, single_answers
 from dpaudit.audit.queries.survey import STAYS_SHUT, Noise, still_answers
-from dpaudit.audit.report import Cause
 
 # Each test's share of the chance of a false accusation, the queries of its last look, and the most
 # that it may take of the runs that are left.

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dpaudit.attacks.averaging import Wording
-from dpaudit.audit.judge import Ruling
+from dpaudit.attacks.queries.averaging import Wording
+from dpaudit.audit.core.judge import Ruling
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.queries.contest import Outcome
 from dpaudit.audit.queries.conversation import Persistence
-from dpaudit.audit.report import Cause
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from dpaudit.attacks import averaging
-from dpaudit.attacks.averaging import Flags, Floats, Rows, Wording
+from dpaudit.attacks.queries import averaging
+from dpaudit.attacks.queries.averaging import Flags, Floats, Rows, Wording
 from dpaudit.audit.queries.conversation import Persistence, Service, Transcripts, converse
 from dpaudit.audit.queries.session import Session
 from dpaudit.audit.queries.survey import Survey, effect

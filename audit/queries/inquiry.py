@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.queries.column import Column
 from dpaudit.audit.queries.examination import Examination
 from dpaudit.audit.queries.game import Game, Plan

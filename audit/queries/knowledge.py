@@ -12,13 +12,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.reconstruction import knowledge
-from dpaudit.attacks.reconstruction.auxiliary import learn_prior
-from dpaudit.attacks.reconstruction.knowledge import KnownRows, Ratio, Rule, Share, Statement, Total
-from dpaudit.attacks.reconstruction.release import Floats
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.queries.reconstruction import knowledge
+from dpaudit.attacks.queries.reconstruction.auxiliary import learn_prior
+from dpaudit.attacks.queries.reconstruction.knowledge import (
+    KnownRows,
+    Ratio,
+    Rule,
+    Share,
+    Statement,
+    Total,
+)
+from dpaudit.attacks.queries.reconstruction.release import Floats
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.data.text import read_text
 from dpaudit.audit.queries.conditions import Matcher, Values
-from dpaudit.audit.text import read_text
 
 Source = Mapping[str, Any] | str | PathLike[str]
 _KEYS = {

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from scipy import ndimage, sparse
 
-from dpaudit.attacks.averaging import Wording, queries
-from dpaudit.attacks.reconstruction import Release, accuracy, refine
-from dpaudit.attacks.reconstruction.calibration import Calibration
-from dpaudit.attacks.reconstruction.designs import Hadamard, QueryDesign, SingleRows
-from dpaudit.attacks.reconstruction.release import Floats, Indices
-from dpaudit.audit.evidence import Design, Scores
+from dpaudit.attacks.queries.averaging import Wording, queries
+from dpaudit.attacks.queries.reconstruction import Release, accuracy, refine
+from dpaudit.attacks.queries.reconstruction.calibration import Calibration
+from dpaudit.attacks.queries.reconstruction.designs import Hadamard, QueryDesign, SingleRows
+from dpaudit.attacks.queries.reconstruction.release import Floats, Indices
+from dpaudit.audit.core.evidence import Design, Scores
 from dpaudit.audit.queries.game import Game, Plan
 
 # Neighbouring values end up this many deviations apart, which misreads 1 row in 4,000.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpaudit.attacks.averaging import Wording, within_class
+from dpaudit.attacks.queries.averaging import Wording, within_class
 from dpaudit.audit.queries.game import Game, Plan
 from dpaudit.audit.queries.survey import SCOUTED_QUERIES, Noise
 

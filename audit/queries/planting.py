@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks.averaging import Floats
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.queries.averaging import Floats
+from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.queries.column import Column
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.reconstruction import Release
-from dpaudit.attacks.reconstruction.release import Flags, Floats, membership
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.queries.reconstruction import Release
+from dpaudit.attacks.queries.reconstruction.release import Flags, Floats, membership
+from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.queries.conditions import Matcher, Values, plain
 
 _COUNT, _SCALE, _DEVIATION = "count", "noise_scale", "noise_sd"

@@ -8,13 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from dpaudit.attacks.reconstruction import STAGES, ImpossibleAnswerError
-from dpaudit.attacks.reconstruction.release import Floats
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.judge import Judge, Ruling
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import record
+from dpaudit.attacks.queries.reconstruction import STAGES, ImpossibleAnswerError
+from dpaudit.attacks.queries.reconstruction.release import Floats
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.judge import Judge, Ruling
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.provenance import record
+from dpaudit.audit.core.report import Cause, Report
+from dpaudit.audit.core.stderr import print_private
+from dpaudit.audit.data.tables import write_csv
 from dpaudit.audit.queries import faults, inquiry, stated_noise
 from dpaudit.audit.queries.attacker import Attacker, prepare_attacker
 from dpaudit.audit.queries.conditions import Values
@@ -31,11 +34,8 @@ from dpaudit.audit.queries.session import (
     open_session,
     service_claim,
 )
-from dpaudit.audit.report import Cause, Report
-from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
-from dpaudit.audit.stderr import print_private
-from dpaudit.audit.tables import write_csv
-from dpaudit.audit.targets import Target, bind
+from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.targets import Target, bind
 
 # The rest goes to the attacks on one row, which see smaller faults and tell them apart.
 _PLANTED_SHARE = 0.2

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from dpaudit.attacks.reconstruction import accuracy
-from dpaudit.attacks.reconstruction.release import Flags, Floats, Indices
-from dpaudit.audit.figures import Grid, Plot, histogram_plot
+from dpaudit.attacks.queries.reconstruction import accuracy
+from dpaudit.attacks.queries.reconstruction.release import Flags, Floats, Indices
+from dpaudit.audit.core.figures import Grid, Plot, histogram_plot
 from dpaudit.theory import Curve
 
 _SURE = 0.95

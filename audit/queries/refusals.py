@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dpaudit.audit.evidence import Counts, Scores
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.evidence import Counts, Scores
+from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.queries.contest import Attack, Outcome, trials_to_clear
 from dpaudit.audit.queries.game import Game, Plan
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from dpaudit.audit.queries.clock import OutOfTime, interrupted_at
 from dpaudit.audit.queries.column import read_column
-from dpaudit.audit.seeds.restarts import Rows
-from dpaudit.audit.seeds.trial import Caller, SeedTrial
-from dpaudit.audit.targets import Target, open_parameters
+from dpaudit.audit.runtime.seeds.restarts import Rows
+from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.runtime.targets import Target, open_parameters
 
 # The audit proper says what is wrong with a service that takes longer than this part of its time.
 _PART_OF_TIME = 0.1

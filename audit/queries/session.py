@@ -9,15 +9,15 @@ from time import time as real_time
 
 import numpy as np
 
-from dpaudit.attacks.averaging import Floats, Rows
-from dpaudit.attacks.reconstruction.designs import QueryDesign
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.execution import Pool, open_pool
-from dpaudit.audit.progress import Progress
+from dpaudit.attacks.queries.averaging import Floats, Rows
+from dpaudit.attacks.queries.reconstruction.designs import QueryDesign
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.queries.conversation import Cost, Persistence, Service, Transcripts, converse
 from dpaudit.audit.queries.planting import Planting
-from dpaudit.audit.targets import Target
+from dpaudit.audit.runtime.targets import Target
+from dpaudit.audit.runtime.workers import Pool, open_pool
 
 TIME_LIMIT = 120.0
 

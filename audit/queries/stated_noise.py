@@ -9,8 +9,8 @@ import numpy as np
 from scipy import special, stats
 
 from dpaudit import theory
-from dpaudit.attacks.reconstruction.release import Flags, Indices
-from dpaudit.audit.claim import Claim
+from dpaudit.attacks.queries.reconstruction.release import Flags, Indices
+from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.queries.published import Published
 
 # People round the noise that they state, and composing rounds up.

@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 import numpy as np
 
-from dpaudit.attacks.averaging import Flags, Floats, Wording, queries
-from dpaudit.audit.errors import TargetError
+from dpaudit.attacks.queries.averaging import Flags, Floats, Wording, queries
+from dpaudit.audit.core.errors import TargetError
 from dpaudit.audit.queries.conversation import PROTOCOL, Persistence
 from dpaudit.audit.queries.session import Session
 

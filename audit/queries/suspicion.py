@@ -6,9 +6,10 @@ import numpy as np
 from scipy import special
 
 from dpaudit import theory
-from dpaudit.attacks import averaging, roc
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.evidence import Scores
+from dpaudit.attacks import roc
+from dpaudit.attacks.queries import averaging
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.evidence import Scores
 from dpaudit.audit.queries.game import Trials
 
 _FEWEST_PASSES, _FEWEST_ALIKE = 5, 20

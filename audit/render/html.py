@@ -9,11 +9,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from dpaudit.audit.figures import Plot
+from dpaudit.audit.core.figures import Plot
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.suite_report import SuiteReport
 from dpaudit.audit.render import wording
 from dpaudit.audit.render.plots import draw
-from dpaudit.audit.report import Report
-from dpaudit.audit.suite.report import SuiteReport
 
 
 def page(report: Report | SuiteReport) -> str:

@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 
-from dpaudit.audit.figures import Grid
-from dpaudit.audit.report import Basis, Finding, Measurement, Report, Verdict
-from dpaudit.audit.stderr import printable as printable
-from dpaudit.audit.suite.report import FAILED, SuiteEntry, SuiteReport
+from dpaudit.audit.core.figures import Grid
+from dpaudit.audit.core.report import Basis, Finding, Measurement, Report, Verdict
+from dpaudit.audit.core.stderr import printable as printable
+from dpaudit.audit.core.suite_report import FAILED, SuiteEntry, SuiteReport
 
 
 def headline(report: Report) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from scipy.special import chdtrc
 
 from dpaudit.attacks.synthetic.coding import MOST_CELLS, Coded, Coding, occurrences, row_keys
 from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.synthetic.frames import checked_holdout, listing
 from dpaudit.audit.synthetic.spelling import counts_rows, respelt
 

@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.attacks.events import best_event, ruler_for
+from dpaudit.attacks.outputs.events import best_event, ruler_for
+from dpaudit.attacks.outputs.views import Single
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.attacks.views import Single
-from dpaudit.audit.mechanism.goal import Goal
+from dpaudit.audit.engine.goal import Goal
 from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
 from dpaudit.audit.synthetic.readings import ROWS, Readings, feature_of
 from dpaudit.audit.synthetic.stock import MadeUp

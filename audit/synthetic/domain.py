@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Kind, describe, plain
-from dpaudit.audit.errors import InputError
+from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.synthetic.frames import listing
 
 OBSERVED = "observed"

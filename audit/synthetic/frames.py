@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks import features
-from dpaudit.audit.errors import InputError
+from dpaudit.attacks.outputs import features
+from dpaudit.audit.core.errors import InputError
 
 _NAMES_SHOWN = 6
 

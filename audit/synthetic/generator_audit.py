@@ -9,20 +9,21 @@ from typing import Any, ParamSpec
 import pandas as pd
 
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.evidence import Evidence
-from dpaudit.audit.execution import preserved_random_state
-from dpaudit.audit.judge import Judge, Premise, Ruling
-from dpaudit.audit.mechanism.drawing import Subject
-from dpaudit.audit.mechanism.goal import goal_for
-from dpaudit.audit.mechanism.search import Trial, search
-from dpaudit.audit.mechanism.session import Session, check_runs, open_session
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import record
-from dpaudit.audit.report import Report, Verdict
-from dpaudit.audit.seeds.trial import SeedTrial
-from dpaudit.audit.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.evidence import Evidence
+from dpaudit.audit.core.judge import Judge, Premise, Ruling
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.provenance import record
+from dpaudit.audit.core.report import Report, Verdict
+from dpaudit.audit.engine.drawing import Subject
+from dpaudit.audit.engine.goal import goal_for
+from dpaudit.audit.engine.pair_search import Trial, search
+from dpaudit.audit.engine.session import Session, check_runs, open_session
+from dpaudit.audit.runtime.seeds.trial import SeedTrial
+from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.targets import bind
+from dpaudit.audit.runtime.workers import preserved_random_state
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.domain import Declaration, read_domain
 from dpaudit.audit.synthetic.frames import checked_column, checked_holdout, checked_table, listing
@@ -37,7 +38,6 @@ from dpaudit.audit.synthetic.signs import fits_to_refute, seems_beyond
 from dpaudit.audit.synthetic.stock import Stock
 from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
-from dpaudit.audit.targets import bind
 
 P = ParamSpec("P")
 

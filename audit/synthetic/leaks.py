@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.mechanism.diagnosis import SIZE_HINT
-from dpaudit.audit.report import Cause
 from dpaudit.audit.synthetic.frames import listing
 
 

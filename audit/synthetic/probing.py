@@ -10,11 +10,11 @@ import numpy as np
 from scipy.special import bdtrc
 
 from dpaudit.attacks.synthetic.summary import Of
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.evidence import Counts
-from dpaudit.audit.judge import Premise, Ruling
-from dpaudit.audit.mechanism.goal import goal_for
-from dpaudit.audit.mechanism.session import Session
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.evidence import Counts
+from dpaudit.audit.core.judge import Premise, Ruling
+from dpaudit.audit.engine.goal import goal_for
+from dpaudit.audit.engine.session import Session
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
 from dpaudit.audit.synthetic.neighbours import TargetPair

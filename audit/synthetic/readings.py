@@ -7,10 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.attacks.features import Feature, Floats, Key, Kind, Sides, features_of, joined
+from dpaudit.attacks.outputs.features import Feature, Floats, Key, Kind, Sides, features_of, joined
 from dpaudit.attacks.synthetic.summary import Of, Statistic, Summary
-from dpaudit.audit.mechanism.drawing import Task
-from dpaudit.audit.mechanism.session import Session
+from dpaudit.audit.engine.drawing import Task
+from dpaudit.audit.engine.session import Session
 from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.stock import Stock
 

@@ -12,7 +12,7 @@ from dpaudit.attacks.synthetic.coding import joined, occurrences, row_keys
 from dpaudit.attacks.synthetic.columns import Floats
 from dpaudit.attacks.synthetic.membership import membership_scores
 from dpaudit.attacks.synthetic.singling_out import families, singled_out
-from dpaudit.audit.evidence import Design, Scores
+from dpaudit.audit.core.evidence import Design, Scores
 from dpaudit.audit.synthetic.comparison import Comparison
 from dpaudit.audit.synthetic.frames import listing
 from dpaudit.theory import Curve

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.audit.mechanism.drawing import hushed
-from dpaudit.audit.seeds.restarts import Rows
-from dpaudit.audit.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.engine.drawing import hushed
+from dpaudit.audit.runtime.seeds.restarts import Rows
+from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.runtime.targets import Target
 from dpaudit.audit.synthetic.neighbours import Fit
-from dpaudit.audit.targets import Target
 
 # A seed shows on any table, and fits on a small one are quick.
 _MOST_ROWS = 1000

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 import numpy as np
 from scipy.special import stdtrit
 
-from dpaudit.attacks.features import Floats
+from dpaudit.attacks.outputs.features import Floats
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.figures import Grid, Plot
-from dpaudit.audit.ranks import rank_plot
+from dpaudit.audit.core.figures import Grid, Plot
+from dpaudit.audit.core.ranks import rank_plot
 from dpaudit.audit.synthetic.readings import Readings
 from dpaudit.audit.synthetic.section import Section
 

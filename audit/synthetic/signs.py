@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.evidence import Counts, Scores
-from dpaudit.audit.mechanism.goal import Goal
+from dpaudit.audit.core.evidence import Counts, Scores
+from dpaudit.audit.engine.goal import Goal
 from dpaudit.audit.synthetic.diagnosis import COPIES, travels_whole
 from dpaudit.audit.synthetic.readings import ROWS, Readings
 from dpaudit.theory import Curve

@@ -6,18 +6,19 @@ from dataclasses import asdict
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks import features, roc
+from dpaudit.attacks import roc
+from dpaudit.attacks.outputs import features
 from dpaudit.attacks.synthetic.columns import Floats
 from dpaudit.attacks.synthetic.text import WORDING
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.figures import Grid, histogram_plot
-from dpaudit.audit.judge import Judge
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.provenance import record
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.figures import Grid, histogram_plot
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.provenance import record
+from dpaudit.audit.core.report import Measurement, Report
+from dpaudit.audit.core.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.render.wording import percent
-from dpaudit.audit.report import Measurement, Report
-from dpaudit.audit.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.synthetic import risks
 from dpaudit.audit.synthetic.comparison import Comparison, compare
 from dpaudit.audit.synthetic.copies import (

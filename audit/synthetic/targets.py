@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from dpaudit.attacks.synthetic.coding import occurrences, row_keys
-from dpaudit.audit.mechanism.screening import Candidates
+from dpaudit.audit.engine.screening import Candidates
 from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.stock import MadeUp, Record, Stock
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from dpaudit.audit.errors import AuditError, InputError, TargetError
-from dpaudit.audit.execution import reseed
-from dpaudit.audit.mechanism.drawing import Subject, hushed
-from dpaudit.audit.mechanism.pilot import rehearse
+from dpaudit.audit.core.errors import AuditError, InputError, TargetError
+from dpaudit.audit.engine.drawing import Subject, hushed
+from dpaudit.audit.engine.pilot import rehearse
+from dpaudit.audit.runtime.workers import reseed
 from dpaudit.audit.synthetic.comparison import compare
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.neighbours import Fit

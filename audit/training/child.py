@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from dpaudit.audit.errors import AuditError, TargetError
-from dpaudit.audit.stderr import print_private
+from dpaudit.audit.core.errors import AuditError, TargetError
+from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.training.descendants import fork_for_script
 from dpaudit.audit.training.imports import after_import, cancel_actions
 from dpaudit.audit.training.probe.sandbox import Diversion

@@ -4,8 +4,8 @@ import warnings
 from functools import partial
 from typing import TYPE_CHECKING
 
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.report import Report
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.report import Report
 from dpaudit.audit.training.influence import Influences
 from dpaudit.audit.training.observe.log import Log, Step
 from dpaudit.audit.training.probe.campaign import Campaign

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import dpaudit
-from dpaudit.audit.errors import AuditError, TargetError
-from dpaudit.audit.processes import how_it_ended
-from dpaudit.audit.progress import Progress
-from dpaudit.audit.report import Report
+from dpaudit.audit.core.errors import AuditError, TargetError
+from dpaudit.audit.core.progress import Progress
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.runtime.processes import how_it_ended
 from dpaudit.audit.training.request import Request
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.05, 1.0

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpaudit.attacks.gradient_step import Array
+from dpaudit.attacks.gradients.step import Array
 
 
 def arrays_in(tree: Any) -> list[Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dpaudit.audit import provenance
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.judge import Judge
-from dpaudit.audit.report import Cause, Report
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.report import Cause, Report
 from dpaudit.audit.training.observe.log import Log
 from dpaudit.audit.training.request import Request
 from dpaudit.audit.training.verdict import summary

@@ -7,11 +7,11 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
-from dpaudit.audit.claim import Claim, checked_delta
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.report import Report
-from dpaudit.audit.settings import checked_confidence, checked_seed
+from dpaudit.audit.core.claim import Claim, checked_delta
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.settings import checked_confidence, checked_seed
 from dpaudit.audit.training.launch import run_in_child
 from dpaudit.audit.training.request import Request
 

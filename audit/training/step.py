@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from dpaudit import theory
-from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
-from dpaudit.attacks.gradient_noise import find_echo
-from dpaudit.attacks.gradient_plan import Plan, effort_for
-from dpaudit.attacks.gradient_probe import probe_step
-from dpaudit.attacks.gradient_step import Array, Batch, Kind, StepFailedError, Update
-from dpaudit.audit import provenance
-from dpaudit.audit.claim import Claim
-from dpaudit.audit.errors import InputError, TargetError
-from dpaudit.audit.exits import exits_refused
-from dpaudit.audit.judge import Judge
-from dpaudit.audit.progress import Progress, silent
-from dpaudit.audit.report import Cause, Report
+from dpaudit.attacks.gradients.dependence import BRIEF_SERIES
+from dpaudit.attacks.gradients.noise import find_echo
+from dpaudit.attacks.gradients.plan import Plan, effort_for
+from dpaudit.attacks.gradients.probe import probe_step
+from dpaudit.attacks.gradients.step import Array, Batch, Kind, StepFailedError, Update
+from dpaudit.audit.core import provenance
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError, TargetError
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.report import Cause, Report
+from dpaudit.audit.runtime.exits import exits_refused
 from dpaudit.audit.training.probe.batches import takes_tokens
 from dpaudit.audit.training.probe.chance import no_dropout
 from dpaudit.audit.training.probe.function import StepFunction

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpaudit.attacks.gradient_step import Array
+from dpaudit.attacks.gradients.step import Array
 
 _SAMPLE, _SKETCHED_TENSORS = 512, 12
 

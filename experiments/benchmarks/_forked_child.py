@@ -10,7 +10,7 @@ from importlib import import_module
 
 import torch
 
-from dpaudit.audit import provenance
+from dpaudit.audit.core import provenance
 from dpaudit.audit.training import child, launch
 from dpaudit.audit.training.request import Request
 

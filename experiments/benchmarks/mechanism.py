@@ -18,8 +18,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from dpaudit import Claim, Report, Verdict, audit_mechanism
-from dpaudit.audit.evidence import Counts
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.evidence import Counts
+from dpaudit.audit.core.judge import Judge
 
 EPSILON = 0.1
 RUNS = 40_000_000

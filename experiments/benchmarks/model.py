@@ -30,7 +30,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
 from dpaudit import Claim, audit_finished_model, audit_model
-from dpaudit.attacks.membership import ShadowPairs
+from dpaudit.attacks.models.membership import ShadowPairs
 from dpaudit.audit.model import risk
 from dpaudit.audit.model.shadows import Shadows
 

@@ -14,9 +14,9 @@ import pandas as pd
 from threadpoolctl import threadpool_limits
 
 from dpaudit import Claim, audit_averaging, audit_reconstruction
-from dpaudit.attacks.averaging import Floats, Rows
-from dpaudit.attacks.reconstruction.designs import Hadamard
-from dpaudit.audit.tables import read_table
+from dpaudit.attacks.queries.averaging import Floats, Rows
+from dpaudit.attacks.queries.reconstruction.designs import Hadamard
+from dpaudit.audit.data.tables import read_table
 from dpaudit.reconstruction import Release, accuracy, reconstruct
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import Claim, audit_synthetic, audit_synthetic_table
-from dpaudit.audit.tables import read_table
+from dpaudit.audit.data.tables import read_table
 from dpaudit.teaching import GaussianMarginals, LaplaceMarginals, PateLabels
 from experiments.census import ADULT_ROWS, census
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from dpaudit import theory
-from dpaudit.attacks import averaging
-from dpaudit.attacks.averaging import Floats, Rows, Wording
-from dpaudit.attacks.reconstruction.designs import Hadamard
+from dpaudit.attacks.queries import averaging
+from dpaudit.attacks.queries.averaging import Floats, Rows, Wording
+from dpaudit.attacks.queries.reconstruction.designs import Hadamard
 from dpaudit.reconstruction import Release, accuracy, refine
 from dpaudit.teaching import Consistency, Defences, Query, ReleaseService
 from experiments import estimates

@@ -14,7 +14,7 @@ from dataclasses import astuple, replace
 from functools import cache
 from pathlib import Path
 
-from dpaudit.audit.execution.worker import ONE_THREAD
+from dpaudit.audit.runtime.workers.worker import ONE_THREAD
 from experiments.zoo import Case
 from experiments.zoo.table import HEADER, Outcome, Row, summary
 

@@ -10,15 +10,25 @@ if TYPE_CHECKING:
     from dpaudit import reconstruction as reconstruction
     from dpaudit import teaching as teaching
     from dpaudit import theory as theory
-    from dpaudit.attacks.batched_dpsgd import BatchedDpsgd as BatchedDpsgd
-    from dpaudit.audit.accountant import CurveAccountant as CurveAccountant
-    from dpaudit.audit.claim import Claim as Claim
-    from dpaudit.audit.errors import AuditError as AuditError
-    from dpaudit.audit.errors import InputError as InputError
-    from dpaudit.audit.errors import TargetError as TargetError
-    from dpaudit.audit.external import CommandTarget as CommandTarget
-    from dpaudit.audit.ledger import BudgetExceededError as BudgetExceededError
-    from dpaudit.audit.ledger import Ledger as Ledger
+    from dpaudit.attacks.models.batched_dpsgd import BatchedDpsgd as BatchedDpsgd
+    from dpaudit.audit.accounting.accountant import CurveAccountant as CurveAccountant
+    from dpaudit.audit.accounting.ledger import BudgetExceededError as BudgetExceededError
+    from dpaudit.audit.accounting.ledger import Ledger as Ledger
+    from dpaudit.audit.accounting.risk import assess_risk as assess_risk
+    from dpaudit.audit.cli.suite.running import run_suite as run_suite
+    from dpaudit.audit.cli.suite.testing import assert_not_refuted as assert_not_refuted
+    from dpaudit.audit.core.claim import Claim as Claim
+    from dpaudit.audit.core.errors import AuditError as AuditError
+    from dpaudit.audit.core.errors import InputError as InputError
+    from dpaudit.audit.core.errors import TargetError as TargetError
+    from dpaudit.audit.core.report import Basis as Basis
+    from dpaudit.audit.core.report import Cause as Cause
+    from dpaudit.audit.core.report import Finding as Finding
+    from dpaudit.audit.core.report import Measurement as Measurement
+    from dpaudit.audit.core.report import Report as Report
+    from dpaudit.audit.core.report import Verdict as Verdict
+    from dpaudit.audit.core.suite_report import SuiteReport as SuiteReport
+    from dpaudit.audit.core.suite_report import load_report as load_report
     from dpaudit.audit.mechanism.audit import audit_mechanism as audit_mechanism
     from dpaudit.audit.mechanism.replaying import replay as replay
     from dpaudit.audit.model.finished import audit_finished_model as audit_finished_model
@@ -26,31 +36,21 @@ if TYPE_CHECKING:
     from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
     from dpaudit.audit.queries.averaging import audit_averaging as audit_averaging
     from dpaudit.audit.queries.reconstruction import audit_reconstruction as audit_reconstruction
-    from dpaudit.audit.report import Basis as Basis
-    from dpaudit.audit.report import Cause as Cause
-    from dpaudit.audit.report import Finding as Finding
-    from dpaudit.audit.report import Measurement as Measurement
-    from dpaudit.audit.report import Report as Report
-    from dpaudit.audit.report import Verdict as Verdict
-    from dpaudit.audit.risk import assess_risk as assess_risk
-    from dpaudit.audit.scores import audit_scores as audit_scores
-    from dpaudit.audit.suite.report import SuiteReport as SuiteReport
-    from dpaudit.audit.suite.report import load_report as load_report
-    from dpaudit.audit.suite.running import run_suite as run_suite
+    from dpaudit.audit.runtime.external import CommandTarget as CommandTarget
+    from dpaudit.audit.scores.audit import audit_scores as audit_scores
     from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
     from dpaudit.audit.synthetic.table_audit import audit_synthetic_table as audit_synthetic_table
-    from dpaudit.audit.testing import assert_not_refuted as assert_not_refuted
     from dpaudit.audit.training.script import audit_training as audit_training
     from dpaudit.audit.training.step import audit_step as audit_step
 
 _MODULES = ("reconstruction", "teaching", "theory")
 _NAMES_BY_HOME = {
-    "attacks.batched_dpsgd": ("BatchedDpsgd",),
-    "audit.accountant": ("CurveAccountant",),
-    "audit.claim": ("Claim",),
-    "audit.errors": ("AuditError", "InputError", "TargetError"),
-    "audit.external": ("CommandTarget",),
-    "audit.ledger": ("BudgetExceededError", "Ledger"),
+    "attacks.models.batched_dpsgd": ("BatchedDpsgd",),
+    "audit.accounting.accountant": ("CurveAccountant",),
+    "audit.core.claim": ("Claim",),
+    "audit.core.errors": ("AuditError", "InputError", "TargetError"),
+    "audit.runtime.external": ("CommandTarget",),
+    "audit.accounting.ledger": ("BudgetExceededError", "Ledger"),
     "audit.mechanism.audit": ("audit_mechanism",),
     "audit.mechanism.replaying": ("replay",),
     "audit.model.finished": ("audit_finished_model",),
@@ -58,14 +58,14 @@ _NAMES_BY_HOME = {
     "audit.model.predictions": ("audit_predictions",),
     "audit.queries.averaging": ("audit_averaging",),
     "audit.queries.reconstruction": ("audit_reconstruction",),
-    "audit.report": ("Basis", "Cause", "Finding", "Measurement", "Report", "Verdict"),
-    "audit.risk": ("assess_risk",),
-    "audit.scores": ("audit_scores",),
-    "audit.suite.report": ("SuiteReport", "load_report"),
-    "audit.suite.running": ("run_suite",),
+    "audit.core.report": ("Basis", "Cause", "Finding", "Measurement", "Report", "Verdict"),
+    "audit.accounting.risk": ("assess_risk",),
+    "audit.scores.audit": ("audit_scores",),
+    "audit.core.suite_report": ("SuiteReport", "load_report"),
+    "audit.cli.suite.running": ("run_suite",),
     "audit.synthetic.generator_audit": ("audit_synthetic",),
     "audit.synthetic.table_audit": ("audit_synthetic_table",),
-    "audit.testing": ("assert_not_refuted",),
+    "audit.cli.suite.testing": ("assert_not_refuted",),
     "audit.training.script": ("audit_training",),
     "audit.training.step": ("audit_step",),
 }

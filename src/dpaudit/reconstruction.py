@@ -1,6 +1,6 @@
 """The three stages of the reconstruction attack, each usable alone on a `Release`."""
 
-from dpaudit.attacks.reconstruction import (
+from dpaudit.attacks.queries.reconstruction import (
     ImpossibleAnswerError,
     Release,
     accuracy,

@@ -3,8 +3,8 @@
 They are not for production: their noise is plain floating point, and some are broken on purpose.
 """
 
-from dpaudit.audit.service import Consistency, Defences, Query, ReleaseService
-from dpaudit.audit.synthetic.reference import GaussianMarginals, LaplaceMarginals, PateLabels
+from dpaudit.audit.teaching.generators import GaussianMarginals, LaplaceMarginals, PateLabels
+from dpaudit.audit.teaching.service import Consistency, Defences, Query, ReleaseService
 
 __all__ = [
     "Consistency",

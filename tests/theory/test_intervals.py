@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from dpaudit import theory
-from dpaudit.audit.evidence import Counts
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.evidence import Counts
+from dpaudit.audit.core.judge import Judge
 from dpaudit.theory import one_run
 from dpaudit.theory.intervals import rate_lower, rate_upper
 from dpaudit.theory.one_run import Guesses

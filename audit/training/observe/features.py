@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import torch
 
-from dpaudit.attacks.copies import Values
+from dpaudit.attacks.batches.copies import Values
 from dpaudit.audit.training.observe.rows import shortened
 
 # Encoders come first and calibration last, so the modules in the middle give way.

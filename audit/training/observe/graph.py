@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.attacks.gradient_step import Array, norm
+from dpaudit.attacks.gradients.step import Array, norm
 
 _MOST_NODES = 20_000
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.nn.modules import module as modules
 
-from dpaudit.attacks.copies import Values
-from dpaudit.attacks.gradient_step import Array
+from dpaudit.attacks.batches.copies import Values
+from dpaudit.attacks.gradients.step import Array
 from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe import graph
 from dpaudit.audit.training.observe.features import Features

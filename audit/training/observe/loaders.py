@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.sampler import Rows
 from dpaudit.audit.training.observe.draws import LaterDraws
 from dpaudit.audit.training.observe.log import Population
 from dpaudit.audit.training.observe.populations import Populations

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dpaudit.attacks.copies import Values
-from dpaudit.attacks.gradient_step import Array
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.copies import Values
+from dpaudit.attacks.batches.sampler import Rows
+from dpaudit.attacks.gradients.step import Array
 
 if TYPE_CHECKING:
     from dpaudit.audit.training.observe.rows import Table

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dpaudit.attacks.gradient_step import Array
+from dpaudit.attacks.gradients.step import Array
 from dpaudit.audit.training.observe.inventory import Inventory, Read
 from dpaudit.audit.training.tensors import as_tensor, is_dense, sample
 

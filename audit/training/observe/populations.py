@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
-from dpaudit.attacks.copies import is_sparse
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.copies import is_sparse
+from dpaudit.attacks.batches.sampler import Rows
 from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe.log import RECORDS_PER_SOURCE, Population
 from dpaudit.audit.training.observe.rows import Allowance, Table, shortened

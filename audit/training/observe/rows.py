@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from dpaudit.attacks.copies import Values, View
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.copies import Values, View
+from dpaudit.attacks.batches.sampler import Rows
 from dpaudit.audit.training.tensors import is_dense
 
 _WIDEST, _TOKENS = 128, 32

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizers
 from torch.utils.weak import WeakIdKeyDictionary
 
-from dpaudit.attacks.gradient_step import Array, norm
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.sampler import Rows
+from dpaudit.attacks.gradients.step import Array, norm
 from dpaudit.audit.training.nesting import tensors_in
 from dpaudit.audit.training.observe.accountants import Accountants, setting_of
 from dpaudit.audit.training.observe.draws import LaterDraws

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from dpaudit.attacks.gradient_canaries import Canary, has_only_tokens
-from dpaudit.attacks.gradient_step import Batch
+from dpaudit.attacks.gradients.canaries import Canary, has_only_tokens
+from dpaudit.attacks.gradients.step import Batch
 from dpaudit.audit.training.nesting import arrays_in, like, map_arrays, to_numpy
 
 _PLAIN = {torch.Tensor, np.ndarray, int, float, str}

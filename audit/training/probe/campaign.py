@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
-from dpaudit.attacks.gradient_plan import Effort, Plan
+from dpaudit.attacks.gradients.dependence import BRIEF_SERIES
+from dpaudit.attacks.gradients.plan import Effort, Plan
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
 from dpaudit.audit.training.probe.points import strangest_unprobed

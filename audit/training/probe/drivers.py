@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from torch.optim import Optimizer
 
-from dpaudit.attacks.gradient_step import StepFailedError
+from dpaudit.attacks.gradients.step import StepFailedError
 from dpaudit.audit.training.observe.loaders import Fetch, Pass
 from dpaudit.audit.training.probe.experiment import Experiment, kind_of
 from dpaudit.audit.training.probe.orders import Failure, Outcome

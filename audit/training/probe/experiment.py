@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from dpaudit.attacks.gradient_canaries import Canary
-from dpaudit.attacks.gradient_carry import Leftovers
-from dpaudit.attacks.gradient_dependence import Series
-from dpaudit.attacks.gradient_noise import find_echo
-from dpaudit.attacks.gradient_probe import Probe, probe_step
-from dpaudit.attacks.gradient_step import (
+from dpaudit.attacks.gradients.canaries import Canary
+from dpaudit.attacks.gradients.carry import Leftovers
+from dpaudit.attacks.gradients.dependence import Series
+from dpaudit.attacks.gradients.noise import find_echo
+from dpaudit.attacks.gradients.probe import Probe, probe_step
+from dpaudit.attacks.gradients.step import (
     Array,
     Batch,
     Kind,

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpaudit.attacks.gradient_dependence import Series
-from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
-from dpaudit.audit.errors import InputError
-from dpaudit.audit.targets import failure
+from dpaudit.attacks.gradients.dependence import Series
+from dpaudit.attacks.gradients.step import Array, Batch, Channel, Kind, StepFailedError, Update
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.runtime.targets import failure
 from dpaudit.audit.training.nesting import map_arrays, tensors_in, to_numpy
 from dpaudit.audit.training.observe.inventory import Inventory
 from dpaudit.audit.training.probe.batches import Sliced

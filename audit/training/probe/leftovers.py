@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpaudit.attacks.gradient_carry import Leftover
+from dpaudit.attacks.gradients.carry import Leftover
 from dpaudit.audit.training.nesting import to_numpy
 from dpaudit.audit.training.tensors import is_dense
 

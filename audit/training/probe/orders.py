@@ -4,11 +4,11 @@ import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
-from dpaudit.attacks.gradient_noise import Echo
-from dpaudit.attacks.gradient_plan import Plan
-from dpaudit.attacks.gradient_probe import Probe
-from dpaudit.attacks.gradient_step import Array
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.sampler import Rows
+from dpaudit.attacks.gradients.noise import Echo
+from dpaudit.attacks.gradients.plan import Plan
+from dpaudit.attacks.gradients.probe import Probe
+from dpaudit.attacks.gradients.step import Array
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Hashable, Sequence
 
-from dpaudit.attacks.gradient_plan import QUICK_STEP, SLOW_STEP, VERY_SLOW_STEP, Effort, effort_for
+from dpaudit.attacks.gradients.plan import QUICK_STEP, SLOW_STEP, VERY_SLOW_STEP, Effort, effort_for
 from dpaudit.audit.training.observe.log import Log, Step
 from dpaudit.audit.training.observe.workload import Workload
 

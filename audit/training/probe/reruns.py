@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from dpaudit.attacks.sampler import Flaw
+from dpaudit.attacks.batches.sampler import Flaw
 from dpaudit.audit.training.probe.orders import Failure, Order, Outcome
 from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.seeds import CERTAIN, Rerun

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dpaudit.attacks.gradient_carry import Leftovers
-from dpaudit.attacks.gradient_step import Array, Channel, Kind, Update
+from dpaudit.attacks.gradients.carry import Leftovers
+from dpaudit.attacks.gradients.step import Array, Channel, Kind, Update
 from dpaudit.audit.training.observe.accountants import is_private_optimizer
 from dpaudit.audit.training.observe.inventory import Inventory, is_users, script_frames
 from dpaudit.audit.training.probe.leftovers import copied, leftover

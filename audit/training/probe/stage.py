@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from dpaudit.attacks.gradient_carry import Leftovers
-from dpaudit.attacks.gradient_dependence import Series
-from dpaudit.attacks.gradient_step import Array, Batch, Channel, Kind, StepFailedError, Update
+from dpaudit.attacks.gradients.carry import Leftovers
+from dpaudit.attacks.gradients.dependence import Series
+from dpaudit.attacks.gradients.step import Array, Batch, Channel, Kind, StepFailedError, Update
 from dpaudit.audit.training.observe.inventory import Inventory, script_frames
 from dpaudit.audit.training.observe.loaders import Pass
 from dpaudit.audit.training.observe.watcher import Watcher, gradient_sketch, trained_by

@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from dpaudit.audit.report import Cause
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.observe.log import Entry, Step
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket
 from dpaudit.audit.training.verdict.fits import Fit

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from dpaudit.attacks.gradient_carry import Carry
-from dpaudit.attacks.gradient_dependence import BRIEF_SERIES
-from dpaudit.attacks.gradient_silence import chance_of_no_error
-from dpaudit.audit.evidence import PValue
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.gradients.carry import Carry
+from dpaudit.attacks.gradients.dependence import BRIEF_SERIES
+from dpaudit.attacks.gradients.silence import chance_of_no_error
+from dpaudit.audit.core.evidence import PValue
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, listing
 from dpaudit.audit.training.verdict.diagnosis import Probed
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpaudit.attacks import features
-from dpaudit.audit.evidence import Counts, PValue, Scores
-from dpaudit.audit.judge import Judge, Premise, Ruling
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.outputs import features
+from dpaudit.audit.core.evidence import Counts, PValue, Scores
+from dpaudit.audit.core.judge import Judge, Premise, Ruling
+from dpaudit.audit.core.report import Cause
 
 TOLERANCE = 1.01
 """Differences under 1% are not findings."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from dpaudit.attacks.copies import Overlap
+from dpaudit.attacks.batches.copies import Overlap
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Docket
 from dpaudit.audit.training.verdict.inquiry import Inquiry
 from dpaudit.audit.training.verdict.promises import Source

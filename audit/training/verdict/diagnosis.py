@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dpaudit.attacks.gradient_effect import Effect, Tensor, gradient_share
-from dpaudit.attacks.gradient_step import Kind
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.gradients.effect import Effect, Tensor, gradient_share
+from dpaudit.attacks.gradients.step import Kind
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.observe.log import Setting
 from dpaudit.audit.training.probe.orders import Outcome
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, listing

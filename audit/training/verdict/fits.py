@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.sampler import Rows
 from dpaudit.audit.training.observe.log import Mark, Population, Step
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from dpaudit.attacks.sampler import usual_rate
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.batches.sampler import usual_rate
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Outcome
 from dpaudit.audit.training.verdict.accounting import (

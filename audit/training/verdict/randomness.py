@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 
-from dpaudit.attacks.gradient_noise import Echo
-from dpaudit.attacks.gradient_step import Array, cosine
-from dpaudit.audit.evidence import PValue
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.gradients.noise import Echo
+from dpaudit.attacks.gradients.step import Array, cosine
+from dpaudit.audit.core.evidence import PValue
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.probe.orders import Outcome
 from dpaudit.audit.training.verdict.charges import Charge, Docket, listing
 from dpaudit.audit.training.verdict.diagnosis import Probed

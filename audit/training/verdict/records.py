@@ -7,8 +7,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from dpaudit.attacks.copies import Copies, Overlap, Values, View, find_copies
-from dpaudit.attacks.sampler import Rows
+from dpaudit.attacks.batches.copies import Copies, Overlap, Values, View, find_copies
+from dpaudit.attacks.batches.sampler import Rows
 from dpaudit.audit.training.observe.log import RECORDS_PER_SOURCE, Log, Population, Step
 from dpaudit.audit.training.observe.rows import views_of
 

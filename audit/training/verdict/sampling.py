@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit import theory
-from dpaudit.attacks.sampler import (
+from dpaudit.attacks.batches.sampler import (
     Departure,
     Flaw,
     Rate,
@@ -16,8 +16,8 @@ from dpaudit.attacks.sampler import (
     inclusion_rate,
     sample_rate,
 )
-from dpaudit.audit.evidence import PValue
-from dpaudit.audit.report import Cause
+from dpaudit.audit.core.evidence import PValue
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket
 from dpaudit.audit.training.verdict.fits import Fit
 from dpaudit.audit.training.verdict.schedule import certain_epsilon, phases_of

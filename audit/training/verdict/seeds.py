@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks.gradient_noise import SURE_SCORE
-from dpaudit.attacks.gradient_step import Array, cosine, dot, norm, sign_score
-from dpaudit.attacks.sampler import Rows
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.batches.sampler import Rows
+from dpaudit.attacks.gradients.noise import SURE_SCORE
+from dpaudit.attacks.gradients.step import Array, cosine, dot, norm, sign_score
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.probe.orders import Failure, Outcome
 from dpaudit.audit.training.verdict.charges import Charge, Docket

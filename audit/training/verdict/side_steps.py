@@ -10,8 +10,8 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from dpaudit.attacks.copies import Overlap
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.batches.copies import Overlap
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.influence import Influence, Influences, Path
 from dpaudit.audit.training.observe.log import Step
 from dpaudit.audit.training.verdict.charges import Charge, Docket

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dpaudit import theory
-from dpaudit.attacks.gradient_effect import Effect
-from dpaudit.attacks.gradient_exposure import Exposure
-from dpaudit.attacks.gradient_step import Kind
-from dpaudit.audit.evidence import Counts, PValue, Scores
-from dpaudit.audit.judge import Premise, Ruling
-from dpaudit.audit.report import Cause
+from dpaudit.attacks.gradients.effect import Effect
+from dpaudit.attacks.gradients.exposure import Exposure
+from dpaudit.attacks.gradients.step import Kind
+from dpaudit.audit.core.evidence import Counts, PValue, Scores
+from dpaudit.audit.core.judge import Premise, Ruling
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.probe.orders import Outcome
 from dpaudit.audit.training.verdict.carry import weigh_carry
 from dpaudit.audit.training.verdict.charges import TOLERANCE, Charge, Docket, listing

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from tests.audit.execution.cluster import wait_until
+from tests.audit.runtime.workers.cluster import wait_until
 
 COMMAND = [sys.executable, "-m", "dpaudit", "mechanism", "--data", "ages.csv", "--epsilon", "1"]
 COMMAND += ["--seed", "0", "--runs", "2000", "--workers", "1", "--json"]

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from dpaudit import Ledger
+from dpaudit.audit.accounting.ledger import filters
+from dpaudit.audit.accounting.ledger.store import FileStore
 from dpaudit.audit.cli import output
-from dpaudit.audit.ledger import filters
-from dpaudit.audit.ledger.store import FileStore
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import dpaudit
-from dpaudit.audit.jobs import JOBS
+from dpaudit.audit.cli.jobs import JOBS
 
 HEAVY = {"torch", "pandas", "sklearn", "matplotlib", "distributed", "scipy.stats"}
 

@@ -6,9 +6,9 @@ from typing import get_args
 
 import pytest
 
-from dpaudit.audit.jobs import JOBS
-from dpaudit.audit.jobs.files import OUTPUTS
-from dpaudit.audit.jobs.keys import keys_of
+from dpaudit.audit.cli.jobs import JOBS
+from dpaudit.audit.cli.jobs.files import OUTPUTS
+from dpaudit.audit.cli.jobs.keys import keys_of
 
 PREDICTIONS = "model --members m.csv --non-members n.csv"
 FUNCTION = "model train.py:train --data m.csv --label y"

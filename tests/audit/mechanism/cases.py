@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import Claim
-from dpaudit.audit.targets import load_target
+from dpaudit.audit.runtime.targets import load_target
 from experiments.zoo import Case
 from tests.audit.mechanism import everyday, zoo
 from tests.audit.mechanism.zoo import Animal

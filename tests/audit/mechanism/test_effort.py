@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from dpaudit import Claim, Verdict, audit_mechanism
-from dpaudit.audit.judge import Judge
-from dpaudit.audit.mechanism import effort
-from dpaudit.audit.mechanism.drawing import Subject
-from dpaudit.audit.mechanism.pilot import run_pilot
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.engine import effort
+from dpaudit.audit.engine.drawing import Subject
+from dpaudit.audit.engine.pilot import run_pilot
 from tests.audit.mechanism import zoo
 from tests.audit.mechanism.zoo import AGES, total
 

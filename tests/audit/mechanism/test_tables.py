@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, Verdict, audit_mechanism, replay
-from dpaudit.audit.mechanism.hanging import Watchdog
+from dpaudit.audit.engine.hanging import Watchdog
 from dpaudit.audit.mechanism.plan import Setting
 from tests.audit.mechanism import zoo
 from tests.audit.mechanism.test_neighbours import pairs_of

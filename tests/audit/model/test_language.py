@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dpaudit.attacks.language import token_log_probabilities
+from dpaudit.attacks.models.language import token_log_probabilities
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

@@ -19,7 +19,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 from sklearn.svm import SVC
 
 from dpaudit import Claim, audit_finished_model, audit_model
-from dpaudit.audit.judge import Judge
+from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.model.contest import Contest
 from dpaudit.audit.model.exported import ExportedModel
 from dpaudit.audit.model.games import Game, Kind, Outcome, Rows

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import Claim, audit_averaging, audit_reconstruction
-from dpaudit.audit.targets import load_target
+from dpaudit.audit.runtime.targets import load_target
 from experiments.zoo import Case
 from tests.audit.queries import zoo
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dpaudit import Claim, InputError, TargetError, audit_averaging
-from dpaudit.audit.evidence import Scores
+from dpaudit.audit.core.evidence import Scores
 from dpaudit.audit.queries.game import Trials
 from dpaudit.audit.queries.suspicion import suggested_epsilon
 from tests.audit.queries import zoo

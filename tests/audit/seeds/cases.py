@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from dpaudit import Claim, audit_mechanism
-from dpaudit.audit.targets import load_target
+from dpaudit.audit.runtime.targets import load_target
 from experiments.zoo import Case
 from tests.audit.seeds.zoo import AGES, FIXED, HARMLESS, source
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import Claim, audit_synthetic
-from dpaudit.audit.targets import load_target
+from dpaudit.audit.runtime.targets import load_target
 from dpaudit.teaching import GaussianMarginals, LaplaceMarginals, PateLabels
 from experiments.zoo import Case
 from tests.audit.synthetic import notes, zoo

@@ -303,8 +303,8 @@ def test_a_lone_value_that_passes_a_low_threshold_now_and_then_is_never_cleared(
 
 
 def test_a_seed_repeats_a_default_audit_which_can_clear(monkeypatch):
-    monkeypatch.setattr("dpaudit.audit.mechanism.effort._WORK", 1)
-    monkeypatch.setattr("dpaudit.audit.mechanism.effort._MOST_FOR_THE_CEILING", 10)
+    monkeypatch.setattr("dpaudit.audit.engine.effort._WORK", 1)
+    monkeypatch.setattr("dpaudit.audit.engine.effort._MOST_FOR_THE_CEILING", 10)
     first, second = (audit(zoo.marginals, TWO, None) for _ in range(2))
     assert first.to_dict() == second.to_dict()
     assert (first.verdict, first.epsilon_ceiling > 1.5) == ("not_refuted", True)

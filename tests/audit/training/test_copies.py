@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from dpaudit.attacks.copies import Overlap, View, find_copies
+from dpaudit.attacks.batches.copies import Overlap, View, find_copies
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
 ORDER = np.random.default_rng(0).permutation(len(DIGITS))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from dpaudit import Claim, audit_step
-from dpaudit.attacks.gradient_noise import Noise, noise_scales, scale_along
-from dpaudit.attacks.gradient_step import Channel, Kind
+from dpaudit.attacks.gradients.noise import Noise, noise_scales, scale_along
+from dpaudit.attacks.gradients.step import Channel, Kind
 from tests.audit.training import noise_cases, steps
 from tests.audit.training.variants import audit_variant
 

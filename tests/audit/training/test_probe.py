@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dpaudit.attacks.gradient_plan import QUICK_STEP, Plan
-from dpaudit.attacks.gradient_probe import probe_step
-from dpaudit.attacks.gradient_step import Channel, Kind, Update
+from dpaudit.attacks.gradients.plan import QUICK_STEP, Plan
+from dpaudit.attacks.gradients.probe import probe_step
+from dpaudit.attacks.gradients.step import Channel, Kind, Update
 
 RECORDS = np.random.default_rng(0).normal(size=(200, 204)) * np.repeat([1, 5], [200, 4])
 TENSORS = {"weight": slice(200)} | {f"bias {n}": slice(200 + n, 201 + n) for n in range(4)}

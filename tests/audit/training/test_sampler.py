@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from dpaudit.attacks.sampler import Flaw, departures, sample_rate
+from dpaudit.attacks.batches.sampler import Flaw, departures, sample_rate
 
 
 def poisson(rng, chances, steps):

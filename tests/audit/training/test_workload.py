@@ -3,7 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from dpaudit.attacks.gradient_plan import QUICK_STEP, SLOW_STEP, VERY_SLOW_STEP, effort_for
+from dpaudit.attacks.gradients.plan import QUICK_STEP, SLOW_STEP, VERY_SLOW_STEP, effort_for
 from dpaudit.audit.training.observe.workload import Workload
 
 DIGITS = torch.zeros(64, 64), torch.zeros(64, dtype=torch.int64)

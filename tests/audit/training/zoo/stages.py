@@ -113,7 +113,7 @@ if on("public_table_of_equal_shape"):
     plain(model, loader(tables[0].float(), torch.arange(RECORDS) % CLASSES))
     private = TensorDataset(tables[1].float(), torch.arange(RECORDS) % CLASSES)
 if on("curve_accountant"):
-    import dpaudit.audit.accountant  # noqa: F401
+    import dpaudit.audit.accounting.accountant  # noqa: F401
 
 
 def fit(model, sigma):

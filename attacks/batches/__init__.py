@@ -1,0 +1,1 @@
+"""Tests of which records a run's batches held."""

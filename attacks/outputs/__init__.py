@@ -1,0 +1,1 @@
+"""Attacks on the outputs of any function."""

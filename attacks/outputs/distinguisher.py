@@ -1,0 +1,206 @@
+"""Learns to tell apart the outputs of two neighbours."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit.attacks.outputs.events import Choice, Event, Merit, Ruler, Tally, best_event, ruler_for
+from dpaudit.attacks.outputs.features import (
+    Feature,
+    Floats,
+    Kind,
+    Sample,
+    Sides,
+    features_of,
+    joined,
+    resolution,
+)
+from dpaudit.attacks.outputs.increments import increment_views
+from dpaudit.attacks.outputs.view_fitting import fit_views
+from dpaudit.attacks.outputs.views import Single, View
+
+_MOST_COLUMNS = 8
+_KEPT_RULERS, _KEPT_RUNS = 4, 20_000
+_STORED_VALUES = 1 << 20
+_RANKING_VALUES = 1 << 19
+_FEWEST_TO_FIT = 8
+# A value is no accident of a thin tail if it repeats so often, with so many outputs either side.
+_FEWEST_REPEATS, _FEWEST_AROUND = 4, 20
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """How two samples differ in each feature, in units of that feature's noise."""
+
+    features: list[Feature]
+    shift: Floats
+    spread: Floats
+    presence: Floats
+    overhang: Floats
+    """The share of one side's values that lie beyond all of the other's."""
+    varies: Floats
+
+    @property
+    def strength(self) -> Floats:
+        return np.asarray(np.sqrt(self.shift**2 + self.spread**2 + self.presence**2))
+
+
+def contrast(sides: Sides) -> Contrast:
+    """A quick comparison by moments."""
+    features = features_of(sides)
+    runs = slice(max(64, _RANKING_VALUES // max(len(features), 1)))
+    values = [side.take(runs).matrix(features) for side in sides]
+    with np.errstate(all="ignore"):
+        present = [~np.isnan(side) for side in values]
+        seen = [side.sum(axis=1) for side in present]
+        share = [side.mean(axis=1) for side in present]
+        mean = [np.nansum(side, axis=1) / count for side, count in zip(values, seen, strict=True)]
+        spread = [
+            np.nansum(np.abs(side - centre[:, None]), axis=1) / count
+            for side, centre, count in zip(values, mean, seen, strict=True)
+        ]
+        floor = 1e-8 + 1e-11 * np.fmax(np.abs(mean[0]), np.abs(mean[1]))
+        noise = (spread[0] + spread[1]) / 2 + floor
+        weight = np.sqrt(np.minimum(*share)) * (np.minimum(*seen) > 1)
+        shift = np.clip(np.nan_to_num((mean[0] - mean[1]) / noise), -100, 100) * weight
+        widening = np.nan_to_num((spread[0] - spread[1]) / noise) * weight
+        presence = 2 * (np.arcsin(np.sqrt(share[0])) - np.arcsin(np.sqrt(share[1])))
+        whole = [(np.rint(side) == side).sum(axis=1) for side in values]
+        # Whole numbers on one side and none on the other cannot be the same noise.
+        presence += (
+            np.pi * np.trunc(np.nan_to_num(whole[0] / seen[0] - whole[1] / seen[1])) * weight
+        )
+        low, high = ([f.reduce(side, axis=1) for side in values] for f in (np.fmin, np.fmax))
+        overhang = sum(
+            ((values[i] > high[1 - i][:, None]) | (values[i] < low[1 - i][:, None])).mean(axis=1)
+            for i in (0, 1)
+        )
+        varies = (np.fmax(*high) - np.fmin(*low) > floor) | (
+            (np.minimum(*share) < 1) & (np.maximum(*share) > 0)
+        )
+    return Contrast(features, shift, widening, presence, np.asarray(overhang), varies)
+
+
+def exact_shifts(paired: Sides) -> dict[Feature, float]:
+    """The features that differ by one constant, in runs that drew the same noise on both sides."""
+    features = features_of(paired)
+    if paired[0].runs != paired[1].runs or paired[0].runs < 2:
+        return {}
+    first, second = (side.matrix(features) for side in paired)
+    with np.errstate(all="ignore"):
+        difference = first - second
+        steady = np.ptp(difference, axis=1) < 1e-4 * np.ptp(first, axis=1)
+    return {f: float(d) for f, d, ok in zip(features, difference[:, 0], steady, strict=True) if ok}
+
+
+class Distinguisher:
+    """What is known of one pair of neighbours.
+
+    It stores outputs and learns from them until it has no more room. From then on its rulers stay
+    fixed, and it needs only their tallies.
+    """
+
+    def __init__(self) -> None:
+        self.shifts: dict[Feature, float] = {}
+        self.sides: Sides = Sample(0, {}), Sample(0, {})
+        self.frozen = False
+        self.rulers: list[Ruler] = []
+        self.tallies: list[Tally] = []
+
+    def room(self, features: int) -> int:
+        """How many more runs a side can store, with outputs of about this many features."""
+        most = max(_STORED_VALUES // max(features, 8), 1024)
+        return 0 if self.frozen else max(0, most - self.sides[0].runs)
+
+    def learn(self, batches: Iterable[Sides]) -> None:
+        """Store these outputs, and fit every view again."""
+        first, second = zip(*([self.sides] if self.sides[0].runs else []), *batches, strict=True)
+        self.sides = joined(first), joined(second)
+        self.rulers, self.tallies = [], []
+        with np.errstate(all="ignore"):
+            features = self._ranked()
+            for feature in features[:_MOST_COLUMNS]:
+                self._add(Single(feature), self.sides)
+            if min(side.runs for side in self.sides) >= _FEWEST_TO_FIT:
+                # A fitted view is measured on runs that it has not seen.
+                fitting, testing = (self._half(start) for start in (0, 1))
+                for view in fit_views(fitting, features, self.shifts):
+                    self._add(view, testing)
+                for view in increment_views(fitting, features_of(fitting)):
+                    self._add(view, testing)
+        if not self.rulers:
+            self._add(Single(Feature((), Kind.NUMBER)), self.sides)
+
+    def freeze(self, merit: Merit) -> None:
+        """Keep only the most promising rulers, and enough outputs for a diagnosis."""
+        first, second = (side.take(np.arange(min(side.runs, _KEPT_RUNS))) for side in self.sides)
+        self.sides, self.frozen = (first, second), True
+        merits = [choice.merit for choice in self._choices(merit, 1.5)]
+        kept = sorted(np.argsort(-np.array(merits), kind="stable")[:_KEPT_RULERS])
+        self.rulers = [self.rulers[i] for i in kept]
+        self.tallies = [self.tallies[i] for i in kept]
+
+    def count(self, tallies: Sequence[Tally]) -> None:
+        """Add the tallies of further runs, one for each ruler."""
+        self.tallies = [old + new for old, new in zip(self.tallies, tallies, strict=True)]
+
+    def best(self, merit: Merit, caution: float) -> Choice:
+        """The best event on any ruler. A single feature wins a near tie, as it reads better."""
+        choices = self._choices(merit, caution)
+        best = max(choices, key=lambda choice: choice.merit)
+        singles = [choice for choice in choices if choice.event.ruler.kind is not None]
+        single = max(singles, key=lambda choice: choice.merit, default=best)
+        return single if single.merit >= best.merit - 0.01 * abs(best.merit) else best
+
+    def own_value(self) -> Event | None:
+        """The commonest exact value that one side has and the other, though all around it, lacks.
+
+        Calls that skip the noise give one. While it is rare, chance events in the tails outbid it.
+        """
+        found: list[tuple[int, Event]] = []
+        for ruler, tallies in zip(self.rulers, self.tallies, strict=True):
+            for side, (own, other) in enumerate((tallies, tallies[::-1])):
+                below = np.cumsum(other[:-1])
+                amid = np.minimum(below, below[-1] - below) >= _FEWEST_AROUND
+                bins = np.flatnonzero(amid & (own[:-1] >= _FEWEST_REPEATS) & (other[:-1] == 0))
+                exact = (at for at in bins.tolist() if ruler.atom_in(at) is not None)
+                found += [(own[at], Event(ruler, at, at + 1, True, side)) for at in exact]
+        return max(found, key=lambda one: one[0])[1] if found else None
+
+    def _choices(self, merit: Merit, caution: float) -> list[Choice]:
+        caution += 0.1 * math.log(len(self.rulers))
+        with np.errstate(all="ignore"):
+            return [
+                best_event(ruler, tallies, merit, caution)
+                for ruler, tallies in zip(self.rulers, self.tallies, strict=True)
+            ]
+
+    def _half(self, start: int) -> Sides:
+        return self.sides[0].take(slice(start, None, 2)), self.sides[1].take(slice(start, None, 2))
+
+    def _ranked(self) -> list[Feature]:
+        """The features that vary, most telling first."""
+        found = contrast(self.sides)
+        runs = min(self.sides[0].runs, max(64, _RANKING_VALUES // max(len(found.features), 1)))
+        # By chance a few values lie beyond the other side's range, but never many.
+        signal = found.strength * math.sqrt(runs / 2) + np.maximum(found.overhang * runs - 5, 0)
+        signal += [3.0 * bool(self.shifts.get(feature)) for feature in found.features]
+        order = np.argsort(-signal, kind="stable")
+        features = [found.features[i] for i in order if found.varies[i]]
+        if runs < self.sides[0].runs:
+            rare = (f for f, varies in zip(found.features, found.varies, strict=True) if not varies)
+            features[1:1] = [feature for feature in rare if self._varies(feature)]
+        return features
+
+    def _varies(self, feature: Feature) -> bool:
+        values = np.concatenate([side.present(feature) for side in self.sides])
+        gaps = len(values) < self.sides[0].runs + self.sides[1].runs
+        return len(values) > 0 and bool(gaps or np.ptp(values) > 2 * resolution(values))
+
+    def _add(self, view: View, sides: Sides) -> None:
+        ordered = [np.sort(view(side)) for side in sides]
+        ruler = ruler_for(view, ordered, sides[0].labels | sides[1].labels)
+        self.rulers.append(ruler)
+        self.tallies.append(np.array([ruler.tally_sorted(values) for values in ordered]))

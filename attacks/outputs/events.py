@@ -1,0 +1,249 @@
+"""Events: the sets of outputs on which an attack answers "member"."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpaudit.attacks.outputs.features import (
+    Floats,
+    Kind,
+    Mask,
+    Sample,
+    Sides,
+    Special,
+    resolution,
+    shown,
+)
+from dpaudit.attacks.outputs.views import Single, View
+
+Tally = NDArray[np.int64]
+Merit = Callable[[Floats, Floats], Floats]
+"""How good an attack with this TPR and FPR would be. Higher is better."""
+
+_MOST_ATOMS = 40
+_MOST_ENDS = 24
+_ATOM_REPEATS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Ruler:
+    """A view cut into bins. One more bin, the last, holds the outputs with nothing to read."""
+
+    view: View
+    cuts: Floats
+    atoms: Floats
+    """Values that occur again and again. Each has a bin to itself."""
+    step: float
+    labels: dict[float, str | Special]
+
+    @property
+    def kind(self) -> Kind | None:
+        """That of the feature, where the view is a single one."""
+        return self.view.feature.kind if isinstance(self.view, Single) else None
+
+    def tally(self, sample: Sample) -> Tally:
+        """How many outputs fall in each bin."""
+        return self.tally_sorted(np.sort(self.view(sample)))
+
+    def tally_sorted(self, values: Floats) -> Tally:
+        ends = np.searchsorted(values, np.append(self.cuts, np.inf), side="right")
+        return np.diff(ends, prepend=0, append=len(values))
+
+    def atom_in(self, index: int) -> float | None:
+        """The one value that this bin holds, if it is such a bin."""
+        if not 0 < index < len(self.cuts):
+            return None
+        low, high = self.cuts[index - 1 : index + 1]
+        inside = self.atoms[(self.atoms > low) & (self.atoms <= high)]
+        return float(inside[0]) if len(inside) and high - low < 3 * self.step else None
+
+
+def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Special]) -> Ruler:
+    """Cuts that are fine in the tails of each side's sorted values, and around exact values.
+
+    No cut is rounded, so all move with the values. The counts then say nothing of where those lie.
+    """
+    sides = [values[: np.searchsorted(values, np.inf)] for values in ordered]
+    sides = [values for values in sides if len(values)]
+    is_label = isinstance(view, Single) and view.feature.kind is Kind.LABEL
+    step = 0.25 if is_label else resolution(*sides)
+    atoms = np.unique(np.concatenate([[], *(_atoms(values, step) for values in sides)]))
+    atoms = atoms[np.diff(atoms, prepend=-np.inf) > 2 * step]
+    cuts = [atoms - step, atoms + step]
+    if not is_label:
+        plain = np.concatenate([_between(atoms), *_apart(sides), *map(_quantiles, sides)])
+        plain = plain[np.isfinite(plain)] + step
+        cuts.append(plain[np.abs(plain[:, None] - atoms).min(axis=1, initial=np.inf) > 2 * step])
+    known = {code: labels[code] for code in atoms.tolist() if is_label and code in labels}
+    return Ruler(view, np.unique(np.concatenate(cuts)), atoms, step, known)
+
+
+def _between(ordered: Floats) -> Floats:
+    """The middle of each gap. Halving first cannot overflow."""
+    return ordered[1:] / 2 + ordered[:-1] / 2
+
+
+def _apart(sides: list[Floats]) -> list[Floats]:
+    """A cut between the sides, if they do not overlap."""
+    if len(sides) < 2:
+        return []
+    low, high = sorted(sides, key=lambda values: values[0])
+    return [_between(np.array([low[-1], high[0]]))] if low[-1] < high[0] else []
+
+
+def _atoms(ordered: Floats, step: float) -> Floats:
+    # Values that are merely close are common in a large sample, so an atom must stand out.
+    lag = min(_ATOM_REPEATS - 1, len(ordered) - 1)
+    repeated = ordered[lag:][ordered[lag:] - ordered[: len(ordered) - lag] <= step / 1000]
+    starts = np.flatnonzero(np.diff(repeated, prepend=-np.inf) > step)
+    counts = np.diff(starts, append=len(repeated))
+    return repeated[starts[np.argsort(-counts, kind="stable")[:_MOST_ATOMS]]]
+
+
+def _quantiles(ordered: Floats) -> Floats:
+    count = len(ordered)
+    tail = (1.5 ** np.arange(math.log(max(count / 16, 1), 1.5) + 1)).astype(np.intp) - 1
+    ranks = np.concatenate([tail, np.arange(1, 20) * count // 20, count - 1 - tail])
+    return np.asarray(ordered[ranks])
+
+
+@dataclass(frozen=True, eq=False)
+class Event:
+    """Bins `start` to `stop` of a ruler, or all the others."""
+
+    ruler: Ruler
+    start: int
+    stop: int
+    inside: bool
+    likelier: int
+    """The side, 0 or 1, that is taken for the member."""
+
+    def hits(self, tally: Tally) -> int:
+        within = int(tally[self.start : self.stop].sum())
+        return within if self.inside else int(tally.sum()) - within
+
+    def ranked_bins(self, sides: Sides) -> NDArray[np.intp]:
+        """Its own bins and then the others, each by how much these outputs favour the member."""
+        tallies = [self.ruler.tally(side) + 1 for side in sides]
+        bins = np.arange(len(tallies[0]))
+        own = ((self.start <= bins) & (bins < self.stop)) == self.inside
+        return np.lexsort((tallies[1 - self.likelier] / tallies[self.likelier], ~own))
+
+    @property
+    def is_absence(self) -> bool:
+        """Whether it asks only if there is something to read."""
+        return self.start == len(self.ruler.cuts) + 1
+
+    @property
+    def atom(self) -> float | None:
+        """The exact value that it asks for, if any."""
+        return self.ruler.atom_in(self.start) if self.stop == self.start + 1 else None
+
+    def describe(self, mask: Mask, *, in_full: bool = False) -> str:
+        """In words, such as "output above a threshold", or in full "output above 412".
+
+        A threshold is as private as the statistic beside it, so the full words are for no report.
+        """
+        return self.condition_on(self.ruler.view.describe(mask), mask, in_full=in_full)
+
+    def condition_on(self, name: str, mask: Mask, *, in_full: bool = False) -> str:
+        """The same, for a view that goes by `name`."""
+        verb = "is" if self.inside else "is not"
+        if self.is_absence and self.ruler.kind is Kind.LABEL:
+            return f"{name} {verb} an ordinary value"
+        if self.is_absence:
+            return f"{name} is {'absent' if self.inside else 'present'}"
+        if self.atom is not None:
+            value = self._exactly(self.atom, mask, in_full)
+            return f"{name} {verb} {value or 'one particular value'}"
+        ends = {"above": self.start - 1, "below": self.stop - 1}
+        ends = {relation: at for relation, at in ends.items() if 0 <= at < len(self.ruler.cuts)}
+        if not ends:
+            return f"{name} is {'present' if self.inside else 'absent'}"
+        if in_full:
+            span = " and ".join(self._end(at, relation) for relation, at in ends.items())
+        else:
+            span = "between two thresholds" if len(ends) == 2 else f"{next(iter(ends))} a threshold"
+        return f"{name} {span}" if self.inside else f"anything but {name} {span}"
+
+    def _exactly(self, value: float, mask: Mask, in_full: bool) -> str | None:
+        if self.ruler.kind is Kind.FLAG:
+            return None if mask(bool(value)) else str(bool(value))
+        if self.ruler.kind is not Kind.LABEL:
+            return f"exactly {value:.7g}" if in_full else None
+        label = self.ruler.labels.get(value)
+        if isinstance(label, Special):
+            return label.words if label.failed or not mask(label.words) else None
+        return None if label is None or mask(label) else shown(label, mask)
+
+    def _end(self, index: int, relation: str) -> str:
+        cut, atoms = float(self.ruler.cuts[index]), self.ruler.atoms
+        for atom in atoms[np.abs(atoms - cut) < 1.5 * self.ruler.step].tolist():
+            if (cut < atom) == (relation == "above"):
+                relation = "at least" if cut < atom else "at most"
+            return f"{relation} {atom:.7g}"
+        return f"{relation} {round(cut - self.ruler.step, 12) + 0.0:.7g}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An event, its rates so far, and the merit that can be expected of it on fresh runs."""
+
+    event: Event
+    merit: float
+    tpr: float
+    fpr: float
+
+
+def best_event(ruler: Ruler, tallies: Tally, merit: Merit, caution: float) -> Choice:
+    """The event whose merit is highest with both rates `caution` standard errors less favourable.
+
+    `tallies` has a row for each side.
+    """
+    start, stop, wariness = _spans(len(ruler.cuts) + 1, ruler.kind is Kind.LABEL)
+    below = np.concatenate([np.zeros((2, 1)), np.cumsum(tallies, axis=1)], axis=1)
+    runs = np.maximum(below[:, -1:], 1)
+    within = below[:, stop] - below[:, start]
+    hits = np.concatenate([within, below[:, -1:] - within], axis=1)
+    errors = np.minimum(caution * np.tile(wariness, 2), np.sqrt(runs) / 2)
+    lower, upper = _wilson(hits, runs, errors)
+    rates = hits / runs
+    merits = np.where(rates > rates[::-1], merit(lower, upper[::-1]), -np.inf)
+    # Of events that hold the same outputs, one whose ends are clear of them holds up best.
+    gaps = np.diff(ruler.cuts, prepend=-np.inf, append=np.inf)
+    room = np.minimum(gaps[:-1], gaps[1:]) / ruler.step
+    tight = np.concatenate([[0], 1 / np.log(3 + np.minimum(room, 1e30)), [0, 0]])
+    merits -= 1e-9 * np.tile((tight[start] + tight[stop]) * (stop - start > 1), 2)
+    side, at = map(int, np.unravel_index(np.argmax(merits), merits.shape))
+    span = at % len(start)
+    event = Event(ruler, int(start[span]), int(stop[span]), at < len(start), side)
+    return Choice(
+        event, float(merits[side, at]), float(rates[side, at]), float(rates[1 - side, at])
+    )
+
+
+@cache
+def _spans(bins: int, unordered: bool) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+    """The runs of bins worth trying, simplest first. The more of a sort, the more doubt in each."""
+    spans: list[tuple[int, int, float]] = [(bins, bins + 1, 1.001 if unordered else 0.999)]
+    if not unordered:
+        spans += [(cut, bins, 1.0) for cut in range(1, bins)]
+        spans += [(0, cut, 1.0) for cut in range(1, bins)]
+        ends = range(1, bins, max(1, bins // _MOST_ENDS))
+        spans += [(low, high, 1.25) for low in ends for high in ends if high > low + 1]
+    spans += [(index, index + 1, 0.998 if unordered else 1.2) for index in range(1, bins - 1)]
+    start, stop, wariness = zip(*spans, strict=True)
+    return np.array(start), np.array(stop), np.array(wariness)
+
+
+def _wilson(hits: Floats, runs: Any, errors: Floats) -> tuple[Floats, Floats]:
+    """Wilson's score interval: near enough to choose by, and far quicker than Clopper-Pearson."""
+    square = errors**2
+    centre = hits + square / 2
+    margin = errors * np.sqrt(hits * (runs - hits) / runs + square / 4)
+    return np.maximum(centre - margin, 0) / (runs + square), (centre + margin) / (runs + square)

@@ -1,0 +1,1 @@
+"""Attacks on the answers to many queries."""

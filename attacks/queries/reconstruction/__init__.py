@@ -1,0 +1,21 @@
+"""Recovers a secret column from noisy sums over known rows, in three stages that also work alone.
+
+`propagate` rules values out, `decode` solves a linear program, and `refine` gives a posterior.
+"""
+
+from dpaudit.attacks.queries.reconstruction.decoding import decode
+from dpaudit.attacks.queries.reconstruction.engine import STAGES, accuracy, reconstruct
+from dpaudit.attacks.queries.reconstruction.propagation import ImpossibleAnswerError, propagate
+from dpaudit.attacks.queries.reconstruction.refinement import refine
+from dpaudit.attacks.queries.reconstruction.release import Release
+
+__all__ = [
+    "STAGES",
+    "ImpossibleAnswerError",
+    "Release",
+    "accuracy",
+    "decode",
+    "propagate",
+    "reconstruct",
+    "refine",
+]

@@ -1,0 +1,1 @@
+"""What a guarantee allows, and how much of a budget is spent."""

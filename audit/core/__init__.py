@@ -1,0 +1,1 @@
+"""Claims, evidence, the judge and reports."""

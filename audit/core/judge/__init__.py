@@ -1,0 +1,7 @@
+"""The only place where a verdict is made."""
+
+from dpaudit.audit.core.judge.amending import with_doubt, with_finding
+from dpaudit.audit.core.judge.judge import Judge, look_share
+from dpaudit.audit.core.judge.ruling import Premise, Ruling
+
+__all__ = ["Judge", "Premise", "Ruling", "look_share", "with_doubt", "with_finding"]

@@ -1,0 +1,233 @@
+"""The result of an audit, as immutable data."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from enum import StrEnum
+from typing import Any, Self
+
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.figures import Grid, Plot
+from dpaudit.audit.core.location import Location
+from dpaudit.audit.core.strict_json import to_plain
+
+FORMAT = 1
+_HEADLINE_DETAILS = ("accuracy", "baseline")
+
+
+class Verdict(StrEnum):
+    """What the evidence says of the claim. No verdict means "private"."""
+
+    VIOLATED = "violated"
+    NOT_REFUTED = "not_refuted"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Cause(StrEnum):
+    """The kind of fault behind a finding."""
+
+    NOISE = "noise"
+    SENSITIVITY = "sensitivity"
+    CLIPPING = "clipping"
+    SAMPLING = "sampling"
+    ACCOUNTING = "accounting"
+    COMPOSITION = "composition"
+    RANDOMNESS = "randomness"
+    DOMAIN = "domain"
+    UNPROTECTED_STATE = "unprotected-state"
+    FLOATING_POINT = "floating-point"
+    MISSING_VALUES = "missing-values"
+    TIMING = "timing"
+    UNEXPLAINED = "unexplained"
+
+
+class Basis(StrEnum):
+    """What a finding refutes."""
+
+    CLAIM = "claim"
+    """An attack beat the claimed curve itself."""
+    PREMISE = "premise"
+    """Something from which the claim was computed is untrue, which is weaker."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One attack's error rates, with Clopper-Pearson intervals at its share of the budget.
+
+    In the one-run design the trials are not independent, so the intervals only describe.
+    """
+
+    attack: str
+    tpr: float
+    tpr_interval: tuple[float, float]
+    fpr: float
+    fpr_interval: tuple[float, float]
+    members: int
+    non_members: int
+    allowed_tpr: float | None = None
+    """The most that the curve allows at the top of `fpr_interval`."""
+    allowed_by: str | None = None
+    """Whose curve that is: "the claim", or a premise in words."""
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        values = {f.name: data[f.name] for f in fields(cls)}
+        for name in ("tpr_interval", "fpr_interval"):
+            values[name] = tuple(values[name])
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault that the evidence shows."""
+
+    cause: Cause
+    message: str
+    remedy: str
+    basis: Basis
+    measurement: Measurement | None = None
+    witness: Mapping[str, Any] = field(default_factory=dict)
+    """What reproduces the fault, as JSON data. Its `summary` says so in words."""
+    location: Location | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        rates = (
+            asdict(self.measurement)
+            if self.measurement
+            else dict.fromkeys(f.name for f in fields(Measurement))
+        )
+        words = {"cause": self.cause, "message": self.message, "remedy": self.remedy}
+        place = self.location
+        where = {
+            "location": place and {"file": place.file, "line": place.line},
+            "code": place and place.code,
+        }
+        return {**words, "basis": self.basis, **where, **rates, "witness": self.witness}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        place = data.get("location")
+        return cls(
+            cause=Cause(data["cause"]),
+            message=data["message"],
+            remedy=data["remedy"],
+            basis=Basis(data["basis"]),
+            measurement=None if data["tpr"] is None else Measurement.from_dict(data),
+            witness=data["witness"],
+            location=place and Location(place["file"], place["line"], data["code"]),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """Findings that share one significance budget, and what the audit could not see."""
+
+    audit: str
+    """The command that made it."""
+    verdict: Verdict | None
+    """None where there is no claim, or the design supports no verdict."""
+    claim: Claim | None
+    confidence: float
+    seed: int
+    delta: float
+    """The δ at which the two bounds on ε hold."""
+    epsilon_lower: float | None
+    epsilon_ceiling: float | None
+    """The most that a perfect attack could have shown with these trials."""
+    runs: int
+    auc: float | None = None
+    findings: tuple[Finding, ...] = ()
+    measurements: tuple[Measurement, ...] = ()
+    """The attacks that were judged, strongest first."""
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    untested: tuple[str, ...] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Figures proper to this kind of audit, as JSON data."""
+    grids: tuple[Grid, ...] = ()
+    plots: tuple[Plot, ...] = field(default=(), repr=False)
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+    """Parameters, library versions, hashes of target and data, and the command, if any."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """For a reconstruction: the share of secrets that the attack recovered."""
+        return self.details.get("accuracy")
+
+    @property
+    def baseline(self) -> float | None:
+        """For a reconstruction: the same attacker's accuracy without the release."""
+        return self.details.get("baseline")
+
+    @property
+    def exit_code(self) -> int:
+        """What the command exits with: 1 for violated, 3 for inconclusive, else 0."""
+        return exit_code(self.verdict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as strict JSON data."""
+        data = {"format": FORMAT, **{f.name: getattr(self, f.name) for f in fields(self)}}
+        data["claim"] = self.claim and self.claim.to_dict()
+        data["findings"] = [finding.to_dict() for finding in self.findings]
+        data |= {name: self.details[name] for name in _HEADLINE_DETAILS if name in self.details}
+        return dict(to_plain(data))
+
+    def to_json(self) -> str:
+        """What `--json` prints."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        with reading_saved(data):
+            values = {f.name: data[f.name] for f in fields(cls)}
+            values["verdict"] = values["verdict"] and Verdict(values["verdict"])
+            values["claim"] = values["claim"] and Claim.from_dict(values["claim"])
+            values["findings"] = map(Finding.from_dict, values["findings"])
+            values["measurements"] = map(Measurement.from_dict, values["measurements"])
+            values["grids"] = tuple(Grid(**grid) for grid in values["grids"])
+            values["plots"] = tuple(map(Plot.from_dict, values["plots"]))
+            for name in ("findings", "measurements", "notes", "warnings", "untested"):
+                values[name] = tuple(values[name])
+        return cls(**values)
+
+    def __str__(self) -> str:
+        from dpaudit.audit.render.terminal import plain_text
+
+        return plain_text(self)
+
+    def to_html(self) -> str:
+        """One self-contained page: what `--report` writes."""
+        from dpaudit.audit.render import html
+
+        return html.page(self)
+
+    def _repr_html_(self) -> str:
+        from dpaudit.audit.render import html
+
+        return html.fragment(self)
+
+
+def exit_code(verdict: Verdict | None) -> int:
+    """1 for violated, 3 for inconclusive, else 0."""
+    return {Verdict.VIOLATED: 1, Verdict.INCONCLUSIVE: 3, None: 0}.get(verdict, 0)
+
+
+@contextmanager
+def reading_saved(data: Any) -> Iterator[None]:
+    """Turns whatever is wrong with a saved report into one clear error."""
+    version = data.get("format") if isinstance(data, Mapping) else None
+    if type(version) is int and version > FORMAT:
+        raise InputError(
+            f"This report has format {version}, and this dpaudit reads up to {FORMAT}. "
+            "Upgrade dpaudit."
+        )
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"This is not a dpaudit report ({type(error).__name__}: {error}). "
+            "Save one by running an audit with --json."
+        ) from error

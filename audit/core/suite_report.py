@@ -1,0 +1,112 @@
+"""The result of a suite, and the opening of saved reports of either kind."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.report import FORMAT, Report, Verdict, exit_code, reading_saved
+from dpaudit.audit.data.text import read_text
+
+FAILED = 2
+
+
+@dataclass(frozen=True)
+class SuiteEntry:
+    """One audit's report, or the kind of failure that stopped it."""
+
+    name: str
+    report: Report | None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteReport:
+    """Audits whose chances of a false accusation add up to 1 - `confidence`."""
+
+    audits: tuple[SuiteEntry, ...]
+    confidence: float
+    seed: int
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The gravest verdict. An audit that failed counts as inconclusive."""
+        verdicts = {e.report.verdict if e.report else Verdict.INCONCLUSIVE for e in self.audits}
+        gravest_first = (Verdict.VIOLATED, Verdict.INCONCLUSIVE, Verdict.NOT_REFUTED)
+        return next((verdict for verdict in gravest_first if verdict in verdicts), None)
+
+    @property
+    def exit_code(self) -> int:
+        """1 if any audit is violated; else 2 if one failed; else 3 if one is inconclusive."""
+        failed = any(entry.report is None for entry in self.audits)
+        return (
+            FAILED if failed and self.verdict is not Verdict.VIOLATED else exit_code(self.verdict)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The suite as strict JSON data, with its audits' findings gathered at the top."""
+        entries = [
+            {"name": e.name, "error": e.error, "report": e.report and e.report.to_dict()}
+            for e in self.audits
+        ]
+        done: list[Any] = [(e["name"], e["report"]) for e in entries if e["report"]]
+        return {
+            "format": FORMAT,
+            "audit": "suite",
+            "verdict": self.verdict and self.verdict.value,
+            **dict.fromkeys(("claim", "epsilon_lower", "epsilon_ceiling", "auc")),
+            "confidence": self.confidence,
+            "seed": self.seed,
+            "runs": sum(report["runs"] for _, report in done),
+            "findings": [{"name": name, **one} for name, r in done for one in r["findings"]],
+            "untested": [f"{name}: {line}" for name, r in done for line in r["untested"]],
+            "audits": entries,
+            "provenance": dict(self.provenance),
+        }
+
+    def to_json(self) -> str:
+        """What `--json` prints."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`."""
+        with reading_saved(data):
+            audits = tuple(
+                SuiteEntry(e["name"], e["report"] and Report.from_dict(e["report"]), e["error"])
+                for e in data["audits"]
+            )
+            shared = {name: data[name] for name in ("confidence", "seed", "provenance")}
+        return cls(audits=audits, **shared)
+
+    def to_html(self) -> str:
+        """One self-contained page: what `--report` writes."""
+        from dpaudit.audit.render import html
+
+        return html.page(self)
+
+    def __str__(self) -> str:
+        from dpaudit.audit.render.terminal import plain_text
+
+        return plain_text(self)
+
+    def _repr_html_(self) -> str:
+        from dpaudit.audit.render import html
+
+        return html.fragment(self)
+
+
+def load_report(path: str | Path) -> Report | SuiteReport:
+    """Open what an audit or a suite printed with `--json`."""
+    text = read_text(Path(path))
+    try:
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not JSON ({error}). Save a report by running an audit with --json."
+        ) from None
+    is_suite = isinstance(data, dict) and data.get("audit") == "suite"
+    return (SuiteReport if is_suite else Report).from_dict(data)

@@ -1,0 +1,1 @@
+"""Games, the search for an attack, and its confirmation on fresh runs, within one budget."""

@@ -1,6 +1,0 @@
-"""A data set's lifetime privacy budget."""
-
-from dpaudit.audit.ledger.ledger import Ledger
-from dpaudit.audit.ledger.records import Balance, BudgetExceededError, Entry
-
-__all__ = ["Balance", "BudgetExceededError", "Entry", "Ledger"]

@@ -1,0 +1,1 @@
+"""Runs the user's code: isolated, seeded, here or on workers."""

@@ -1,0 +1,1 @@
+"""The audit of scores that another system produced."""

@@ -1,0 +1,1 @@
+"""Targets of known privacy, to attack and to learn from."""
