@@ -18,7 +18,7 @@ def arguments_of(value):
     """Those that may be given by position carry their place."""
     if inspect.isclass(value) and issubclass(value, Enum):
         return [member.value for member in value]
-    if inspect.ismodule(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+    if inspect.ismodule(value) or (inspect.isclass(value) and issubclass(value, BaseException)):
         return []
     parameters = inspect.signature(value).parameters.values()
     return [

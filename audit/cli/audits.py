@@ -51,6 +51,7 @@ def run(
     seed: flags.Seed = None,
     workers: flags.Workers = None,
     scheduler: flags.Scheduler = None,
+    time_limit: flags.TimeLimit = None,
     restart: options.Restart = False,
     as_json: options.Json = False,
     page: options.ReportFile = None,
@@ -60,6 +61,7 @@ def run(
 
     page = check_page(page)
     given = {"confidence": confidence, "seed": seed, "workers": workers, "scheduler": scheduler}
+    given["time_limit"] = time_limit
     with ExitStack() as saved_work:
         with working() as progress:
             report = saved_work.enter_context(finished_suite(suite, given, restart, progress, page))

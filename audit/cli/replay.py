@@ -66,6 +66,6 @@ def replay(
     with working() as progress:
         inputs = Inputs()
         audit = job.applied(partial(replaying.replay, saved), job.load(inputs, optional))
-        result = job.run(audit, inputs, progress)
+        result = job.run(audit, inputs, {**job.settings(), "progress": progress})
     deliver(result, as_json=as_json, page=page)
     raise Exit(result.exit_code)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.core.errors import AuditError as AuditError
     from dpaudit.audit.core.errors import InputError as InputError
     from dpaudit.audit.core.errors import TargetError as TargetError
+    from dpaudit.audit.core.location import Location as Location
     from dpaudit.audit.core.report import Basis as Basis
     from dpaudit.audit.core.report import Cause as Cause
     from dpaudit.audit.core.report import Finding as Finding
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
     from dpaudit.audit.queries.averaging import audit_averaging as audit_averaging
     from dpaudit.audit.queries.reconstruction import audit_reconstruction as audit_reconstruction
+    from dpaudit.audit.runtime.clock import Interrupted as Interrupted
     from dpaudit.audit.runtime.external import CommandTarget as CommandTarget
     from dpaudit.audit.scores.audit import audit_scores as audit_scores
     from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
@@ -49,6 +51,8 @@ _NAMES_BY_HOME = {
     "audit.accounting.accountant": ("CurveAccountant",),
     "audit.core.claim": ("Claim",),
     "audit.core.errors": ("AuditError", "InputError", "TargetError"),
+    "audit.core.location": ("Location",),
+    "audit.runtime.clock": ("Interrupted",),
     "audit.runtime.external": ("CommandTarget",),
     "audit.accounting.ledger": ("BudgetExceededError", "Ledger"),
     "audit.mechanism.audit": ("audit_mechanism",),

@@ -90,6 +90,28 @@ Scheduler = Annotated[
         rich_help_panel=_AUDIT,
     ),
 ]
+TimeLimit = Annotated[
+    float | None,
+    Option(
+        "--time-limit",
+        metavar="SECONDS",
+        help="Stop by then, and report what the evidence so far supports.",
+        rich_help_panel=_AUDIT,
+    ),
+]
+BlackBox = Annotated[
+    bool,
+    Option("--black-box", help="Use the outputs alone, and trace nothing.", rich_help_panel=_AUDIT),
+]
+Attacks = Annotated[
+    list[str] | None,
+    Option(
+        "--attack",
+        metavar="FILE.py:NAME",
+        help="Your own score(output) -> float, to try beside the built-in attacks. May repeat.",
+        rich_help_panel=_AUDIT,
+    ),
+]
 
 Arguments = Annotated[
     list[str] | None,

@@ -2,10 +2,10 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from dpaudit.audit.cli.jobs import flags
 from dpaudit.audit.core.claim import Claim
@@ -52,6 +52,7 @@ class Job(ABC):
     secret_seed: flags.SecretSeed = False
     workers: flags.Workers = None
     scheduler: flags.Scheduler = None
+    time_limit: flags.TimeLimit = None
 
     @abstractmethod
     def audit(self, inputs: Inputs) -> Audit:
@@ -59,20 +60,16 @@ class Job(ABC):
 
     def prepare(self) -> Callable[[Progress], Report]:
         """The job, checked and ready to run."""
-        inputs = Inputs()
+        inputs, settings = Inputs(), self.settings()
         audit = self.audit(inputs)
-        return lambda progress: self.run(audit, inputs, progress)
+        return lambda progress: self.run(audit, inputs, {**settings, "progress": progress})
 
-    def run(self, audit: Audit, inputs: Inputs, progress: Progress) -> Report:
+    def settings(self) -> dict[str, Any]:
+        """The arguments that the shared flags give to the audit."""
+        return {field.name: getattr(self, field.name) for field in fields(Job)[2:]}
+
+    def run(self, audit: Audit, inputs: Inputs, settings: Mapping[str, Any]) -> Report:
         """Call `audit` with those of the shared settings that it takes."""
-        settings = {
-            "confidence": self.confidence,
-            "seed": self.seed,
-            "secret_seed": self.secret_seed,
-            "workers": self.workers,
-            "scheduler": self.scheduler,
-            "progress": progress,
-        }
         taken = inspect.signature(audit).parameters
         report = audit(**{name: value for name, value in settings.items() if name in taken})
         if inputs.warnings:
@@ -102,3 +99,17 @@ class CurveJob(Job):
     noise_multiplier: flags.NoiseMultiplier = None
     sample_rate: flags.SampleRate = None
     steps: flags.Steps = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackJob(CurveJob):
+    """A job that traces its target, and lets the user's own attacks score its outputs."""
+
+    black_box: flags.BlackBox = False
+    attack: flags.Attacks = None
+
+    def settings(self) -> dict[str, Any]:
+        from dpaudit.audit.runtime.targets import load_target
+
+        attacks = tuple(map(load_target, self.attack or ()))
+        return {**super().settings(), "black_box": self.black_box, "attacks": attacks}

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_type_hints
 
 from typer.models import ArgumentInfo
 
-from dpaudit.audit.cli.jobs.job import CurveJob, Job
+from dpaudit.audit.cli.jobs.job import AttackJob, Job
 from dpaudit.audit.core.provenance import without_folders, without_seeds
 
 
@@ -38,7 +38,7 @@ class Key:
 def keys_of(job_type: type[Job]) -> list[Key]:
     """The job's own fields, and then those that all jobs share."""
     hints = get_type_hints(job_type, include_extras=True)
-    shared = {field.name for field in fields(CurveJob)}
+    shared = {field.name for field in fields(AttackJob)}
     return [
         Key(field.name, _flag(field.name, hints[field.name]), hints[field.name], field.default)
         for field in sorted(fields(job_type), key=lambda field: field.name in shared)

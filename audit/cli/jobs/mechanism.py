@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from typer import Argument, Option
 
 from dpaudit.audit.cli.jobs import flags
-from dpaudit.audit.cli.jobs.job import Audit, CurveJob, Inputs
+from dpaudit.audit.cli.jobs.job import AttackJob, Audit, Inputs
 from dpaudit.audit.cli.jobs.replays import source_of, with_source
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.provenance import data_hash
@@ -31,7 +31,7 @@ class Loaded:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MechanismJob(CurveJob):
+class MechanismJob(AttackJob):
     """Audit a function that releases noisy statistics."""
 
     target: Annotated[

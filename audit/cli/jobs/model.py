@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from dpaudit.audit.cli.jobs import flags
-from dpaudit.audit.cli.jobs.job import Audit, CurveJob, Inputs
+from dpaudit.audit.cli.jobs.job import AttackJob, Audit, Inputs
 from dpaudit.audit.core.errors import InputError
 
 _FUNCTION, _FINISHED, _SHADOWS = "A training function", "A finished model", "Shadow models"
@@ -22,7 +22,7 @@ def _option(name: str, panel: str | None, help: str, metavar: str | None = None)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelJob(CurveJob):
+class ModelJob(AttackJob):
     """Measure what a model leaks and about whom, and test the ε of its training."""
 
     target: Annotated[

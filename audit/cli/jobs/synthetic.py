@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from dpaudit.audit.cli.jobs import flags
-from dpaudit.audit.cli.jobs.job import Audit, CurveJob, Inputs
+from dpaudit.audit.cli.jobs.job import AttackJob, Audit, Inputs
 from dpaudit.audit.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _GENERATOR, _TABLE = "With a generator", "With a table alone"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SyntheticJob(CurveJob):
+class SyntheticJob(AttackJob):
     """Audit a synthetic-data generator, or measure the risks of one synthetic table."""
 
     target: Annotated[
