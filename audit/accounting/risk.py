@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dpaudit.audit.accounting.rounding import percent_up, rounded_down, rounded_up
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.render.wording import percent
+from dpaudit.audit.render.text import percent
 from dpaudit.theory import Curve, checks, compare_composition, compose
 from dpaudit.theory.composition import CompositionBounds
 from dpaudit.theory.schedule import checked_phases

@@ -3,7 +3,7 @@
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
-from dpaudit.audit.render.wording import percent
+from dpaudit.audit.render.text import percent
 
 
 def rounded_up(value: float, digits: int = 4) -> str:

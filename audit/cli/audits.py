@@ -75,7 +75,7 @@ def show(
     page: options.ReportFile = None,
 ) -> None:
     """Show a saved report again, or make a page of it. It exits as the audit did."""
-    from dpaudit.audit.core.suite_report import load_report
+    from dpaudit.audit.data.reports import load_report
 
     page, report = check_page(page), load_report(file)
     check_outputs({}, reads=[file.expanduser()], page=page)

@@ -8,7 +8,7 @@ from dpaudit.audit.accounting.rounding import percent_up, rounded_down, rounded_
 from dpaudit.audit.cli import options, output
 from dpaudit.audit.cli.risk import SAMPLING
 from dpaudit.audit.core.claim import Claim
-from dpaudit.audit.render.wording import percent
+from dpaudit.audit.render.text import percent
 
 if TYPE_CHECKING:
     from dpaudit.theory import NoiseCalibration

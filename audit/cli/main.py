@@ -17,7 +17,7 @@ from dpaudit.audit.cli.demo import command as demo
 from dpaudit.audit.cli.jobs import JOBS
 from dpaudit.audit.cli.supervisor import FAILED, INTERRUPTED, supervised
 from dpaudit.audit.core.errors import AuditError
-from dpaudit.audit.core.stderr import printable
+from dpaudit.audit.render.text import printable
 
 _LARGE_COUNTS = ("--runs", "--steps", "--max-steps", "--records", "--releases")
 _WITH_EXPONENT = re.compile(r"\d+(\.\d+)?[eE]\+?\d\d?")

@@ -14,9 +14,9 @@ import typer
 
 from dpaudit.audit.core.errors import InputError, ResumableError, TargetError
 from dpaudit.audit.core.progress import Progress
-from dpaudit.audit.core.stderr import printable
 from dpaudit.audit.core.storage import keep_report, write_atomically
 from dpaudit.audit.core.strict_json import to_plain
+from dpaudit.audit.render.text import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

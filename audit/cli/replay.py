@@ -41,7 +41,7 @@ def replay(
 ) -> None:
     """Attack a report's witnesses again on fresh runs, to check a fix."""
     from dpaudit.audit.cli.jobs.mechanism import MechanismJob
-    from dpaudit.audit.core.suite_report import load_report
+    from dpaudit.audit.data.reports import load_report
     from dpaudit.audit.mechanism import replaying
 
     page = check_page(page)

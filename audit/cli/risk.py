@@ -11,7 +11,7 @@ from dpaudit.audit.cli.jobs import flags
 from dpaudit.audit.cli.output import table
 from dpaudit.audit.cli.signatures import with_guarantee
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.render.wording import percent
+from dpaudit.audit.render.text import percent
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from dpaudit.audit.core.figures import Plot, Series
+from dpaudit.audit.render.figures import Plot, Series
 
 _BINS = 25
 

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.figures import Grid, Plot
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.strict_json import to_plain
+from dpaudit.audit.render.figures import Grid, Plot
 
 FORMAT = 1
 _HEADLINE_DETAILS = ("accuracy", "baseline")

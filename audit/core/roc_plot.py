@@ -6,8 +6,8 @@ import numpy as np
 
 from dpaudit.attacks import roc
 from dpaudit.audit.core.evidence import Counts, Evidence, Scores
-from dpaudit.audit.core.figures import Plot, Series
 from dpaudit.audit.core.report import Measurement
+from dpaudit.audit.render.figures import Plot, Series
 from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
 

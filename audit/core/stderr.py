@@ -1,14 +1,8 @@
 """What helps the user to debug, but may not stand in a report that they publish."""
 
-import re
 import sys
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot steer a terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+from dpaudit.audit.render.text import printable
 
 
 def print_private(text: str) -> None:

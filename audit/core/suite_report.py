@@ -1,14 +1,11 @@
-"""The result of a suite, and the opening of saved reports of either kind."""
+"""The result of a suite."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
-from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.report import FORMAT, Report, Verdict, exit_code, reading_saved
-from dpaudit.audit.data.text import read_text
 
 FAILED = 2
 
@@ -97,16 +94,3 @@ class SuiteReport:
         from dpaudit.audit.render import html
 
         return html.fragment(self)
-
-
-def load_report(path: str | Path) -> Report | SuiteReport:
-    """Open what an audit or a suite printed with `--json`."""
-    text = read_text(Path(path))
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not JSON ({error}). Save a report by running an audit with --json."
-        ) from None
-    is_suite = isinstance(data, dict) and data.get("audit") == "suite"
-    return (SuiteReport if is_suite else Report).from_dict(data)

@@ -21,8 +21,8 @@ from dpaudit.attacks.outputs.flatten import flatten
 from dpaudit.audit.core.errors import AuditError
 from dpaudit.audit.engine.hanging import Watchdog
 from dpaudit.audit.runtime.external import CommandTarget
+from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.runtime.targets import open_parameters
-from dpaudit.audit.runtime.workers import reseed
 
 RAISES = "an exception"
 _OVERFLOW = Special(f"{RAISES} (OverflowError)")

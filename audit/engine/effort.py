@@ -16,7 +16,7 @@ from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.engine.drawing import Pair, Stopwatch, Subject, hushed
 from dpaudit.audit.engine.hanging import Watchdog
 from dpaudit.audit.engine.pilot import Pilot, rehearse
-from dpaudit.audit.runtime.workers import reseed
+from dpaudit.audit.runtime.seeding import reseed
 
 # A function call inside pandas or scikit-learn takes about 1 µs, so this is about 100 s.
 _WORK = 1e8

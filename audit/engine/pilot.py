@@ -11,8 +11,8 @@ from dpaudit.attacks.outputs.features import Feature, Sample, joined
 from dpaudit.audit.core.errors import AuditError, TargetError
 from dpaudit.audit.engine.drawing import BatchError, Stopwatch, Subject, hushed
 from dpaudit.audit.engine.hanging import Watchdog
+from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.runtime.targets import failure
-from dpaudit.audit.runtime.workers import reseed
 
 _CALLS = 10
 _TRIES = 4

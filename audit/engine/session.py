@@ -15,7 +15,8 @@ from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.engine.drawing import Drawn, Lens, Pair, Subject, Task, draw
 from dpaudit.audit.engine.effort import Effort, plan_effort, work_grows
 from dpaudit.audit.engine.pilot import Pilot, run_pilot, still_works
-from dpaudit.audit.runtime.workers import Pool, open_pool, preserved_random_state
+from dpaudit.audit.runtime.runner import Runner, open_runner
+from dpaudit.audit.runtime.seeding import preserved_random_state
 
 FEWEST_RUNS = 20
 # The last resort, for a target whose time goes where no calls are counted: into compiled code,
@@ -48,7 +49,7 @@ class Session:
 
     def __init__(
         self,
-        pool: Pool[Subject],
+        pool: Runner[Subject],
         pilot: Pilot,
         judge: Judge,
         plan: int | Effort,
@@ -197,7 +198,7 @@ def open_session(
         pilot = run_pilot(subject, own_data, judge.seed, runs)
         plan = plan_effort(pilot, tables, judge, searches) if runs is None else int(runs)
     check = partial(still_works, own_data, judge.seed)
-    with open_pool(pilot.subject, workers=workers, scheduler=scheduler, rehearse=check) as pool:
+    with open_runner(pilot.subject, workers=workers, scheduler=scheduler, check=check) as pool:
         session = Session(pool, pilot, judge, plan, progress)
         yield session
         if session.checks_again:

@@ -10,7 +10,7 @@ from dpaudit.attacks.outputs.features import Feature, Floats, Kind
 from dpaudit.audit.core.errors import AuditError
 from dpaudit.audit.engine.drawing import Pair, Subject, hushed
 from dpaudit.audit.engine.session import Session
-from dpaudit.audit.runtime.workers import reseed
+from dpaudit.audit.runtime.seeding import reseed
 
 # Each table follows each table 12 times. Two such groups fall apart by chance 1 time in a million.
 _ORDER = np.array([0, 0, 1, 1] * 12 + [0])

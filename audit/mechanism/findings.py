@@ -14,7 +14,6 @@ import numpy as np
 
 from dpaudit.attacks.outputs.events import Event
 from dpaudit.attacks.outputs.features import Feature, Kind, Sample, Unread
-from dpaudit.audit.core.figures import Plot
 from dpaudit.audit.core.ranks import rank_plot
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.core.stderr import print_private
@@ -31,6 +30,7 @@ from dpaudit.audit.mechanism.probes import Probes, seeds_itself
 from dpaudit.audit.mechanism.recipes import Moves, Recipe
 from dpaudit.audit.mechanism.symptoms import Noise
 from dpaudit.audit.mechanism.witness import Witnesses
+from dpaudit.audit.render.figures import Plot
 
 _UNREAD = {
     Unread.ORDER: "An order of keys that varies within or between batches (return a list of pairs "

@@ -15,7 +15,6 @@ import numpy as np
 from dpaudit.attacks import roc
 from dpaudit.attacks.models.membership import Mask
 from dpaudit.audit.core.evidence import Counts, Design, PValue, Scores
-from dpaudit.audit.core.figures import Plot
 from dpaudit.audit.core.judge import Judge, Premise, Ruling
 from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.model.games import Game, Outcome, Toss, play
@@ -34,7 +33,8 @@ from dpaudit.audit.model.search import (
     scores,
 )
 from dpaudit.audit.model.trainer import Stream, Trainer
-from dpaudit.audit.runtime.workers import Pool
+from dpaudit.audit.render.figures import Plot
+from dpaudit.audit.runtime.runner import Runner
 
 _SEARCH_SHARE = 0.42
 # What a game may take of the runs and the budget that are left, where another waits.
@@ -100,7 +100,7 @@ class Contest:
     from fixed weights may add it to settle a doubt, and where they are forecast to win with it.
     """
 
-    pool: Pool[Trainer]
+    pool: Runner[Trainer]
     trainer: Trainer
     judge: Judge
     progress: Progress

@@ -32,9 +32,9 @@ from dpaudit.audit.model.records import (
 from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, refuse_nan, rehearse, trial
 from dpaudit.audit.runtime.exits import exits_refused
+from dpaudit.audit.runtime.runner import open_runner
+from dpaudit.audit.runtime.seeding import preserved_random_state, reseed
 from dpaudit.audit.runtime.targets import bind, failure
-from dpaudit.audit.runtime.workers import open_pool, reseed
-from dpaudit.audit.runtime.workers.seeding import preserved_random_state
 
 # Shadows train on half of all the records given, which should be about as many as the members.
 _COMPARABLE_SIZES = 1.5
@@ -99,7 +99,7 @@ def audit_finished_model(
         seen, records, task = _observe(target, members, non_members, label, group, judge.seed)
     if train is not None:
         trainer = Trainer(bind(train, arguments), records, judge.seed)
-        with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
+        with open_runner(trainer, workers=workers, scheduler=scheduler, check=rehearse) as pool:
             store = open_cache(cache, trainer, trial(trainer, 0))
             found = train_shadows(pool, trainer, task, pairs, store, progress)
         # The target's probabilities of 0 and 1 must be read as the shadows' were.

@@ -25,9 +25,9 @@ from dpaudit.audit.model.records import Records, as_records
 from dpaudit.audit.model.seeds import try_seeds
 from dpaudit.audit.model.shadows import Shadows, checked_pairs, open_cache, train_shadows
 from dpaudit.audit.model.trainer import Trainer, rehearse, trial
+from dpaudit.audit.runtime.runner import open_runner
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import Target, bind
-from dpaudit.audit.runtime.workers import open_pool
 
 _RUNS, _OVERTIME = 96, 288
 # By chance, so many rows are all held as members about once in 1,000 times.
@@ -88,7 +88,7 @@ def audit_model(
     risk.check_writable(risk_table)
     trainer = Trainer(bind(target, arguments), records, judge.seed)
     contest = None
-    with open_pool(trainer, workers=workers, scheduler=scheduler, rehearse=rehearse) as pool:
+    with open_runner(trainer, workers=workers, scheduler=scheduler, check=rehearse) as pool:
         progress("Training on the whole table", 0, None)
         first = trial(trainer, 0, looks_inside=True)
         task, store = first.task, open_cache(cache, trainer, first)

@@ -15,12 +15,12 @@ from dpaudit.attacks import roc
 from dpaudit.attacks.models.membership import Cut, by_membership
 from dpaudit.attacks.models.signals import Floats
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.figures import Grid, Plot, Series
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.data.tables import write_csv
 from dpaudit.audit.model import risk_display, stored
 from dpaudit.audit.model.records import Partition
 from dpaudit.audit.model.shadows import Shadows
+from dpaudit.audit.render.figures import Grid, Plot, Series
 from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
 from dpaudit.theory.thresholds import roc_bounds

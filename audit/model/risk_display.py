@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from dpaudit.audit.core.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.core.roc_plot import roc_plot
+from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.theory import Curve
 
 _SHOWN_PARTS = 15

@@ -16,7 +16,7 @@ from dpaudit.audit.core.evidence import Counts, Design, Scores
 from dpaudit.audit.core.judge import Judge, Ruling
 from dpaudit.audit.model.games import Game, Outcome, Toss, play
 from dpaudit.audit.model.trainer import Stream, Trainer
-from dpaudit.audit.runtime.workers import Pool
+from dpaudit.audit.runtime.runner import Runner
 
 PILOT, JUDGED, CONTROL, EARLY = range(4)
 # What a game with one canary may watch. Real rows show a canary that upsets the whole model.
@@ -231,7 +231,7 @@ def pilot_runs(game: Game) -> int:
 
 
 def run_pilot(
-    pool: Pool[Trainer], trainer: Trainer, game: Game, runs: int, done: Sequence[Outcome] = ()
+    pool: Runner[Trainer], trainer: Trainer, game: Game, runs: int, done: Sequence[Outcome] = ()
 ) -> Pilot:
     """`runs` in all, of which a shorter pilot has `done` the first."""
     coins = trainer.rng(Stream.COINS, game.number, PILOT).random((runs, len(game))) < 0.5

@@ -22,8 +22,9 @@ from dpaudit.audit.model import stored
 from dpaudit.audit.model.cache import ShadowCache
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
+from dpaudit.audit.runtime.runner import Runner
+from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.runtime.targets import failure
-from dpaudit.audit.runtime.workers import Pool, reseed
 
 Outputs = NDArray[np.float32]
 """Of shape (2, 4, records): for each of a pair, its `Fit` and which records its arrays hold."""
@@ -95,7 +96,7 @@ def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> Sha
 
 
 def train_shadows(
-    pool: Pool[Trainer],
+    pool: Runner[Trainer],
     trainer: Trainer,
     task: Task,
     pairs: int,
@@ -148,7 +149,7 @@ def train_shadows(
 
 
 def _outputs(
-    pool: Pool[Trainer],
+    pool: Runner[Trainer],
     trainer: Trainer,
     task: Task,
     stored_in: str | None,

@@ -19,8 +19,8 @@ from dpaudit.audit.model.calibration import remembered_calibration
 from dpaudit.audit.model.contents import Arrays, arrays_in
 from dpaudit.audit.model.querying import Fit, Task
 from dpaudit.audit.model.records import Records
+from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.runtime.targets import failure, open_parameters
-from dpaudit.audit.runtime.workers import reseed
 
 Result = TypeVar("Result")
 _LEAST_RECORDS = 8

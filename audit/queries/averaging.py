@@ -12,7 +12,6 @@ from dpaudit.attacks.queries import averaging
 from dpaudit.attacks.queries.averaging import Floats, Rows, Wording
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
@@ -30,6 +29,7 @@ from dpaudit.audit.queries.session import (
     open_session,
     service_claim,
 )
+from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import Target, bind
 

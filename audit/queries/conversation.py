@@ -13,8 +13,8 @@ import numpy as np
 from dpaudit.attacks.queries.averaging import Floats, Rows
 from dpaudit.audit.core.errors import TargetError
 from dpaudit.audit.queries.clock import Calendar, OutOfTime, interrupted_at
+from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.runtime.targets import Target, failure, open_parameters
-from dpaudit.audit.runtime.workers import reseed
 
 # Squares of larger answers would overflow.
 _LARGEST_ANSWER = 1e100

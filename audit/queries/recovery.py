@@ -10,7 +10,7 @@ from scipy import stats
 
 from dpaudit.attacks.queries.reconstruction import accuracy
 from dpaudit.attacks.queries.reconstruction.release import Flags, Floats, Indices
-from dpaudit.audit.core.figures import Grid, Plot, histogram_plot
+from dpaudit.audit.render.figures import Grid, Plot, histogram_plot
 from dpaudit.theory import Curve
 
 _SURE = 0.95

@@ -16,8 +16,8 @@ from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.queries.conversation import Cost, Persistence, Service, Transcripts, converse
 from dpaudit.audit.queries.planting import Planting
+from dpaudit.audit.runtime.runner import Runner, open_runner
 from dpaudit.audit.runtime.targets import Target
-from dpaudit.audit.runtime.workers import Pool, open_pool
 
 TIME_LIMIT = 120.0
 
@@ -29,7 +29,7 @@ class Session:
         self,
         planted: Planting,
         service: Service,
-        pool: Pool[Service],
+        pool: Runner[Service],
         seed: int,
         runs: int | None,
         progress: Progress,
@@ -121,9 +121,7 @@ def open_session(
     own.rehearse()
     planted = _accepted(own, planted)
     service = replace(own, values=planted.background)
-    with open_pool(
-        service, workers=workers, scheduler=scheduler, rehearse=Service.rehearse
-    ) as pool:
+    with open_runner(service, workers=workers, scheduler=scheduler, check=Service.rehearse) as pool:
         yield Session(planted, service, pool, seed, runs, progress)
 
 

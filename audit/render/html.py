@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from dpaudit.audit.core.figures import Plot
 from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.suite_report import SuiteReport
 from dpaudit.audit.render import wording
+from dpaudit.audit.render.figures import Plot
 from dpaudit.audit.render.plots import draw
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dpaudit.audit.core.figures import Plot, Series
-from dpaudit.audit.core.stderr import printable
+from dpaudit.audit.render.figures import Plot, Series
+from dpaudit.audit.render.text import printable
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000", "#999933")

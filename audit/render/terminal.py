@@ -9,10 +9,10 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
-from dpaudit.audit.core.figures import Grid
 from dpaudit.audit.core.report import Report, Verdict
 from dpaudit.audit.core.suite_report import SuiteReport
 from dpaudit.audit.render import wording
+from dpaudit.audit.render.figures import Grid
 
 _COLOURS = {Verdict.VIOLATED: "red", Verdict.NOT_REFUTED: "green", Verdict.INCONCLUSIVE: "yellow"}
 _LABEL_WIDTH = 10

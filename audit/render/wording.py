@@ -3,10 +3,11 @@
 import math
 from collections import Counter
 
-from dpaudit.audit.core.figures import Grid
 from dpaudit.audit.core.report import Basis, Finding, Measurement, Report, Verdict
-from dpaudit.audit.core.stderr import printable as printable
 from dpaudit.audit.core.suite_report import FAILED, SuiteEntry, SuiteReport
+from dpaudit.audit.render.figures import Grid
+from dpaudit.audit.render.text import percent
+from dpaudit.audit.render.text import printable as printable
 
 
 def headline(report: Report) -> tuple[str, str]:
@@ -125,17 +126,6 @@ def shown_measurements(report: Report) -> tuple[Measurement, ...]:
     if report.findings:
         return ()
     return report.measurements if report.verdict is None else report.measurements[:1]
-
-
-def percent(rate: float) -> str:
-    """Three digits of a rate or of its distance from 1, so that 99.99% never reads as 100%."""
-    nearest = min(rate, 1 - rate)
-    if nearest <= 0:
-        return f"{rate:.0%}"
-    digits = (2 if rate < 0.5 else 1) - math.floor(math.log10(100 * nearest))
-    if digits > 9:
-        return f"{100 * rate:.2g}%" if rate < 0.5 else "almost 100%"
-    return f"{100 * rate:.{max(digits, 1)}f}%"
 
 
 def _rate(rate: float, interval: tuple[float, float]) -> str:

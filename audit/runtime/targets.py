@@ -74,6 +74,13 @@ def bind(target: Target, arguments: Mapping[str, Any] | None) -> Target:
     return partial(target, **arguments)
 
 
+def unwrapped(target: Any) -> Any:
+    """The user's own function or program, under any number of partials."""
+    while isinstance(target, partial):
+        target = target.func
+    return target
+
+
 def open_parameters(target: Target) -> set[str]:
     """The target's parameters to which the user has given no value, such as `rng`."""
     given, inner = set[str](), target

@@ -20,10 +20,10 @@ from dpaudit.audit.engine.drawing import Subject
 from dpaudit.audit.engine.goal import goal_for
 from dpaudit.audit.engine.pair_search import Trial, search
 from dpaudit.audit.engine.session import Session, check_runs, open_session
+from dpaudit.audit.runtime.seeding import preserved_random_state
 from dpaudit.audit.runtime.seeds.trial import SeedTrial
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import bind
-from dpaudit.audit.runtime.workers import preserved_random_state
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.domain import Declaration, read_domain
 from dpaudit.audit.synthetic.frames import checked_column, checked_holdout, checked_table, listing

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dpaudit.audit.core.figures import Grid, Plot
+from dpaudit.audit.render.figures import Grid, Plot
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from scipy.special import stdtrit
 
 from dpaudit.attacks.outputs.features import Floats
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.core.figures import Grid, Plot
 from dpaudit.audit.core.ranks import rank_plot
+from dpaudit.audit.render.figures import Grid, Plot
 from dpaudit.audit.synthetic.readings import Readings
 from dpaudit.audit.synthetic.section import Section
 

@@ -12,13 +12,13 @@ from dpaudit.attacks.synthetic.columns import Floats
 from dpaudit.attacks.synthetic.text import WORDING
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.figures import Grid, histogram_plot
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Measurement, Report
 from dpaudit.audit.core.roc_plot import measured_roc, roc_plot
-from dpaudit.audit.render.wording import percent
+from dpaudit.audit.render.figures import Grid, histogram_plot
+from dpaudit.audit.render.text import percent
 from dpaudit.audit.synthetic import risks
 from dpaudit.audit.synthetic.comparison import Comparison, compare
 from dpaudit.audit.synthetic.copies import (

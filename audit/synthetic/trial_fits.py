@@ -9,7 +9,7 @@ import pandas as pd
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.engine.drawing import Subject, hushed
 from dpaudit.audit.engine.pilot import rehearse
-from dpaudit.audit.runtime.workers import reseed
+from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.synthetic.comparison import compare
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.neighbours import Fit

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.core.figures import Grid, Plot, Series
+from dpaudit.audit.render.figures import Grid, Plot, Series
 from dpaudit.audit.synthetic.comparison import Comparison
 from dpaudit.audit.synthetic.fidelity import marginals, pairs, rare_categories, small_groups
 from dpaudit.audit.synthetic.prediction import prediction

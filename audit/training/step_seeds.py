@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from dpaudit.attacks.gradients.step import Batch, StepFailedError, Update
+from dpaudit.audit.runtime import seeding
 from dpaudit.audit.runtime.seeds.kept import Origin, origins
 from dpaudit.audit.runtime.seeds.requests import Requests, watching
-from dpaudit.audit.runtime.workers import seeding
 from dpaudit.audit.training.probe.function import StepFunction
 from dpaudit.audit.training.verdict.charges import Docket
 from dpaudit.audit.training.verdict.seeds import SECRET_SEED, accuse_of_fixed_seed

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.core.report import Report as Report
     from dpaudit.audit.core.report import Verdict as Verdict
     from dpaudit.audit.core.suite_report import SuiteReport as SuiteReport
-    from dpaudit.audit.core.suite_report import load_report as load_report
+    from dpaudit.audit.data.reports import load_report as load_report
     from dpaudit.audit.mechanism.audit import audit_mechanism as audit_mechanism
     from dpaudit.audit.mechanism.replaying import replay as replay
     from dpaudit.audit.model.finished import audit_finished_model as audit_finished_model
@@ -65,7 +65,8 @@ _NAMES_BY_HOME = {
     "audit.core.report": ("Basis", "Cause", "Finding", "Measurement", "Report", "Verdict"),
     "audit.accounting.risk": ("assess_risk",),
     "audit.scores.audit": ("audit_scores",),
-    "audit.core.suite_report": ("SuiteReport", "load_report"),
+    "audit.core.suite_report": ("SuiteReport",),
+    "audit.data.reports": ("load_report",),
     "audit.cli.suite.running": ("run_suite",),
     "audit.synthetic.generator_audit": ("audit_synthetic",),
     "audit.synthetic.table_audit": ("audit_synthetic_table",),

@@ -20,7 +20,7 @@ from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.core.report import FORMAT, Report
 from dpaudit.audit.core.settings import checked_seed
 from dpaudit.audit.core.storage import cache_folder
-from dpaudit.audit.runtime.workers.journal import Journal
+from dpaudit.audit.runtime.journal import Journal
 from dpaudit.audit.runtime.workers.rechecking import StaleWork
 
 # Long enough for a weekend. A journal holds outputs on private data, so it should not stay longer.

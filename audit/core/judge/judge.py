@@ -10,7 +10,6 @@ import numpy as np
 from dpaudit.audit.core.claim import Claim, checked_delta
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.evidence import Bound, Counts, Design, Evidence, PValue, Scores
-from dpaudit.audit.core.figures import Grid, Plot, Series
 from dpaudit.audit.core.judge.independent import rule_on_counts, rule_on_scores, smallest_fault_of
 from dpaudit.audit.core.judge.one_run import rule_on_one_run, smallest_fault_in_one_run
 from dpaudit.audit.core.judge.power import MARGIN
@@ -21,6 +20,7 @@ from dpaudit.audit.core.report import Basis, Cause, Finding, Measurement, Report
 from dpaudit.audit.core.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.core.settings import checked_confidence, checked_seed
 from dpaudit.audit.core.strict_json import to_plain
+from dpaudit.audit.render.figures import Grid, Plot, Series
 from dpaudit.theory import Curve
 
 # More runs bring more looks and thresholds, each with a smaller share of the budget.

@@ -10,8 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from dpaudit.audit.runtime.workers.seeding import fingerprint, generators
-from dpaudit.audit.runtime.workers.shipping import Parcel
+from dpaudit.audit.runtime.packing import Packed
+from dpaudit.audit.runtime.seeding import fingerprint, generators
 
 SECONDS_APART = 1.0
 """Between two fresh runs, so that a seed read from the clock in whole seconds has changed."""
@@ -22,7 +22,7 @@ UNTOUCHED: set[bytes] = set()
 """In the fresh interpreter: the states of the global generators before the import."""
 
 
-def request_for(parcel: Parcel, function: Callable[[], Any]) -> bytes:
+def request_for(parcel: Packed, function: Callable[[], Any]) -> bytes:
     """What `ask` sends. Equal requests may share an answer."""
     return pickle.dumps((parcel, cloudpickle.dumps(function), sys.path))
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.sources import is_users
+from dpaudit.audit.runtime.packing import pack_modules
+from dpaudit.audit.runtime.seeding import fingerprint, generators
 from dpaudit.audit.runtime.seeds import fresh
-from dpaudit.audit.runtime.workers.seeding import fingerprint, generators
-from dpaudit.audit.runtime.workers.shipping import pack_modules
 
 # The system gives 53 bits or more. torch's default seed, and most that code passes, have fewer.
 _LARGEST_GIVEN = 2**46

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpaudit.audit.core.provenance import data_hash
+from dpaudit.audit.runtime.packing import pack_modules
 from dpaudit.audit.runtime.seeds import fresh
 from dpaudit.audit.runtime.targets import Target
-from dpaudit.audit.runtime.workers.shipping import pack_modules
 
 Rows = NDArray[np.intp]
 Output = Callable[[Target, Rows, np.random.Generator], Any]

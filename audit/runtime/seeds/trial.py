@@ -12,17 +12,17 @@ import numpy as np
 
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.provenance import data_hash
-from dpaudit.audit.runtime.seeds import kept
-from dpaudit.audit.runtime.seeds.requests import Requests, watching
-from dpaudit.audit.runtime.seeds.restarts import Output, Rows, repeats_its_noise, restart_of
-from dpaudit.audit.runtime.seeds.wrappers import AsFresh, WithSecretSeeds
-from dpaudit.audit.runtime.targets import Target
-from dpaudit.audit.runtime.workers.seeding import (
+from dpaudit.audit.runtime.seeding import (
     fingerprint,
     generators,
     preserved_random_state,
     reseed,
 )
+from dpaudit.audit.runtime.seeds import kept
+from dpaudit.audit.runtime.seeds.requests import Requests, watching
+from dpaudit.audit.runtime.seeds.restarts import Output, Rows, repeats_its_noise, restart_of
+from dpaudit.audit.runtime.seeds.wrappers import AsFresh, WithSecretSeeds
+from dpaudit.audit.runtime.targets import Target
 from dpaudit.audit.runtime.workers.worker import one_thread
 
 # These draw their noise in native code, where a call that uses it looks like one that does not.

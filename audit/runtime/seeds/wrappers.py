@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from dpaudit.audit.runtime.seeding import fingerprint, generators, seed_with, set_state
 from dpaudit.audit.runtime.seeds.requests import Requests, watching
 from dpaudit.audit.runtime.targets import Target
-from dpaudit.audit.runtime.workers.seeding import fingerprint, generators, seed_with, set_state
 
 _found: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from dpaudit.audit.core.errors import AuditError, InputError, ResumableError, TargetError
+from dpaudit.audit.runtime.packing import Packed
 from dpaudit.audit.runtime.workers import relay, worker
-from dpaudit.audit.runtime.workers.shipping import Parcel
 from dpaudit.audit.runtime.workers.worker import Reply
 
 _SECONDS_TO_CONNECT = 5
@@ -46,7 +46,7 @@ class _Ticket:
 class LocalCrew:
     """joblib's worker processes."""
 
-    def __init__(self, parcel: Parcel, size: int) -> None:
+    def __init__(self, parcel: Packed, size: int) -> None:
         self.size = size
         self._parcel = parcel
         self._executor = self._start()
@@ -108,7 +108,7 @@ class LocalCrew:
 class ClusterCrew:
     """The workers of a Dask scheduler, which itself repeats the tasks of a lost one."""
 
-    def __init__(self, parcel: Parcel, address: str) -> None:
+    def __init__(self, parcel: Packed, address: str) -> None:
         self._address = address
         self._client = connect(address)
         self._name = secrets.token_hex(8)
@@ -177,5 +177,5 @@ def connect(address: str) -> Any:
         ) from error
 
 
-def _same(parcel: Parcel) -> Parcel:
+def _same(parcel: Packed) -> Packed:
     return parcel

@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from dpaudit.audit.core.errors import TargetError
+from dpaudit.audit.runtime.packing import Packed
 from dpaudit.audit.runtime.workers import worker
-from dpaudit.audit.runtime.workers.shipping import Parcel
 
 # A client that was killed cannot dismiss its processes, so they leave by themselves.
 _SECONDS_IDLE = 120
@@ -26,7 +26,7 @@ _idle: dict[str, list["subprocess.Popen[bytes]"]] = {}
 _lock = threading.Lock()
 
 
-def relay(pool: str, call: bytes | None, parcel: Parcel) -> worker.Reply:
+def relay(pool: str, call: bytes | None, parcel: Packed) -> worker.Reply:
     """Run one call in one of this pool's processes."""
     for _ in range(worker.ATTEMPTS):
         with _lock:

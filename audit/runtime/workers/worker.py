@@ -16,9 +16,9 @@ import cloudpickle
 from threadpoolctl import threadpool_limits
 
 from dpaudit.audit.core.errors import AuditError, TargetError
+from dpaudit.audit.runtime.packing import Packed
 from dpaudit.audit.runtime.processes import how_it_ended
 from dpaudit.audit.runtime.targets import failure
-from dpaudit.audit.runtime.workers.shipping import Parcel
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 ATTEMPTS = 3
@@ -27,7 +27,7 @@ KEEPS_DYING = (
     "output, so there is no verdict."
 )
 _SECONDS_BETWEEN_PARENT_CHECKS = 0.5
-_parcels: list[Parcel] = []
+_parcels: list[Packed] = []
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def crash(code: int) -> TargetError | None:
     return TargetError(f"A worker {how_it_ended(code)}. That is no output, so there is no verdict.")
 
 
-def start(parcel: Parcel, parent: int) -> None:
+def start(parcel: Packed, parent: int) -> None:
     """Set up a worker. It ends with its parent, even a killed one."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _parcels.append(parcel)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dpaudit.attacks.gradients.effect import Effect
-from dpaudit.audit.core.figures import Grid, Plot, Series, histogram_plot
+from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.training.verdict.charges import TOLERANCE
 from dpaudit.audit.training.verdict.diagnosis import Probed, is_public, published
 from dpaudit.audit.training.verdict.steps import trusted_effect

@@ -18,8 +18,8 @@ from dpaudit import (
     audit_model,
     audit_predictions,
 )
-from dpaudit.audit.runtime.workers import pool
-from dpaudit.audit.runtime.workers.journal import Journal
+from dpaudit.audit.runtime import runner as pool
+from dpaudit.audit.runtime.journal import Journal
 from tests.audit.model import zoo
 
 X, Y = zoo.blobs()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dpaudit import Claim, load_report
-from dpaudit.audit.core.figures import Grid, Plot, Series, histogram_plot
+from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.render.plots import draw
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"

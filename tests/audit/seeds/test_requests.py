@@ -8,8 +8,8 @@ import torch
 from numpy.random import default_rng
 from scipy import stats
 
+from dpaudit.audit.runtime.seeding import preserved_random_state, reseed
 from dpaudit.audit.runtime.seeds.requests import Requests, watching
-from dpaudit.audit.runtime.workers import preserved_random_state, reseed
 
 DRAWS = {
     "numpy global": lambda: (np.random.seed(0), np.random.rand())[1],

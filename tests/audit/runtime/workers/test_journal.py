@@ -10,8 +10,8 @@ import pytest
 
 from dpaudit import TargetError
 from dpaudit.audit.cli.jobs.resuming import saved_run
-from dpaudit.audit.runtime.workers import open_pool
-from dpaudit.audit.runtime.workers.journal import Journal
+from dpaudit.audit.runtime.journal import Journal
+from dpaudit.audit.runtime.runner import open_runner
 from dpaudit.audit.runtime.workers.rechecking import StaleWork
 
 NAME = "ab" * 16
@@ -112,14 +112,14 @@ def clipped(state, task):
 
 
 def test_a_change_that_shows_on_one_pair_alone_is_seen(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpaudit.audit.runtime.workers.pool._LEAST_SAVED_SECONDS", 0)
-    monkeypatch.setattr("dpaudit.audit.runtime.workers.pool._SAVED_BYTES_PER_SECOND", 1e18)
+    monkeypatch.setattr("dpaudit.audit.runtime.runner._LEAST_SAVED_SECONDS", 0)
+    monkeypatch.setattr("dpaudit.audit.runtime.runner._SAVED_BYTES_PER_SECOND", 1e18)
     tasks = [(Pair(1), seed) for seed in range(35)] + [(Pair(1000), 0)]
 
     def run(bound):
         state = {"calls": 0, "bound": bound}
         journal = Journal(tmp_path / "journal")
-        with closing(journal), journal.recording(), open_pool(state, workers=1) as pool:
+        with closing(journal), journal.recording(), open_runner(state, workers=1) as pool:
             return [drawn.output for drawn in pool.map(clipped, tasks)], state["calls"]
 
     outputs, calls = run(100)

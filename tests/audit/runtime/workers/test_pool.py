@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from dpaudit import AuditError, InputError, TargetError
+from dpaudit.audit.runtime.runner import open_runner
 from dpaudit.audit.runtime.targets import load_target
-from dpaudit.audit.runtime.workers import open_pool
 from tests.audit.runtime.workers.cluster import dask_cluster, wait_until
 
 TARGET = """
 import os, random, signal, sys, threading
 import numpy as np
-from dpaudit.audit.runtime.workers import reseed
+from dpaudit.audit.runtime.seeding import reseed
 
 OWN = np.random.default_rng(0)
 DRAWN_ON_IMPORT = np.random.default_rng().random()
@@ -43,7 +43,7 @@ def die_once(target, task_and_mark):
 """
 WITH_TORCH = """
 import numpy as np, torch
-from dpaudit.audit.runtime.workers import reseed
+from dpaudit.audit.runtime.seeding import reseed
 OWN = torch.Generator().manual_seed(0)
 def release():
     return torch.rand(1).item(), torch.rand(1, generator=OWN).item()
@@ -68,7 +68,7 @@ def load(folder, source=TARGET, offset=1):
 
 
 def results(release, task, tasks=range(12), **where):
-    with open_pool(release, **where) as pool:
+    with open_runner(release, **where) as pool:
         return list(pool.map(task, tasks))
 
 
@@ -94,7 +94,7 @@ def test_a_cluster_needs_no_file_and_keeps_no_stale_code(tmp_path, cluster):
     last = []
     for offset in (100, 200):
         release, module = load(tmp_path, offset=offset)
-        with open_pool(release, scheduler=cluster[0]) as pool:
+        with open_runner(release, scheduler=cluster[0]) as pool:
             for file in tmp_path.glob("*.py"):
                 file.unlink()
             last.append({int(v[-1]) // 100 for _, v in pool.map(module["task"], range(8))})
@@ -114,12 +114,12 @@ def test_a_workers_trouble_is_never_an_output(cluster, capfd):
     def only_here(here):
         assert os.getpid() == here, "not set up"
 
-    with open_pool(os.getpid(), workers=2, rehearse=only_here) as pool:
+    with open_runner(os.getpid(), workers=2, check=only_here) as pool:
         assert list(pool.map(lambda here, _: os.getpid() == here, range(3))) == [True] * 3
         assert "not set up" not in pool.notes[0]
         assert "not set up" in capfd.readouterr().err
     with pytest.raises(AuditError, match="not set up"):
-        results(os.getpid(), lambda here, _: None, scheduler=cluster[0], rehearse=only_here)
+        results(os.getpid(), lambda here, _: None, scheduler=cluster[0], check=only_here)
 
 
 @pytest.mark.parametrize("where", ["local", "cluster"])
@@ -154,14 +154,14 @@ def test_a_crash_is_not_repeated_until_it_goes_away(tmp_path):
 
 
 def test_what_cannot_travel_runs_here():
-    with open_pool(threading.Lock(), workers=2) as pool:
+    with open_runner(threading.Lock(), workers=2) as pool:
         assert list(pool.map(lambda lock, x: 2 * x, [1, 2])) == [2, 4]
         assert "one process" in pool.notes[0]
 
 
 def test_an_endless_supply_of_tasks_is_read_lazily():
     supply = iter(range(10**9))
-    with open_pool(None, workers=1) as pool:
+    with open_runner(None, workers=1) as pool:
         assert next(pool.map(lambda _, x: np.sqrt(x + 4), supply)) == 2
     assert next(supply) < 10
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from dpaudit.audit.runtime.workers import preserved_random_state, reseed
+from dpaudit.audit.runtime.seeding import preserved_random_state, reseed
 
 GLOBAL = np.random.default_rng(1)
 DRAW = random.Random(1).random

@@ -16,12 +16,12 @@ from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.settings import checked_workers
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.runtime.clock import stoppable
+from dpaudit.audit.runtime.journal import current_journal
+from dpaudit.audit.runtime.packing import pack
+from dpaudit.audit.runtime.seeding import preserved_random_state
 from dpaudit.audit.runtime.targets import failure
 from dpaudit.audit.runtime.workers.crews import ClusterCrew, Crew, LocalCrew
-from dpaudit.audit.runtime.workers.journal import current_journal
 from dpaudit.audit.runtime.workers.rechecking import Recheck, StaleWork, game_of, same_result
-from dpaudit.audit.runtime.workers.seeding import preserved_random_state
-from dpaudit.audit.runtime.workers.shipping import pack
 from dpaudit.audit.runtime.workers.worker import one_thread
 
 Shared = TypeVar("Shared")
@@ -48,17 +48,17 @@ class _Entry:
     ticket: Any = None
 
 
-class Pool(Generic[Shared]):
+class Runner(Generic[Shared]):
     """Runs tasks. Which process runs one never changes its result, given `reseed`."""
 
     def __init__(
-        self, shared: Shared, workers: int | None, rehearse: Callable[[Shared], object] | None
+        self, shared: Shared, workers: int | None, check: Callable[[Shared], object] | None
     ) -> None:
         self.workers = workers or _cores()
         """How many tasks may run at once. It is for estimates of time, and not for their size."""
         self.notes: list[str] = []
         self._shared = shared
-        self._rehearse = rehearse
+        self._check = check
         self._patience = _SECONDS_BEFORE_WORKERS if workers is None else 0.0
         self._eager = workers is not None
         self._crew: Crew | None = None
@@ -97,7 +97,7 @@ class Pool(Generic[Shared]):
     def join_cluster(self, address: str) -> None:
         """Run every task on the workers of this Dask scheduler."""
         try:
-            parcel = pack((self._shared, self._rehearse), remote=True)
+            parcel = pack((self._shared, self._check), remote=True)
         except Exception as error:
             raise InputError(
                 f"The target cannot be sent to a cluster: {failure(error)}\n"
@@ -157,7 +157,7 @@ class Pool(Generic[Shared]):
         """The workers, once they are up. Until then this process does the work."""
         if self._crew is None and self.workers > 1 and self._patience <= 0:
             try:
-                parcel = pack((self._shared, self._rehearse), remote=False)
+                parcel = pack((self._shared, self._check), remote=False)
             except Exception as error:
                 self._work_alone(failure(error))
                 return None
@@ -180,30 +180,30 @@ class Pool(Generic[Shared]):
 
 
 @contextmanager
-def open_pool(
+def open_runner(
     shared: Shared,
     *,
     workers: int | None = None,
     scheduler: str | None = None,
-    rehearse: Callable[[Shared], object] | None = None,
-) -> Iterator[Pool[Shared]]:
-    """A pool whose tasks all receive `shared`, which travels to each worker once.
+    check: Callable[[Shared], object] | None = None,
+) -> Iterator[Runner[Shared]]:
+    """A runner whose tasks all receive `shared`, which travels to each worker once.
 
     Args:
         workers: Processes on this machine. By default there is one for each core, once the work
             has proved long enough.
         scheduler: The address of a Dask scheduler, to use in their place.
-        rehearse: Called once in each worker. It should run the target on the user's data and raise
+        check: Called once in each worker. It should run the target on the user's data and raise
             if that fails, so that a worker's trouble is never taken for the target's output.
     """
-    pool = Pool(shared, checked_workers(workers), rehearse)
+    runner = Runner(shared, checked_workers(workers), check)
     try:
         if scheduler is not None:
-            pool.join_cluster(scheduler)
+            runner.join_cluster(scheduler)
         with preserved_random_state(), one_thread():
-            yield pool
+            yield runner
     finally:
-        pool.close()
+        runner.close()
 
 
 def _cores() -> int:

@@ -28,7 +28,7 @@ Sources = dict[str, tuple[str, bytes]]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Packed:
     """An object, with the user's code that it needs."""
 
     sources: Sources
@@ -50,22 +50,22 @@ class Parcel:
         return value
 
 
-def pack(value: Any, *, remote: bool) -> Parcel:
+def pack(value: Any, *, remote: bool) -> Packed:
     """`value` for workers. Those that are `remote` may lack the files that its modules read."""
     sources = _sources(_users_modules_in(value))
     loaded = [sys.modules[name] for name in sources if is_users(sys.modules.get(name))]
     if any(getattr(module.__spec__, "_initializing", False) for module in loaded):
         # The audit was started by an import, which each worker would start again.
-        return Parcel({}, _by_value((value, {}), loaded), None)
+        return Packed({}, _by_value((value, {}), loaded), None)
     module_data = {module.__name__: _data_of(module) for module in loaded}
     by_value = None
     if remote and loaded:
         with suppress(Exception):
             by_value = _by_value(value, loaded)
-    return Parcel(sources, cloudpickle.dumps((value, module_data)), by_value)
+    return Packed(sources, cloudpickle.dumps((value, module_data)), by_value)
 
 
-def pack_modules(value: Any) -> tuple[Parcel, list[str]]:
+def pack_modules(value: Any) -> tuple[Packed, list[str]]:
     """What imports the modules behind `value` afresh, with none of their data, and their names.
 
     A script, or a module whose import started the audit, is left out: it would start it again.
@@ -85,7 +85,7 @@ def pack_modules(value: Any) -> tuple[Parcel, list[str]]:
     }
     sources = _sources([module for module in whole.values() if is_users(module)])
     names = sorted({*whole, *(name for name in sources if name in sys.modules)})
-    return Parcel(sources, pickle.dumps((None, {name: {} for name in names})), None), names
+    return Packed(sources, pickle.dumps((None, {name: {} for name in names})), None), names
 
 
 class _Surveyor(cloudpickle.Pickler):  # type: ignore[misc]
