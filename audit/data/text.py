@@ -1,18 +1,17 @@
 """Reads text in whichever encoding it was saved."""
 
-import codecs
+import math
+from codecs import BOM_UTF8
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from dpaudit.audit.core.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_16", "utf_16_le", "utf_16_be"]
+_RANKS = {"utf_8": 0, "cp1252": 1}
 _MOST_BYTES = 2**28
 _BLOCK = 2**20
 
@@ -30,28 +29,18 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     if len(content) > _MOST_BYTES:
         raise InputError(f"{path} has more than {_MOST_BYTES:,} bytes, which is the limit.")
-    if (text := as_utf8(content)) is None:
+    if (text := decoded(content)) is None:
         raise InputError(f"{path} is not text in a known encoding. Save it in UTF-8.")
-    return text.decode().replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def as_utf8(content: bytes) -> bytes | None:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252 as UTF-8 with no byte-order mark; else None."""
-    start = content[:200]
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), None)
-    if encoding is None and start.count(0) > len(start) / 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        if encoding is not None:
-            content = content.decode(encoding).encode()
-        elif not content.isascii():
-            try:
-                content.decode()
-            except UnicodeDecodeError:
-                content = content.removeprefix(codecs.BOM_UTF8).decode("cp1252").encode()
-    except UnicodeError:
-        return None
-    if b"\0" in content:
-        return None
-    # Old Windows programs end a file with Ctrl-Z.
-    return content.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+def decoded(content: bytes) -> str | None:
+    """None where the bytes are no text."""
+    matches = from_bytes(
+        content.removeprefix(BOM_UTF8), cp_isolation=_ENCODINGS, threshold=math.inf
+    )
+    # The library's own ranking takes some valid UTF-8, such as "Zoë;€4", for Windows-1252.
+    for match in sorted(matches, key=lambda one: (not one.bom, _RANKS.get(one.encoding, 2))):
+        if "\0" not in (text := str(match)):
+            return text.removesuffix("\x1a")  # Old Windows programs end a file with Ctrl-Z.
+    return None

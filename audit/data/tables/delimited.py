@@ -83,11 +83,14 @@ def _sample(content: bytes, delimiter: str) -> list[Row]:
 
 
 def _delimiter(content: bytes) -> str:
-    """The separator that splits the most rows into the same number of cells."""
+    """The separator that splits the largest share of rows into the same number of cells.
+
+    CleverCSV would split a file of semicolons or tabs at the commas of lists in its cells.
+    """
     lines = [cells[0] for _, cells in _sample(content, _NO_DELIMITER) if not is_blank(cells)]
     fits = {delimiter: _fit(content, delimiter) for delimiter in _DELIMITERS}
     best = max(fits, key=fits.__getitem__)
-    if fits[best] <= len(lines) / 3:
+    if fits[best] <= 1 / 3:
         spaced = _is_spaced_numbers(lines) or _is_spaced_by_r(content)
         return " " if spaced else _NO_DELIMITER
     headings = list(takewhile(lambda line: not _COMMA_NUMBER.fullmatch(line), lines))
@@ -96,13 +99,13 @@ def _delimiter(content: bytes) -> str:
     return best
 
 
-def _fit(content: bytes, delimiter: str) -> int:
+def _fit(content: bytes, delimiter: str) -> float:
     if delimiter.encode() not in content[: 4 * _BYTES_SAMPLED]:
         return 0
     with suppress(InputError):
         rows = [cells for _, cells in _sample(content, delimiter) if not is_blank(cells)]
         width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
-        return count if width > 1 else 0
+        return count / len(rows) if width > 1 else 0
     return 0
 
 

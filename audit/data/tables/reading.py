@@ -20,7 +20,7 @@ from dpaudit.audit.data.tables.sheet import Sheet, tidy
 from dpaudit.audit.data.tables.spelling import near_duplicates
 from dpaudit.audit.data.tables.table import Table, complaint, find_column
 from dpaudit.audit.data.tables.unpacking import file_content
-from dpaudit.audit.data.text import as_utf8
+from dpaudit.audit.data.text import decoded
 
 _REFUSED = {
     b"\xd0\xcf\x11\xe0": "it is an old or password-protected Excel file. Save it as xlsx or CSV.",
@@ -137,12 +137,13 @@ def _parse(content: bytes, path: Path, wanted: Sequence[str]) -> Sheet:
         return formats.read_archive(content, wanted)
     if content.startswith(b"\x93NUMPY"):
         return formats.read_array(content)
-    if (text := as_utf8(content)) is None:
+    if (text := decoded(content)) is None:
         raise InputError(
             "it is neither text in a known encoding nor Parquet, xlsx, npy or npz. "
             "Save it as CSV in UTF-8."
         )
-    content = _unfenced(text)
+    content = _unfenced(text.encode())
+    del text  # A large file would be held twice.
     named_json = {".json", ".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}
     if named_json or re.match(rb'\s*(\[\s*)?\{\s*"', content):
         return formats.read_json(content)

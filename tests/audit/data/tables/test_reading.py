@@ -196,6 +196,21 @@ def test_numbers_in_any_convention(file, content, values):
     assert read_table(file(content), ["x"]).numbers("x").tolist() == values
 
 
+@pytest.mark.parametrize("separator", "\t;|,")
+@pytest.mark.parametrize("cell", ["a\nb, c", "[1, 2, 3, 4]"])
+def test_commas_within_cells_are_no_separator(file, separator, cell):
+    frame = pd.DataFrame({"x": [1, 2, 3], "y": cell, "z": cell})
+    saved = frame.to_csv(sep=separator, index=False)
+    pd.testing.assert_frame_equal(read_table(file(saved)).frame, frame)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("names", [["Zoë", "Müller €4"], ["ÉÈÊ", "ÀÂÄ", "ñ"], ["±§¶"]], ids=str)
+def test_unusual_letters_survive_any_encoding(file, encoding, names):
+    content = "n;a\n" + "".join(f"{name};3\n" for name in names)
+    assert read_table(file(content.encode(encoding))).frame["n"].tolist() == names
+
+
 def test_a_last_record_with_only_a_name_is_no_footnote(file):
     assert len(read_table(file(f"{CLEAN}Jo Doe,,,\n")).frame) == 4
 
