@@ -27,7 +27,7 @@ _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 _EPOCH = pd.Timestamp(0, unit="s", tz="UTC")
 
 
-class Kind(StrEnum):
+class ColumnType(StrEnum):
     NUMBER = "number"
     DATE = "date"
     CATEGORY = "category"
@@ -38,7 +38,7 @@ class Column:
     """How to read one column: as a number, as seconds since 1970, or as a category's code."""
 
     name: Hashable
-    kind: Kind
+    kind: ColumnType
     codes: dict[Hashable, int] = field(default_factory=dict)
     """Each category, the commonest first, under its own spelling and its plain one."""
     date_format: str | None = None
@@ -46,15 +46,17 @@ class Column:
 
     @property
     def ordered(self) -> bool:
-        return self.kind is not Kind.CATEGORY
+        return self.kind is not ColumnType.CATEGORY
 
     def read(self, series: pd.Series) -> Floats:
         """NaN stands for a missing value, and for what is no finite number or date."""
-        if self.kind is Kind.CATEGORY:
+        if self.kind is ColumnType.CATEGORY:
             places, values = factorized(series)
             return np.array([*map(self._code, values), np.nan])[places]
         numbers = (
-            _seconds(series, self.date_format) if self.kind is Kind.DATE else numbers_of(series)
+            _seconds(series, self.date_format)
+            if self.kind is ColumnType.DATE
+            else numbers_of(series)
         )
         return np.where(np.isfinite(numbers), numbers + 0.0, np.nan)
 
@@ -67,16 +69,16 @@ def describe(name: Hashable, series: pd.Series) -> Column:
     """The reading that suits these real values."""
     inferred = pd.api.types.infer_dtype(series, skipna=True)
     if series.dtype.kind in "iufm" or inferred in _NUMBERS:
-        return Column(name, Kind.NUMBER)
+        return Column(name, ColumnType.NUMBER)
     if series.dtype.kind == "M" or inferred in ("date", "datetime"):
-        return Column(name, Kind.DATE)
+        return Column(name, ColumnType.DATE)
     places, values = factorized(series)
     if inferred == "string" and (date_format := _date_format(values)):
-        return Column(name, Kind.DATE, date_format=date_format)
+        return Column(name, ColumnType.DATE, date_format=date_format)
     counts = np.bincount(places[places >= 0], minlength=len(values))
     codes = {values[at]: code for code, at in enumerate(np.argsort(-counts, kind="stable"))}
     spelt = {plain(value): code for value, code in reversed(codes.items())}
-    return Column(name, Kind.CATEGORY, spelt | codes)
+    return Column(name, ColumnType.CATEGORY, spelt | codes)
 
 
 def factorized(series: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:

@@ -19,8 +19,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats, describe, factorized
-from dpaudit.attacks.synthetic.fragments import letters
-from dpaudit.attacks.synthetic.unmatched import checksum, share_found
+from dpaudit.attacks.synthetic.text import letters
 
 Flags = NDArray[np.bool_]
 Table = dict[Hashable, pd.Series]
@@ -217,13 +216,14 @@ class Summary:
             places, distinct = factorized(table[self.names[at]][unread[at]])
             if own := list(map(str, distinct)):
                 yield Statistic(Of.UNMATCHED, (at,)), float(len(own))
-                yield Statistic(Of.CHECKSUM, (at,)), checksum(own, places)
+                yield Statistic(Of.CHECKSUM, (at,)), _checksum(own, places)
                 texts += own
         for name, series in table.items() if self.wording else ():
             texts += () if name in self.names else map(str, factorized(series)[1])
         released = letters(" ".join(texts)) if self.wording else ""
         for at, fragments in self.wording.items() if released else ():
-            yield Statistic(Of.WORDING, (at,)), share_found(fragments, released)
+            found = sum(fragment in released for fragment in fragments)
+            yield Statistic(Of.WORDING, (at,)), found / len(fragments)
 
     def _of_numbers(self, ascending: Floats, all_gaps: Floats) -> dict[Of, Floats]:
         usual, gaps = all_gaps[:2]
@@ -308,3 +308,9 @@ def _foreign(table: Table) -> Iterator[tuple[Statistic, float]]:
             found = values.mean(), values.min(), values.max(), values.std(), len(np.unique(values))
             for number, value in enumerate(found):
                 yield Statistic(Of.FOREIGN, (place, number)), float(value)
+
+
+def _checksum(texts: list[str], places: NDArray[np.intp]) -> float:
+    """From 0 to 1. It moves with the share of each distinct text, whatever code that is in."""
+    sums = np.array([zlib.crc32(text.encode(errors="replace")) for text in texts])
+    return float(sums[places[places >= 0]].mean() / 2**32)

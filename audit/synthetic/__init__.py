@@ -1,1 +1,1 @@
-"""Audits of synthetic data: a verdict on a generator, or risk figures for one table."""
+"""Audits of synthetic data: of a generator here, and of a table alone in `table`."""

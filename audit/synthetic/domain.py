@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Kind, describe, plain
+from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, ColumnType, describe, plain
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.synthetic.frames import listing
 
@@ -46,7 +46,7 @@ def read_domain(declared: Declaration, table: pd.DataFrame) -> dict[Hashable, Al
 def typed(values: Iterable[Any], like: pd.Series, column: Column) -> pd.Series:
     """Values written as the real column writes its own."""
     example = next(iter(like.dropna().iloc[:1].tolist()), None)
-    if column.kind is Kind.DATE:
+    if column.kind is ColumnType.DATE:
         values = [_date(pd.Timestamp(value), example, column) for value in values]
     elif isinstance(example, decimal.Decimal):
         values = [decimal.Decimal(str(value)) for value in values]

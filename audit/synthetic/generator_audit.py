@@ -16,6 +16,7 @@ from dpaudit.audit.core.judge import Judge, Premise, Ruling
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Report, Verdict
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.engine.drawing import Subject
 from dpaudit.audit.engine.goal import goal_for
 from dpaudit.audit.engine.pair_search import Trial, search
@@ -31,7 +32,6 @@ from dpaudit.audit.synthetic.leaks import Leak
 from dpaudit.audit.synthetic.neighbours import Fit, TargetPair
 from dpaudit.audit.synthetic.probing import Prober, Proof
 from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
-from dpaudit.audit.synthetic.section import Section
 from dpaudit.audit.synthetic.seeds import try_seeds
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
 from dpaudit.audit.synthetic.signs import fits_to_refute, seems_beyond

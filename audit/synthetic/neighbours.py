@@ -10,9 +10,8 @@ import pandas as pd
 
 from dpaudit.attacks.outputs.features import Special
 from dpaudit.attacks.synthetic.columns import Column
-from dpaudit.attacks.synthetic.fragments import letters
 from dpaudit.attacks.synthetic.summary import Statistic, Summary
-from dpaudit.attacks.synthetic.unmatched import own_fragments
+from dpaudit.attacks.synthetic.text import letters, own_fragments
 from dpaudit.audit.runtime.targets import open_parameters
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.stock import Record, Stock

@@ -10,9 +10,9 @@ from scipy.special import stdtrit
 from dpaudit.attacks.outputs.features import Floats
 from dpaudit.attacks.synthetic.summary import Of, Statistic
 from dpaudit.audit.core.ranks import rank_plot
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.render.figures import Grid, Plot
 from dpaudit.audit.synthetic.readings import Readings
-from dpaudit.audit.synthetic.section import Section
 
 FEWEST_FITS = 6
 _SHOWN = 3

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit.attacks.synthetic.columns import DAY, Column, Floats, Kind, describe, plain
+from dpaudit.attacks.synthetic.columns import DAY, Column, ColumnType, Floats, describe, plain
 from dpaudit.audit.synthetic.domain import Allowed, typed
 
 Record = tuple[int, ...]
@@ -205,7 +205,7 @@ def _invented(column: Column, real: pd.Series, seen: Floats) -> dict[MadeUp, pd.
 
 
 def _moved(column: Column, real: pd.Series, end: float, step: float) -> Any:
-    if column.kind is Kind.DATE:
+    if column.kind is ColumnType.DATE:
         days = np.sign(step) * min(np.ceil(abs(step) / DAY), _MOST_DAYS)
         return pd.Timestamp(round(end + days * DAY), unit="s")
     return pd.Timedelta(seconds=round(end + step)) if real.dtype.kind == "m" else float(end + step)

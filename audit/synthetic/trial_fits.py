@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.engine.drawing import Subject, hushed
 from dpaudit.audit.engine.pilot import rehearse
 from dpaudit.audit.runtime.seeding import reseed
-from dpaudit.audit.synthetic.comparison import compare
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.neighbours import Fit
-from dpaudit.audit.synthetic.section import Section
+from dpaudit.audit.synthetic.table.comparison import compare
+from dpaudit.audit.synthetic.table.utility import no_utility, utility
 from dpaudit.audit.synthetic.targets import SMALL
-from dpaudit.audit.synthetic.utility import utility
 
 _HELD_OUT = 0.25
 _FEWEST_TO_SPLIT = 20
@@ -51,19 +51,19 @@ class TrialFits:
         rng, real, notes = np.random.default_rng(self.seed), self.table, []
         if holdout is None:
             if len(real) < _FEWEST_TO_SPLIT:
-                return _no_utility("the table is too small to hold rows out")
+                return no_utility("the table is too small to hold rows out")
             held = rng.permutation(len(real)) < _HELD_OUT * len(real)
             real, holdout = real[~held].reset_index(drop=True), real[held]
             synthetic = self._attempt(real)
             notes.append("Utility is that of one fit on three quarters of the rows.")
         if synthetic is None or not len(synthetic):
-            return _no_utility("the generator gave no rows")
+            return no_utility("the generator gave no rows")
         if not real.columns.isin(synthetic.columns).any():
-            return _no_utility("the synthetic table has none of the real table's columns")
+            return no_utility("the synthetic table has none of the real table's columns")
         try:
             tables = compare(real, holdout, synthetic, rng)
         except InputError as error:
-            return _no_utility(f"the tables cannot be compared. {str(error).rstrip('.')}")
+            return no_utility(f"the tables cannot be compared. {str(error).rstrip('.')}")
         return utility(tables, label, rng) + Section(
             notes=(*notes, *tables.warnings, *tables.doubts)
         )
@@ -93,7 +93,3 @@ class TrialFits:
             raise
         except (Exception, SystemExit):
             return None
-
-
-def _no_utility(reason: str) -> Section:
-    return Section({"utility": None}, warnings=(f"Utility was not measured, since {reason}.",))

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from dpaudit import InputError, audit_synthetic, audit_synthetic_table
-from dpaudit.audit.synthetic.comparison import compare
-from dpaudit.audit.synthetic.fidelity import marginals, pairs
+from dpaudit.audit.synthetic.table.comparison import compare
+from dpaudit.audit.synthetic.table.utility import marginals, pairs
 from dpaudit.teaching import GaussianMarginals, LaplaceMarginals
 from experiments import estimates
 from experiments.census import census

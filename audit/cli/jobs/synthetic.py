@@ -111,7 +111,7 @@ class SyntheticJob(AttackJob):
         )
 
     def _of_table(self, real: "Table", inputs: Inputs) -> Audit:
-        from dpaudit.audit.synthetic.table_audit import audit_synthetic_table
+        from dpaudit.audit.synthetic.table.audit import audit_synthetic_table
 
         for name in ("domain", "observed_domain", "missing_values", "runs", "arg"):
             if getattr(self, name):

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, audit_synthetic_table
-from dpaudit.audit.synthetic.risks import VERBATIM, excess
+from dpaudit.audit.runtime.clock import current_clock
+from dpaudit.audit.synthetic.table.risks import VERBATIM, excess
 
 KINDS = ("membership", "attribute_inference", "singling_out")
 
@@ -152,3 +153,26 @@ def test_bad_input_names_its_cause(synthetic, options, words):
 def test_single_rows_are_measured_with_wide_intervals():
     report = audit_synthetic_table(FRESH[:1], REAL[:1], holdout=HOLDOUT[:1])
     assert report.details["membership"][0]["risk_interval"] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("stage", "exit_code"), [("membership inference", 3), ("singling out", 3), ("utility", 0)]
+)
+def test_a_stopped_audit_passes_only_if_it_has_tried_every_attack(stage, exit_code):
+    def stop(reached, *_):
+        if reached == stage:
+            current_clock().deadline = 0
+
+    report = audit(FRESH, time_limit=600, progress=stop)
+    assert (report.exit_code, report.details.get("utility")) == (exit_code, None)
+    assert "time limit" in report.notes[0]
+
+
+def test_a_copy_that_was_seen_before_the_deadline_is_reported():
+    def stop(reached, *_):
+        if reached == "attribute inference":
+            current_clock().deadline = 0
+
+    report = audit(REAL, time_limit=600, progress=stop)
+    assert report.details["membership"][0]["risk"] > 0.9
+    assert any("better than the claim" in reason for reason in report.details["inconclusive"])

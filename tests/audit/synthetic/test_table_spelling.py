@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, audit_synthetic_table
-from dpaudit.audit.synthetic.risks import VERBATIM
+from dpaudit.audit.synthetic.table.risks import VERBATIM
 
 
 def population(rows, seed):
@@ -50,7 +50,7 @@ DATES = {
 
 @pytest.fixture(autouse=True)
 def no_models(monkeypatch):
-    monkeypatch.setattr("dpaudit.audit.synthetic.utility.prediction", lambda *_: None)
+    monkeypatch.setattr("dpaudit.audit.synthetic.table.utility.prediction", lambda *_: None)
 
 
 def audit(synthetic, real=REAL, holdout=HOLDOUT):

@@ -11,7 +11,7 @@ REAL, HOLDOUT, FRESH = notes.table(300, 1), notes.table(300, 2), notes.table(300
 
 @pytest.fixture(autouse=True)
 def no_models(monkeypatch):
-    monkeypatch.setattr("dpaudit.audit.synthetic.utility.prediction", lambda *_: None)
+    monkeypatch.setattr("dpaudit.audit.synthetic.table.utility.prediction", lambda *_: None)
 
 
 def audit(synthetic, real=REAL, holdout=HOLDOUT):

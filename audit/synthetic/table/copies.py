@@ -5,7 +5,7 @@ copies, the chance of a coincidence is estimated from how often real rows share 
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,8 +16,8 @@ from scipy.special import bdtrc, pdtrc
 
 from dpaudit.attacks.synthetic.coding import joined, occurrences, row_keys
 from dpaudit.attacks.synthetic.columns import Floats
-from dpaudit.attacks.synthetic.fragments import letters, words
-from dpaudit.audit.synthetic.comparison import Comparison
+from dpaudit.attacks.synthetic.text import WORDING, letters, words
+from dpaudit.audit.synthetic.table.comparison import Comparison, FreeText
 from dpaudit.theory import Curve
 
 # Each costs a pass over the table, and more copies than this show in the rates.
@@ -30,7 +30,7 @@ _TINY = 1e-200
 
 
 @dataclass(frozen=True)
-class Match:
+class _Match:
     """A member or a control that is in the synthetic table."""
 
     place: int
@@ -39,7 +39,23 @@ class Match:
     """That one fresh row of the population is this one."""
 
 
-def matching_rows(tables: Comparison) -> Iterator[list[Match]]:
+def copied_rows(
+    tables: Comparison,
+    text: FreeText,
+    scores: dict[Hashable, dict[str, Floats]],
+    curve: Curve | None,
+    level: float,
+) -> list[int]:
+    """The real rows, by number, that neither chance nor the claim puts in the synthetic table."""
+    matches = list(_matching_rows(tables))
+    for name, found in scores.items():
+        matches.append(list(_matching_texts(text.columns[name], found[WORDING], text.released)))
+        matches += map(_closest_texts, found.values())
+    level /= len(matches)
+    return sorted({row for one in matches for row in _beyond_chance(one, tables, curve, level)})
+
+
+def _matching_rows(tables: Comparison) -> Iterator[list[_Match]]:
     """The rarest rows that are there whole; then those that lack one column, such as their key."""
     own = _keys(joined([tables.real, tables.holdout]).values)
     released = _keys(tables.synthetic.values)
@@ -49,12 +65,14 @@ def matching_rows(tables: Comparison) -> Iterator[list[Match]]:
     def found(keys: NDArray[np.uint64], among: NDArray[np.uint64]) -> NDArray[np.bool_]:
         return np.asarray((occurrences(keys, among) > 0) & (occurrences(keys, keys) == 1))
 
-    def rarest(places: NDArray[np.intp], agreeing: NDArray[np.bool_], ways: int) -> Iterator[Match]:
+    def rarest(
+        places: NDArray[np.intp], agreeing: NDArray[np.bool_], ways: int
+    ) -> Iterator[_Match]:
         rarity = (np.log(shares[:, places]) * agreeing).sum(axis=0)
         for at in _lowest(rarity, places):
             place, kept = int(places[at]), agreeing[:, at]
             equal = own[kept] == own[kept, place, None]
-            yield Match(place, ways * _chance_of_row(equal, shares[kept, place]))
+            yield _Match(place, ways * _chance_of_row(equal, shares[kept, place]))
 
     places = np.flatnonzero(found(whole, released_whole))
     yield list(rarest(places, np.ones((len(own), len(places)), dtype=bool), 1))
@@ -66,7 +84,7 @@ def matching_rows(tables: Comparison) -> Iterator[list[Match]]:
         yield list(rarest(places, np.arange(len(own))[:, None] != differing[places], len(own)))
 
 
-def matching_texts(column: pd.Series, scores: Floats, released: list[str]) -> Iterator[Match]:
+def _matching_texts(column: pd.Series, scores: Floats, released: list[str]) -> Iterator[_Match]:
     """Among the texts that score highest, those whose every letter is in a synthetic one."""
     texts = column.dropna()
     lone = texts[~texts.duplicated(keep=False)]
@@ -85,23 +103,20 @@ def matching_texts(column: pd.Series, scores: Floats, released: list[str]) -> It
     for (word, _), count in pairs.items():
         starts[word] += count
     for place, sentence in found.items():
-        yield Match(place, float(np.prod([pairs[p] / starts[p[0]] for p in pairwise(sentence)])))
+        yield _Match(place, float(np.prod([pairs[p] / starts[p[0]] for p in pairwise(sentence)])))
 
 
-def closest_texts(scores: Floats) -> list[Match]:
+def _closest_texts(scores: Floats) -> list[_Match]:
     """Those that score highest, however edited. Only their order says how unlikely they are."""
     places = np.flatnonzero(scores > 0)
     best = places[_lowest(-scores[places], places)]
-    return [Match(int(place), 1.0 + rank) for rank, place in enumerate(best)]
+    return [_Match(int(place), 1.0 + rank) for rank, place in enumerate(best)]
 
 
-def beyond_chance(
-    matches: list[Match], tables: Comparison, curve: Curve | None, level: float
+def _beyond_chance(
+    matches: list[_Match], tables: Comparison, curve: Curve | None, level: float
 ) -> list[int]:
-    """The real rows, by number, that neither chance nor the claim puts in the synthetic table.
-
-    Either they are too rare to be there at all, or too few controls as rare are there beside them.
-    """
+    """Rows that are too rare to be there at all, or have too few controls as rare beside them."""
     members, controls, tries = len(tables.real), len(tables.holdout), len(tables.synthetic)
 
     def allowed(chance: float) -> float:

@@ -1,0 +1,1 @@
+"""The risks and the utility of one synthetic table, without its generator."""
