@@ -6,7 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks.outputs.events import Choice, Event, Merit, Ruler, Tally, best_event, ruler_for
+from dpaudit.attacks.outputs.events import (
+    Binning,
+    Choice,
+    Event,
+    Merit,
+    Tally,
+    best_event,
+    binning_for,
+)
 from dpaudit.attacks.outputs.features import (
     Feature,
     Floats,
@@ -22,7 +30,7 @@ from dpaudit.attacks.outputs.view_fitting import fit_views
 from dpaudit.attacks.outputs.views import Single, View
 
 _MOST_COLUMNS = 8
-_KEPT_RULERS, _KEPT_RUNS = 4, 20_000
+_KEPT_BINNINGS, _KEPT_RUNS = 4, 20_000
 _STORED_VALUES = 1 << 20
 _RANKING_VALUES = 1 << 19
 _FEWEST_TO_FIT = 8
@@ -98,7 +106,7 @@ def exact_shifts(paired: Sides) -> dict[Feature, float]:
 class Distinguisher:
     """What is known of one pair of neighbours.
 
-    It stores outputs and learns from them until it has no more room. From then on its rulers stay
+    It stores outputs and learns from them until it has no more room. From then on its binnings stay
     fixed, and it needs only their tallies.
     """
 
@@ -106,7 +114,7 @@ class Distinguisher:
         self.shifts: dict[Feature, float] = {}
         self.sides: Sides = Sample(0, {}), Sample(0, {})
         self.frozen = False
-        self.rulers: list[Ruler] = []
+        self.binnings: list[Binning] = []
         self.tallies: list[Tally] = []
 
     def room(self, features: int) -> int:
@@ -118,7 +126,7 @@ class Distinguisher:
         """Store these outputs, and fit every view again."""
         first, second = zip(*([self.sides] if self.sides[0].runs else []), *batches, strict=True)
         self.sides = joined(first), joined(second)
-        self.rulers, self.tallies = [], []
+        self.binnings, self.tallies = [], []
         with np.errstate(all="ignore"):
             features = self._ranked()
             for feature in features[:_MOST_COLUMNS]:
@@ -130,27 +138,27 @@ class Distinguisher:
                     self._add(view, testing)
                 for view in increment_views(fitting, features_of(fitting)):
                     self._add(view, testing)
-        if not self.rulers:
+        if not self.binnings:
             self._add(Single(Feature((), Kind.NUMBER)), self.sides)
 
     def freeze(self, merit: Merit) -> None:
-        """Keep only the most promising rulers, and enough outputs for a diagnosis."""
+        """Keep only the most promising binnings, and enough outputs for a diagnosis."""
         first, second = (side.take(np.arange(min(side.runs, _KEPT_RUNS))) for side in self.sides)
         self.sides, self.frozen = (first, second), True
         merits = [choice.merit for choice in self._choices(merit, 1.5)]
-        kept = sorted(np.argsort(-np.array(merits), kind="stable")[:_KEPT_RULERS])
-        self.rulers = [self.rulers[i] for i in kept]
+        kept = sorted(np.argsort(-np.array(merits), kind="stable")[:_KEPT_BINNINGS])
+        self.binnings = [self.binnings[i] for i in kept]
         self.tallies = [self.tallies[i] for i in kept]
 
     def count(self, tallies: Sequence[Tally]) -> None:
-        """Add the tallies of further runs, one for each ruler."""
+        """Add the tallies of further runs, one for each binning."""
         self.tallies = [old + new for old, new in zip(self.tallies, tallies, strict=True)]
 
     def best(self, merit: Merit, caution: float) -> Choice:
-        """The best event on any ruler. A single feature wins a near tie, as it reads better."""
+        """The best event on any binning. A single feature wins a near tie, as it reads better."""
         choices = self._choices(merit, caution)
         best = max(choices, key=lambda choice: choice.merit)
-        singles = [choice for choice in choices if choice.event.ruler.kind is not None]
+        singles = [choice for choice in choices if choice.event.binning.kind is not None]
         single = max(singles, key=lambda choice: choice.merit, default=best)
         return single if single.merit >= best.merit - 0.01 * abs(best.merit) else best
 
@@ -160,21 +168,21 @@ class Distinguisher:
         Calls that skip the noise give one. While it is rare, chance events in the tails outbid it.
         """
         found: list[tuple[int, Event]] = []
-        for ruler, tallies in zip(self.rulers, self.tallies, strict=True):
+        for binning, tallies in zip(self.binnings, self.tallies, strict=True):
             for side, (own, other) in enumerate((tallies, tallies[::-1])):
                 below = np.cumsum(other[:-1])
                 amid = np.minimum(below, below[-1] - below) >= _FEWEST_AROUND
                 bins = np.flatnonzero(amid & (own[:-1] >= _FEWEST_REPEATS) & (other[:-1] == 0))
-                exact = (at for at in bins.tolist() if ruler.atom_in(at) is not None)
-                found += [(own[at], Event(ruler, at, at + 1, True, side)) for at in exact]
+                exact = (at for at in bins.tolist() if binning.atom_in(at) is not None)
+                found += [(own[at], Event(binning, at, at + 1, True, side)) for at in exact]
         return max(found, key=lambda one: one[0])[1] if found else None
 
     def _choices(self, merit: Merit, caution: float) -> list[Choice]:
-        caution += 0.1 * math.log(len(self.rulers))
+        caution += 0.1 * math.log(len(self.binnings))
         with np.errstate(all="ignore"):
             return [
-                best_event(ruler, tallies, merit, caution)
-                for ruler, tallies in zip(self.rulers, self.tallies, strict=True)
+                best_event(binning, tallies, merit, caution)
+                for binning, tallies in zip(self.binnings, self.tallies, strict=True)
             ]
 
     def _half(self, start: int) -> Sides:
@@ -201,6 +209,6 @@ class Distinguisher:
 
     def _add(self, view: View, sides: Sides) -> None:
         ordered = [np.sort(view(side)) for side in sides]
-        ruler = ruler_for(view, ordered, sides[0].labels | sides[1].labels)
-        self.rulers.append(ruler)
-        self.tallies.append(np.array([ruler.tally_sorted(values) for values in ordered]))
+        binning = binning_for(view, ordered, sides[0].labels | sides[1].labels)
+        self.binnings.append(binning)
+        self.tallies.append(np.array([binning.tally_sorted(values) for values in ordered]))

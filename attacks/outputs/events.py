@@ -31,7 +31,7 @@ _ATOM_REPEATS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Ruler:
+class Binning:
     """A view cut into bins. One more bin, the last, holds the outputs with nothing to read."""
 
     view: View
@@ -63,7 +63,7 @@ class Ruler:
         return float(inside[0]) if len(inside) and high - low < 3 * self.step else None
 
 
-def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Special]) -> Ruler:
+def binning_for(view: View, ordered: list[Floats], labels: dict[float, str | Special]) -> Binning:
     """Cuts that are fine in the tails of each side's sorted values, and around exact values.
 
     No cut is rounded, so all move with the values. The counts then say nothing of where those lie.
@@ -80,7 +80,7 @@ def ruler_for(view: View, ordered: list[Floats], labels: dict[float, str | Speci
         plain = plain[np.isfinite(plain)] + step
         cuts.append(plain[np.abs(plain[:, None] - atoms).min(axis=1, initial=np.inf) > 2 * step])
     known = {code: labels[code] for code in atoms.tolist() if is_label and code in labels}
-    return Ruler(view, np.unique(np.concatenate(cuts)), atoms, step, known)
+    return Binning(view, np.unique(np.concatenate(cuts)), atoms, step, known)
 
 
 def _between(ordered: Floats) -> Floats:
@@ -114,9 +114,9 @@ def _quantiles(ordered: Floats) -> Floats:
 
 @dataclass(frozen=True, eq=False)
 class Event:
-    """Bins `start` to `stop` of a ruler, or all the others."""
+    """Bins `start` to `stop` of a binning, or all the others."""
 
-    ruler: Ruler
+    binning: Binning
     start: int
     stop: int
     inside: bool
@@ -129,7 +129,7 @@ class Event:
 
     def ranked_bins(self, sides: Sides) -> NDArray[np.intp]:
         """Its own bins and then the others, each by how much these outputs favour the member."""
-        tallies = [self.ruler.tally(side) + 1 for side in sides]
+        tallies = [self.binning.tally(side) + 1 for side in sides]
         bins = np.arange(len(tallies[0]))
         own = ((self.start <= bins) & (bins < self.stop)) == self.inside
         return np.lexsort((tallies[1 - self.likelier] / tallies[self.likelier], ~own))
@@ -137,24 +137,24 @@ class Event:
     @property
     def is_absence(self) -> bool:
         """Whether it asks only if there is something to read."""
-        return self.start == len(self.ruler.cuts) + 1
+        return self.start == len(self.binning.cuts) + 1
 
     @property
     def atom(self) -> float | None:
         """The exact value that it asks for, if any."""
-        return self.ruler.atom_in(self.start) if self.stop == self.start + 1 else None
+        return self.binning.atom_in(self.start) if self.stop == self.start + 1 else None
 
     def describe(self, mask: Mask, *, in_full: bool = False) -> str:
         """In words, such as "output above a threshold", or in full "output above 412".
 
         A threshold is as private as the statistic beside it, so the full words are for no report.
         """
-        return self.condition_on(self.ruler.view.describe(mask), mask, in_full=in_full)
+        return self.condition_on(self.binning.view.describe(mask), mask, in_full=in_full)
 
     def condition_on(self, name: str, mask: Mask, *, in_full: bool = False) -> str:
         """The same, for a view that goes by `name`."""
         verb = "is" if self.inside else "is not"
-        if self.is_absence and self.ruler.kind is Kind.LABEL:
+        if self.is_absence and self.binning.kind is Kind.LABEL:
             return f"{name} {verb} an ordinary value"
         if self.is_absence:
             return f"{name} is {'absent' if self.inside else 'present'}"
@@ -162,7 +162,7 @@ class Event:
             value = self._exactly(self.atom, mask, in_full)
             return f"{name} {verb} {value or 'one particular value'}"
         ends = {"above": self.start - 1, "below": self.stop - 1}
-        ends = {relation: at for relation, at in ends.items() if 0 <= at < len(self.ruler.cuts)}
+        ends = {relation: at for relation, at in ends.items() if 0 <= at < len(self.binning.cuts)}
         if not ends:
             return f"{name} is {'present' if self.inside else 'absent'}"
         if in_full:
@@ -172,22 +172,22 @@ class Event:
         return f"{name} {span}" if self.inside else f"anything but {name} {span}"
 
     def _exactly(self, value: float, mask: Mask, in_full: bool) -> str | None:
-        if self.ruler.kind is Kind.FLAG:
+        if self.binning.kind is Kind.FLAG:
             return None if mask(bool(value)) else str(bool(value))
-        if self.ruler.kind is not Kind.LABEL:
+        if self.binning.kind is not Kind.LABEL:
             return f"exactly {value:.7g}" if in_full else None
-        label = self.ruler.labels.get(value)
+        label = self.binning.labels.get(value)
         if isinstance(label, Special):
             return label.words if label.failed or not mask(label.words) else None
         return None if label is None or mask(label) else shown(label, mask)
 
     def _end(self, index: int, relation: str) -> str:
-        cut, atoms = float(self.ruler.cuts[index]), self.ruler.atoms
-        for atom in atoms[np.abs(atoms - cut) < 1.5 * self.ruler.step].tolist():
+        cut, atoms = float(self.binning.cuts[index]), self.binning.atoms
+        for atom in atoms[np.abs(atoms - cut) < 1.5 * self.binning.step].tolist():
             if (cut < atom) == (relation == "above"):
                 relation = "at least" if cut < atom else "at most"
             return f"{relation} {atom:.7g}"
-        return f"{relation} {round(cut - self.ruler.step, 12) + 0.0:.7g}"
+        return f"{relation} {round(cut - self.binning.step, 12) + 0.0:.7g}"
 
 
 @dataclass(frozen=True)
@@ -200,28 +200,28 @@ class Choice:
     fpr: float
 
 
-def best_event(ruler: Ruler, tallies: Tally, merit: Merit, caution: float) -> Choice:
+def best_event(binning: Binning, tallies: Tally, merit: Merit, caution: float) -> Choice:
     """The event whose merit is highest with both rates `caution` standard errors less favourable.
 
     `tallies` has a row for each side.
     """
-    start, stop, wariness = _spans(len(ruler.cuts) + 1, ruler.kind is Kind.LABEL)
+    start, stop, wariness = _spans(len(binning.cuts) + 1, binning.kind is Kind.LABEL)
     below = np.concatenate([np.zeros((2, 1)), np.cumsum(tallies, axis=1)], axis=1)
     runs = np.maximum(below[:, -1:], 1)
     within = below[:, stop] - below[:, start]
     hits = np.concatenate([within, below[:, -1:] - within], axis=1)
     errors = np.minimum(caution * np.tile(wariness, 2), np.sqrt(runs) / 2)
-    lower, upper = _wilson(hits, runs, errors)
+    lower, upper = wilson(hits, runs, errors)
     rates = hits / runs
     merits = np.where(rates > rates[::-1], merit(lower, upper[::-1]), -np.inf)
     # Of events that hold the same outputs, one whose ends are clear of them holds up best.
-    gaps = np.diff(ruler.cuts, prepend=-np.inf, append=np.inf)
-    room = np.minimum(gaps[:-1], gaps[1:]) / ruler.step
+    gaps = np.diff(binning.cuts, prepend=-np.inf, append=np.inf)
+    room = np.minimum(gaps[:-1], gaps[1:]) / binning.step
     tight = np.concatenate([[0], 1 / np.log(3 + np.minimum(room, 1e30)), [0, 0]])
     merits -= 1e-9 * np.tile((tight[start] + tight[stop]) * (stop - start > 1), 2)
     side, at = map(int, np.unravel_index(np.argmax(merits), merits.shape))
     span = at % len(start)
-    event = Event(ruler, int(start[span]), int(stop[span]), at < len(start), side)
+    event = Event(binning, int(start[span]), int(stop[span]), at < len(start), side)
     return Choice(
         event, float(merits[side, at]), float(rates[side, at]), float(rates[1 - side, at])
     )
@@ -241,7 +241,7 @@ def _spans(bins: int, unordered: bool) -> tuple[NDArray[np.intp], NDArray[np.int
     return np.array(start), np.array(stop), np.array(wariness)
 
 
-def _wilson(hits: Floats, runs: Any, errors: Floats) -> tuple[Floats, Floats]:
+def wilson(hits: Floats, runs: Any, errors: Any) -> tuple[Floats, Floats]:
     """Wilson's score interval: near enough to choose by, and far quicker than Clopper-Pearson."""
     square = errors**2
     centre = hits + square / 2

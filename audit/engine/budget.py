@@ -36,7 +36,7 @@ class Budget:
     @property
     def share(self) -> float:
         """Of the judge's chance of error, what this budget may still stake."""
-        return max(0.0, min(budget._share for budget in self._outwards()))
+        return max(0.0, min(self.judge.unspent, *(budget._share for budget in self._outwards())))
 
     @property
     def level(self) -> float:

@@ -1,6 +1,6 @@
 """Has a frozen attack judged on fresh runs. Nothing else that an audit draws is evidence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from dpaudit.audit.core.evidence import Evidence
@@ -23,7 +23,7 @@ def confirm(
     attack: str,
     premise: Premise | None = None,
     cost: int = 1,
-    fewest: int = 1,
+    fewest: int | None = None,
 ) -> Ruling | None:
     """Stake the budget's share, and look at ever more trials until its runs are spent.
 
@@ -35,26 +35,53 @@ def confirm(
             of all its trials so far. None where they give nothing to judge.
         attack: What makes the attack answer "member", in words that a report may hold.
         cost: The runs in one trial.
-        fewest: The trials before which a look is of no use.
+        fewest: The trials before which a look is of no use. By default, those of 16 runs.
 
     Returns:
         The look that refutes best, or else the last. None if none was taken.
     """
-    trials, rulings = 0, []
-    looks = _looks(budget.left // cost, max(fewest, _FEWEST_RUNS // cost, 1), budget.capped)
-    share = budget.stake() if looks else 0.0
+    (ruling,) = confirm_together(
+        lambda trials: [draw(trials)],
+        budget,
+        attacks=[(attack, 1.0)],
+        premise=premise,
+        cost=cost,
+        fewest=fewest,
+    )
+    return ruling
+
+
+def confirm_together(
+    draw: Callable[[int], Sequence[Evidence | None]],
+    budget: Budget,
+    *,
+    attacks: Sequence[tuple[str, float]],
+    premise: Premise | None = None,
+    cost: int = 1,
+    fewest: int | None = None,
+) -> list[Ruling | None]:
+    """The same for several attacks on the same trials, each with its part of the share."""
+    judge, trials = budget.judge, 0
+    best: list[Ruling | None] = [None] * len(attacks)
+    looks = _looks(budget.left // cost, max(fewest or _FEWEST_RUNS // cost, 1), budget.capped)
+    staked = budget.stake() if looks else 0.0
     with suppress(Stopped):
-        for total, part in looks if share > 0 else ():
-            evidence, trials = draw(total - trials), total
-            if evidence is None:
-                continue
-            rulings.append(
-                budget.judge.weigh(evidence, share=share * part, attack=attack, premise=premise)
-            )
-            if rulings[-1].refuted and not budget.capped:
+        for total, of_look in looks if staked > 0 else ():
+            seen, trials = draw(total - trials), total
+            for at, (evidence, (attack, own)) in enumerate(zip(seen, attacks, strict=True)):
+                if evidence is not None:
+                    share = staked * of_look * own
+                    ruling = judge.weigh(evidence, share=share, attack=attack, premise=premise)
+                    best[at] = _better(best[at], ruling)
+            if not budget.capped and any(ruling and ruling.refuted for ruling in best):
                 break
-    refuting = [ruling for ruling in reversed(rulings) if ruling.refuted]
-    return max(refuting or rulings[-1:], key=lambda one: one.epsilon_lower or 0.0, default=None)
+    return best
+
+
+def _better(earlier: Ruling | None, later: Ruling) -> Ruling:
+    if earlier is None or not earlier.refuted:
+        return later
+    return max(later, earlier, key=lambda one: (one.refuted, one.epsilon_lower or 0.0))
 
 
 def last_share(budget: Budget) -> float:

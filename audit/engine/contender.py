@@ -116,7 +116,9 @@ def advance(session: Session, contenders: Sequence[Contender], runs: int, goal: 
         if count > done and not contender.distinguisher.frozen:
             contender.distinguisher.freeze(goal.merit)
     tallying = [
-        replace(c.task(c.affordable(count - done, session)), rulers=tuple(c.distinguisher.rulers))
+        replace(
+            c.task(c.affordable(count - done, session)), binnings=tuple(c.distinguisher.binnings)
+        )
         for c, count, done in zip(contenders, wanted, stored, strict=True)
     ]
     list(_run(session, contenders, tallying))

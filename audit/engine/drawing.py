@@ -15,7 +15,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from dpaudit.attacks.outputs.events import Ruler, Tally
+from dpaudit.attacks.outputs.events import Binning, Tally
 from dpaudit.attacks.outputs.features import Feature, Kind, Sample, Sides, Special, Unread, low_bits
 from dpaudit.attacks.outputs.flatten import flatten
 from dpaudit.audit.core.errors import AuditError
@@ -96,8 +96,8 @@ class Task:
     """Both sides start from one random state. Such runs guide the search and are never evidence."""
     singly: bool = False
     """Ask for one output at a time, even if the target takes `size`."""
-    rulers: tuple[Ruler, ...] = ()
-    """With rulers, only their tallies come back."""
+    binnings: tuple[Binning, ...] = ()
+    """With binnings, only their tallies come back."""
     seed: tuple[int, ...] = ()
     """The session completes it. The paired tasks of a stage share a random state, but for this."""
 
@@ -168,9 +168,11 @@ def draw(subject: Subject, task: Task) -> Drawn:
             first, second = low_bits(first), low_bits(second)
         if times is not None:
             first.columns[RUNNING_TIME], second.columns[RUNNING_TIME] = times
-        tallies = [np.array([ruler.tally(first), ruler.tally(second)]) for ruler in task.rulers]
+        tallies = [
+            np.array([binning.tally(first), binning.tally(second)]) for binning in task.binnings
+        ]
     total = min(2 * runs + wasted, 2 * task.runs)
-    sides = None if task.rulers else (first, second)
+    sides = None if task.binnings else (first, second)
     overflowed = bool(overflows) or _OVERFLOW in (*first.labels.values(), *second.labels.values())
     seconds = time.perf_counter() - started[0], time.process_time() - started[1]
     return Drawn(sides, tallies, total, *seconds, singly, overflowed, max(map(length_hint, tables)))
@@ -192,9 +194,9 @@ def _orders_differ(sides: Sides) -> bool:
 
 
 def _wanted(task: Task) -> Collection[Feature] | None:
-    if not task.rulers:
+    if not task.binnings:
         return None
-    features = {feature for ruler in task.rulers for feature in ruler.view.features}
+    features = {feature for binning in task.binnings for feature in binning.view.features}
     return {Feature(f.path, Kind.NUMBER) for f in features} if task.lens is Lens.BITS else features
 
 

@@ -1,16 +1,23 @@
-"""How the search ranks attacks: by how far they would go beyond the claim."""
+"""How far an attack's rates go beyond a claim, and how many trials a verdict takes."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from dpaudit.attacks.outputs.events import Merit
+from dpaudit.attacks.outputs.events import Merit, wilson
 from dpaudit.attacks.outputs.features import Floats
 from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.evidence import Counts
+from dpaudit.audit.core.judge import Judge
+from dpaudit.theory import Curve
+from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _PROBITS = np.linspace(-6.5, 0.0, 40)
+# About 10% apart, up to more than any audit draws.
+_TRIALS = np.unique(np.geomspace(4, 1e9, 200).astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -20,13 +27,47 @@ class Goal:
     merit: Merit
     bar: float
 
+    def excess(self, counts: Counts, caution: float) -> float:
+        """The merit beyond the bar, with both rates `caution` standard errors less favourable.
 
-def goal_for(claim: Claim) -> Goal:
+        This is a `Candidate`'s merit. The attack's complement counts too.
+        """
+        hits = np.array([counts.true_positives, counts.false_positives], dtype=np.float64)
+        trials = np.array([counts.members, counts.non_members])
+        lower, upper = wilson(hits, trials, caution)
+        tpr, fpr = np.array([[lower[0], 1 - upper[1]], [upper[1], 1 - lower[0]]])
+        return float(self.merit(tpr, np.maximum(fpr, 1e-300)).max()) - self.bar
+
+
+def goal_for(claim: Claim | Curve) -> Goal:
     """The ε that an attack shows, or for a whole curve, its separation over the allowed one."""
-    if claim.epsilon is not None:
+    if isinstance(claim, Claim) and claim.epsilon is not None:
         return Goal(partial(_epsilon, claim.delta), claim.epsilon)
-    allowed = ndtri(np.clip(claim.curve.tpr(ndtr(_PROBITS)), 1e-300, 1 - 1e-16)) - _PROBITS
+    curve = claim.curve if isinstance(claim, Claim) else claim
+    allowed = ndtri(np.clip(curve.tpr(ndtr(_PROBITS)), 1e-300, 1 - 1e-16)) - _PROBITS
     return Goal(partial(_separation, np.maximum(allowed, 1e-9)), 1.0)
+
+
+def trials_to_clear(judge: Judge, share: float) -> int:
+    """On each side: the fewest with which a look on this `share` can clear the claim."""
+    scratch, trials = Judge(judge.claim, confidence=judge.confidence, seed=0), 4
+    perfect = scratch.weigh(Counts(trials, trials, 0, trials), share=share, attack="")
+    return math.ceil(min(trials * perfect.shortfall, 1e18))
+
+
+def trials_to_refute(curve: Curve, level: float, tpr: float = 1.0, fpr: float = 0.0) -> int | None:
+    """On each side: the fewest with which these rates beat `curve`. None if no audit has them."""
+    hits, alarms = np.floor(tpr * _TRIALS), np.ceil(fpr * _TRIALS)
+    enough = refutes(curve, level, hits.astype(np.int64), alarms.astype(np.int64), _TRIALS)
+    return int(_TRIALS[enough.argmax()]) if enough.any() else None
+
+
+def refutes(
+    curve: Curve, level: float, hits: np.ndarray, alarms: np.ndarray, trials: np.ndarray
+) -> np.ndarray:
+    """Whether the judge would take each of these counts, on that many trials a side, to refute."""
+    allowed = curve.tpr(rate_upper(alarms, trials, level / 2))
+    return np.asarray(rate_lower(hits, trials, level / 2) > allowed)
 
 
 def _epsilon(delta: float, tpr: Floats, fpr: Floats) -> Floats:

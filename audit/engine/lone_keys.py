@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.attacks.outputs.events import Event, ruler_for
+from dpaudit.attacks.outputs.events import Event, binning_for
 from dpaudit.attacks.outputs.features import Feature, Sides, features_of
 from dpaudit.attacks.outputs.views import Single
 from dpaudit.audit.engine.contender import Contender, advance
@@ -67,7 +67,7 @@ def find_lead(
         (drawn,) = session.compare("screening", [crowded], _CROWD_RUNS, Lens.VALUES)
         assert drawn.sides is not None
         found = _one_sided(drawn.sides, features_of(drawn.sides))
-        shown = [event.ruler.view.features[0] for hits, event in found if hits == _CROWD_RUNS]
+        shown = [event.binning.view.features[0] for hits, event in found if hits == _CROWD_RUNS]
         if shown:
             contender = Contender(pair, Lens.VALUES, 1.0)
             contender.note(drawn)
@@ -100,7 +100,7 @@ def _one_sided(sides: Sides, features: Iterable[Feature]) -> Iterator[tuple[int,
         ordered = [np.sort(side.column(feature)) for side in sides]
         if not np.array_equal(ordered[0][:1], ordered[0][-1:], equal_nan=True):
             continue
-        ruler = ruler_for(Single(feature), ordered, sides[0].labels | sides[1].labels)
-        usual = int(np.argmax(ruler.tally_sorted(ordered[0])))
-        event = Event(ruler, usual, usual + 1, inside=False, likelier=1)
-        yield event.hits(ruler.tally_sorted(ordered[1])), event
+        binning = binning_for(Single(feature), ordered, sides[0].labels | sides[1].labels)
+        usual = int(np.argmax(binning.tally_sorted(ordered[0])))
+        event = Event(binning, usual, usual + 1, inside=False, likelier=1)
+        yield event.hits(binning.tally_sorted(ordered[1])), event

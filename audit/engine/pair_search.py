@@ -256,7 +256,7 @@ class _Search:
         return None
 
     def _confirm(self, contender: Contender, events: dict[Event, float], runs: int) -> Trial:
-        task = replace(contender.task(runs), rulers=tuple(event.ruler for event in events))
+        task = replace(contender.task(runs), binnings=tuple(event.binning for event in events))
         results = list(self.session.draw("confirming", self.session.split(task, contender.size)))
         trials = []
         for number, (event, own_share) in enumerate(events.items()):

@@ -152,7 +152,7 @@ def _apart_from_ordinary(
     ordinary = [trial.ruling.epsilon_lower or 0.0 for trial, t in refuted if t.channel == VALUES]
     for trial, track in refuted:
         adds = not ordinary or (trial.ruling.epsilon_lower or 0.0) > ordinary[0] + _CLEARLY_MORE
-        if track.lens is Lens.TIME and RUNNING_TIME not in trial.event.ruler.view.features:
+        if track.lens is Lens.TIME and RUNNING_TIME not in trial.event.binning.view.features:
             if not ordinary:
                 yield trial, None
         elif track.channel == VALUES or adds or trial.contender.fails_on_one_side:

@@ -104,7 +104,7 @@ class Case:
         outcomes = [failure(side) for side in self.trial.sides]
         side = int(outcomes[1][1] > outcomes[0][1])
         words = outcomes[side][0]
-        on_label = self.trial.event.ruler.kind is Kind.LABEL or self.trial.event.is_absence
+        on_label = self.trial.event.binning.kind is Kind.LABEL or self.trial.event.is_absence
         rare = on_label and words.startswith(RAISES)
         if not (self.trial.contender.fails_on_one_side or rare):
             return None
@@ -144,7 +144,7 @@ class Case:
         )
 
     def _shows_domain(self) -> Diagnosis | None:
-        suspects = self.trial.event.ruler.view.features
+        suspects = self.trial.event.binning.view.features
         feature = symptoms.one_sided_feature(self.trial.sides, suspects)
         # The places in a list of answers are public, whichever of them are filled.
         if feature is None or (self.probes is None and Key not in map(type, feature.path)):
@@ -246,14 +246,14 @@ class Case:
 
     def _exact_at_times(self) -> Diagnosis | None:
         event = self.trial.event
-        if isinstance(event.ruler.view, Remainder):
+        if isinstance(event.binning.view, Remainder):
             return Diagnosis(
                 Cause.NOISE,
-                f"The noise in {self._name(event.ruler.view.feature)} comes in fixed steps, "
+                f"The noise in {self._name(event.binning.view.feature)} comes in fixed steps, "
                 "and the true value's remainder shows through.",
                 "Round the true value to the same steps before adding the noise.",
             )
-        noise = next((n for n in self.noises if n.feature in event.ruler.view.features), None)
+        noise = next((n for n in self.noises if n.feature in event.binning.view.features), None)
         seen = self.trial.ruling.measurement
         if event.atom is None or noise is None or seen is None or not noise.is_continuous:
             return None
@@ -272,7 +272,7 @@ class Case:
         return _TOLERANCE * (1 + 4 / math.sqrt(self.trial.sides[0].runs))
 
     def _order_from_data(self) -> Diagnosis | None:
-        feature, seen = self.trial.event.ruler.view.features[0], self.trial.ruling.measurement
+        feature, seen = self.trial.event.binning.view.features[0], self.trial.ruling.measurement
         if not feature.is_key_order or seen is None:
             return None
         # Keys that are sorted by values with too little noise show that fault, and not this one.
@@ -289,7 +289,7 @@ class Case:
 
     def _adds_up(self) -> Diagnosis | None:
         moved = [noise for noise in self.noises if noise.moved and not noise.is_exact]
-        if len(moved) < 2 or self.trial.event.ruler.kind is Kind.NUMBER:
+        if len(moved) < 2 or self.trial.event.binning.kind is Kind.NUMBER:
             return None
         strains = [noise.strain(self.claim) for noise in moved]
         power = 2 if moved[0].shape == "Gaussian" else 1
@@ -343,7 +343,7 @@ class Case:
 
     def _too_faithful(self) -> Diagnosis | None:
         """A choice among a few values, as in randomized response or a noisy argmax."""
-        feature, *others = self.trial.event.ruler.view.features
+        feature, *others = self.trial.event.binning.view.features
         if others or feature.kind not in (Kind.NUMBER, Kind.FLAG, Kind.LABEL):
             return None
         values = [side.column(feature) for side in self.trial.sides]

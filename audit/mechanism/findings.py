@@ -123,14 +123,14 @@ class Narrator:
         if trial.ruling.refuted or self.setting.claim.curve.tpr(0.0) >= 1:
             return None
         exact = [noise.feature for noise in names.noises if noise.is_exact and noise.moved]
-        read = trial.event.ruler.view.features
+        read = trial.event.binning.view.features
         # Noise may have shown since: in the search's runs that were not kept, or in the fresh ones.
         if not perfect:
             kept_all = trial.sides[0].runs >= trial.contender.runs > 1
             exact = [f for f in exact if kept_all and f not in (*read, *self.session.pilot.noisy)]
         if exact:
             return f"{names.listed(exact)} told the tables apart, with no noise at all"
-        return f"{names.view(trial.event.ruler.view)} told the tables apart" if perfect else None
+        return f"{names.view(trial.event.binning.view)} told the tables apart" if perfect else None
 
     def _tell_in_full(self, trial: Trial) -> None:
         names = self._names(trial.contender)
@@ -206,8 +206,8 @@ class Narrator:
 
     def plots(self, trial: Trial) -> Iterator[Plot]:
         """What the attack looks at, on both tables."""
-        view = trial.event.ruler.view
-        if trial.event.ruler.kind is not Kind.LABEL:
+        view = trial.event.binning.view
+        if trial.event.binning.kind is not Kind.LABEL:
             names = "first table", "second table"
             values = {name: view(side) for name, side in zip(names, trial.sides, strict=True)}
             caption = f"The tables: {self._witnesses.describe(_recipe(trial.contender))}."

@@ -163,7 +163,7 @@ class Names:
     def event(self, event: Event) -> str:
         """What an attack asks. A text or flag that real rows lead to is a statistic of them."""
         return event.condition_on(
-            self.view(event.ruler.view),
+            self.view(event.binning.view),
             lambda value: None if self.made_up and self.vocabulary.is_public(value) else _HIDDEN,
         )
 

@@ -80,7 +80,7 @@ class Probes:
         if neighbours.replacing or not isinstance(pair, Edit):
             return False
         # The few records below may all happen to disturb one order, though others would not.
-        if self.trial.event.ruler.view.features[0].is_key_order:
+        if self.trial.event.binning.view.features[0].is_key_order:
             return False
         zero = neighbours.records.constant(0)
         for one, other in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
@@ -97,7 +97,7 @@ class Probes:
         event, seen = self.trial.event, self.trial.ruling.measurement
         claim = self.session.judge.claim
         assert seen is not None and claim is not None
-        hits = event.hits(event.ruler.tally(sample))
+        hits = event.hits(event.binning.tally(sample))
         past_halfway = hits / sample.runs > (seen.tpr + seen.fpr) / 2
         if event.likelier:
             least = rate_lower(hits, sample.runs, _DOUBT)

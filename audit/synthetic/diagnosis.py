@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.attacks.outputs.events import best_event, ruler_for
+from dpaudit.attacks.outputs.events import best_event, binning_for
 from dpaudit.attacks.outputs.views import Single
 from dpaudit.attacks.synthetic.summary import Of, Statistic
 from dpaudit.audit.engine.goal import Goal
@@ -240,9 +240,9 @@ class _Case:
         for statistic in self.readings.statistics:
             sides = [np.sort(side) for side in self.readings[statistic]]
             with np.errstate(all="ignore"):
-                ruler = ruler_for(Single(feature_of(statistic)), sides, {})
-                tallies = np.array([ruler.tally_sorted(side) for side in sides])
-                merits[statistic] = best_event(ruler, tallies, self.goal.merit, _CAUTION).merit
+                binning = binning_for(Single(feature_of(statistic)), sides, {})
+                tallies = np.array([binning.tally_sorted(side) for side in sides])
+                merits[statistic] = best_event(binning, tallies, self.goal.merit, _CAUTION).merit
         return merits
 
     def _rises(self, statistic: Statistic) -> bool:

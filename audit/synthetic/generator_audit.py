@@ -249,7 +249,7 @@ def _proof(session: Session, stock: Stock, trial: Trial) -> Proof:
     fits = min(_DIAGNOSING_FITS - readings.fits, session.left(session.budget) // 4)
     if trial.ruling.refuted and fits > 0:
         readings += read(session, trial.pair, fits, "diagnosing")
-    used = statistics_in(trial.event.ruler.view.features)
+    used = statistics_in(trial.event.binning.view.features)
     return Proof(trial.ruling, readings, diagnose(readings, goal_for(session.judge.claim), used))
 
 

@@ -17,7 +17,7 @@ def fresh_epsilon(first, second):
     distinguisher = Distinguisher()
     distinguisher.learn([(flatten(first(rng)), flatten(second(rng)))])
     event = distinguisher.best(log_ratio, 3).event
-    hits = [event.hits(event.ruler.tally(flatten(side(rng)))) + 1 for side in (first, second)]
+    hits = [event.hits(event.binning.tally(flatten(side(rng)))) + 1 for side in (first, second)]
     return np.log(hits[event.likelier] / hits[1 - event.likelier])
 
 
