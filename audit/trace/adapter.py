@@ -1,0 +1,96 @@
+"""How a library's mechanisms tell a trace what they do. This is all that an adapter needs.
+
+    @replaces("a_library.mechanisms", "Laplace.randomise")
+    def laplace(original, self, value):
+        return add_noise(value, "laplace", self.sensitivity / self.epsilon)
+
+The replacement runs only while a trace does, and only if the target has imported that module. It
+must return what the library would, from the distribution that the library really uses.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.trace import distributions
+from dpaudit.audit.trace.tape import ADAPTER_ENTRIES, CallSite, Tape, playing
+
+F = TypeVar("F", bound=Callable[..., Any])
+Noise = Literal["laplace", "gaussian", "discrete laplace", "discrete gaussian"]
+
+REPLACEMENTS: dict[tuple[str, str], Callable[[Any], Any]] = {}
+"""For each module and name, what makes the stand-in from the original."""
+
+_CONTINUOUS = {"laplace": distributions.LAPLACE, "gaussian": distributions.GAUSSIAN}
+_DISCRETE = {
+    "discrete laplace": distributions.discrete_laplace,
+    "discrete gaussian": distributions.discrete_gaussian,
+}
+
+
+def replaces(module: str, name: str) -> Callable[[F], F]:
+    """Put a function in the place of `name`, which is `function` or `Class.method` in `module`.
+
+    It is called with the original, and then with the original's arguments.
+    """
+
+    def register(replacement: F) -> F:
+        def make(original: Any) -> Any:
+            @wraps(original)
+            def stand_in(*args: Any, **keywords: Any) -> Any:
+                tape = playing()
+                if tape is None or tape.site() is None:
+                    return original(*args, **keywords)
+                return replacement(original, *args, **keywords)
+
+            ADAPTER_ENTRIES.add(stand_in.__code__)
+            return stand_in
+
+        REPLACEMENTS[module, name] = make
+        return replacement
+
+    return register
+
+
+def add_noise(value: Any, noise: Noise, scale: Any) -> Any:
+    """`value` plus independent noise on each of its numbers: a float, or an array of floats.
+
+    The scale is b in e^(−|x|/b), or σ in e^(−x²/2σ²), and may be 0. Continuous noise also takes one
+    scale for each number. Clamping, rounding and thresholds are for the adapter to apply.
+    """
+    if noise not in _CONTINUOUS and noise not in _DISCRETE:
+        known = ", ".join([*_CONTINUOUS, *_DISCRETE])
+        raise InputError(f"An adapter asked for {noise!r} noise. Choose from: {known}.")
+    if not np.all(np.asarray(scale) >= 0):
+        raise InputError("An adapter gave a scale that is not a number of at least 0.")
+    if noise in _CONTINUOUS:
+        distribution = _CONTINUOUS[noise]
+    else:
+        distribution, scale = _DISCRETE[noise](float(scale) or 1.0), float(scale > 0)
+    tape, site = _caller()
+    with tape.paused():
+        draw = tape.draw(site, distribution, np.shape(value), value, scale, by_library=True)
+    return draw.result.reshape(np.shape(value)).copy() if np.ndim(value) else float(draw.result[0])
+
+
+def select(weights: Any) -> int:
+    """An index, with a chance in proportion to its weight."""
+    tape, site = _caller()
+    with tape.paused():
+        return int(tape.draw(site, distributions.choice(weights), (), by_library=True).result[0])
+
+
+def unseen(what: str) -> None:
+    """Say that `what` is about to draw noise that the adapter cannot describe. Reports name it."""
+    tape, site = _caller()
+    tape.unseen.add((what, site))
+
+
+def _caller() -> tuple[Tape, CallSite]:
+    tape = playing()
+    if tape is None or (site := tape.site()) is None:
+        raise InputError("An adapter may draw only inside a function marked with @replaces.")
+    return tape, site
