@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from dpaudit.attacks.outputs.features import (
     Sample,
     Sides,
     features_of,
-    joined,
+    joined_sides,
     resolution,
 )
 from dpaudit.attacks.outputs.increments import increment_views
@@ -34,6 +35,7 @@ _KEPT_BINNINGS, _KEPT_RUNS = 4, 20_000
 _STORED_VALUES = 1 << 20
 _RANKING_VALUES = 1 << 19
 _FEWEST_TO_FIT = 8
+_FREEZING_CAUTION = 1.5
 # A value is no accident of a thin tail if it repeats so often, with so many outputs either side.
 _FEWEST_REPEATS, _FEWEST_AROUND = 4, 20
 
@@ -110,7 +112,11 @@ class Distinguisher:
     fixed, and it needs only their tallies.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, views: Sequence[View] = ()) -> None:
+        """Given `views` that are known to be the best, it fits no others."""
+        self._views = views
+        self._paired = True
+        self._agreements: list[Floats | None] = []
         self.shifts: dict[Feature, float] = {}
         self.sides: Sides = Sample(0, {}), Sample(0, {})
         self.frozen = False
@@ -122,16 +128,17 @@ class Distinguisher:
         most = max(_STORED_VALUES // max(features, 8), 1024)
         return 0 if self.frozen else max(0, most - self.sides[0].runs)
 
-    def learn(self, batches: Iterable[Sides]) -> None:
-        """Store these outputs, and fit every view again."""
-        first, second = zip(*([self.sides] if self.sides[0].runs else []), *batches, strict=True)
-        self.sides = joined(first), joined(second)
-        self.binnings, self.tallies = [], []
+    def learn(self, batches: Iterable[Sides], *, paired: bool = False) -> None:
+        """Store these outputs, and fit every view again. `paired` runs drew the same noise."""
+        self.sides = joined_sides([*([self.sides] if self.sides[0].runs else []), *batches])
+        self._paired &= paired
+        self.binnings, self.tallies, self._agreements = [], [], []
+        scores = [feature for feature in features_of(self.sides) if feature.kind is Kind.SCORE]
         with np.errstate(all="ignore"):
-            features = self._ranked()
-            for feature in features[:_MOST_COLUMNS]:
-                self._add(Single(feature), self.sides)
-            if min(side.runs for side in self.sides) >= _FEWEST_TO_FIT:
+            features = [] if self._views else [f for f in self._ranked() if f not in scores]
+            for view in (*self._views, *map(Single, (*features[:_MOST_COLUMNS], *scores))):
+                self._add(view, self.sides)
+            if features and min(side.runs for side in self.sides) >= _FEWEST_TO_FIT:
                 # A fitted view is measured on runs that it has not seen.
                 fitting, testing = (self._half(start) for start in (0, 1))
                 for view in fit_views(fitting, features, self.shifts):
@@ -141,22 +148,27 @@ class Distinguisher:
         if not self.binnings:
             self._add(Single(Feature((), Kind.NUMBER)), self.sides)
 
-    def freeze(self, merit: Merit) -> None:
+    def freeze(self, merit: Merit, rare: float = 0.0) -> None:
         """Keep only the most promising binnings, and enough outputs for a diagnosis."""
+        if self.frozen:
+            return
         first, second = (side.take(np.arange(min(side.runs, _KEPT_RUNS))) for side in self.sides)
         self.sides, self.frozen = (first, second), True
-        merits = [choice.merit for choice in self._choices(merit, 1.5)]
+        merits = [choice.merit for choice in self._choices(merit, _FREEZING_CAUTION, 0.0, rare)]
         kept = sorted(np.argsort(-np.array(merits), kind="stable")[:_KEPT_BINNINGS])
         self.binnings = [self.binnings[i] for i in kept]
         self.tallies = [self.tallies[i] for i in kept]
+        self._agreements = [self._agreements[i] for i in kept]
 
     def count(self, tallies: Sequence[Tally]) -> None:
         """Add the tallies of further runs, one for each binning."""
         self.tallies = [old + new for old, new in zip(self.tallies, tallies, strict=True)]
 
-    def best(self, merit: Merit, caution: float) -> Choice:
+    def best(
+        self, merit: Merit, caution: float, *, margin: float = 0.0, rare: float = 0.0
+    ) -> Choice:
         """The best event on any binning. A single feature wins a near tie, as it reads better."""
-        choices = self._choices(merit, caution)
+        choices = self._choices(merit, caution, margin, rare)
         best = max(choices, key=lambda choice: choice.merit)
         singles = [choice for choice in choices if choice.event.binning.kind is not None]
         single = max(singles, key=lambda choice: choice.merit, default=best)
@@ -177,13 +189,12 @@ class Distinguisher:
                 found += [(own[at], Event(binning, at, at + 1, True, side)) for at in exact]
         return max(found, key=lambda one: one[0])[1] if found else None
 
-    def _choices(self, merit: Merit, caution: float) -> list[Choice]:
+    def _choices(self, merit: Merit, caution: float, margin: float, rare: float) -> list[Choice]:
         caution += 0.1 * math.log(len(self.binnings))
+        choose = partial(best_event, merit=merit, caution=caution, margin=margin, rare=rare)
+        known = zip(self.binnings, self.tallies, self._agreements, strict=True)
         with np.errstate(all="ignore"):
-            return [
-                best_event(binning, tallies, merit, caution)
-                for binning, tallies in zip(self.binnings, self.tallies, strict=True)
-            ]
+            return [choose(binning, tallies, agreement=own) for binning, tallies, own in known]
 
     def _half(self, start: int) -> Sides:
         return self.sides[0].take(slice(start, None, 2)), self.sides[1].take(slice(start, None, 2))
@@ -208,7 +219,9 @@ class Distinguisher:
         return len(values) > 0 and bool(gaps or np.ptp(values) > 2 * resolution(values))
 
     def _add(self, view: View, sides: Sides) -> None:
-        ordered = [np.sort(view(side)) for side in sides]
+        read = [view(side) for side in sides]
+        ordered = list(map(np.sort, read))
         binning = binning_for(view, ordered, sides[0].labels | sides[1].labels)
         self.binnings.append(binning)
         self.tallies.append(np.array([binning.tally_sorted(values) for values in ordered]))
+        self._agreements.append(binning.agreement(*read) if self._paired else None)

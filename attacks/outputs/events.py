@@ -28,6 +28,8 @@ Merit = Callable[[Floats, Floats], Floats]
 _MOST_ATOMS = 40
 _MOST_ENDS = 24
 _ATOM_REPEATS = 3
+# Standard errors in both rates that chance gives to none of the events of a search.
+_BEYOND_CHANCE = 3.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +55,17 @@ class Binning:
     def tally_sorted(self, values: Floats) -> Tally:
         ends = np.searchsorted(values, np.append(self.cuts, np.inf), side="right")
         return np.diff(ends, prepend=0, append=len(values))
+
+    def agreement(self, first: Floats, second: Floats) -> Floats:
+        """Of the values in each bin, the share whose paired run has its value there too."""
+        edges = np.append(self.cuts, np.inf)
+        one, other = np.searchsorted(edges, first), np.searchsorted(edges, second)
+        both, either = (
+            np.bincount(bins, minlength=len(edges) + 1)
+            for bins in (one[one == other], np.append(one, other))
+        )
+        # Two more that differ, so that a few runs do not pass for a perfect pairing.
+        return np.asarray(2 * both / (either + 2))
 
     def atom_in(self, index: int) -> float | None:
         """The one value that this bin holds, if it is such a bin."""
@@ -200,17 +213,41 @@ class Choice:
     fpr: float
 
 
-def best_event(binning: Binning, tallies: Tally, merit: Merit, caution: float) -> Choice:
+def best_event(
+    binning: Binning,
+    tallies: Tally,
+    merit: Merit,
+    caution: float,
+    *,
+    margin: float = 0.0,
+    rare: float = 0.0,
+    agreement: Floats | None = None,
+) -> Choice:
     """The event whose merit is highest with both rates `caution` standard errors less favourable.
 
-    `tallies` has a row for each side.
+    Args:
+        tallies: A row for each side.
+        margin: Further standard errors, which the verdict on fresh runs will take off.
+        rare: Events with fewer hits must be beyond chance. There are many, and chance outweighs
+            a small ε in each.
+        agreement: For paired runs. Outputs that both sides share add no error to their ratio.
     """
     start, stop, wariness = _spans(len(binning.cuts) + 1, binning.kind is Kind.LABEL)
-    below = np.concatenate([np.zeros((2, 1)), np.cumsum(tallies, axis=1)], axis=1)
-    runs = np.maximum(below[:, -1:], 1)
-    within = below[:, stop] - below[:, start]
-    hits = np.concatenate([within, below[:, -1:] - within], axis=1)
-    errors = np.minimum(caution * np.tile(wariness, 2), np.sqrt(runs) / 2)
+
+    def in_events(by_bin: NDArray[Any]) -> Floats:
+        below = np.concatenate([np.zeros((2, 1)), np.cumsum(by_bin, axis=1)], axis=1)
+        within = below[:, stop] - below[:, start]
+        return np.concatenate([within, below[:, -1:] - within], axis=1)
+
+    hits, runs = in_events(tallies), np.maximum(tallies.sum(axis=1, keepdims=True), 1)
+    rarity = rare**2 / (rare**2 + np.maximum(hits.max(axis=0), 1) ** 2)
+    errors = caution + max(_BEYOND_CHANCE - caution, 0) * rarity
+    if agreement is not None:
+        unshared = in_events(tallies * (1 - agreement)).sum(axis=0)
+        errors *= np.sqrt(
+            np.minimum((unshared + 1) / ((hits * (1 - hits / runs)).sum(axis=0) + 1), 1)
+        )
+    errors = np.minimum((errors + margin) * np.tile(wariness, 2), np.sqrt(runs) / 2)
     lower, upper = wilson(hits, runs, errors)
     rates = hits / runs
     merits = np.where(rates > rates[::-1], merit(lower, upper[::-1]), -np.inf)

@@ -35,6 +35,8 @@ class Kind(StrEnum):
     TRAILING_ZEROS = auto()
     EXPONENT = auto()
     MICROSECONDS = auto()
+    SCORE = auto()
+    """That of a user's attack, whose name is the path."""
 
 
 _WORDS = {
@@ -78,6 +80,8 @@ class Feature(NamedTuple):
         return "output" + "".join(_step(step, mask) for step in self.path)
 
     def describe(self, mask: Mask) -> str:
+        if self.kind is Kind.SCORE:
+            return f"the score of the attack {self.path[0]}"
         return _WORDS.get(self.kind, "{}").format(self.place(mask))
 
     @property
@@ -163,6 +167,18 @@ class Sample:
         """Whether every run gave the same output."""
         return self.take(slice(1, None)).same_as(self.take(slice(-1)))
 
+    @property
+    def failure(self) -> tuple[str, float]:
+        """The commonest of the outputs that are no value, in words, and its share of the runs."""
+        shares = (
+            (label.words, float(np.mean(column == code)))
+            for code, label in self.labels.items()
+            if isinstance(label, Special) and label.failed
+            for feature, column in self.columns.items()
+            if feature.kind is Kind.LABEL
+        )
+        return max((("", 0.0), *shares), key=lambda one: one[1])
+
     def without(self, features: Collection[Feature]) -> "Sample":
         kept = {
             feature: column for feature, column in self.columns.items() if feature not in features
@@ -193,6 +209,18 @@ def joined(samples: Sequence[Sample]) -> Sample:
         {code: label for sample in samples for code, label in sample.labels.items()},
         max(sample.size for sample in samples),
     )
+
+
+def joined_sides(parts: Iterable[Sides]) -> Sides:
+    """The same, for each table of a pair."""
+    first, second = zip(*parts, strict=True)
+    return joined(first), joined(second)
+
+
+def one_side_fails(sides: Sides) -> bool:
+    """Whether one side mostly gives an exception, None or NaN, and the other never does."""
+    rates = sorted(side.failure[1] for side in sides)
+    return rates[0] == 0 and rates[1] > 0.5
 
 
 def resolution(*columns: Floats) -> float:

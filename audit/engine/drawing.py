@@ -5,13 +5,12 @@ import io
 import re
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
-from enum import Enum
 from functools import partial
 from operator import length_hint
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,10 +18,12 @@ from dpaudit.attacks.outputs.events import Binning, Tally
 from dpaudit.attacks.outputs.features import Feature, Kind, Sample, Sides, Special, Unread, low_bits
 from dpaudit.attacks.outputs.flatten import flatten
 from dpaudit.audit.core.errors import AuditError
+from dpaudit.audit.engine.game import Channel, Game
 from dpaudit.audit.engine.hanging import Watchdog
+from dpaudit.audit.engine.user_attacks import Score, Summarised, UserAttack, checked_attacks
 from dpaudit.audit.runtime.external import CommandTarget
 from dpaudit.audit.runtime.seeding import reseed
-from dpaudit.audit.runtime.targets import open_parameters
+from dpaudit.audit.runtime.targets import open_parameters, unwrapped
 
 RAISES = "an exception"
 _OVERFLOW = Special(f"{RAISES} (OverflowError)")
@@ -32,49 +33,52 @@ RUNNING_TIME = Feature((), Kind.MICROSECONDS)
 _AFTER_FAILED_BATCH = 64
 
 
-class Pair(Protocol):
-    """Two data sets to compare. It travels to workers, so it should be a small recipe."""
-
-    def tables(self, data: Any, /) -> tuple[Any, Any]:
-        """Both data sets, made from the audit's data."""
-
-
-class Lens(Enum):
-    """What the attacker gets to see."""
-
-    VALUES = "values"
-    BITS = "bits"
-    TIME = "time"
-
-
 @dataclass(frozen=True)
 class Subject:
     """The target, its data, and how it has to be called."""
 
     target: Callable[..., Any]
     data: Any
-    """What each pair's `tables` receives."""
+    """What each game's `tables` receives."""
     takes_rng: bool = False
     takes_size: bool = False
     reads_key_order: bool = False
     keep: Callable[[Any], Any] | None = None
     """Preserves an output that is lazy, or that the next call would overwrite."""
+    attacks: tuple[UserAttack, ...] = ()
 
     @classmethod
-    def of(cls, target: Callable[..., Any], data: Any, *, reads_key_order: bool = True) -> Self:
+    def of(
+        cls,
+        target: Callable[..., Any],
+        data: Any,
+        *,
+        attacks: Sequence[Score] = (),
+        reads_key_order: bool = True,
+    ) -> Self:
         """With `rng` and `size` noted, unless the user has given them values."""
-        names = open_parameters(target)
-        return cls(target, data, "rng" in names, "size" in names, reads_key_order)
+        names, own = open_parameters(target), checked_attacks(attacks)
+        return cls(target, data, "rng" in names, "size" in names, reads_key_order, attacks=own)
 
     @property
     def is_program(self) -> bool:
-        return isinstance(getattr(self.target, "func", self.target), CommandTarget)
+        return isinstance(unwrapped(self.target), CommandTarget)
 
     def sample(
         self, outputs: Any, wanted: Collection[Feature] | None = None, *, batched: bool = False
     ) -> Sample:
         """The outputs of one batch may share an order of keys, so theirs is no evidence."""
-        return flatten(outputs, wanted, reads_key_order=self.reads_key_order and not batched)
+        read = outputs
+        if isinstance(outputs, list):
+            read = [one.summary if isinstance(one, Summarised) else one for one in outputs]
+        sample = flatten(read, wanted, reads_key_order=self.reads_key_order and not batched)
+        for attack in self.attacks:
+            if wanted is None or attack.feature in wanted:
+                sample.columns[attack.feature] = attack.scores(outputs)
+        return sample
+
+    def kept(self, output: Any) -> Any:
+        return self.keep(output) if self.keep else output
 
     def caller(self, table: Any, rng: np.random.Generator) -> Callable[..., Any]:
         """Runs the target on a fresh copy of `table`, since it may change its input."""
@@ -87,19 +91,23 @@ class Subject:
 
 @dataclass(frozen=True)
 class Task:
-    """Some runs on each side of a pair."""
+    """Some runs on each side of a game."""
 
-    pair: Pair
+    game: Game
     runs: int
-    lens: Lens = Lens.VALUES
+    channel: Channel = Channel.VALUES
     paired: bool = False
     """Both sides start from one random state. Such runs guide the search and are never evidence."""
+    screens: bool = False
+    """Check whether batches hide an order of keys that differs between the sides."""
     singly: bool = False
     """Ask for one output at a time, even if the target takes `size`."""
     binnings: tuple[Binning, ...] = ()
-    """With binnings, only their tallies come back."""
+    """With these, their tallies come back in place of the outputs."""
+    keeps_outputs: bool = False
+    """Return the outputs as well."""
     seed: tuple[int, ...] = ()
-    """The session completes it. The paired tasks of a stage share a random state, but for this."""
+    """The sampler completes it. The paired tasks of one draw share a random state, but for this."""
 
 
 @dataclass(frozen=True)
@@ -109,15 +117,13 @@ class Drawn:
     sides: Sides | None
     tallies: list[Tally]
     runs: int
-    seconds: float
-    processor_seconds: float
     singly: bool
     overflowed: bool
     rows: int
 
 
 @dataclass(frozen=True)
-class Stopwatch:
+class _Stopwatch:
     """Times each call of the target alone, without the copying and seeding around it."""
 
     target: Callable[..., Any]
@@ -141,13 +147,12 @@ class BatchError(Exception):
 
 def draw(subject: Subject, task: Task) -> Drawn:
     """Run one task."""
-    tables = task.pair.tables(subject.data)
-    started = time.perf_counter(), time.process_time()
-    batched = subject.takes_size and not task.singly and task.lens is not Lens.TIME
-    singly, runs, wasted, times = task.singly, task.runs, 0, None
+    tables = task.game.tables(subject.data)
+    batched = subject.takes_size and not task.singly and task.channel is not Channel.TIMING
+    runs, wasted, times = task.runs, 0, None
     overflows: set[str] = set()
     with (
-        Watchdog(partial(_outline, task.pair, subject.data)) as watchdog,
+        Watchdog(partial(_outline, task.game, subject.data)) as watchdog,
         hushed(),
         np.errstate(over="call", call=lambda kind, _: overflows.add(kind)),
     ):
@@ -155,31 +160,36 @@ def draw(subject: Subject, task: Task) -> Drawn:
         if outputs is None:
             if batched:
                 # One failed output spoils a whole batch, whose outputs then are not independent.
-                singly, wasted, runs = True, 2, max(1, min(runs - 1, _AFTER_FAILED_BATCH))
+                batched, wasted, runs = False, 2, max(1, min(runs - 1, _AFTER_FAILED_BATCH))
             outputs, times = _one_by_one(subject, task, tables, runs, watchdog)
-    with hushed():
-        wanted, batched = _wanted(task), batched and not singly
-        first, second = (subject.sample(side, wanted, batched=batched) for side in outputs)
-        if task.paired and batched and Unread.ORDER in first.unread:
-            ordered = subject.sample(outputs[0], wanted), subject.sample(outputs[1], wanted)
-            if _orders_differ(ordered):
-                (first, second), singly = ordered, True
-        if task.lens is Lens.BITS:
+
+    def read(wanted: Collection[Feature] | None, batched: bool = batched) -> Sides:
+        with hushed():
+            first, second = (subject.sample(side, wanted, batched=batched) for side in outputs)
+        if task.channel is Channel.FLOATING_POINT:
             first, second = low_bits(first), low_bits(second)
         if times is not None:
             first.columns[RUNNING_TIME], second.columns[RUNNING_TIME] = times
-        tallies = [
-            np.array([binning.tally(first), binning.tally(second)]) for binning in task.binnings
-        ]
-    total = min(2 * runs + wasted, 2 * task.runs)
-    sides = None if task.binnings else (first, second)
-    overflowed = bool(overflows) or _OVERFLOW in (*first.labels.values(), *second.labels.values())
-    seconds = time.perf_counter() - started[0], time.process_time() - started[1]
-    return Drawn(sides, tallies, total, *seconds, singly, overflowed, max(map(length_hint, tables)))
+        return first, second
+
+    sides, singly = read(_wanted(task)), task.singly or wasted > 0
+    hides_order = task.screens and batched and Unread.ORDER in sides[0].unread
+    if hides_order and _orders_differ(ordered := read(None, batched=False)):
+        sides, singly = ordered, True
+    with hushed():
+        tallies = [np.array([binning.tally(side) for side in sides]) for binning in task.binnings]
+    return Drawn(
+        sides if not task.binnings else read(None) if task.keeps_outputs else None,
+        tallies,
+        min(2 * runs + wasted, 2 * task.runs),
+        singly,
+        bool(overflows) or any(_OVERFLOW in side.labels.values() for side in sides),
+        max(map(length_hint, tables)),
+    )
 
 
-def _outline(pair: Pair, data: Any, side: int) -> str:
-    outline = getattr(pair, "outline", None)
+def _outline(game: Game, data: Any, side: int) -> str:
+    outline = getattr(game, "outline", None)
     return str(outline(data, side)) if outline else "a table that the audit made up"
 
 
@@ -197,7 +207,8 @@ def _wanted(task: Task) -> Collection[Feature] | None:
     if not task.binnings:
         return None
     features = {feature for binning in task.binnings for feature in binning.view.features}
-    return {Feature(f.path, Kind.NUMBER) for f in features} if task.lens is Lens.BITS else features
+    of_bits = task.channel is Channel.FLOATING_POINT
+    return {Feature(f.path, Kind.NUMBER) for f in features} if of_bits else features
 
 
 def _seeded(subject: Subject, task: Task, attempt: int = 0) -> np.random.Generator:
@@ -217,13 +228,10 @@ def _batches(
     for side in _order(task, 1):
         rng = _seeded(subject, task) if rng is None or task.paired else rng
         watchdog.calling(side)
-        try:
-            batch = subject.caller(tables[side], rng)(task.runs)
-        except AuditError:
-            raise
-        except (Exception, SystemExit):
+        batch = outcome(partial(subject.caller(tables[side], rng), task.runs))
+        if isinstance(batch, Special):
             return None
-        outputs[side] = subject.keep(batch) if subject.keep else batch
+        outputs[side] = subject.kept(batch)
     return outputs
 
 
@@ -234,8 +242,8 @@ def _one_by_one(
         calls = (_single(subject, table, _seeded(subject, task, 1)) for table in tables)
         return [_outcomes({s: call}, [s] * runs, watchdog) for s, call in enumerate(calls)], None
     rng = _seeded(subject, task, 1)
-    stopwatch = Stopwatch(subject.target)
-    if task.lens is Lens.TIME:
+    stopwatch = _Stopwatch(subject.target)
+    if task.channel is Channel.TIMING:
         subject = replace(subject, target=stopwatch)
     sides = {side: _single(subject, table, rng) for side, table in enumerate(tables)}
     order = _order(task, runs)
@@ -262,18 +270,23 @@ def _only_output(call: Callable[[], Any]) -> Any:
 def _outcomes(
     calls: Mapping[int, Callable[[], Any]], order: list[int], watchdog: Watchdog
 ) -> list[Any]:
-    """What the call of each side in `order` returns. An exception is an output like any other."""
-    outputs: list[Any] = []
+    """What the call of each side in `order` returns."""
+    outputs = []
     for side in order:
         watchdog.calling(side)
-        try:
-            outputs.append(calls[side]())
-        except AuditError:
-            raise
-        except (Exception, SystemExit) as error:
-            cast = isinstance(error, OverflowError) and not _OF_FLOATS.search(str(error))
-            outputs.append(Special(f"{RAISES} ({type(error).__name__}{' in a cast' * cast})"))
+        outputs.append(outcome(calls[side]))
     return outputs
+
+
+def outcome(call: Callable[[], Any]) -> Any:
+    """What a call returns. An exception is an output like any other."""
+    try:
+        return call()
+    except AuditError:
+        raise
+    except (Exception, SystemExit) as error:
+        cast = isinstance(error, OverflowError) and not _OF_FLOATS.search(str(error))
+        return Special(f"{RAISES} ({type(error).__name__}{' in a cast' * cast})")
 
 
 def _batch(returned: Any, size: int) -> Any:
@@ -313,4 +326,12 @@ def hushed() -> Iterator[None]:
     """A target that prints or warns would do so a million times."""
     with warnings.catch_warnings(), redirect_stdout(_Sink()), redirect_stderr(_Sink()):
         warnings.simplefilter("ignore")
+        yield
+
+
+@contextmanager
+def watched(table: str) -> Iterator[None]:
+    """For one hushed call, on a table that these words describe if it hangs."""
+    with Watchdog(lambda _: table) as watchdog, hushed():
+        watchdog.calling(0)
         yield

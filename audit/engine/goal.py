@@ -16,8 +16,10 @@ from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _PROBITS = np.linspace(-6.5, 0.0, 40)
-# About 10% apart, up to more than any audit draws.
-_TRIALS = np.unique(np.geomspace(4, 1e9, 200).astype(np.int64))
+# Where a whole curve's ε is read off, and an ε too small for any audit to resolve.
+_TYPICAL_FPR, _LEAST_EPSILON = 0.01, 1e-3
+# Each at first, and then 10% apart, up to more than any audit draws.
+_TRIALS = np.unique(np.append(np.arange(4, 40), np.geomspace(40, 1e9, 180)).astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Goal:
 
     merit: Merit
     bar: float
+    rare: float = 0.0
+    """The hits below which chance moves an event's log ratio by more than the claim's ε."""
 
     def excess(self, counts: Counts, caution: float) -> float:
         """The merit beyond the bar, with both rates `caution` standard errors less favourable.
@@ -41,11 +45,12 @@ class Goal:
 
 def goal_for(claim: Claim | Curve) -> Goal:
     """The ε that an attack shows, or for a whole curve, its separation over the allowed one."""
-    if isinstance(claim, Claim) and claim.epsilon is not None:
-        return Goal(partial(_epsilon, claim.delta), claim.epsilon)
     curve = claim.curve if isinstance(claim, Claim) else claim
+    rare = 2 / max(math.log(curve.tpr(_TYPICAL_FPR) / _TYPICAL_FPR), _LEAST_EPSILON) ** 2
+    if isinstance(claim, Claim) and claim.epsilon is not None:
+        return Goal(partial(_epsilon, claim.delta), claim.epsilon, rare)
     allowed = ndtri(np.clip(curve.tpr(ndtr(_PROBITS)), 1e-300, 1 - 1e-16)) - _PROBITS
-    return Goal(partial(_separation, np.maximum(allowed, 1e-9)), 1.0)
+    return Goal(partial(_separation, np.maximum(allowed, 1e-9)), 1.0, rare)
 
 
 def trials_to_clear(judge: Judge, share: float) -> int:

@@ -1,7 +1,7 @@
 """Finds a key that one record alone has, and that passes a noisy threshold too often.
 
-That is rare, so successive halving drops the pair before it has shown anything. But a crowd of such
-records shows in a few runs whether the output has such keys. The pair then gets runs of its own.
+That is rare, so successive halving drops the game before it has shown anything. But a crowd of such
+records shows in a few runs whether the output has such keys. The game then gets runs of its own.
 """
 
 import math
@@ -13,85 +13,94 @@ import numpy as np
 from dpaudit.attacks.outputs.events import Event, binning_for
 from dpaudit.attacks.outputs.features import Feature, Sides, features_of
 from dpaudit.attacks.outputs.views import Single
-from dpaudit.audit.engine.contender import Contender, advance
-from dpaudit.audit.engine.drawing import Lens, Pair
-from dpaudit.audit.engine.goal import Goal
-from dpaudit.audit.engine.session import Budget, Session
+from dpaudit.audit.core.evidence import Counts
+from dpaudit.audit.engine.budget import Budget
+from dpaudit.audit.engine.candidate import GameCandidate, advance
+from dpaudit.audit.engine.game import Game
+from dpaudit.audit.engine.goal import Goal, refutes, trials_to_refute
+from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.theory import Curve
-from dpaudit.theory.intervals import rate_lower, rate_upper
 
 _CROWD_RUNS = 6
 _MOST_FEATURES = 8
 _FIRST_RUNS = 32
-# Fewer hits may be chance. This many give the rate to about a third.
-_FEWEST_HITS, _ENOUGH_HITS = 2, 10
+# Fewer hits may be chance. The last gives the rate to about a third.
+_FEWEST_HITS, _CLEAR_HITS, _ENOUGH_HITS = 2, 5, 10
 # The rate that fresh runs show may be lower again.
-_SPARE_RUNS = 1.4
-# Runs on each side, about 20% apart, up to more than any audit draws.
-_RUNS = np.unique(np.geomspace(8, 1e9, 100).astype(np.int64))
+_SPARE_RUNS = 1.5
+# A key that refutes the claim at this level proves nothing, but rules out "not refuted".
+_SUSPICION = 0.2
 
 
 @dataclass(frozen=True)
-class Lead:
+class LoneKey:
     """An event that happened `hits` times with the record, and never without it."""
 
-    contender: Contender
+    candidate: GameCandidate
     event: Event
     hits: int
 
     @property
     def is_rare(self) -> bool:
         """Otherwise no threshold holds the value back, and the ordinary diagnosis says more."""
-        return 2 * self.hits < self.contender.runs
+        return 2 * self.hits < self.candidate.runs
 
-    def runs_to_refute(self, curve: Curve, level: float) -> int | None:
-        """On both sides together, if the rate is a standard error below what was seen."""
-        rate = (self.hits - math.sqrt(self.hits)) / self.contender.runs
-        enough = refutes(curve, np.floor(rate * _RUNS).astype(np.int64), _RUNS, level)
-        return int(2 * _SPARE_RUNS * _RUNS[enough.argmax()]) if enough.any() else None
+    @property
+    def is_clear(self) -> bool:
+        return self.hits >= _CLEAR_HITS
+
+    def runs_to_refute(self, curve: Curve, level: float) -> int:
+        """If the rate is a standard error below what was seen. 0 if the claim allows that."""
+        rate = (self.hits - math.sqrt(self.hits)) / self.candidate.runs
+        return int(2 * _SPARE_RUNS * (trials_to_refute(curve, level, rate) or 0))
+
+    def doubt(self, fresh: Counts, curve: Curve, settling: int) -> str | None:
+        """Why fresh runs that did not refute the claim do not clear it either."""
+        hits, runs = self.hits + fresh.true_positives, self.candidate.runs + fresh.members
+        suspect = refutes(curve, _SUSPICION, *np.array([[hits], [0], [runs]])).all()
+        if fresh.false_positives or not suspect:
+            return None
+        return (
+            f"One output showed in {hits:,} of {runs:,} runs with a record, and never without it, "
+            "as when noise is missing or a threshold on keys is too low. That is too few to refute "
+            f"the claim. About --runs {settling} would settle it."
+        )
 
 
-def refutes(curve: Curve, hits: np.ndarray, runs: np.ndarray, level: float) -> np.ndarray:
-    """Whether so many hits on one side, and none on the other, beat the curve at this level."""
-    unseen = rate_upper(np.zeros_like(runs), runs, level / 2)
-    return np.asarray(rate_lower(hits, runs, level / 2) > curve.tpr(unseen))
-
-
-def find_lead(
-    session: Session, lone: Sequence[tuple[Pair, Pair]], goal: Goal, budget: Budget
-) -> Lead | None:
-    """Run the first pair whose crowd shows, until its single record has shown often enough."""
-    for pair, crowded in lone:
-        if session.left(budget) < 4 * _CROWD_RUNS + 2 * _FIRST_RUNS:
+def find_lone_key(
+    sampler: Sampler, lone: Sequence[tuple[Game, Game]], goal: Goal, budget: Budget
+) -> LoneKey | None:
+    """Run the first game whose crowd shows, until its single record has shown often enough."""
+    for game, crowded in lone:
+        if budget.left < 4 * _CROWD_RUNS + 2 * _FIRST_RUNS:
             break
-        (drawn,) = session.compare("screening", [crowded], _CROWD_RUNS, Lens.VALUES)
+        (drawn,) = sampler.screen([crowded], _CROWD_RUNS, budget)
         assert drawn.sides is not None
         found = _one_sided(drawn.sides, features_of(drawn.sides))
         shown = [event.binning.view.features[0] for hits, event in found if hits == _CROWD_RUNS]
         if shown:
-            contender = Contender(pair, Lens.VALUES, 1.0)
-            contender.note(drawn)
-            return _followed(session, contender, shown[:_MOST_FEATURES], goal, budget)
+            candidate = GameCandidate(game, goal)
+            candidate.note(drawn)
+            return _followed(sampler, candidate, shown[:_MOST_FEATURES], budget)
     return None
 
 
 def _followed(
-    session: Session, contender: Contender, features: list[Feature], goal: Goal, budget: Budget
-) -> Lead | None:
-    lead = None
-    while lead is None or lead.hits < _ENOUGH_HITS:
-        room = contender.distinguisher.room(contender.features)
-        runs = min(max(contender.runs, _FIRST_RUNS), session.left(budget) // 2, room)
-        if not runs:
+    sampler: Sampler, candidate: GameCandidate, features: list[Feature], budget: Budget
+) -> LoneKey | None:
+    key = None
+    while key is None or key.hits < _ENOUGH_HITS:
+        room = candidate.distinguisher.room(candidate.features)
+        if not (trials := min(max(candidate.runs, _FIRST_RUNS), budget.left // 2, room)):
             break
-        advance(session, [contender], runs, goal)
-        found = list(_one_sided(contender.distinguisher.sides, features))
-        if not found or contender.overflowed:
+        advance(sampler, budget, [candidate], 2 * trials)
+        found = list(_one_sided(candidate.distinguisher.sides, features))
+        if not found or candidate.overflowed:
             return None
         # The presence of a key reads better than the length that comes with it.
         hits, event = max(found, key=lambda one: (one[0], one[1].is_absence))
-        lead = Lead(contender, event, hits)
-    return lead if lead and lead.hits >= _FEWEST_HITS else None
+        key = LoneKey(candidate, event, hits)
+    return key if key and key.hits >= _FEWEST_HITS else None
 
 
 def _one_sided(sides: Sides, features: Iterable[Feature]) -> Iterator[tuple[int, Event]]:

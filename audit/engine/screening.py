@@ -1,24 +1,28 @@
-"""The first look at every candidate pair, which decides who gets more runs."""
+"""The first look at every game, which decides which get more runs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from dpaudit.attacks.outputs.distinguisher import contrast
+from dpaudit.attacks.outputs.distinguisher import Distinguisher, contrast
 from dpaudit.attacks.outputs.features import Sample
-from dpaudit.audit.engine.contender import Contender
-from dpaudit.audit.engine.drawing import Lens, Pair
-from dpaudit.audit.engine.session import Budget, Session
+from dpaudit.audit.engine.budget import Budget
+from dpaudit.audit.engine.candidate import GameCandidate
+from dpaudit.audit.engine.effort import work_grows
+from dpaudit.audit.engine.game import Chain, Channel, Game, Games, Limit
+from dpaudit.audit.engine.goal import Goal
+from dpaudit.audit.engine.sampler import Sampler
 
-GROSS = 3.0
-"""A strength that hardly any noise at all could explain."""
-LONG_TABLE = 2000
-_FEWEST_RUNS = 4
+# A strength that hardly any noise at all could explain.
+_GROSS = 3.0
+_LONG_TABLE = 2000
+# On each side. Two show a gross leak, and serve only where four would leave out some of the core.
+_FEWEST_RUNS, _USUAL_RUNS = 2, 4
 _RUNS_WORTH_A_RESERVE = 2000
-_MOST_CONTENDERS = 32
+_MOST_CANDIDATES = 32
 # Where the ranks are mostly chance, the extremes on the full and on the empty table all go on.
 _CORE_BY_CHANCE = 5
 _CHAIN_RUNS = 12
@@ -26,137 +30,109 @@ _CHAIN_RUNS = 12
 _JUMP = 50
 
 
-@dataclass(frozen=True)
-class Chain:
-    """Tables that each differ from the next by one step. `link(k)` pairs table k with k + 1."""
+@dataclass
+class Screening:
+    """Turns games into candidates, on a small part of the budget."""
 
-    link: Callable[[int], Pair]
-    links: int
+    sampler: Sampler
+    games: Games
+    goal: Goal
+    budget: Budget
+    saw_failure: bool = False
 
+    def candidates(self) -> list[GameCandidate]:
+        """Those that deserve more runs, in the order of their games."""
+        games, pilot, total = self.games, self.sampler.pilot, self.budget.left
+        usual = [*games.core, *games.others]
+        if len(usual) == 1 and total >= 100 * _USUAL_RUNS:
+            return self.screened(usual, _USUAL_RUNS)
+        if len(usual) == 1:
+            only = self._candidate(usual[0])
+            only.size, only.features = pilot.size, math.ceil(pilot.size)
+            return [only]
+        repeatable = pilot.repeatable and games.channel.reads_values
+        allowed = total * (0.08 if repeatable and total > 20_000 else 0.15)
+        fewest = _USUAL_RUNS if allowed >= 2 * _USUAL_RUNS * len(games.core) else _FEWEST_RUNS
+        allowed = max(allowed, min(total / 4, 2 * fewest * len(games.core)))
+        tried = usual[: max(1, int(allowed / 2 / fewest))]
+        most = 512 if pilot.batched else 32 if repeatable else 256
+        runs = int(np.clip(allowed / 2 / (len(tried) + len(games.reserve)), fewest, most))
+        field = self.screened(tried, min(runs, max(1, total // 8)))
+        swollen = max(one.size for one in field) > 20 * pilot.size + 200
+        # Where noise does not cancel, a few runs rank mostly by chance, and more bury the best.
+        has_room = repeatable or len(tried) == len(usual)
+        if not swollen and has_room and total >= _RUNS_WORTH_A_RESERVE:
+            field += self.screened(self._unusual(int(allowed / 4 / runs), runs), runs)
+        if games.channel is not Channel.MISSING_VALUES:
+            field = [one for one in field if not one.overflowed] or field
+        # A long table slows every later round, so it stays only if it shows what no short one does.
+        short = max((one.strength for one in field if one.rows <= _LONG_TABLE), default=-1.0)
+        field = [
+            c for c in field if c.rows <= _LONG_TABLE or c.strength > min(1.05 * short, _GROSS)
+        ]
+        places = int(np.clip(math.sqrt(total) / 14, 2, _MOST_CANDIDATES))
+        core = places // 3
+        if not has_room and games.channel.reads_values and total >= _RUNS_WORTH_A_RESERVE:
+            core = max(core, _CORE_BY_CHANCE)
+        core = min(core, len(games.core))
+        return _chosen(field, core, max(places, core + 1))
 
-@dataclass(frozen=True)
-class Limit:
-    """A pair with a number so large that it counts only if an integer type ends there.
+    def screened(self, games: Sequence[Game], runs: int) -> list[GameCandidate]:
+        results = list(self.sampler.screen(games, runs, self.budget, self.games.channel))
+        self.saw_failure |= any(side.failure[1] for one in results for side in one.sides or ())
+        return [self._candidate(g).screened(one) for g, one in zip(games, results, strict=True)]
 
-    Otherwise it would find leaks through rounding. A cast shows as a jump `across` the limit, after
-    next to no change `below` it.
-    """
+    def _candidate(self, game: Game) -> GameCandidate:
+        return GameCandidate(game, self.goal, self.games.channel, Distinguisher(self.games.views))
 
-    pair: Pair
-    below: Pair
-    across: Pair
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """The pairs to search, in order of promise. A small budget leaves out the last ones."""
-
-    core: Sequence[Pair]
-    """These get more runs even if the first few show nothing, as with a rare leak."""
-    others: Sequence[Pair] = ()
-    reserve: Sequence[Pair] = ()
-    """Far-out pairs, which might exhaust memory or never return."""
-    gauges: Sequence[Pair] = ()
-    """If the work or the output swells on one of these, the reserve and the limits stay untried."""
-    limits: Sequence[Limit] = ()
-    chains: Sequence[Chain] = ()
-    """Searched for a step at which the output changes its nature."""
-    lone: Sequence[tuple[Pair, Pair]] = ()
-    """A pair whose record has a key of its own, and one that shows that key in a crowd."""
-    simpler: Callable[[Pair], Iterable[Pair]] = lambda pair: ()
-    """Smaller forms of a pair, smallest first."""
-    may_overflow: bool = False
-    """Whether a pair on which the target's arithmetic overflows is a fair attack."""
-
-
-def screen(session: Session, candidates: Candidates, lens: Lens, budget: Budget) -> list[Contender]:
-    """The pairs that deserve more runs, most promising first."""
-    total = session.left(budget)
-    pairs = [*candidates.core, *candidates.others]
-    if len(pairs) == 1 and total >= 100 * _FEWEST_RUNS:
-        return _screened(session, pairs, _FEWEST_RUNS, lens)
-    if len(pairs) == 1:
-        size = session.pilot.size
-        return [Contender(pairs[0], lens, size, features=math.ceil(size))]
-    repeatable = session.pilot.repeatable and lens is Lens.VALUES
-    allowed = total * (0.08 if repeatable and total > 20_000 else 0.15)
-    pairs = pairs[: max(2 if total >= 60 else 1, int(allowed / 2 / _FEWEST_RUNS))]
-    most = 512 if session.batched else 32 if repeatable else 256
-    count = len(pairs) + len(candidates.reserve)
-    runs = min(int(np.clip(allowed / 2 / count, _FEWEST_RUNS, most)), max(1, total // 8))
-    field = _screened(session, pairs, runs, lens)
-    swollen = max(c.size for c in field) > 20 * session.pilot.size + 200
-    # Where noise does not cancel, a few runs rank mostly by chance, and more pairs bury the best.
-    has_room = repeatable or len(pairs) == len(candidates.core) + len(candidates.others)
-    if not swollen and has_room and total >= _RUNS_WORTH_A_RESERVE:
-        chains = session.part(0.05, budget)
-        later = list(filter(None, (_break_in(session, c, chains) for c in candidates.chains)))
-        if session.work_grows(candidates.gauges):
-            session.untested.add(
+    def _unusual(self, most: int, runs: int) -> list[Game]:
+        """Far-out games, and those at which the output changes its nature."""
+        games, chains = self.games, self.budget.part(0.05)
+        breaks = list(filter(None, (self._break_in(chain, chains) for chain in games.chains)))
+        grows = any(list(self.sampler.runner.map(work_grows, games.gauges)))
+        self.budget.spend(2 * len(games.gauges), "screening")
+        if grows:
+            self.sampler.untested.add(
                 "Very large numbers, since the target's work grows with the value in a record."
             )
-        else:
-            later[:0] = candidates.reserve[: int(allowed / 4 / runs)]
-            later += [limit.pair for limit in candidates.limits if _jumps(session, limit, runs)]
-        field += _screened(session, later, runs, lens)
-    if not candidates.may_overflow:
-        field = [contender for contender in field if not contender.overflowed] or field
-    # A long table slows every later round, so it stays only if it shows what no short one does.
-    short = max((c.strength for c in field if c.rows <= LONG_TABLE), default=-1.0)
-    field = [c for c in field if c.rows <= LONG_TABLE or c.strength > min(1.05 * short, GROSS)]
-    places = int(np.clip(math.sqrt(total) / 14, 2, _MOST_CONTENDERS))
-    core = min(len(candidates.core), places // 3)
-    if not has_room and lens is Lens.VALUES and total >= _RUNS_WORTH_A_RESERVE:
-        core = min(len(candidates.core), max(core, _CORE_BY_CHANCE))
-    return _chosen(field, core, max(places, core + 1))
+            return breaks
+        casts = [limit.game for limit in games.limits if self._jumps(limit, runs)]
+        return [*games.reserve[:most], *breaks, *casts]
+
+    def _jumps(self, limit: Limit, runs: int) -> bool:
+        below, across = self.screened([limit.below, limit.across], runs)
+        return across.fails_on_one_side or across.strength > max(1, _JUMP * below.strength)
+
+    def _break_in(self, chain: Chain, budget: Budget) -> Game | None:
+        """Narrow down, by quarters, on the step that is least like the others."""
+        seen: dict[int, Sample] = {}
+        low, high = 0, chain.links
+        while high - low > 1:
+            points = sorted({low + (high - low) * quarter // 4 for quarter in range(5)})
+            new = [point for point in points if point not in seen]
+            if budget.left < 2 * _CHAIN_RUNS * len(new):
+                return None
+            links = [chain.link(min(point, chain.links - 1)) for point in new]
+            results = self.sampler.screen(links, _CHAIN_RUNS, budget)
+            for point, drawn in zip(new, results, strict=True):
+                assert drawn.sides is not None
+                seen[point] = drawn.sides[point == chain.links]
+            odd = _oddest([seen[point] for point in points], np.diff(points))
+            low, high = points[odd : odd + 2]
+        return chain.link(low)
 
 
-def _screened(session: Session, pairs: Sequence[Pair], runs: int, lens: Lens) -> list[Contender]:
-    results = session.compare("screening", pairs, runs, lens)
-    return [Contender.screened(p, lens, drawn) for p, drawn in zip(pairs, results, strict=True)]
-
-
-def _jumps(session: Session, limit: Limit, runs: int) -> bool:
-    below, across = _screened(session, [limit.below, limit.across], runs, Lens.VALUES)
-    return across.failed_at_first or across.strength > max(1, _JUMP * below.strength)
-
-
-def _chosen(field: list[Contender], core: int, places: int) -> list[Contender]:
-    """The strongest, and the core. Pairs with one and the same effect would crowd others out."""
-    seen: set[str] = set()
-    repeated = set()
-    for contender in field:
-        signature = "failure" if contender.failed_at_first else f"{contender.strength:.6g}"
-        if signature in seen:
-            repeated.add(contender)
-        seen.add(signature)
-    ranked = sorted(field, key=lambda c: (c in repeated, -min(c.strength, 10 * GROSS)))
+def _chosen(field: list[GameCandidate], core: int, places: int) -> list[GameCandidate]:
+    """The strongest, and the core. Games with one and the same effect would crowd others out."""
+    effects = {one: "failure" if one.fails_on_one_side else f"{one.strength:.6g}" for one in field}
+    distinct = {effects[one]: one for one in reversed(field)}.values()
+    ranked = sorted(field, key=lambda one: (one not in distinct, -min(one.strength, 10 * _GROSS)))
     # Gross leaks are all found at once, so they leave room for faults of other kinds.
-    gross = [contender for contender in ranked if contender.strength > GROSS]
-    surplus = gross[max(2, places // 2) :]
-    ranked = [contender for contender in ranked if contender not in surplus] + surplus
-    chosen = set(list(dict.fromkeys([*field[:core], *ranked]))[:places])
-    chosen.update([contender for contender in field if contender.failed_at_first][:1])
-    return [contender for contender in field if contender in chosen]
-
-
-def _break_in(session: Session, chain: Chain, budget: Budget) -> Pair | None:
-    """Narrow down, by quarters, on the step that is least like the others."""
-    seen: dict[int, Sample] = {}
-    low, high = 0, chain.links
-    while high - low > 1:
-        points = sorted({low + (high - low) * quarter // 4 for quarter in range(5)})
-        new = [point for point in points if point not in seen]
-        if session.left(budget) < 2 * _CHAIN_RUNS * len(new):
-            return None
-        links = [chain.link(min(point, chain.links - 1)) for point in new]
-        results = session.compare("screening", links, _CHAIN_RUNS, Lens.VALUES)
-        for point, drawn in zip(new, results, strict=True):
-            assert drawn.sides is not None
-            seen[point] = drawn.sides[point == chain.links]
-        odd = _oddest([seen[point] for point in points], np.diff(points))
-        low, high = points[odd : odd + 2]
-    return chain.link(low)
+    surplus = [one for one in ranked if one.strength > _GROSS][max(2, places // 2) :]
+    ranked = [one for one in ranked if one not in surplus] + surplus
+    chosen = list(dict.fromkeys([*field[:core], *ranked]))[:places]
+    chosen += [one for one in field if one.fails_on_one_side][:1]
+    return [one for one in field if one in chosen]
 
 
 def _oddest(samples: list[Sample], lengths: np.ndarray) -> int:

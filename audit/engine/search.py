@@ -34,6 +34,7 @@ def search(
     budget: Budget,
     *,
     keep: int = 2,
+    to_the_end: bool = False,
 ) -> list[C]:
     """The `keep` best candidates, best first. Each round has an equal part of the runs.
 
@@ -41,18 +42,19 @@ def search(
 
     Args:
         advance: Gives each of these candidates so many more runs, or fewer, and spends them.
+        to_the_end: Use all runs anyway, since the fault that shows first may hide a graver one.
     """
-    field, given = list(candidates), 0
+    field, given, to_the_end = list(candidates), 0, to_the_end or budget.capped
     rounds = max(1, math.ceil(math.log(max(len(field), 1), _HALVING)))
     with suppress(Stopped):
         for number in range(rounds if field else 0):
             goal = given + budget.left // (rounds - number) // len(field)
             while given < goal:
-                step = goal - given if budget.capped else max(given, _FIRST_STEP)
+                step = goal - given if to_the_end else max(given, _FIRST_STEP)
                 step = step if given + 1.5 * step < goal else goal - given
                 advance(field, step)
                 given += step
-                if not budget.capped and any(map(is_sure, field)):
+                if not to_the_end and any(map(is_sure, field)):
                     return ranked(field, CAREFUL)[:keep]
             field = ranked(field, HOPEFUL)[: max(keep, math.ceil(len(field) / _HALVING))]
     return ranked(field, CAREFUL)[:keep]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.engine.screening import Candidates
+from dpaudit.audit.engine.game import Games
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.recipes import Move, Moves
 
@@ -17,7 +17,7 @@ _MOST_PLACES = 64
 _CORE = 10
 
 
-def answer_candidates(domain: Domain, relation: str) -> Candidates:
+def answer_games(domain: Domain, relation: str) -> Games:
     """Moves from the user's answers, and from a tie between all of them."""
     values = _answers(domain)
     patterns = list((_one if relation == "one-answer" else _all)(len(values)))
@@ -28,13 +28,13 @@ def answer_candidates(domain: Domain, relation: str) -> Candidates:
     levels = [float(f"{np.median(values):.1g}")] * bool(np.ptp(values))
     levels += [1.0] * bool(np.abs(values).max() > 1)
     pairs += [Moves(*pattern, level) for level in levels for pattern in patterns[: 2 * _CORE]]
-    return Candidates(pairs[:_CORE], pairs[_CORE:])
+    return Games(pairs[:_CORE], pairs[_CORE:])
 
 
-def answers_near_zero(domain: Domain) -> Candidates:
+def answers_near_zero(domain: Domain) -> Games:
     """An answer of 0, where doubles are densest, against one of 1."""
     ends = {0, len(_answers(domain)) - 1}
-    return Candidates([Moves((), (Move(at, at + 1, 1, 1.0),), 0.0) for at in sorted(ends)])
+    return Games([Moves((), (Move(at, at + 1, 1, 1.0),), 0.0) for at in sorted(ends)])
 
 
 def _answers(domain: Domain) -> np.ndarray:

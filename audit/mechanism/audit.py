@@ -1,6 +1,6 @@
 """The audit of a function that releases noisy statistics."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dpaudit.audit.core.claim import Claim
@@ -9,20 +9,21 @@ from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.stderr import print_private
-from dpaudit.audit.engine.drawing import RUNNING_TIME, Lens, Subject
-from dpaudit.audit.engine.pair_search import Trial, search_in_looks
-from dpaudit.audit.engine.session import open_session
-from dpaudit.audit.mechanism.diagnosis import Diagnosis
+from dpaudit.audit.engine.drawing import Subject
+from dpaudit.audit.engine.game import Channel, Games
+from dpaudit.audit.engine.sampler import open_sampler
+from dpaudit.audit.engine.sampling import attack_games
+from dpaudit.audit.engine.user_attacks import Score
 from dpaudit.audit.mechanism.domain import Bounds
-from dpaudit.audit.mechanism.findings import RISK_FIGURES, Narrator
-from dpaudit.audit.mechanism.plan import LONE_KEY, VALUES, Setting, Track
+from dpaudit.audit.mechanism.findings import RISK_FIGURES, Reporter
+from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.seeds import try_seeds
+from dpaudit.audit.runtime.clock import timed
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import bind
 
-_CLEARLY_MORE = 0.5
 
-
+@timed("mechanism")
 @with_fixed_seeds_judged(try_seeds)
 def audit_mechanism(
     target: Callable[..., Any],
@@ -36,6 +37,9 @@ def audit_mechanism(
     floating_point: bool = False,
     missing_values: bool = False,
     timing: bool = False,
+    attacks: Sequence[Score] = (),
+    black_box: bool = False,
+    time_limit: float | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
     secret_seed: bool = False,
@@ -55,10 +59,13 @@ def audit_mechanism(
         neighbour: A second table. Only this pair is then audited.
         arguments: Further keyword arguments of `target`.
         runs: Caps the outputs drawn. By default their number follows from the claim and from the
-            work in one call, and the audit ends sooner once a violation is clear.
+            work in one call, and the audit ends as soon as it has refuted the claim.
         floating_point: Also attack the low bits of the output.
         missing_values: Also try records with NaN, infinite and null values.
         timing: Also attack the running time.
+        attacks: Functions `score(output) -> float`, which compete with the built-in attacks.
+        black_box: Use the outputs alone, and trace nothing.
+        time_limit: Seconds after which the audit reports what its evidence so far supports.
         confidence: Correct code is called violated at most 1 - `confidence` of the time.
         seed: Without one, one is drawn and recorded in the report.
         secret_seed: The seeds that `target` fixes will be kept secret, so judge its algorithm.
@@ -70,12 +77,12 @@ def audit_mechanism(
     setting = Setting.checked(data, claim, bounds, neighbour)
     if exceeded := ", ".join(map(repr, setting.exceeded)):
         print_private(f"Your table passes the bounds in {exceeded}. Those values are tested too.")
-    asked = {"floating-point": floating_point, "missing-values": missing_values, "timing": timing}
-    channels = [VALUES, *(channel for channel, wanted in asked.items() if wanted)]
-    return run_tracks(
-        bind(target, arguments),
+    asked = zip(Channel, (True, floating_point, missing_values, timing), strict=True)
+    channels = [channel for channel, wanted in asked if wanted]
+    return audit_games(
+        Subject.of(bind(target, arguments), setting.domain, attacks=attacks),
         setting,
-        [setting.track(channel) for channel in channels],
+        [setting.games(channel) for channel in channels],
         judge,
         untested=list(setting.untested(channels)),
         runs=runs,
@@ -85,10 +92,10 @@ def audit_mechanism(
     )
 
 
-def run_tracks(
-    target: Callable[..., Any],
+def audit_games(
+    subject: Subject,
     setting: Setting,
-    tracks: Sequence[Track],
+    searches: Sequence[Games],
     judge: Judge,
     *,
     untested: Sequence[str],
@@ -97,63 +104,35 @@ def run_tracks(
     scheduler: str | None,
     progress: Progress,
 ) -> Report:
-    """Give each track an equal part of the runs and of the significance budget."""
-    with open_session(
-        Subject.of(target, setting.domain),
+    """Attack these games, explain what is found, and write the report."""
+    with open_sampler(
+        subject,
         judge,
         own_data=setting.data,
         typical=setting.short_table,
         runs=runs,
-        searches=len(tracks),
+        searches=len(searches),
         workers=workers,
         scheduler=scheduler,
         progress=progress,
-    ) as session:
-        narrator = Narrator(session, setting)
-        narrator.doubt_clocks(tracks[0].candidates.core)
-        searched = search_in_looks(
-            session, [(t.candidates, t.lens) for t in tracks], narrator.attack
-        )
-        trials = [(trial, tracks[number]) for trial, number in searched]
-        narrator.accuse(list(_apart_from_ordinary(trials)))
-        narrator.doubt(trial for trial, _ in trials)
-    shown = max((trial for trial, _ in trials), key=lambda t: t.ruling.refuted, default=None)
-    stood = shown is not None and not shown.ruling.refuted
-    if not all(any(own is track for _, own in trials) for track in tracks):
-        judge.cannot_clear(
-            "The runs were spent before every search had its turn. Give more --runs."
-        )
+    ) as sampler:
+        reporter = Reporter(sampler, setting)
+        reporter.doubt_clocks(searches[0].core)
+        found = attack_games(sampler, searches, reporter.attack)
+        reporter.accuse([one for one in found if one.ruling.refuted])
+        reporter.doubt(found)
+    shown = max(found, key=lambda one: one.ruling.refuted, default=None)
     return judge.report(
         "mechanism",
-        runs=session.spent,
-        untested=[*untested, *sorted(session.untested), *narrator.unread()],
-        notes=[
-            *(narrator.notes(shown) if shown and stood else ()),
-            *session.notes,
-            *session.pool.notes,
-            RISK_FIGURES,
-        ],
-        details={"strongest": narrator.witness(shown)} if shown else {},
-        plots=narrator.plots(shown) if shown else (),
+        runs=sampler.budget.spent,
+        untested=[*untested, *sorted(sampler.untested), *reporter.unread()],
+        notes=[*sampler.runner.notes, *(reporter.notes(shown) if shown else ()), RISK_FIGURES],
+        details={"strongest": reporter.witness(shown)} if shown else {},
+        plots=reporter.plots(shown) if shown else (),
         provenance=record(
-            target=target,
+            target=subject.target,
             bounds=setting.bounds,
             runs=runs,
-            channels=[track.channel for track in tracks],
+            channels=[games.channel.value for games in searches],
         ),
     )
-
-
-def _apart_from_ordinary(
-    trials: list[tuple[Trial, Track]],
-) -> Iterator[tuple[Trial, Diagnosis | None]]:
-    """A side channel sees the output too, so it is named only if it adds to an ordinary leak."""
-    refuted = [(trial, track) for trial, track in trials if trial.ruling.refuted]
-    ordinary = [trial.ruling.epsilon_lower or 0.0 for trial, t in refuted if t.channel == VALUES]
-    for trial, track in refuted:
-        adds = not ordinary or (trial.ruling.epsilon_lower or 0.0) > ordinary[0] + _CLEARLY_MORE
-        if track.lens is Lens.TIME and RUNNING_TIME not in trial.event.binning.view.features:
-            if not ordinary:
-                yield trial, None
-        elif track.channel == VALUES or adds or trial.contender.fails_on_one_side:
-            yield trial, LONE_KEY if trial.on_lone_key else track.diagnosis

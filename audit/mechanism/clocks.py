@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dpaudit.attacks.outputs.features import Feature, Floats, Kind
-from dpaudit.audit.core.errors import AuditError
-from dpaudit.audit.engine.drawing import Pair, Subject, hushed
-from dpaudit.audit.engine.session import Session
+from dpaudit.audit.engine.drawing import Subject, hushed, outcome
+from dpaudit.audit.engine.game import Game
+from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.runtime.seeding import reseed
 
 # Each table follows each table 12 times. Two such groups fall apart by chance 1 time in a million.
@@ -21,34 +21,28 @@ _RUNS_PER_PAIR = 10 * len(_ORDER)
 _PACE_ERROR = 0.05
 
 
-def moved_by_the_data(session: Session, pairs: Sequence[Pair]) -> list[Feature]:
+def moved_by_the_data(sampler: Sampler, pairs: Sequence[Game]) -> list[Feature]:
     """The numbers that rise at each call, by a step that tells the tables of a pair apart."""
-    features = sorted((f for f in session.pilot.drifting if f.kind is Kind.NUMBER), key=repr)
+    features = sorted((f for f in sampler.pilot.drifting if f.kind is Kind.NUMBER), key=repr)
     if not features:
         return []
-    count = min(max(session.left(session.budget) // _RUNS_PER_PAIR, 1), _MOST_PAIRS)
-    tasks = [(pair, features, session.judge.seed) for pair in pairs[:count]]
-    session.spent += len(tasks) * len(_ORDER)
+    count = min(max(sampler.budget.left // _RUNS_PER_PAIR, 1), _MOST_PAIRS)
+    tasks = [(pair, features, sampler.budget.judge.seed) for pair in pairs[:count]]
+    sampler.budget.spend(len(tasks) * len(_ORDER), "screening")
     moved = np.zeros(len(features), dtype=bool)
-    for found in session.pool.map(_moved, tasks):
+    for found in sampler.runner.map(_moved, tasks):
         moved |= found
     return [feature for feature, found in zip(features, moved, strict=True) if found]
 
 
-def _moved(subject: Subject, task: tuple[Pair, list[Feature], int]) -> list[bool]:
+def _moved(subject: Subject, task: tuple[Game, list[Feature], int]) -> list[bool]:
     pair, features, seed = task
     rng = reseed(subject.target, np.random.SeedSequence(seed))
     calls = [subject.caller(table, rng) for table in pair.tables(subject.data)]
     outputs, times = [], []
     with hushed():
         for side in _ORDER:
-            try:
-                output = calls[side]()
-                outputs.append(subject.keep(output) if subject.keep else output)
-            except AuditError:
-                raise
-            except (Exception, SystemExit):
-                outputs.append(None)
+            outputs.append(subject.kept(outcome(calls[side])))
             times.append(time.perf_counter())
         values = subject.sample(outputs, features).matrix(features)
     return [_shows_table(np.diff(row), times[-1] - times[0]) for row in values]

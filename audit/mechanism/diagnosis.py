@@ -1,7 +1,6 @@
 """Names the likely cause of a violation, from how the outputs differ."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,9 +10,9 @@ from dpaudit.attacks.outputs.features import Feature, Key, Kind
 from dpaudit.attacks.outputs.views import Remainder
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.report import Cause
-from dpaudit.audit.engine.contender import failure
-from dpaudit.audit.engine.drawing import RAISES, Pair
-from dpaudit.audit.engine.pair_search import Trial
+from dpaudit.audit.engine.candidate import Confirmation
+from dpaudit.audit.engine.drawing import RAISES
+from dpaudit.audit.engine.game import Channel, Game
 from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.masking import Names
 from dpaudit.audit.mechanism.probes import Probes
@@ -39,6 +38,31 @@ class Diagnosis:
     remedy: str
 
 
+OF_CHANNEL = {
+    Channel.FLOATING_POINT: Diagnosis(
+        Cause.FLOATING_POINT,
+        "The low bits of the output tell the two tables apart: noise added in floating point "
+        "reaches different sets of numbers from different true values.",
+        "Use a sampler that is safe in floating point, such as OpenDP's or the snapping mechanism.",
+    ),
+    Channel.MISSING_VALUES: Diagnosis(
+        Cause.MISSING_VALUES,
+        "With missing or infinite values in the table, one record shows in the output.",
+        "Drop such values, or fill them with a public constant. NaN survives a clip.",
+    ),
+    Channel.TIMING: Diagnosis(
+        Cause.TIMING,
+        "The running time, with the output, tells the two tables apart.",
+        "Hide the time from whoever receives the output, or pad each call to a fixed duration.",
+    ),
+}
+LONE_KEY = Diagnosis(
+    Cause.DOMAIN,
+    "A key or a value that one record alone has shows more often than δ allows, and never shows "
+    "without that record.",
+    "Raise the threshold on noisy counts until a count of 1 passes it with a chance of at most δ, "
+    "for all of a person's keys together. Or take the keys from a public list.",
+)
 _UNEXPLAINED = Diagnosis(
     Cause.UNEXPLAINED,
     "An attack tells the two tables apart better than the claim allows.",
@@ -60,9 +84,9 @@ _SHAPES = {
 
 @dataclass(frozen=True)
 class Case:
-    """A refuted trial, and the means to look into it. Each test gives a diagnosis or None."""
+    """A refutation, and the means to look into it. Each test gives a diagnosis or None."""
 
-    trial: Trial
+    found: Confirmation
     claim: Claim
     names: Names
     tells_shift: bool
@@ -71,7 +95,6 @@ class Case:
     """None for a vector of answers, which has no records to vary."""
     noisy: frozenset[Feature]
     """The features that vary from call to call on the user's own data."""
-    seeds_itself: Callable[[], bool]
 
     @property
     def noises(self) -> list[Noise]:
@@ -93,22 +116,22 @@ class Case:
             self._too_little_noise,
             self._too_faithful,
         ):
-            if (found := test()) is not None:
-                return found
+            if (diagnosis := test()) is not None:
+                return diagnosis
         return _UNEXPLAINED
 
     def _name(self, feature: Feature) -> str:
         return self.names.place(feature) if feature.path else "the output"
 
     def _fails(self) -> Diagnosis | None:
-        outcomes = [failure(side) for side in self.trial.sides]
+        outcomes = [side.failure for side in self.found.sides]
         side = int(outcomes[1][1] > outcomes[0][1])
         words = outcomes[side][0]
-        on_label = self.trial.event.binning.kind is Kind.LABEL or self.trial.event.is_absence
+        on_label = self.found.event.binning.kind is Kind.LABEL or self.found.event.is_absence
         rare = on_label and words.startswith(RAISES)
-        if not (self.trial.contender.fails_on_one_side or rare):
+        if not (self.found.candidate.fails_on_one_side or rare):
             return None
-        if _adds_a_gap(self.trial.pair, side):
+        if _adds_a_gap(self.found.game, side):
             return Diagnosis(
                 Cause.MISSING_VALUES,
                 f"One record with a missing or infinite value makes the target give {words}. Your "
@@ -124,12 +147,12 @@ class Case:
         )
 
     def _repeats(self) -> Diagnosis | None:
-        if self.noisy or not symptoms.is_constant(self.trial.sides):
+        if self.noisy or not symptoms.is_constant(self.found.sides):
             return None
-        values = [side.present(n.feature)[0] for n in self.noises for side in self.trial.sides]
+        values = [side.present(n.feature)[0] for n in self.noises for side in self.found.sides]
         # A statistic of round records is round itself, unless it has noise in it.
         looks_noisy = any(symptoms.is_irregular(float(value)) for value in values)
-        if looks_noisy or self.seeds_itself():
+        if looks_noisy:
             return Diagnosis(
                 Cause.RANDOMNESS,
                 "Every call on the same table gives the same output. If there is noise, it is the "
@@ -144,8 +167,8 @@ class Case:
         )
 
     def _shows_domain(self) -> Diagnosis | None:
-        suspects = self.trial.event.binning.view.features
-        feature = symptoms.one_sided_feature(self.trial.sides, suspects)
+        suspects = self.found.event.binning.view.features
+        feature = symptoms.one_sided_feature(self.found.sides, suspects)
         # The places in a list of answers are public, whichever of them are filled.
         if feature is None or (self.probes is None and Key not in map(type, feature.path)):
             return None
@@ -203,7 +226,7 @@ class Case:
         )
 
     def _cancels(self) -> Diagnosis | None:
-        features = symptoms.cancelling_features(self.trial.sides, self.noises)
+        features = symptoms.cancelling_features(self.found.sides, self.noises)
         if not features:
             return None
         return Diagnosis(
@@ -222,7 +245,7 @@ class Case:
                     _FROM_PUBLIC_BOUNDS,
                 )
         for first in self.noises[:1]:
-            if first.is_continuous and symptoms.is_clamped(self.trial.sides, first.feature):
+            if first.is_continuous and symptoms.is_clamped(self.found.sides, first.feature):
                 return Diagnosis(
                     Cause.SENSITIVITY,
                     f"On one table {self._name(first.feature)} stops at a limit that it passes on "
@@ -245,7 +268,7 @@ class Case:
         return noise.is_continuous or (rounded and self.probes is not None)
 
     def _exact_at_times(self) -> Diagnosis | None:
-        event = self.trial.event
+        event = self.found.event
         if isinstance(event.binning.view, Remainder):
             return Diagnosis(
                 Cause.NOISE,
@@ -254,8 +277,8 @@ class Case:
                 "Round the true value to the same steps before adding the noise.",
             )
         noise = next((n for n in self.noises if n.feature in event.binning.view.features), None)
-        seen = self.trial.ruling.measurement
-        if event.atom is None or noise is None or seen is None or not noise.is_continuous:
+        seen = self.found.seen
+        if event.atom is None or noise is None or not noise.is_continuous:
             return None
         if seen.fpr > 0 and seen.tpr < 1:
             return None
@@ -269,11 +292,11 @@ class Case:
     @cached_property
     def _tolerated(self) -> float:
         """The most strain that chance may give to noise which is just enough."""
-        return _TOLERANCE * (1 + 4 / math.sqrt(self.trial.sides[0].runs))
+        return _TOLERANCE * (1 + 4 / math.sqrt(self.found.sides[0].runs))
 
     def _order_from_data(self) -> Diagnosis | None:
-        feature, seen = self.trial.event.binning.view.features[0], self.trial.ruling.measurement
-        if not feature.is_key_order or seen is None:
+        feature, seen = self.found.event.binning.view.features[0], self.found.seen
+        if not feature.is_key_order:
             return None
         # Keys that are sorted by values with too little noise show that fault, and not this one.
         one_sided = seen.fpr < seen.tpr / 100 or 1 - seen.tpr < (1 - seen.fpr) / 100
@@ -289,7 +312,7 @@ class Case:
 
     def _adds_up(self) -> Diagnosis | None:
         moved = [noise for noise in self.noises if noise.moved and not noise.is_exact]
-        if len(moved) < 2 or self.trial.event.binning.kind is Kind.NUMBER:
+        if len(moved) < 2 or self.found.event.binning.kind is Kind.NUMBER:
             return None
         strains = [noise.strain(self.claim) for noise in moved]
         power = 2 if moved[0].shape == "Gaussian" else 1
@@ -338,15 +361,15 @@ class Case:
         if self.tells_shift:
             return f"{times(strain)} as much" if strain >= _TOLERANCE + 0.01 else "a little more"
         # The bound on ε is in the report anyway.
-        least = (self.trial.ruling.epsilon_lower or 0.0) / (self.claim.epsilon or math.inf)
+        least = (self.found.ruling.epsilon_lower or 0.0) / (self.claim.epsilon or math.inf)
         return f"at least {math.floor(10 * least) / 10:g} times as much" if least > 1.1 else "more"
 
     def _too_faithful(self) -> Diagnosis | None:
         """A choice among a few values, as in randomized response or a noisy argmax."""
-        feature, *others = self.trial.event.binning.view.features
+        feature, *others = self.found.event.binning.view.features
         if others or feature.kind not in (Kind.NUMBER, Kind.FLAG, Kind.LABEL):
             return None
-        values = [side.column(feature) for side in self.trial.sides]
+        values = [side.column(feature) for side in self.found.sides]
         if not all(np.isfinite(side).all() and 1 < len(np.unique(side)) <= 40 for side in values):
             return None
         return Diagnosis(
@@ -358,7 +381,7 @@ class Case:
         )
 
 
-def _adds_a_gap(pair: Pair, side: int) -> bool:
+def _adds_a_gap(pair: Game, side: int) -> bool:
     records = (pair.first, pair.second)[side] if isinstance(pair, Edit) else ()
     values = (value for record in records for value in record.values.values())
     return any(v is None or (isinstance(v, float) and not math.isfinite(v)) for v in values)

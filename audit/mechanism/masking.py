@@ -37,8 +37,8 @@ _WORD = re.compile(r"[^\W_]+")
 _HIDDEN = "…"
 _OWN_STEPS = (KEY_ORDER, "[:]", ".numbers")
 _LISTED = 3
-# Scales that are measured on a few dozen runs differ by up to this factor by chance.
-_ALIKE = 1.5
+# Scales differ by chance by up to this factor, or on few runs by this many standard errors.
+_ALIKE, _CHANCE = 1.5, 5.0
 # The source of a program is far shorter. A longer file that its command names is a binary or data.
 _LONGEST_SOURCE = 1 << 20
 
@@ -144,6 +144,8 @@ class Names:
 
     def feature(self, feature: Feature) -> str:
         """The place, and what is read there."""
+        if feature.kind is Kind.SCORE:
+            return feature.describe(unmasked)
         return feature._replace(path=()).describe(unmasked).replace("output", self.place(feature))
 
     def listed(self, features: Sequence[Feature]) -> str:
@@ -213,10 +215,11 @@ class Names:
         }
         if own is None:
             return bool(beside) and isinstance(feature.path[at], int) and feature.kind is Kind.FLAG
+        alike = max(_ALIKE, math.exp(_CHANCE / math.sqrt(self.sides[0].runs)))
         return any(
             noise.feature in beside
             and not (noise.moved and own.moved)
-            and math.isclose(noise.scale, own.scale, rel_tol=1 - 1 / _ALIKE)
+            and math.isclose(noise.scale, own.scale, rel_tol=1 - 1 / alike)
             for noise in self.noises
         )
 

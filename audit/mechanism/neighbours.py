@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.engine.drawing import Pair
-from dpaudit.audit.engine.screening import Candidates, Chain, Limit
+from dpaudit.audit.engine.game import Chain, Game, Games, Limit
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.recipes import Between, Edit, Record
 from dpaudit.audit.mechanism.records import Records, new_category
@@ -55,7 +54,7 @@ class Neighbours:
         first = (rival,) if self.replacing else ()
         return Edit(self.rows if rows is None else rows, first, second, filler)
 
-    def candidates(self) -> Candidates:
+    def candidates(self) -> Games:
         """Everything that the ordinary search tries."""
         whole = self._extremes(self.all_rows)
         held = self._with_values(list(self.records.held()))
@@ -63,7 +62,7 @@ class Neighbours:
         groups = [held, self._columns(), self._small(), self._kinds(), self._ladder()]
         groups += [self._people(), self._varied()]
         mixed = (pair for pairs in zip_longest(*groups) for pair in pairs if pair)
-        return Candidates(
+        return Games(
             core=core,
             others=_distinct([*core, *whole, *mixed])[len(core) :],
             reserve=self._farthest(),
@@ -74,10 +73,10 @@ class Neighbours:
             simpler=self.simpler,
         )
 
-    def with_missing_values(self) -> Candidates:
+    def with_missing_values(self) -> Games:
         """One record has a missing or an infinite value, or joins many that have gaps."""
         pairs = self._with_values(list(self.records.missing()))
-        return Candidates(pairs[:3], pairs[3:], simpler=self.simpler, may_overflow=True)
+        return Games(pairs[:3], pairs[3:], simpler=self.simpler)
 
     def _with_values(self, changes: list[dict[str, Any]]) -> list[Edit]:
         """A record with each change, and an extreme record that joins many such."""
@@ -93,7 +92,7 @@ class Neighbours:
         extreme = [self.pair(self.records.changed(self.high, v), self.low) for v in changes]
         return _distinct([*pairs[:3], *crowded[:1], *pairs[3:], *crowded[1:], *extreme])
 
-    def near_zero(self) -> Candidates:
+    def near_zero(self) -> Games:
         """Tables whose true answer is 0 or close to it, where doubles are densest."""
         zero, one = self.records.constant(0), self.records.constant(1)
         pairs = [
@@ -101,7 +100,7 @@ class Neighbours:
             for filler in ((), (zero,))
             for record in (self.high, one, self.low, self.ordinary, self.records.extreme(1, kind=1))
         ]
-        return Candidates(_distinct([*pairs, *self._extremes(self.rows)]))
+        return Games(_distinct([*pairs, *self._extremes(self.rows)]))
 
     def _extremes(self, rows: int, filler: tuple[Record, ...] = ()) -> list[Edit]:
         pairs = [self.pair(self.high, self.low, rows, filler)]
@@ -213,7 +212,7 @@ class Neighbours:
                 )
                 yield Limit(self.pair(past, self.ordinary), below, across)
 
-    def _lone(self) -> Iterator[tuple[Pair, Pair]]:
+    def _lone(self) -> Iterator[tuple[Game, Game]]:
         """A record unlike all the others, and beside it the same table with a crowd of those."""
         records, usual = self.records, (self.ordinary.times(_CROWD),)
         unlike = records.novel(), records.extreme(1, kind=1), records.ordinary(1), self.low
@@ -243,7 +242,7 @@ class Neighbours:
     def _turning(self, size: int, old: Record, new: Record, turned: int) -> Edit:
         return self.pair(new, old, 0, (new.times(turned), old.times(size - turned - 1)))
 
-    def simpler(self, pair: Pair) -> Iterator[Edit]:
+    def simpler(self, pair: Game) -> Iterator[Edit]:
         """The same difference on fewer rows, in fewer columns, or with less extreme values."""
         assert isinstance(pair, Edit)
         for size in (0, 1, 10):

@@ -1,4 +1,4 @@
-"""What one audit sets out to try: the checked data, and a search for each channel."""
+"""What one audit sets out to try: the checked data, and the games of each channel."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,11 +6,8 @@ from typing import Any
 
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.report import Cause
-from dpaudit.audit.engine.drawing import Lens
-from dpaudit.audit.engine.screening import Candidates
-from dpaudit.audit.mechanism.answers import answer_candidates, answers_near_zero
-from dpaudit.audit.mechanism.diagnosis import Diagnosis
+from dpaudit.audit.engine.game import Channel, Games
+from dpaudit.audit.mechanism.answers import answer_games, answers_near_zero
 from dpaudit.audit.mechanism.domain import (
     Bounds,
     Domain,
@@ -22,56 +19,11 @@ from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.neighbours import Neighbours
 from dpaudit.audit.mechanism.recipes import Given
 
-VALUES = "values"
-SIDE_CHANNELS = {
-    "floating-point": "Leaks through rounding and low bits (add --floating-point).",
-    "missing-values": "NaN, infinite or null values in a column that has none of that kind (add "
-    "--missing-values).",
-    "timing": "The running time (add --timing).",
+_SIDE_CHANNELS = {
+    Channel.FLOATING_POINT: "Leaks through rounding and low bits",
+    Channel.MISSING_VALUES: "NaN, infinite or null values in a column that has none of that kind",
+    Channel.TIMING: "The running time",
 }
-_LENSES = {"floating-point": Lens.BITS, "timing": Lens.TIME}
-_DIAGNOSES = {
-    "floating-point": Diagnosis(
-        Cause.FLOATING_POINT,
-        "The low bits of the output tell the two tables apart: noise added in floating point "
-        "reaches different sets of numbers from different true values.",
-        "Use a sampler that is safe in floating point, such as OpenDP's or the snapping mechanism.",
-    ),
-    "missing-values": Diagnosis(
-        Cause.MISSING_VALUES,
-        "With missing or infinite values in the table, one record shows in the output.",
-        "Drop such values, or fill them with a public constant. NaN survives a clip.",
-    ),
-    "timing": Diagnosis(
-        Cause.TIMING,
-        "The running time, with the output, tells the two tables apart.",
-        "Hide the time from whoever receives the output, or pad each call to a fixed duration.",
-    ),
-}
-LONE_KEY = Diagnosis(
-    Cause.DOMAIN,
-    "A key or a value that one record alone has shows more often than δ allows, and never shows "
-    "without that record.",
-    "Raise the threshold on noisy counts until a count of 1 passes it with a chance of at most δ, "
-    "for all of a person's keys together. Or take the keys from a public list.",
-)
-
-
-@dataclass(frozen=True)
-class Track:
-    """One search: of the output's values, or of a side channel."""
-
-    channel: str
-    candidates: Candidates
-
-    @property
-    def lens(self) -> Lens:
-        return _LENSES.get(self.channel, Lens.VALUES)
-
-    @property
-    def diagnosis(self) -> Diagnosis | None:
-        """The cause, where the channel settles it."""
-        return _DIAGNOSES.get(self.channel)
 
 
 @dataclass(frozen=True)
@@ -122,32 +74,29 @@ class Setting:
         exceeded, columns = self.exceeded, self.domain.columns
         return {n: c.bounds for n, c in columns.items() if c.bounds and n not in exceeded} or None
 
-    def track(self, channel: str) -> Track:
+    def games(self, channel: Channel = Channel.VALUES) -> Games:
         """The pairs that suit a channel."""
         neighbours = self.neighbours
-        if channel == "missing-values":
+        if channel is Channel.MISSING_VALUES:
             if neighbours is None or self.given is not None:
                 raise InputError(
                     "--missing-values makes up records of its own, so it goes with neither "
                     "--neighbour nor a vector of answers. Leave it out."
                 )
-            return Track(channel, neighbours.with_missing_values())
-        if self.given is not None:
-            return Track(channel, Candidates([self.given]))
-        if channel == "floating-point":
-            near_zero = neighbours.near_zero() if neighbours else answers_near_zero(self.domain)
-            return Track(channel, near_zero)
-        if neighbours is None:
-            return Track(channel, answer_candidates(self.domain, self.claim.neighbours))
-        candidates = neighbours.candidates()
-        return Track(
-            channel,
-            replace(candidates, chains=(), limits=(), lone=())
-            if channel == "timing"
-            else candidates,
-        )
+            games = neighbours.with_missing_values()
+        elif self.given is not None:
+            games = Games([self.given])
+        elif channel is Channel.FLOATING_POINT:
+            games = neighbours.near_zero() if neighbours else answers_near_zero(self.domain)
+        elif neighbours is None:
+            games = answer_games(self.domain, self.claim.neighbours)
+        else:
+            games = neighbours.candidates()
+        if channel is Channel.TIMING:
+            games = replace(games, chains=(), limits=(), lone=())
+        return replace(games, channel=channel)
 
-    def untested(self, channels: list[str]) -> Iterator[str]:
+    def untested(self, channels: list[Channel]) -> Iterator[str]:
         """What an audit of these channels leaves out."""
         if self.given is not None:
             yield "Any pair of neighbours but the given one."
@@ -157,4 +106,6 @@ class Setting:
             yield "Numbers outside the bounds, other than any that your table holds."
         if self.neighbours is not None and self.claim.unit is None:
             yield "People who have several rows (add --unit COLUMN)."
-        yield from (words for channel, words in SIDE_CHANNELS.items() if channel not in channels)
+        for channel, words in _SIDE_CHANNELS.items():
+            if channel not in channels:
+                yield f"{words} (add --{channel})."

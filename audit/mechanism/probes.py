@@ -3,27 +3,26 @@
 Their tables need not be neighbours, and nothing that they show is evidence for the verdict.
 """
 
-import random
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from dpaudit.attacks.outputs.distinguisher import contrast
-from dpaudit.attacks.outputs.features import Sample
-from dpaudit.audit.core.errors import TargetError
-from dpaudit.audit.engine.contender import failure
-from dpaudit.audit.engine.drawing import Pair
-from dpaudit.audit.engine.pair_search import Trial
-from dpaudit.audit.engine.pilot import still_works
-from dpaudit.audit.engine.session import Session
+from dpaudit.attacks.outputs.features import Sample, Sides
+from dpaudit.audit.engine.candidate import Confirmation
+from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.mechanism.neighbours import BEYOND, Neighbours
 from dpaudit.audit.mechanism.recipes import Edit, Record
+from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.theory.intervals import rate_lower, rate_upper
 
-_RUNS = 12
+# On each side. The fewest do where the noise cancels, or where the attack hardly ever errs.
+_FEWEST_RUNS, _RUNS = 3, 12
+_SURE_ADVANTAGE = 0.9
 _DOUBT = 0.1
-_FAR_APART = 4.0
-_MUCH_WIDER = 1.3
+# In units of the noise. A value ten times as far out gives 1.6 where the noise grows with it.
+_FAR_APART, _MUCH_WIDER = 4.0, 1.3
 _MANY_ROWS = 500, 5000
 
 
@@ -41,14 +40,15 @@ class Growth:
 class Probes:
     """Experiments around one witness."""
 
-    session: Session
+    sampler: Sampler
     neighbours: Neighbours
-    trial: Trial
+    found: Confirmation
+    _effects: dict[str, tuple[bool, bool]] = field(default_factory=dict)
 
     def growth(self) -> Growth | None:
         """A column in which a single record has no limit to its effect."""
-        pair, records = self.trial.pair, self.neighbours.records
-        record = pair.second[0].times(1) if isinstance(pair, Edit) else Record(0)
+        game, records = self.found.game, self.neighbours.records
+        record = game.second[0].times(1) if isinstance(game, Edit) else Record(0)
         unbounded = [name for name, column in records.numeric.items() if column.bounds is None]
         changed = [name for name in unbounded if name in record.values]
         for names in filter(None, (changed, [n for n in unbounded if n not in changed])):
@@ -65,26 +65,27 @@ class Probes:
 
     def grows_with_rows(self) -> bool:
         """Whether one person's effect keeps growing with the number of their rows."""
-        pair = self.trial.pair
-        if self.neighbours.domain.unit is None or not isinstance(pair, Edit):
+        game = self.found.game
+        if self.neighbours.domain.unit is None or not isinstance(game, Edit):
             return False
         few, many = (
-            tuple(record.times(rows // len(pair.second)) for record in pair.second)
+            tuple(record.times(rows // len(game.second)) for record in game.second)
             for rows in _MANY_ROWS
         )
-        return any(self._effect(replace(pair, first=few, second=many, in_front=False)))
+        return any(self._effect(replace(game, first=few, second=many, in_front=False)))
 
     def rests_on_size(self) -> bool:
         """Whether the attack works whatever the added record holds, so that only the size shows."""
-        pair, neighbours = self.trial.pair, self.neighbours
-        if neighbours.replacing or not isinstance(pair, Edit):
+        game, neighbours, seen = self.found.game, self.neighbours, self.found.seen
+        if neighbours.replacing or not isinstance(game, Edit):
             return False
         # The few records below may all happen to disturb one order, though others would not.
-        if self.trial.event.binning.view.features[0].is_key_order:
+        if self.found.event.binning.view.features[0].is_key_order:
             return False
+        runs = _FEWEST_RUNS if seen.tpr - seen.fpr >= _SURE_ADVANTAGE else 2 * _RUNS
         zero = neighbours.records.constant(0)
         for one, other in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
-            sides = self.session.probe(replace(pair, first=(one,), second=(other,)), 2 * _RUNS)
+            sides = self._outputs(replace(game, first=(one,), second=(other,)), runs)
             if sides is None or not all(map(self._stands_in, sides)):
                 return False
         return True
@@ -94,9 +95,8 @@ class Probes:
 
         They do if they move its event half as far, or far enough to beat the claim.
         """
-        event, seen = self.trial.event, self.trial.ruling.measurement
-        claim = self.session.judge.claim
-        assert seen is not None and claim is not None
+        event, seen, claim = self.found.event, self.found.seen, self.sampler.budget.judge.claim
+        assert claim is not None
         hits = event.hits(event.binning.tally(sample))
         past_halfway = hits / sample.runs > (seen.tpr + seen.fpr) / 2
         if event.likelier:
@@ -112,31 +112,31 @@ class Probes:
             far = {
                 n: records.numeric[n].allowed(factor * records.far(n, sign, BEYOND)) for n in names
             }
-            return (replace(record, values={**record.values, **far}),)
+            return (records.changed(record, far),)
 
-        return self._effect(Edit(self.neighbours.rows, at(1), at(10)))
+        game = Edit(self.neighbours.rows, at(1), at(10))
+        if repr(game) not in self._effects:
+            self._effects[repr(game)] = self._effect(game)
+        return self._effects[repr(game)]
 
-    def _effect(self, pair: Pair) -> tuple[bool, bool]:
+    def _effect(self, game: Edit) -> tuple[bool, bool]:
         """Whether the output moves far, and whether its noise becomes much wider."""
-        sides = self.session.probe(pair, _RUNS)
-        if sides is None or any(failure(side)[1] > 0.5 for side in sides):
-            return False, False
-        found = contrast(sides)
-        return (
-            bool((np.abs(found.shift) > _FAR_APART).any()),
-            bool((found.spread < -_MUCH_WIDER).any()),
-        )
+        for runs in (_FEWEST_RUNS, _RUNS):
+            sides = self._outputs(game, runs)
+            if sides is None or any(side.failure[1] > 0.5 for side in sides):
+                return False, False
+            found = contrast(sides)
+            moves = np.abs(found.shift).max(initial=0) / _FAR_APART
+            widens = -found.spread.min(initial=0) / _MUCH_WIDER
+            # A few runs leave no doubt if they are far from both limits.
+            if max(moves, widens) < 0.5 or (moves > 10 and widens < 1):
+                break
+        return bool(moves > 1), bool(widens > 1)
 
-
-def seeds_itself(session: Session, data: object) -> bool:
-    """Whether a call leaves a global generator in one state, whichever it started from."""
-    if session.budget.runs - session.spent < 8:
-        return False
-    states = []
-    for seed in (1, 2):
-        try:
-            session.spent += still_works(data, seed, session.pilot.subject)
-        except TargetError:
-            return False
-        states.append((np.random.random(), random.random()))
-    return any(first == second for first, second in zip(*states, strict=True))
+    def _outputs(self, game: Edit, runs: int) -> Sides | None:
+        """None where the audit's runs or its time are spent."""
+        budget = self.sampler.budget
+        with suppress(Stopped):
+            if budget.left >= 2 * runs:
+                return self.sampler.outputs(game, runs, budget, "diagnosing", paired=True)
+        return None

@@ -1,34 +1,30 @@
 """Attacks the pairs in a saved report again, on fresh runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import target_hash
 from dpaudit.audit.core.report import Report
-from dpaudit.audit.engine.screening import Candidates
-from dpaudit.audit.mechanism.audit import run_tracks
-from dpaudit.audit.mechanism.domain import read_domain
+from dpaudit.audit.engine.drawing import Subject
+from dpaudit.audit.engine.game import Channel, Games
+from dpaudit.audit.engine.user_attacks import Score
+from dpaudit.audit.mechanism.audit import audit_games
+from dpaudit.audit.mechanism.domain import Bounds, read_domain
 from dpaudit.audit.mechanism.given import given_pair
-from dpaudit.audit.mechanism.plan import SIDE_CHANNELS, VALUES, Setting, Track
+from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.recipes import Recipe
 from dpaudit.audit.mechanism.seeds import try_seeds
 from dpaudit.audit.mechanism.witness import Witnesses
-from dpaudit.audit.runtime.seeds.trial import SeedTrial
+from dpaudit.audit.runtime.clock import timed
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import bind
 
 
-def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTrial:
-    report = checked_report(given["report"])
-    bounds = (report.provenance.get("parameters") or {}).get("bounds")
-    return try_seeds(target, {**given, "claim": report.claim, "bounds": bounds})
-
-
-@with_fixed_seeds_judged(_try_seeds)
 def replay(
     report: Report | Mapping[str, Any],
     target: Callable[..., Any],
@@ -37,6 +33,8 @@ def replay(
     neighbour: Any = None,
     arguments: Mapping[str, Any] | None = None,
     runs: int | None = None,
+    attacks: Sequence[Score] = (),
+    time_limit: float | None = None,
     confidence: float | None = None,
     seed: int | None = None,
     secret_seed: bool = False,
@@ -56,27 +54,73 @@ def replay(
         neighbour: The neighbour of that audit, if it was given one.
         arguments: Further keyword arguments of `target`.
         runs: By default, the cap that the audit had, if any.
+        attacks: Those of that audit, where one of them made a finding.
         confidence: By default, that of the report.
-        seed, secret_seed, workers, scheduler, progress: As for `audit_mechanism`.
+        time_limit, seed, secret_seed, workers, scheduler, progress: As for `audit_mechanism`.
     """
     report = checked_report(report)
     assert report.claim is not None
+    needed = [
+        finding.witness["attack"] for finding in report.findings if "attack" in finding.witness
+    ]
+    if needed and not attacks:
+        raise InputError(f"A finding was made by your attack {needed[0]}. Give that attack again.")
     parameters = report.provenance.get("parameters") or {}
-    level = report.confidence if confidence is None else confidence
-    # The audit's own seed would repeat its runs.
-    judge = Judge(report.claim, confidence=level, seed=seed + 1 if seed == report.seed else seed)
-    setting = Setting.checked(data, report.claim, parameters.get("bounds"), neighbour)
-    target = bind(target, arguments)
-    result = run_tracks(
+    return _replayed(
+        report,
         target,
+        data,
+        report.claim,
+        bounds=parameters.get("bounds"),
+        neighbour=neighbour,
+        arguments=arguments,
+        runs=parameters.get("runs") if runs is None else runs,
+        attacks=attacks,
+        time_limit=time_limit,
+        confidence=report.confidence if confidence is None else confidence,
+        seed=seed,
+        secret_seed=secret_seed,
+        workers=workers,
+        scheduler=scheduler,
+        progress=progress,
+    )
+
+
+@timed("mechanism")
+@with_fixed_seeds_judged(try_seeds)
+def _replayed(
+    report: Report,
+    target: Callable[..., Any],
+    data: Any,
+    claim: Claim,
+    *,
+    bounds: Bounds | None,
+    neighbour: Any,
+    arguments: Mapping[str, Any] | None,
+    runs: int | None,
+    attacks: Sequence[Score],
+    time_limit: float | None,
+    confidence: float,
+    seed: int | None,
+    secret_seed: bool,
+    workers: int | None,
+    scheduler: str | None,
+    progress: Progress,
+) -> Report:
+    # The audit's own seed would repeat its runs.
+    judge = Judge(claim, confidence=confidence, seed=seed + 1 if seed == report.seed else seed)
+    setting = Setting.checked(data, claim, bounds, neighbour)
+    target = bind(target, arguments)
+    result = audit_games(
+        Subject.of(target, setting.domain, attacks=attacks),
         setting,
-        [_track(finding.witness, setting) for finding in report.findings],
+        [_games(finding.witness, setting) for finding in report.findings],
         judge,
         untested=[
             "Any pair but the witnesses. After a fix, run the whole audit again.",
             "That this is the data of that audit, from which the witnesses were built again.",
         ],
-        runs=parameters.get("runs") if runs is None else runs,
+        runs=runs,
         workers=workers,
         scheduler=scheduler,
         progress=progress,
@@ -92,7 +136,7 @@ def checked_report(report: Any) -> Report:
         report = Report.from_dict(report)
     if not isinstance(report, Report):
         raise InputError("Replay takes the report of one audit. Run that audit alone, with --json.")
-    if report.audit != "mechanism" or report.claim is None:
+    if report.audit not in ("mechanism", "release") or report.claim is None:
         raise InputError(
             f"This report is from `dpaudit {report.audit}`, and only those of `dpaudit mechanism` "
             f"can be replayed. Run that audit again, with --seed {report.seed} for the same runs."
@@ -102,14 +146,12 @@ def checked_report(report: Any) -> Report:
     return report
 
 
-def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
+def _games(witness: Mapping[str, Any], setting: Setting) -> Games:
     if set(witness) == {"summary"}:  # A fixed seed shows on any pair.
-        return setting.track(VALUES)
+        return setting.games()
     try:
-        recipe = _recipe(witness["pair"], setting)
-        if (channel := witness["channel"]) not in (VALUES, *SIDE_CHANNELS):
-            raise ValueError(f"the channel {channel!r} is unknown")
-        _check_neighbours(recipe, setting, bounded=channel != "missing-values")
+        recipe, channel = _recipe(witness["pair"], setting), Channel(witness["channel"])
+        _check_neighbours(recipe, setting, bounded=channel is not Channel.MISSING_VALUES)
     except InputError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -117,7 +159,7 @@ def _track(witness: Mapping[str, Any], setting: Setting) -> Track:
             f"A witness in this report is damaged, or does not fit this data "
             f"({type(error).__name__}: {error}). Give the data of that audit, or run it again."
         ) from error
-    return Track(channel, Candidates([recipe]))
+    return Games([recipe], channel=channel)
 
 
 def _check_neighbours(recipe: Recipe, setting: Setting, *, bounded: bool) -> None:

@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.claim import Claim
-from dpaudit.audit.engine.drawing import Subject, hushed
-from dpaudit.audit.engine.hanging import Watchdog
-from dpaudit.audit.engine.session import check_runs
+from dpaudit.audit.engine.budget import check_runs
+from dpaudit.audit.engine.drawing import Subject, watched
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.runtime.external import CommandError, CommandTarget
 from dpaudit.audit.runtime.seeds.restarts import Rows, repeats_its_noise
 from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
-from dpaudit.audit.runtime.targets import Target
+from dpaudit.audit.runtime.targets import Target, unwrapped
 
 
 def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
@@ -25,11 +24,10 @@ def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
     def output(target: Target, rows: Rows, rng: np.random.Generator, *size: int) -> Any:
         part = "some rows of your data" if len(rows) else "an empty table"
         words = "your own data" if len(rows) == len(data) else part
-        with Watchdog(lambda _: words) as watchdog, hushed():
-            watchdog.calling(0)
+        with watched(words):
             return Subject.of(target, None).caller(_rows_of(data, rows), rng)(*size)
 
-    is_program = isinstance(getattr(target, "func", target), CommandTarget)
+    is_program = isinstance(unwrapped(target), CommandTarget)
     return (_ProgramTrial if is_program else SeedTrial)(
         target, Caller(claim, len(data), output), given["seed"]
     )
@@ -52,8 +50,7 @@ class _ProgramTrial(SeedTrial):
         )
 
     def _restart(self, rows: Rows, size: int) -> list[str] | None:
-        program: Any = getattr(self.target, "func", self.target)
-        program.close()
+        unwrapped(self.target).close()
         self._calls += size
         output: Any = self._caller.output
         rng = np.random.default_rng((self._seed, self._calls))

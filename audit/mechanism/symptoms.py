@@ -122,7 +122,7 @@ def one_sided_feature(sides: Sides, suspects: tuple[Feature, ...]) -> Feature | 
     """A part of the output, or a label, that one table gives and the other never does."""
     # Labels and tallies that are merely rare differ by chance, so each must be seen often.
     for feature in (*suspects[:4], *features_of(sides)):
-        if feature.is_key_order:
+        if feature.is_key_order or feature.kind is Kind.SCORE:
             continue
         often = 8 if feature in suspects[:4] else max(8, sides[0].runs // 4)
         often = min(often, sides[0].runs)

@@ -17,10 +17,12 @@ from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Report, Verdict
 from dpaudit.audit.core.section import Section
+from dpaudit.audit.engine.budget import check_runs
+from dpaudit.audit.engine.candidate import Confirmation
 from dpaudit.audit.engine.drawing import Subject
 from dpaudit.audit.engine.goal import goal_for
-from dpaudit.audit.engine.pair_search import Trial, search
-from dpaudit.audit.engine.session import Session, check_runs, open_session
+from dpaudit.audit.engine.sampler import Sampler, open_sampler
+from dpaudit.audit.engine.sampling import attack_games
 from dpaudit.audit.runtime.seeding import preserved_random_state
 from dpaudit.audit.runtime.seeds.trial import SeedTrial
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
@@ -34,7 +36,7 @@ from dpaudit.audit.synthetic.probing import Prober, Proof
 from dpaudit.audit.synthetic.readings import Readings, read, statistics_in
 from dpaudit.audit.synthetic.seeds import try_seeds
 from dpaudit.audit.synthetic.sensitivity import FEWEST_FITS, sensitivity
-from dpaudit.audit.synthetic.signs import fits_to_refute, seems_beyond
+from dpaudit.audit.synthetic.signs import seems_beyond
 from dpaudit.audit.synthetic.stock import Stock
 from dpaudit.audit.synthetic.targets import Targets
 from dpaudit.audit.synthetic.trial_fits import TrialFits
@@ -44,9 +46,6 @@ P = ParamSpec("P")
 _TRIES = 4
 # Twice as many take over a minute of everyday pandas, and tighten the bound on ε only a little.
 _USUAL_FITS = 10_000
-# Two tables, e^0.5 for the margin on the ceiling, and a verdict that gets an eighth of the fits.
-_FITS_PER_PERFECT_TRIAL = 27
-_SEARCHING = 0.9
 _DIAGNOSING_FITS, _OWN_TABLE_FITS = 400, 60
 _CONTENTS = (
     "This report names the most exposed rows by number, and has risk figures that were measured on "
@@ -125,24 +124,25 @@ def audit_synthetic(
         fewest = trials.fewest_rows(_TRIES if runs is None or runs > 100 else 1)
     targets = Targets(stock, claim.neighbours == "replace", fewest)
     small = TargetPair("", stock.row(0), None, real_rows=fewest).tables(stock)[0]
-    with open_session(
+    with open_sampler(
         Subject.of(fit, stock, reads_key_order=False),  # The keys are the summary's own.
         judge,
         own_data=replace(small, table=trials.small_table(fewest), tries=_TRIES),
         runs=runs,
+        most=_USUAL_FITS,
         searches=2,  # The probes, and the search proper.
         workers=workers,
         scheduler=scheduler,
         progress=progress,
     ) as session:
-        _set_budget(session, claim, trials.count)
+        session.budget.spend(trials.count, "fitting your table")
         prober = Prober(session, claim, targets)
         section = _attack(prober) + usefulness
     report = judge.report(
         "synthetic",
-        runs=session.spent,
+        runs=session.budget.spent,
         untested=_untested(stock, fewest, missing_values),
-        notes=(_CONTENTS, *section.notes, *session.notes, *session.pool.notes),
+        notes=(_CONTENTS, *section.notes, *session.runner.notes),
         warnings=section.warnings,
         details=section.details,
         grids=section.grids,
@@ -190,17 +190,6 @@ class _Judge(Judge):
         return super().weigh(evidence, share=share, attack=attack, premise=premise)
 
 
-def _set_budget(session: Session, claim: Claim, spent: int) -> None:
-    """One look, the longest that the session allows. The trial fits count."""
-    needed = _FITS_PER_PERFECT_TRIAL * fits_to_refute(claim.curve, 1.0, session.judge.level(0.1))
-    enough = session.looks[-1] if session.capped else max(_USUAL_FITS, needed)
-    for look in session.looks:
-        session.begin(min(look, enough))
-        if look >= enough or not session.goes_on(clear=False):
-            break
-    session.spent += spent
-
-
 def _attack(prober: Prober) -> Section:
     """Probe for gross leaks, search for subtle ones if there are none, and measure sensitivity."""
     session, targets = prober.session, prober.targets
@@ -209,48 +198,50 @@ def _attack(prober: Prober) -> Section:
     refuting = [proof for proof in proofs if proof.ruling.refuted]
     gravest = {proof.diagnosis.leak: proof for proof in reversed(refuting)}
     for leak in filter(gravest.__contains__, Leak):
-        _accuse(session.judge, gravest[leak])
+        _accuse(session.budget.judge, gravest[leak])
     pairs = {"worst case": (refuting or proofs)[0].readings} if proofs else {}
-    fits = min(_OWN_TABLE_FITS, session.left(session.part(0.5 if not refuting else 0.1)))
-    if fits >= FEWEST_FITS and fits <= session.left(session.budget) // 2:
+    fits = min(_OWN_TABLE_FITS, session.budget.part(0.1 if refuting else 0.5).left)
+    if fits >= FEWEST_FITS and fits <= session.budget.left // 2:
         pairs["your own"] = read(session, targets.own(), fits, "measuring sensitivity")
     details = {"most_exposed": [{"row": row} for row in targets.exposed]}
     for doubt in () if refuting else (*prober.doubts, *_near_misses(prober.claim, proofs, session)):
-        session.judge.cannot_clear(doubt)
+        session.budget.judge.cannot_clear(doubt)
     found = Section(details, warnings=tuple(prober.doubts[:1]) if refuting else ())
-    return found + sensitivity(pairs, session.judge.level(1))
+    return found + sensitivity(pairs, session.budget.judge.level(1))
 
 
-def _near_misses(claim: Claim, proofs: list[Proof], session: Session) -> Iterator[str]:
+def _near_misses(claim: Claim, proofs: list[Proof], session: Sampler) -> Iterator[str]:
     for seen in filter(None, (proof.ruling.measurement for proof in proofs)):
         if seems_beyond(claim.curve, seen.tpr, seen.fpr, seen.members):
             yield (
                 f"An attack seems to beat the claim, but its fits were too few to prove that: "
-                f"{seen.attack}. Try --runs {4 * session.spent}."
+                f"{seen.attack}. Try --runs {4 * session.budget.spent}."
             )
 
 
-def _search(session: Session, targets: Targets, leads: list[TargetPair]) -> Iterator[Proof]:
+def _search(session: Sampler, targets: Targets, leads: list[TargetPair]) -> Iterator[Proof]:
     def words(value: Any) -> str | None:
         if not isinstance(value, tuple):
             return None
         return Statistic(Of(value[0]), value[1]).describe(targets.stock.names)
 
-    if session.budget.runs - session.spent < 8:
+    if session.budget.left < 10:
         return
-    share, budget = session.judge.unspent, session.part(_SEARCHING)
-    for trial in search(session, targets.candidates(leads), mask=words, share=share, budget=budget):
+    games = [targets.candidates(leads)]
+    for trial in attack_games(session, games, lambda event, _: event.describe(words)):
         yield _proof(session, targets.stock, trial)
 
 
-def _proof(session: Session, stock: Stock, trial: Trial) -> Proof:
-    assert isinstance(trial.pair, TargetPair) and session.judge.claim is not None
-    readings = Readings(trial.pair, stock, trial.sides)
-    fits = min(_DIAGNOSING_FITS - readings.fits, session.left(session.budget) // 4)
+def _proof(session: Sampler, stock: Stock, trial: Confirmation) -> Proof:
+    assert isinstance(trial.game, TargetPair) and session.budget.judge.claim is not None
+    readings = Readings(trial.game, stock, trial.sides)
+    fits = min(_DIAGNOSING_FITS - readings.fits, session.budget.left // 4)
     if trial.ruling.refuted and fits > 0:
-        readings += read(session, trial.pair, fits, "diagnosing")
+        readings += read(session, trial.game, fits, "diagnosing")
     used = statistics_in(trial.event.binning.view.features)
-    return Proof(trial.ruling, readings, diagnose(readings, goal_for(session.judge.claim), used))
+    return Proof(
+        trial.ruling, readings, diagnose(readings, goal_for(session.budget.judge.claim), used)
+    )
 
 
 def _accuse(judge: Judge, proof: Proof) -> None:

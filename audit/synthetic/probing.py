@@ -14,7 +14,7 @@ from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.evidence import Counts
 from dpaudit.audit.core.judge import Premise, Ruling
 from dpaudit.audit.engine.goal import goal_for
-from dpaudit.audit.engine.session import Session
+from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.leaks import Diagnosis, Leak
 from dpaudit.audit.synthetic.neighbours import TargetPair
@@ -54,7 +54,7 @@ class Proof:
 class Prober:
     """Probes one generator. Afterwards its fields hold what the search and the report need."""
 
-    session: Session
+    session: Sampler
     claim: Claim
     targets: Targets
     proofs: list[Proof] = field(default_factory=list)
@@ -94,7 +94,7 @@ class Prober:
     @property
     def _left(self) -> int:
         """Fits on each side that the budget has room for."""
-        return self.session.left(self.session.budget) // 2
+        return self.session.budget.left // 2
 
     @property
     def _shows_size(self) -> bool:
@@ -134,13 +134,13 @@ class Prober:
 
     def _confirm(self, pair: TargetPair, sign: Sign, rate: float) -> None:
         """With as many fits as a sign needs that shows at this rate, and on one table alone."""
-        judge, left = self.session.judge, self._left
+        judge, left = self.session.budget.judge, self._left
         share = judge.unspent * (0.8 if self._scarce else 0.2)
         # A short look flatters a sign that depends on the noise.
         certain = rate == 1 and sign.kind not in ("value", "shift")
         needed = fits_to_refute(self._curve, 1.0 if certain else 0.6 * rate, judge.level(share))
         if sign.kind != "shift" and left < 2 * needed < HOPELESS:
-            left += self.session.extend(4 * needed - 2 * left) // 2
+            left += self.session.budget.extend(4 * needed - 2 * left) // 2
         # A mere shift may be within the claim, and must leave enough for the search.
         most = left // 4 if sign.kind == "shift" and not self._scarce else left * 3 // 4
         fits = max(min(needed * 5 // 4, most), min(_USEFUL_FITS, left // 8))
@@ -152,8 +152,10 @@ class Prober:
             return
         fresh = read(self.session, pair, fits, "confirming")
         counts, attack = sign.counts(fresh), sign.describe(fresh)
-        ruling = self.session.judge.weigh(counts, share=share, attack=attack, premise=self._premise)
-        self.session.judge.illustrate(ruling, sign.scores(fresh))
+        ruling = self.session.budget.judge.weigh(
+            counts, share=share, attack=attack, premise=self._premise
+        )
+        self.session.budget.judge.illustrate(ruling, sign.scores(fresh))
         used = [] if sign.kind == "failure" else [sign.statistic]
         if sign.kind == "seed" and fresh.is_constant:
             diagnosis = Diagnosis(Leak.FIXED_SEED)
@@ -180,7 +182,7 @@ class Prober:
 
     def _doubt(self, diagnosis: Diagnosis, counts: Counts, share: float) -> None:
         rate = counts.true_positives / counts.members
-        needed = fits_to_refute(self._curve, rate, self.session.judge.level(share))
+        needed = fits_to_refute(self._curve, rate, self.session.budget.judge.level(share))
         needed = max(needed, 2 * counts.members)
         remedy = f"about --runs {10 * needed}" if needed < HOPELESS else "more than can be drawn"
         self.doubts.append(
@@ -220,7 +222,7 @@ class Prober:
         self.leads.append(self._look(self.targets.dose(target, low), _SHORTEST_LOOK).pair)
         if not self.proofs and best.columns[0] in self.targets.stock.unguessable(target):
             # Noise may lift one record over a low threshold too seldom for the search to notice.
-            share = self.session.judge.unspent * 0.2
+            share = self.session.budget.judge.unspent * 0.2
             self._weigh(self.targets.alone(target), Sign("value", best), self._left // 3, share)
 
     def _count_target(self) -> None:
@@ -230,4 +232,4 @@ class Prober:
             look = read(self.session, pair, fits, "probing")
             if sign := counting_sign(look, goal_for(self.claim)):
                 fits = min(self._left * 9 // 20, 6 * fits)
-                self._weigh(pair, sign, fits, self.session.judge.unspent * 0.4)
+                self._weigh(pair, sign, fits, self.session.budget.judge.unspent * 0.4)

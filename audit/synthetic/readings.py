@@ -1,6 +1,5 @@
 """The statistics of many fits on both tables of a pair."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,14 +8,12 @@ import numpy as np
 
 from dpaudit.attacks.outputs.features import Feature, Floats, Key, Kind, Sides, features_of, joined
 from dpaudit.attacks.synthetic.summary import Of, Statistic, Summary
-from dpaudit.audit.engine.drawing import Task
-from dpaudit.audit.engine.session import Session
+from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.stock import Stock
 
 ROWS = Statistic(Of.ROWS)
 _ROUNDING = 1e-6
-_MOST_TASKS, _FITS_PER_TASK = 64, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +68,10 @@ class Readings:
         return [statistic for statistic in self.statistics if statistic.of in kinds]
 
 
-def read(session: Session, pair: TargetPair, fits: int, stage: str) -> Readings:
+def read(session: Sampler, pair: TargetPair, fits: int, stage: str) -> Readings:
     """Fresh, independent fits: this many on each table."""
-    # A multiple of four keeps two or four workers busy to the end.
-    pieces = min(fits, _MOST_TASKS, 4 * math.ceil(fits / 4 / _FITS_PER_TASK))
-    tasks = [Task(pair, (fits + piece) // pieces) for piece in range(pieces)]
-    return Readings(pair, session.pilot.subject.data, session.sides(stage, tasks))
+    sides = session.outputs(pair, fits, session.budget, stage)
+    return Readings(pair, session.pilot.subject.data, sides)
 
 
 def feature_of(statistic: Statistic) -> Feature:

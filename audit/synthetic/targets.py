@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from dpaudit.attacks.synthetic.coding import occurrences, row_keys
-from dpaudit.audit.engine.screening import Candidates
+from dpaudit.audit.engine.game import Games
 from dpaudit.audit.synthetic.neighbours import TargetPair
 from dpaudit.audit.synthetic.stock import MadeUp, Record, Stock
 
@@ -89,7 +89,7 @@ class Targets:
             pairs.append(self._among_real("a record of made-up values", self.stranger, _LARGE))
         return self._affordable(pairs)
 
-    def candidates(self, first: list[TargetPair]) -> Candidates:
+    def candidates(self, first: list[TargetPair]) -> Games:
         """All pairs for the search. `first` are those that the probes made interesting."""
         core = [*first, self.odd_one(), self.odd_one(2), *self._crossings(1, 1)]
         others = [
@@ -106,7 +106,7 @@ class Targets:
             *(self.own(rank, _MEDIUM) for rank in range(1, _EXPOSED)),
         ]
         unique = list(dict.fromkeys([*core, *self._affordable(others)]))
-        return Candidates(unique[: len(set(core))], unique[len(set(core)) :])
+        return Games(unique[: len(set(core))], unique[len(set(core)) :])
 
     @property
     def _usual(self) -> Record:

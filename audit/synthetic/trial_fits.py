@@ -9,7 +9,7 @@ import pandas as pd
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.engine.drawing import Subject, hushed
-from dpaudit.audit.engine.pilot import rehearse
+from dpaudit.audit.engine.pilot import try_call
 from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.synthetic.frames import as_table
 from dpaudit.audit.synthetic.neighbours import Fit
@@ -34,7 +34,7 @@ class TrialFits:
     def on_own_table(self) -> pd.DataFrame:
         """The synthetic table. A generator that cannot make one is the user's to fix."""
         subject = Subject(self.fit.output, None, takes_rng=True)
-        output, tries = rehearse(subject, self.table, self.seed, size=1)
+        output, tries = try_call(subject, self.table, self.seed, size=1)
         self.count += tries
         synthetic = as_table(output, tuple(self.table.columns))
         if synthetic is None:

@@ -17,7 +17,7 @@ from dpaudit.audit.core.provenance import data_hash
 from dpaudit.audit.core.report import Report
 
 _CHANNELS = "Side channels"
-_SOURCE = ("target", "command", "command_timeout", "data", "column", "neighbour", "arg")
+_SOURCE = ("target", "command", "command_timeout", "data", "column", "neighbour", "arg", "attack")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class MechanismJob(AttackJob):
     ] = False
 
     def audit(self, inputs: Inputs) -> Audit:
-        from dpaudit.audit.engine.session import check_runs
+        from dpaudit.audit.engine.budget import check_runs
         from dpaudit.audit.mechanism.audit import audit_mechanism
         from dpaudit.audit.mechanism.plan import Setting
 
@@ -157,6 +157,8 @@ class MechanismJob(AttackJob):
 
     def applied(self, audit: Audit, loaded: Loaded) -> Audit:
         """`audit` on what was loaded. It ends the program, and records what `replay` needs."""
+        from dpaudit.audit.runtime.targets import unwrapped
+
         bound = partial(
             audit, loaded.target, loaded.data, neighbour=loaded.neighbour, runs=self.runs
         )
@@ -167,8 +169,7 @@ class MechanismJob(AttackJob):
                 report = bound(**settings)
             finally:
                 if self.command is not None:
-                    program: Any = getattr(loaded.target, "func", loaded.target)
-                    program.close()
+                    unwrapped(loaded.target).close()
             values = {name: getattr(self, name) for name in _SOURCE}
             source = {name: str(v) if isinstance(v, Path) else v for name, v in values.items()}
             return with_source(report, source, loaded.data, self.secret_seed)

@@ -9,7 +9,9 @@ from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.engine import effort
 from dpaudit.audit.engine.drawing import Subject
 from dpaudit.audit.engine.pilot import run_pilot
-from tests.audit.mechanism import zoo
+from dpaudit.audit.engine.sampler import runs_to_clear
+from dpaudit.audit.runtime.clock import current_clock
+from tests.audit.mechanism import everyday, zoo
 from tests.audit.mechanism.zoo import AGES, total
 
 PURE = Claim(epsilon=1)
@@ -33,8 +35,8 @@ def laborious(calls):
 
 
 def planned(release, claim=PURE):
-    pilot = run_pilot(Subject.of(release, None), AGES, 0, None)
-    return effort.plan_effort(pilot, [AGES], Judge(claim, seed=0), 1).looks[-1]
+    pilot = run_pilot(Subject.of(release, None), AGES, 0)
+    return effort.planned_runs(pilot, [AGES], 0, runs_to_clear(Judge(claim, seed=0)))
 
 
 @pytest.fixture
@@ -74,17 +76,93 @@ def test_a_seed_repeats_a_default_audit_on_any_number_of_workers(less_work):
     assert alone.to_dict() == together.to_dict()
 
 
-@pytest.mark.parametrize(("seconds", "runs"), [(1.0, 150), (0.05, 2500)])
-def test_the_clock_stops_a_slow_target_and_the_report_says_what_repeats_it(
-    monkeypatch, seconds, runs
-):
-    release = slow_clock(monkeypatch, seconds, count)
-    stopped = audit_mechanism(release, AGES, PURE, seed=0, workers=1)
-    assert stopped.verdict is Verdict.NOT_REFUTED
-    (named,) = map(int, re.findall(r"the clock stopped.*--runs (\d+)", " ".join(stopped.notes)))
-    assert runs <= named < runs + 50
-    repeated = audit_mechanism(count, AGES, PURE, seed=0, workers=1, runs=named)
-    assert outcome(repeated) == outcome(stopped)
+def counted(release, deadline=None):
+    """`release`, and its calls so far. The audit's time is up at call number `deadline`."""
+    calls = []
+
+    def call(values, rng):
+        calls.append(1)
+        if len(calls) == deadline:
+            current_clock().deadline = 0
+        return release(values, rng)
+
+    return call, calls
+
+
+def default_audit(release, claim=PURE, **options):
+    options = {"confidence": 0.999, "seed": 0, "workers": 1} | options
+    return audit_mechanism(release, AGES, claim, **options)
+
+
+GROSS = {
+    "no noise": (lambda values, rng: total(values), "noise"),
+    "thin noise": (lambda values, rng: total(values) + rng.laplace(), "noise"),
+    "noise from the system": (
+        lambda values, rng: values.sum() + np.random.default_rng().laplace(scale=100),
+        "sensitivity",
+    ),
+    "no clipping": (zoo.unclipped_sum, "sensitivity"),
+    "half the clipping": (zoo.clipped_from_above_only, "clipping"),
+    "keys from the data": (lambda v, rng: everyday.histogram_of_seen_values(v), "domain"),
+    "one exact count of 30": (lambda v, rng: everyday.thirty_counts(v, rng, exact=17), "noise"),
+}
+
+
+@pytest.mark.parametrize("runs", [None, 150])
+@pytest.mark.parametrize("name", GROSS)
+def test_a_gross_leak_is_refuted_and_explained_within_150_calls(name, runs):
+    release, calls = counted(GROSS[name][0])
+    report = default_audit(release, runs=runs)
+    assert [finding.cause for finding in report.findings] == [GROSS[name][1]]
+    assert len(calls) == report.runs <= 150
+
+
+@pytest.mark.parametrize("scale", [1, 50])
+def test_ending_early_hides_no_fault_behind_a_failure(scale):
+    def release(values, rng):
+        return total(values) + 0 * min(values) + rng.laplace(scale=scale)
+
+    report = default_audit(release)
+    assert [finding.cause for finding in report.findings] == ["noise", "domain"]
+    assert report.runs < 15_000
+
+
+def test_ending_early_hides_no_side_channel():
+    report = default_audit(GROSS["thin noise"][0], missing_values=True)
+    assert [finding.cause for finding in report.findings] == ["noise", "missing-values"]
+
+
+@pytest.mark.parametrize("runs", [None, 10**6])
+@pytest.mark.parametrize(
+    ("scale", "deadline", "verdict"),
+    [(1, 150, "violated"), (100, 200, "not_refuted"), (100, 30, "inconclusive")],
+)
+def test_a_stopped_audit_reports_what_it_has_seen(runs, scale, deadline, verdict):
+    release, calls = counted(lambda v, rng: total(v) + rng.laplace(scale=scale), deadline)
+    report = default_audit(release, runs=runs, confidence=0.95)
+    assert report.verdict == verdict
+    assert report.runs <= len(calls) < deadline + 100
+
+
+def test_a_stopped_audit_says_how_many_runs_would_settle_it():
+    claim = Claim(epsilon=4)
+    stopped = default_audit(counted(count, 200)[0], claim)
+    assert stopped.verdict is Verdict.INCONCLUSIVE
+    assert re.search(r"time limit.*made \d+ of the [\d,]+ runs", " ".join(stopped.notes))
+    settled = default_audit(count, claim, runs=stopped.details["runs_needed"])
+    assert settled.verdict is Verdict.NOT_REFUTED
+
+
+def test_a_leak_that_the_search_has_seen_is_not_cleared_by_a_stop():
+    release, _ = counted(lambda v, rng: total(v) + rng.laplace(scale=30), deadline=700)
+    assert default_audit(release, confidence=0.9999).verdict is not Verdict.NOT_REFUTED
+
+
+def test_early_attempts_accuse_an_exact_claim_no_more_often_than_the_confidence_allows(monkeypatch):
+    monkeypatch.setattr(effort, "_WORK", 2e5)
+    options = {"neighbour": [*AGES, 1], "confidence": 0.8}
+    reports = [default_audit(count, seed=seed, **options) for seed in range(50)]
+    assert sum(report.verdict is Verdict.VIOLATED for report in reports) <= 10
 
 
 def test_the_runs_follow_from_the_work_in_a_call():
@@ -128,4 +206,4 @@ def test_a_few_possible_values_in_a_batch_are_not_taken_for_a_stale_one():
     def release(values, rng, size):
         return total(values) > np.where(rng.random(size) < 0.1, np.inf, 0)
 
-    assert not any(run_pilot(Subject.of(release, None), AGES, n, None).singly for n in range(100))
+    assert all(run_pilot(Subject.of(release, None), AGES, n).batched for n in range(100))

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError
+from dpaudit.audit.engine.game import Channel
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.recipes import Edit, Move, Record, Row
 from tests.audit.mechanism.zoo import AGES, PEOPLE
@@ -26,7 +27,7 @@ MIXED = pd.DataFrame(
 
 
 def pairs_of(setting, channel="values", every=1):
-    found = setting.track(channel).candidates
+    found = setting.games(Channel(channel))
     links = [chain.link(k) for chain in found.chains for k in (0, chain.links - 1)]
     pairs = [*found.core, *found.others[::every], *found.reserve, *links]
     return [*pairs, *(smaller for pair in found.core[:2] for smaller in found.simpler(pair))]

@@ -140,7 +140,7 @@ def test_a_shift_that_is_a_real_number_is_withheld():
 def test_every_pair_is_published_without_the_datas_figures_and_built_again(neighbours):
     values = np.random.default_rng(0).uniform(6100, 7900, 137)
     setting = Setting.checked(values, claim := Claim(epsilon=1, neighbours=neighbours))
-    witnesses, candidates = Witnesses(setting.domain, claim), setting.track("values").candidates
+    witnesses, candidates = Witnesses(setting.domain, claim), setting.games()
     last = Edit(136, (), (Record(136),))
     for pair in (*candidates.core, *candidates.others, *candidates.reserve, last):
         saved = json.dumps(witnesses.to_dict(pair))

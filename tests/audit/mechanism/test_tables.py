@@ -67,7 +67,7 @@ def test_pairs_can_be_built_from_columns_of_every_type(rows, bounds):
 def test_a_column_of_any_type_can_name_the_people(unit):
     table = TABLE[[unit]].assign(value=1.0)
     setting = Setting.checked(table, Claim(epsilon=1, unit=unit))
-    first, second = setting.track("values").candidates.core[0].tables(setting.domain)
+    first, second = setting.games().core[0].tables(setting.domain)
     assert second[unit].nunique() == first[unit].nunique() + 1
 
 

@@ -1,0 +1,276 @@
+"""The sampling audit: screens games, searches for the best attack, and confirms it on fresh runs.
+
+It does so in attempts, each afresh and far longer than the last. So an audit has evidence early,
+and can end as soon as it knows the fault. The last attempt has most of the runs and of the share.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy.special import ndtri
+
+from dpaudit.attacks.outputs.events import Event
+from dpaudit.audit.engine.budget import Budget
+from dpaudit.audit.engine.candidate import (
+    Confirmation,
+    FrozenAttack,
+    GameCandidate,
+    advance,
+    confirm_attacks,
+)
+from dpaudit.audit.engine.confirm import last_share
+from dpaudit.audit.engine.game import Games
+from dpaudit.audit.engine.goal import goal_for, trials_to_clear, trials_to_refute
+from dpaudit.audit.engine.lone_keys import LoneKey, find_lone_key
+from dpaudit.audit.engine.sampler import Sampler, runs_to_clear
+from dpaudit.audit.engine.screening import Screening
+from dpaudit.audit.engine.search import CAREFUL, HOPEFUL, search
+from dpaudit.audit.runtime.clock import Stopped, current_clock
+
+# The runs of the early attempts. The first refutes a gross leak at ε = 1 and 99.9%, and leaves
+# room for the pilot and the diagnosis within 150 calls.
+_ATTEMPTS = (112, 1000, 10_000, 60_000, 500_000)
+# The whole is at least this many times an early attempt. Under a cap they only serve an audit that
+# is stopped, so there are fewer.
+_GROWTH, _GROWTH_IF_CAPPED = 4, 50
+# A shorter attempt leaves out many games and blurs the cause, so only a gross leak ends it there.
+_THOROUGH, _GROSS_ADVANTAGE = 10_000, 0.9
+# Of the share that is left, for an early attempt that expects to refute, and for any other.
+_EARLY_SHARE, _TOKEN_SHARE = 0.2, 0.02
+_FEWEST_RUNS = 8
+_DIAGNOSIS_RUNS, _DIAGNOSIS_PART = 1200, 0.08
+_SEARCHING, _LEAST_SEARCHING = 0.45, 0.2
+# Trials beyond those that a perfect attack needs. They make up for one error.
+_SPARE = 1.1
+# Standard errors by which a rate is doubted: for a long shot, and for the choice among events.
+_BOLD, _CHOOSING = 0.9, 2.2
+_LONG_SHOT_LEAD, _LONG_SHOT_SHARE = 0.3, 0.25
+# Of an attempt's runs: to look for a lone key, at most to confirm it, and at most to add for that.
+_KEY_SEARCH, _KEY_CONFIRMATION, _KEY_EXTENSION = 0.25, 0.85, 4
+_KEY_SHARE = 0.7
+_MOST_TO_SHRINK = 4000
+
+Describe = Callable[[Event, GameCandidate], str]
+"""Puts an attack on a game into words that a report may hold."""
+
+
+def attack_games(
+    sampler: Sampler, searches: Sequence[Games], describe: Describe, budget: Budget | None = None
+) -> list[Confirmation]:
+    """Attack each set of games, with equal parts of the runs and of the share.
+
+    A few runs are left for the diagnosis. What was seen but not proved is told to the judge.
+
+    Args:
+        budget: By default, all that the sampler has left.
+
+    Returns:
+        For each set: what refutes, or else what came closest. An attack on outputs comes before
+        one that makes the target fail.
+    """
+    budget = budget or sampler.budget
+    left = budget.left
+    each = (left - min(_DIAGNOSIS_RUNS, math.ceil(left * _DIAGNOSIS_PART))) // len(searches)
+    attempts = [
+        _Attempts(sampler, games, describe, budget.part(share=1 / len(searches), most=each))
+        for games in searches
+    ]
+    growth = _GROWTH_IF_CAPPED if budget.capped else _GROWTH
+    early = [runs for runs in _ATTEMPTS[:: 1 + budget.capped] if runs * growth <= each]
+    unsettled, stopped = list(attempts) if each >= _FEWEST_RUNS else [], False
+    try:
+        for runs in (*early, None):
+            for one in unsettled:
+                one.attempt(runs)
+            if runs and not budget.capped:
+                # A side channel is named only if it adds to the values' leak, which takes runs.
+                gross = len(searches) == 1 and attempts[0].is_gross
+                unsettled = [one for one in unsettled if not (gross or one.is_settled(runs))]
+                if not unsettled and runs < _THOROUGH:
+                    sampler.untested.add(
+                        "Further faults, as the audit ended at the first gross one (add --runs)."
+                    )
+    except Stopped:
+        stopped = True
+        sampler.runner.notes.append(
+            f"It had made {sampler.budget.spent:,} of the {sampler.budget.runs:,} runs planned."
+        )
+    for one in attempts:
+        one.tell_doubts(HOPEFUL if stopped else CAREFUL)
+    if not all(one.latest for one in attempts):
+        needed = max(runs_to_clear(budget.judge, len(searches)), 2 * sampler.budget.spent)
+        budget.judge.cannot_clear(
+            f"The audit ended before every search had a verdict. That takes about {needed:,} runs."
+        )
+    return [found for one in attempts for found in one.results]
+
+
+class _Attempts:
+    """The attempts on one set of games, and what they have found."""
+
+    def __init__(self, sampler: Sampler, games: Games, describe: Describe, budget: Budget) -> None:
+        assert budget.judge.claim is not None
+        self._sampler, self._games, self._describe, self._budget = sampler, games, describe, budget
+        self._curve = (games.premise or budget.judge.claim).curve
+        self._goal = goal_for(self._curve if games.premise else budget.judge.claim)
+        self.latest: list[Confirmation] = []
+        """Those of the last attempt that had any."""
+        self._refuting: dict[bool, Confirmation] = {}
+        """The last refutation by outputs, and the last by a failure."""
+        self._unconfirmed: list[GameCandidate] = []
+        self._doubt: str | None = None
+        self._saw_failure = self._has_lead = False
+
+    @property
+    def results(self) -> list[Confirmation]:
+        return [self._refuting[fails] for fails in sorted(self._refuting)] or self.latest
+
+    @property
+    def is_gross(self) -> bool:
+        """Whether outputs all but name the table, and no failure is left to look into."""
+        found = self._refuting.get(False)
+        explained = True in self._refuting or not self._saw_failure
+        return bool(found and explained and found.seen.tpr - found.seen.fpr >= _GROSS_ADVANTAGE)
+
+    def is_settled(self, runs: int) -> bool:
+        """Whether the claim is refuted, and an attempt of so many runs saw no other fault."""
+        unproved = self._has_lead and False not in self._refuting
+        return runs >= _THOROUGH and bool(self._refuting) and not unproved
+
+    def attempt(self, runs: int | None) -> None:
+        """An early attempt of so many runs, or the last, with all that is left."""
+        sampler, budget = self._sampler, self._budget.part(most=runs or math.inf)
+        size, best_share = budget.left, _EARLY_SHARE if runs else 1.0
+        screening = Screening(sampler, self._games, self._goal, budget)
+        field = self._unconfirmed = screening.candidates()
+        self._saw_failure = screening.saw_failure
+        key = find_lone_key(sampler, self._games.lone, self._goal, budget.part(_KEY_SEARCH))
+        level = budget.judge.level(last_share(budget) * best_share * _KEY_SHARE)
+        wanted = key.runs_to_refute(self._curve, level) if key else 0
+        reserved = min(wanted, int(budget.left * _KEY_CONFIRMATION))
+        leader = self._search(field, budget.part(most=budget.left - reserved), best_share)
+        self._has_lead = leader.merit(CAREFUL) > 0
+        found: list[Confirmation] = []
+        self._doubt = None
+        if key and wanted and (key.is_rare or not leader.beats_claim()):
+            spare = (budget.left - reserved) // 2 * key.is_clear
+            reserved += spare + budget.extend(min(wanted - reserved, _KEY_EXTENSION * size))
+            part = budget.part(share=best_share * _KEY_SHARE, most=reserved)
+            self._record(found, self._confirm_key(key, part, wanted))
+            if found and found[0].ruling.refuted:
+                return
+        failing = next((one for one in field if one.plainly_fails), None)
+        finalists = [leader]
+        if failing and not leader.fails_on_one_side:
+            finalists = [leader, failing] if leader.beats_claim() else [failing]
+        for at, one in enumerate([self._shrunk(one, budget) for one in finalists]):
+            # A failure needs few runs, so the attack beside it has most.
+            own = int(budget.left * (1.0 if at + 1 == len(finalists) else 0.8))
+            if runs:
+                part = self._early_part(one, own, 2 * runs)
+            else:
+                part = budget.part(share=1 / (len(finalists) - at), most=own)
+            self._record(found, self._confirm(one, self._events(one, part), part))
+
+    def _search(self, field: list[GameCandidate], budget: Budget, share: float) -> GameCandidate:
+        """The best candidate. Where runs are scarce, it leaves what a gross leak would need."""
+        spare = 1 - self._runs_to_refute(budget.share * share) / max(budget.left, 1)
+        part = budget.part(min(spare, _SEARCHING) if spare >= _LEAST_SEARCHING else _SEARCHING)
+        step = partial(advance, self._sampler, part)
+        leader = search(field, step, part, to_the_end=True)[0]
+        current_clock().check()
+        if not leader.runs:
+            step([leader], 2)
+        return leader
+
+    def _runs_to_refute(self, share: float) -> float:
+        trials = trials_to_refute(self._curve, self._budget.judge.level(share))
+        return 2 * math.ceil(_SPARE * trials) if trials else math.inf
+
+    def _early_part(self, candidate: GameCandidate, runs: int, most: int) -> Budget:
+        """`runs`, or up to `most` if the verdict that the search expects needs more."""
+        budget = self._budget
+        if candidate.beats_claim(CAREFUL) and not budget.capped:
+            share, needed = _EARLY_SHARE, self._runs_to_refute(budget.share * _EARLY_SHARE)
+        else:
+            share = _TOKEN_SHARE
+            needed = 2 * trials_to_clear(budget.judge, budget.share * share)
+        return budget.part(share=share, most=needed if runs < needed <= most else runs)
+
+    def _record(self, found: list[Confirmation], one: Confirmation | None) -> None:
+        if one is not None:
+            found.append(one)
+            self.latest, self._unconfirmed = found, []
+            if one.ruling.refuted:
+                self._refuting[one.candidate.fails_on_one_side] = one
+        current_clock().check()
+
+    def _confirm(
+        self, candidate: GameCandidate, events: dict[Event, float], budget: Budget
+    ) -> Confirmation | None:
+        attacks = [FrozenAttack(e, self._describe(e, candidate), own) for e, own in events.items()]
+        # An earlier look would see no more than the attempt before, or could not refute.
+        fewest = max(budget.left // 8, min(self._runs_to_refute(budget.share), budget.left) // 2)
+        premise = self._games.premise
+        return confirm_attacks(
+            self._sampler, budget, candidate, attacks, premise=premise, fewest=int(fewest)
+        )
+
+    def _confirm_key(self, key: LoneKey, budget: Budget, wanted: int) -> Confirmation | None:
+        if (found := self._confirm(key.candidate, {key.event: 1.0}, budget)) is None:
+            return None
+        if not found.ruling.refuted:
+            self._doubt = key.doubt(found.counts, self._curve, 2 * wanted)
+        return replace(found, on_lone_key=key.is_rare)
+
+    def _events(self, candidate: GameCandidate, budget: Budget) -> dict[Event, float]:
+        """The safest event, and perhaps a long shot that was seen too seldom to be sure of."""
+        # The judge will take a margin too, on its own number of runs.
+        margin = -float(ndtri(budget.judge.level(last_share(budget)) / 2))
+        margin *= min(1.0, math.sqrt(2 * candidate.runs / max(budget.left, 1)))
+        safe, bold = candidate.best(_CHOOSING, round(margin, 1)), candidate.best(_BOLD)
+        shot = candidate.distinguisher.own_value() if safe.merit <= self._goal.bar else None
+        leads = bold.merit > max(self._goal.bar, safe.merit) + _LONG_SHOT_LEAD
+        if shot is None and leads and bold.fpr < safe.fpr / 4:
+            shot = bold.event
+        if shot is None:
+            return {safe.event: 1.0}
+        return {safe.event: 1 - _LONG_SHOT_SHARE, shot: _LONG_SHOT_SHARE}
+
+    def _shrunk(self, candidate: GameCandidate, budget: Budget) -> GameCandidate:
+        """The smallest form of a game that leaks, which leaks about as clearly in the same way."""
+        if not candidate.beats_claim():
+            return candidate
+        choice = candidate.best(CAREFUL)
+        blatant = choice.tpr > 0.3 and choice.fpr < 0.003
+        budget = budget.part(0.25 if blatant else 0.1)
+        trials = min(candidate.runs, _MOST_TO_SHRINK // 20 if blatant else _MOST_TO_SHRINK)
+        # Fewer runs show less, above all where an event never happens on one side.
+        rates = np.array([choice.tpr * 0.7]), np.array([max(choice.fpr, 12 / trials)])
+        needed = float(self._goal.merit(*rates)[0])
+        screening = Screening(self._sampler, self._games, self._goal, budget)
+        simpler = iter(self._games.simpler(candidate.game))
+        while budget.left >= 2 * trials + 64 and (game := next(simpler, None)):
+            (rival,) = screening.screened([game], 16)
+            advance(self._sampler, budget, [rival], 2 * trials)
+            alike = rival.fails_on_one_side == candidate.fails_on_one_side
+            if alike and rival.beats_claim() and rival.best(CAREFUL).merit >= needed:
+                candidate, simpler = rival, iter(self._games.simpler(game))
+        return candidate
+
+    def tell_doubts(self, caution: float) -> None:
+        """Keep the judge from clearing a leak that was seen, on too few runs to prove it."""
+        if self._refuting:
+            return
+        judge = self._budget.judge
+        seen = any(self._goal.excess(one.counts, caution) > 0 for one in self.latest)
+        if self._doubt:
+            judge.cannot_clear(self._doubt)
+        elif seen or any(one.beats_claim() for one in self._unconfirmed):
+            judge.cannot_clear(
+                "An attack seems to beat the claim, but its fresh runs were too few to prove that. "
+                f"About {4 * self._sampler.budget.spent:,} runs would settle it."
+            )
