@@ -119,6 +119,8 @@ class Domain:
     form: str
     """`vector`, `matrix`, `series` or `frame`: what the target receives."""
     unit: str | None = None
+    fewest_rows: int = 0
+    """No table of a pair has fewer. A frame gives it among its `attrs`."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())).values)
@@ -168,7 +170,7 @@ def read_domain(data: Any, unit: str | None = None, bounds: Bounds | None = None
                 f"No number from {span[0]:g} to {span[1]:g} fits {name!r}, whose type is "
                 f"{column.values.dtype}. Change the bounds, or choose columns with --column."
             )
-    return Domain(columns, form, unit)
+    return Domain(columns, form, unit, getattr(data, "attrs", {}).get("fewest_rows", 0))
 
 
 def starting_table(domain: Domain) -> Domain:

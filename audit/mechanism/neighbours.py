@@ -52,7 +52,14 @@ class Neighbours:
         """`record` added to a table, or put in place of `rival`."""
         second = record if isinstance(record, tuple) else (record,)
         first = (rival,) if self.replacing else ()
-        return Edit(self.rows if rows is None else rows, first, second, filler)
+        return self.padded(Edit(self.rows if rows is None else rows, first, second, filler))
+
+    def padded(self, pair: Edit) -> Edit:
+        """With ordinary records added to both tables, where one is too short for the domain."""
+        own = min(sum(record.copies for record in side) for side in (pair.first, pair.second))
+        if (missing := self.domain.fewest_rows - pair.shared - own) <= 0:
+            return pair
+        return replace(pair, filler=(*pair.filler, self.ordinary.times(missing)))
 
     def candidates(self) -> Games:
         """Everything that the ordinary search tries."""
@@ -246,8 +253,9 @@ class Neighbours:
         """The same difference on fewer rows, in fewer columns, or with less extreme values."""
         assert isinstance(pair, Edit)
         for size in (0, 1, 10):
-            if size < pair.shared:
-                yield replace(pair, rows=0, filler=(self.ordinary.times(size),) * (size > 0))
+            filler = (self.ordinary.times(size),) * (size > 0)
+            if (short := self.padded(replace(pair, rows=0, filler=filler))).shared < pair.shared:
+                yield short
         names = list(dict.fromkeys(n for r in chain(pair.first, pair.second) for n in r.values))
         if len(names) > 1:
             for kept in (names[: len(names) // 2], names[len(names) // 2 :]):

@@ -139,7 +139,8 @@ def checked_report(report: Any) -> Report:
     if report.audit not in ("mechanism", "release") or report.claim is None:
         raise InputError(
             f"This report is from `dpaudit {report.audit}`, and only those of `dpaudit mechanism` "
-            f"can be replayed. Run that audit again, with --seed {report.seed} for the same runs."
+            "and `release` can be replayed. Run that audit again, with "
+            f"--seed {report.seed} for the same runs."
         )
     if not report.findings:
         raise InputError("This report has no findings, so there is no witness to replay.")

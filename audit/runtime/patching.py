@@ -10,6 +10,17 @@ Site = tuple[Any, str, Callable[[Any], Any]]
 """A module or class, a name in it, and what makes the stand-in from the original."""
 
 
+@contextmanager
+def replaced(home: Any, name: str, value: Any) -> Iterator[None]:
+    """One attribute has another value meanwhile."""
+    before = getattr(home, name)
+    try:
+        setattr(home, name, value)
+        yield
+    finally:
+        setattr(home, name, before)
+
+
 class Patch:
     """Also covers each module where `from library import name` has put an original."""
 

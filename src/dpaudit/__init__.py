@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from dpaudit.audit.core.suite_report import SuiteReport as SuiteReport
     from dpaudit.audit.data.reports import load_report as load_report
     from dpaudit.audit.mechanism.audit import audit_mechanism as audit_mechanism
+    from dpaudit.audit.mechanism.release import audit_release as audit_release
+    from dpaudit.audit.mechanism.release import replay_release as replay_release
     from dpaudit.audit.mechanism.replaying import replay as replay
     from dpaudit.audit.model.finished import audit_finished_model as audit_finished_model
     from dpaudit.audit.model.function import audit_model as audit_model
@@ -56,6 +58,7 @@ _NAMES_BY_HOME = {
     "audit.runtime.external": ("CommandTarget",),
     "audit.accounting.ledger": ("BudgetExceededError", "Ledger"),
     "audit.mechanism.audit": ("audit_mechanism",),
+    "audit.mechanism.release": ("audit_release", "replay_release"),
     "audit.mechanism.replaying": ("replay",),
     "audit.model.finished": ("audit_finished_model",),
     "audit.model.function": ("audit_model",),

@@ -5,11 +5,13 @@ from dpaudit.audit.cli.jobs.job import Job
 from dpaudit.audit.cli.jobs.mechanism import MechanismJob
 from dpaudit.audit.cli.jobs.model import ModelJob
 from dpaudit.audit.cli.jobs.reconstruct import ReconstructJob
+from dpaudit.audit.cli.jobs.release import ReleaseJob
 from dpaudit.audit.cli.jobs.scores import ScoresJob
 from dpaudit.audit.cli.jobs.synthetic import SyntheticJob
 from dpaudit.audit.cli.jobs.training import TrainingJob
 
 JOBS: dict[str, type[Job]] = {
+    "release": ReleaseJob,
     "mechanism": MechanismJob,
     "training": TrainingJob,
     "model": ModelJob,

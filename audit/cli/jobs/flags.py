@@ -9,7 +9,7 @@ from typer import Option
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 
-_CLAIM, _AUDIT = "Claim", "Audit"
+_CLAIM, _AUDIT, CHANNELS = "Claim", "Audit", "Side channels"
 
 Epsilon = Annotated[float | None, Option("--epsilon", help="Claimed ε.", rich_help_panel=_CLAIM)]
 Delta = Annotated[
@@ -118,6 +118,26 @@ Arguments = Annotated[
     Option("--arg", metavar="NAME=VALUE", help="A further argument of the target. May repeat."),
 ]
 Data = Annotated[Path, Option("--data", metavar="FILE", help="The table to start from.")]
+Neighbours = Annotated[
+    str, Option(metavar="add-remove|replace|one-answer|all-answers", help="What the claim hides.")
+]
+Unit = Annotated[
+    str | None, Option(metavar="COLUMN", help="Protect all rows of one person together.")
+]
+Bounds = Annotated[
+    tuple[float, float] | None,
+    Option(metavar="LO HI", help="The claim covers only numbers in this range."),
+]
+Neighbour = Annotated[
+    Path | None, Option(metavar="FILE", help="Audit only the data against this table.")
+]
+Runs = Annotated[int | None, Option(metavar="N", help="Draw at most this many outputs in all.")]
+FloatingPoint = Annotated[
+    bool, Option("--floating-point", help="Attack low bits.", rich_help_panel=CHANNELS)
+]
+MissingValues = Annotated[
+    bool, Option("--missing-values", help="Try NaN, ∞ and null.", rich_help_panel=CHANNELS)
+]
 
 
 def claim_from_flags(

@@ -16,7 +16,6 @@ from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.provenance import data_hash
 from dpaudit.audit.core.report import Report
 
-_CHANNELS = "Side channels"
 _SOURCE = ("target", "command", "command_timeout", "data", "column", "neighbour", "arg", "attack")
 
 
@@ -41,23 +40,11 @@ class MechanismJob(AttackJob):
     column: Annotated[
         list[str] | None, Option(metavar="C", help="Use only this column. May repeat.")
     ] = None
-    neighbours: Annotated[
-        str,
-        Option(metavar="add-remove|replace|one-answer|all-answers", help="What the claim hides."),
-    ] = "add-remove"
-    unit: Annotated[
-        str | None, Option(metavar="COLUMN", help="Protect all rows of one person together.")
-    ] = None
-    bounds: Annotated[
-        tuple[float, float] | None,
-        Option(metavar="LO HI", help="The claim covers only numbers in this range."),
-    ] = None
-    neighbour: Annotated[
-        Path | None, Option(metavar="FILE", help="Audit only the data against this table.")
-    ] = None
-    runs: Annotated[
-        int | None, Option(metavar="N", help="Draw at most this many outputs in all.")
-    ] = None
+    neighbours: flags.Neighbours = "add-remove"
+    unit: flags.Unit = None
+    bounds: flags.Bounds = None
+    neighbour: flags.Neighbour = None
+    runs: flags.Runs = None
     arg: flags.Arguments = None
     command: Annotated[
         str | None, Option(metavar="TEXT", help="Audit this program, in place of a function.")
@@ -65,14 +52,10 @@ class MechanismJob(AttackJob):
     command_timeout: Annotated[
         float, Option(metavar="SECONDS", help="How long the program may take over a request.")
     ] = 60.0
-    floating_point: Annotated[
-        bool, Option("--floating-point", help="Attack low bits.", rich_help_panel=_CHANNELS)
-    ] = False
-    missing_values: Annotated[
-        bool, Option("--missing-values", help="Try NaN, ∞ and null.", rich_help_panel=_CHANNELS)
-    ] = False
+    floating_point: flags.FloatingPoint = False
+    missing_values: flags.MissingValues = False
     timing: Annotated[
-        bool, Option("--timing", help="Attack the running time.", rich_help_panel=_CHANNELS)
+        bool, Option("--timing", help="Attack the running time.", rich_help_panel=flags.CHANNELS)
     ] = False
 
     def audit(self, inputs: Inputs) -> Audit:

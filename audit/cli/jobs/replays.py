@@ -16,7 +16,9 @@ def with_source(report: Report, source: dict[str, Any], data: Any, secret_seed: 
     """The report with its files and flags. The rest goes to the user's cache."""
     public = without_any_folders(source)
     if secret_seed:
-        public |= {name: without_seeds(public[name]) for name in ("arg", "command")}
+        public |= {
+            n: without_seeds(public[n]) for n in ("arg", "arguments", "command") if n in public
+        }
     report = replace(report, details={**report.details, "source": public})
     if report.findings:
         private = {**source, "data_sha256": data_hash(data)}
@@ -32,7 +34,7 @@ def source_of(report: Report) -> dict[str, Any]:
         if is_own_file(file := _file(report)):
             return dict(json.loads(file.read_bytes()))
     source = report.details.get("source")
-    return source if isinstance(source, dict) else {}
+    return {**source, "data_sha256": None} if isinstance(source, dict) else {}
 
 
 def _file(report: Report) -> Path:

@@ -28,6 +28,7 @@ COMMANDS = {
     "exact": f"mechanism targets.py:exact_statistics {TABLE} --runs 400",
     "stray cell": "mechanism targets.py:exact_statistics --data stray.csv --epsilon 1 --runs 200",
     "exception": f"mechanism targets.py:complains {TABLE} --runs 600",
+    "script": f"release script.py {TABLE} --runs 300 -- people.csv",
     "replay": "replay earlier.json --runs 400",
     "leaking generator": f"synthetic targets.py:resamples {TABLE} --label ill --runs 150",
     "correct generator": f"synthetic targets.py:ignores_its_data {TABLE} --runs 150",
@@ -96,7 +97,7 @@ def write_inputs(table):
         frame.to_csv(f"{name}.csv", index=False)
     joblib.dump(KNeighborsClassifier(1).fit(people[["pay"]].values, people.ill), "nearest.joblib")
     Path("suite.toml").write_text(SUITE)
-    for name in ("targets.py", "train.py"):
+    for name in ("targets.py", "train.py", "script.py"):
         Path(name).write_bytes((HERE / name).read_bytes())
 
 
