@@ -18,6 +18,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
+from dpaudit.audit.core.location import located_from
 from dpaudit.audit.runtime.patching import replaced
 from dpaudit.audit.runtime.script.folder import Folder
 from dpaudit.audit.runtime.script.incidental import Incidental
@@ -115,6 +116,7 @@ class Script:
         with tempfile.TemporaryFile("a+b", dir=self._own_copies) as printed:
             with (
                 _printing_to(printed.fileno()),
+                located_from(self.called_in),
                 chdir(folder.root + str(self.runs_in)),
                 replaced(np.random.bit_generator, "randbits", self._random_bits),
                 incidental.applied(folder.temporary),
