@@ -14,7 +14,7 @@ from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.provenance import data_hash
 from dpaudit.audit.core.report import Report
 
-_SOURCE = ("script", "module", "arguments", "data", "output", "column", "neighbour")
+_SOURCE = ("script", "module", "arguments", "data", "output", "column", "neighbour", "attack")
 
 
 @dataclass(frozen=True, kw_only=True)
