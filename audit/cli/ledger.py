@@ -14,8 +14,8 @@ from typer import Argument, Option
 from dpaudit.audit.accounting.rounding import rounded_up
 from dpaudit.audit.cli import options, output
 from dpaudit.audit.cli.jobs import flags
+from dpaudit.audit.cli.options import with_guarantee
 from dpaudit.audit.cli.output import table
-from dpaudit.audit.cli.signatures import with_guarantee
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 

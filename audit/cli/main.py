@@ -4,15 +4,17 @@ import io
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from dpaudit.audit.cli import audits, calibrate, ledger, options, replay, risk
+from dpaudit.audit.cli import audits, calibrate, ledger, options, risk
 from dpaudit.audit.cli.demo import command as demo
 from dpaudit.audit.cli.jobs import JOBS
 from dpaudit.audit.cli.supervisor import FAILED, INTERRUPTED, supervised
@@ -27,7 +29,7 @@ for _name, _job in JOBS.items():
     app.command(_name)(audits.command_for(_name, _job))
 app.command()(audits.run)
 app.command()(audits.show)
-app.command()(replay.replay)
+app.command()(audits.replay)
 app.command()(risk.risk)
 app.command()(calibrate.calibrate)
 app.add_typer(ledger.app, name="ledger")
@@ -49,18 +51,21 @@ def _dpaudit(
 ) -> None:
     """Test differential-privacy claims by attacking the code that makes them.
 
-    Exit codes: 0 not refuted, 1 violated, 2 bad input or a failure, 3 inconclusive.
+    Exit codes: 0 not refuted, 1 violated, 2 bad input or a failure, 3 inconclusive,
+    130 interrupted.
     """
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], started: float | None = None) -> int:
     """Run one command line and return its exit code. Only a violation gives 1."""
+    started = time.monotonic() if started is None else started
     end = arguments.index("--") if "--" in arguments else len(arguments)
     own = [argument for argument in arguments[:end] if argument != "--traceback"]
     try:
         # Left to itself, Typer exits 1 on an abort or a closed pipe.
         command = typer.main.get_command(app)
-        with command.make_context("dpaudit", [*_written_out(own), *arguments[end:]]) as context:
+        words = [*_written_out(own), *arguments[end:]]
+        with command.make_context("dpaudit", words, obj=started) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
@@ -103,14 +108,14 @@ def _explain(error: BaseException, *, with_traceback: bool) -> None:
 
 def main() -> None:
     """The `dpaudit` command."""
-    supervised(_run_command_line)
+    supervised(partial(_run_command_line, time.monotonic()))
 
 
-def _run_command_line() -> int:
+def _run_command_line(started: float) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    code = run(sys.argv[1:])
+    code = run(sys.argv[1:], started)
     # Results are flushed as they are printed, so `code` already tells of any failure.
     with suppress(OSError, AttributeError):
         sys.stdout.flush()

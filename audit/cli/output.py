@@ -2,66 +2,86 @@
 
 import ctypes
 import json
+import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
 from dpaudit.audit.core.errors import InputError, ResumableError, TargetError
 from dpaudit.audit.core.progress import Progress
+from dpaudit.audit.core.report import Publishable
 from dpaudit.audit.core.storage import keep_report, write_atomically
 from dpaudit.audit.core.strict_json import to_plain
 from dpaudit.audit.render.text import printable
+from dpaudit.audit.runtime.clock import current_clock
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-    from dpaudit.audit.core.report import Report
-    from dpaudit.audit.core.suite_report import SuiteReport
 
 _PIPED_WIDTH = 100
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LOG_LINES = 5.0
 _BAR_WIDTH = 24
+# A pace is told only once it has held for this long.
+_SECONDS_FOR_PACE = 1.0
+_SECONDS_OF_LONG_WAIT = 600
+_FORMS = {
+    "--report": (Publishable.to_html, (".html", ".htm")),
+    "--junit": (Publishable.to_junit, (".xml",)),
+    "--sarif": (Publishable.to_sarif, (".sarif", ".json")),
+}
 
 
-def check_page(page: Path | None) -> Path | None:
-    """Where the page will go. `check_outputs` keeps it off the command's inputs."""
-    if page is None:
-        return None
-    page = page.expanduser().absolute()
-    if page.is_file() and page.stat().st_size and page.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--report would overwrite {page}. Give a name that ends in .html.")
-    return page
+@dataclass(frozen=True)
+class Delivery:
+    """Where a report goes. `check_outputs` keeps its files off the command's inputs."""
 
+    as_json: bool
+    files: Mapping[str, Path]
+    """By flag."""
 
-def deliver(report: "Report | SuiteReport", *, as_json: bool, page: Path | None) -> None:
-    """Print a report, and write its page. Where either fails, the report is kept elsewhere."""
-    problems = []
-    try:
-        if as_json:
-            print_json(report.to_dict())
-        else:
-            from dpaudit.audit.render.terminal import renderable
+    @classmethod
+    def of(cls, as_json: bool, page: Path | None, junit: Path | None, sarif: Path | None) -> Self:
+        """Refuses to replace a file of another kind."""
+        given = {"--report": page, "--junit": junit, "--sarif": sarif}
+        files = {flag: file.expanduser().absolute() for flag, file in given.items() if file}
+        for flag, file in files.items():
+            endings = _FORMS[flag][1]
+            if file.is_file() and file.stat().st_size and file.suffix.lower() not in endings:
+                raise InputError(
+                    f"{flag} would overwrite {file}. Give a name that ends in {endings[0]}."
+                )
+        return cls(as_json, files)
 
-            show(renderable(report))
-    except OSError as error:
-        problems.append(f"Standard output cannot be written: {error.strerror}.")
-    try:
-        if page is not None:
-            write_atomically(page, report.to_html().encode())
-    except OSError as error:
-        problems.append(f"{page} cannot be written: {error.strerror}.")
-    if problems:
-        text = report.to_json()
-        file = keep_report(text)
-        rescue = f"To see the report: dpaudit show {file}" if file else f"The report is:\n{text}"
-        raise ResumableError(" ".join([*problems, rescue]))
+    def deliver(self, report: Publishable) -> None:
+        """Print the report, and write its files. Where any fails, it is kept elsewhere."""
+        problems = []
+        try:
+            if self.as_json:
+                print_json(report.to_dict())
+            else:
+                from dpaudit.audit.render.terminal import renderable
+
+                show(renderable(report.document()))
+        except OSError as error:
+            problems.append(f"Standard output cannot be written: {error.strerror}.")
+        for flag, file in self.files.items():
+            try:
+                write_atomically(file, _FORMS[flag][0](report).encode())
+            except OSError as error:
+                problems.append(f"{file} cannot be written: {error.strerror}.")
+        if problems:
+            text = report.to_json()
+            kept = keep_report(text)
+            way = f"To see the report: dpaudit show {kept}" if kept else f"The report is:\n{text}"
+            raise ResumableError(" ".join([*problems, way]))
 
 
 @contextmanager
@@ -129,20 +149,23 @@ def target_output_diverted() -> Iterator[None]:
 def progress_bar() -> Iterator[Progress]:
     """A bar on standard error: redrawn in a terminal, and a line now and then in a log.
 
-    It is drawn by its caller and not by a thread, so that audits stay free to fork.
+    It is drawn by its caller, since a thread could hold the lock of the stream during a fork.
     """
     stream = sys.stderr
     live = stream.isatty()
     pause = _SECONDS_BETWEEN_DRAWS if live else _SECONDS_BETWEEN_LOG_LINES
     started = drawn = time.monotonic()
+    pace = Pace(started)
 
     def draw(stage: str, done: float, total: float | None, /) -> None:
         nonlocal drawn
         now = time.monotonic()
+        needed = pace.seconds_needed(now, done, total)
         if now - drawn < pause:
             return
         drawn = now
-        line = f"{_bar(done, total)} {now - started:.0f} s  {printable(stage)}"
+        left = time_left(needed, current_clock().seconds_left)
+        line = f"{bar(done, total)} {_duration(now - started)}{left}  {printable(stage)}"
         with suppress(OSError):  # A full log must not cost the audit.
             if live:
                 columns = os.get_terminal_size(stream.fileno()).columns or _PIPED_WIDTH
@@ -159,8 +182,38 @@ def progress_bar() -> Iterator[Progress]:
             stream.flush()
 
 
-def _bar(done: float, total: float | None) -> str:
-    if not total:
-        return f"[{f'{done:,.0f}':^{_BAR_WIDTH}}]"
-    part = min(max(done / total, 0.0), 1.0)
-    return f"[{'#' * round(part * _BAR_WIDTH):.<{_BAR_WIDTH}}] {part:4.0%}"
+@dataclass
+class Pace:
+    """How fast the present piece of work goes. A count that falls, or has no total, starts one."""
+
+    since: float
+    first: float = 0.0
+    last: float = 0.0
+
+    def seconds_needed(self, now: float, done: float, total: float | None) -> float:
+        """Infinite while that cannot be told."""
+        if done < self.last or not total:
+            self.since, self.first = now, done
+        self.last = done
+        if not total or not self.first < done < total or now - self.since < _SECONDS_FOR_PACE:
+            return math.inf
+        return (total - done) * (now - self.since) / (done - self.first)
+
+
+def bar(done: float, total: float | None) -> str:
+    """Work that has met its plan and still goes on has no end to show."""
+    if not total or done >= total:
+        return f"[{'working':^{_BAR_WIDTH}}]"
+    part = max(done / total, 0.0)
+    return f"[{'#' * int(part * _BAR_WIDTH):.<{_BAR_WIDTH}}] {int(100 * part):3}%"
+
+
+def time_left(needed: float, allowed: float) -> str:
+    if needed < allowed:
+        hint = " (Ctrl-C gives the report so far)" if needed > _SECONDS_OF_LONG_WAIT else ""
+        return f", about {_duration(needed)} left{hint}"
+    return f", at most {_duration(allowed)} left" if allowed < math.inf else ""
+
+
+def _duration(seconds: float) -> str:
+    return f"{math.ceil(seconds)} s" if seconds < 120 else f"{seconds / 60:,.0f} min"

@@ -8,8 +8,8 @@ from typer import Option
 from dpaudit.audit.accounting.rounding import percent_down, percent_up, rounded_up
 from dpaudit.audit.cli import options, output
 from dpaudit.audit.cli.jobs import flags
+from dpaudit.audit.cli.options import with_guarantee
 from dpaudit.audit.cli.output import table
-from dpaudit.audit.cli.signatures import with_guarantee
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.render.text import percent
 

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -53,6 +54,11 @@ def record(*, target: Any = None, **parameters: Any) -> dict[str, Any]:
         "target_sha256": None if target is None else target_hash(target),
         "data_sha256": None,
     }
+
+
+def today() -> str:
+    """The date of a report. The time of day would keep a seed from repeating the report."""
+    return datetime.now(UTC).date().isoformat()
 
 
 def without_folders(text: str) -> str:

@@ -1,17 +1,21 @@
 """The result of an audit, as immutable data."""
 
 import json
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Self
 
+from dpaudit.audit.core import wording
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.strict_json import to_plain
+from dpaudit.audit.render.document import Document, Fault, Lines
 from dpaudit.audit.render.figures import Grid, Plot
+from dpaudit.audit.render.text import percent
 
 FORMAT = 1
 _HEADLINE_DETAILS = ("accuracy", "baseline")
@@ -78,6 +82,20 @@ class Measurement:
             values[name] = tuple(values[name])
         return cls(**values)
 
+    def lines(self) -> Lines:
+        """The attack, beside the most that is allowed."""
+        tpr = wording.rate(self.tpr, self.tpr_interval)
+        fpr = wording.rate(self.fpr, self.fpr_interval)
+        rows = [
+            ("Attack", self.attack),
+            ("TPR", f"{tpr} of {self.members:,} members were caught"),
+            ("FPR", f"{fpr} of {self.non_members:,} non-members were flagged"),
+        ]
+        if self.allowed_tpr is not None:
+            most, at = percent(self.allowed_tpr), percent(self.fpr_interval[1])
+            rows.append(("Allowed", f"{self.allowed_by} allows a TPR of {most} at an FPR of {at}"))
+        return rows
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -116,12 +134,74 @@ class Finding:
             basis=Basis(data["basis"]),
             measurement=None if data["tpr"] is None else Measurement.from_dict(data),
             witness=data["witness"],
-            location=place and Location(place["file"], place["line"], data["code"]),
+            location=place and Location(place["file"], place["line"], data.get("code") or ""),
         )
+
+    def fault(self) -> Fault:
+        """Its evidence, its cause, its line and what to change."""
+        rows = [*(self.measurement.lines() if self.measurement else ())]
+        if witness := self.witness.get("summary"):
+            rows.append(("Witness", str(witness)))
+        rows.append(("Cause", f"{self.cause}: {self.message}"))
+        if place := self.location:
+            rows += [("Where", str(place)), *([("Code", place.code)] if place.code else ())]
+        if self.basis is Basis.PREMISE:
+            rows.append(("Refutes", "a premise from which ε was computed, and not ε directly"))
+        rows.append(("Fix", self.remedy))
+        return Fault(self.cause, self.message, rows, **(asdict(place) if place else {}))
+
+
+class Publishable(ABC):
+    """The forms of an audit's report and of a suite's. Each imports its libraries when asked."""
+
+    @property
+    @abstractmethod
+    def exit_code(self) -> int:
+        """What the command exits with."""
+
+    @abstractmethod
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON data."""
+
+    @abstractmethod
+    def document(self) -> Document:
+        """In words."""
+
+    def to_json(self) -> str:
+        """What `--json` prints."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def to_html(self) -> str:
+        """One self-contained page: what `--report` writes."""
+        from dpaudit.audit.render.html import page
+
+        return page(self.document())
+
+    def to_junit(self) -> str:
+        """What `--junit` writes."""
+        from dpaudit.audit.render.ci import junit
+
+        return junit(self.document())
+
+    def to_sarif(self) -> str:
+        """What `--sarif` writes."""
+        from dpaudit.audit.render.ci import sarif
+
+        return sarif(self.document())
+
+    def __str__(self) -> str:
+        from dpaudit.audit.render.terminal import plain_text
+
+        return plain_text(self.document())
+
+    def _repr_html_(self) -> str:
+        from dpaudit.audit.render.html import page
+
+        return page(self.document(), whole=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(Publishable):
     """Findings that share one significance budget, and what the audit could not see."""
 
     audit: str
@@ -174,10 +254,6 @@ class Report:
         data |= {name: self.details[name] for name in _HEADLINE_DETAILS if name in self.details}
         return dict(to_plain(data))
 
-    def to_json(self) -> str:
-        """What `--json` prints."""
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
-
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`."""
@@ -193,21 +269,67 @@ class Report:
                 values[name] = tuple(values[name])
         return cls(**values)
 
-    def __str__(self) -> str:
-        from dpaudit.audit.render.terminal import plain_text
+    def with_locations(self, change: Callable[[Location], Location]) -> Self:
+        """The same, with the location of each finding changed."""
+        findings = (replace(f, location=f.location and change(f.location)) for f in self.findings)
+        return replace(self, findings=tuple(findings))
 
-        return plain_text(self)
+    def document(self) -> Document:
+        # Findings bring their attacks. A verdict without any shows the nearest miss.
+        attacks = self.measurements if self.verdict is None else self.measurements[:1]
+        runs = "1 run, " if self.runs == 1 else f"{self.runs:,} runs, " * bool(self.runs)
+        return Document(
+            name=self.audit,
+            outcome=outcome(self.verdict),
+            meaning=self._meaning(),
+            summary=list(self._summary()),
+            attacks=[] if self.findings else [attack.lines() for attack in attacks],
+            faults=[finding.fault() for finding in self.findings],
+            warnings=self.warnings,
+            grids=self.grids,
+            plots=self.plots,
+            notes=self.notes,
+            untested=self.untested,
+            footer=f"{runs}seed {self.seed}",
+            origin=wording.origin(self.seed, self.runs, self.provenance),
+            date=self.provenance.get("date"),
+            file=self.provenance.get("file"),
+            command=self.provenance.get("command"),
+        )
 
-    def to_html(self) -> str:
-        """One self-contained page: what `--report` writes."""
-        from dpaudit.audit.render import html
+    def _meaning(self) -> str:
+        confidence = wording.confidence(self.confidence)
+        if self.verdict is Verdict.VIOLATED:
+            if any(finding.basis is Basis.CLAIM for finding in self.findings):
+                return f"An attack did better than the claim allows ({confidence})."
+            return f"The code does not do what its ε was computed for ({confidence})."
+        if self.verdict is Verdict.NOT_REFUTED:
+            return f"No violation was found ({confidence}). This is no proof of privacy."
+        if self.verdict is Verdict.INCONCLUSIVE:
+            return "This audit can neither refute the claim nor clear it."
+        if self.claim is None:
+            return "There is no claim to judge. These figures describe the risk."
+        return "This design cannot test a claim. These figures describe the risk."
 
-        return html.page(self)
+    def _summary(self) -> Iterator[tuple[str, str]]:
+        for number, reason in enumerate(self.details.get("inconclusive", ())):
+            yield "" if number else "Why", reason
+        if self.claim is not None:
+            yield "Claim", str(self.claim) + wording.scope(self.details)
+        if self.epsilon_lower is not None and self.epsilon_ceiling is not None:
+            lower, ceiling = map(wording.lower_bound, (self.epsilon_lower, self.epsilon_ceiling))
+            at_delta = f" at δ = {self.delta:g}" if self.delta else ""
+            perfect = f"With these trials, a perfect attack would have shown {ceiling}."
+            yield "Measured", f"ε is at least {lower}{at_delta}. {perfect}"
+        if fault := self.details.get("smallest_fault"):
+            yield "Power", wording.power(fault.get("epsilon"), fault.get("delta"), self.delta)
+        if self.auc is not None:
+            yield "AUC", f"{self.auc:.3f} (guessing gives 0.5, a perfect attack 1)"
 
-    def _repr_html_(self) -> str:
-        from dpaudit.audit.render import html
 
-        return html.fragment(self)
+def outcome(verdict: Verdict | None) -> str:
+    """A verdict in words."""
+    return str(verdict or "no verdict").replace("_", " ")
 
 
 def exit_code(verdict: Verdict | None) -> int:

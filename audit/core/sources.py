@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 
@@ -52,12 +52,17 @@ def import_root(file: Path) -> Path:
     )
 
 
-def syntax_nodes(file: Path) -> Iterator[ast.AST]:
+def syntax_nodes(file: Path) -> tuple[ast.AST, ...]:
     """Every node of a Python file. One that cannot be read has none."""
     try:
-        return ast.walk(ast.parse(file.read_bytes()))
+        return _parsed(file.read_bytes())
     except (OSError, SyntaxError, ValueError):
-        return iter(())
+        return ()
+
+
+@lru_cache(maxsize=64)  # One audit asks for the same few files several times.
+def _parsed(source: bytes) -> tuple[ast.AST, ...]:
+    return tuple(ast.walk(ast.parse(source)))
 
 
 def _imported_names(file: Path) -> Iterator[str]:

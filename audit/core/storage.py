@@ -8,6 +8,8 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from platformdirs import user_cache_dir
+
 _OTHERS_WRITE = stat.S_IWGRP | stat.S_IWOTH
 
 
@@ -16,8 +18,8 @@ def cache_folder(purpose: str) -> Path:
 
     Raises `OSError` where another user could put files in it, or put another folder in its place.
     """
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    root = Path(os.environ.get("DPAUDIT_CACHE") or shared / "dpaudit").expanduser().resolve()
+    place = os.environ.get("DPAUDIT_CACHE") or user_cache_dir("dpaudit", appauthor=False)
+    root = Path(place).expanduser().resolve()
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     (folder := root / purpose).mkdir(mode=0o700, exist_ok=True)
     if os.name == "posix":

@@ -1,11 +1,22 @@
 """The result of a suite."""
 
-import json
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from dpaudit.audit.core.report import FORMAT, Report, Verdict, exit_code, reading_saved
+from dpaudit.audit.core import wording
+from dpaudit.audit.core.report import (
+    FORMAT,
+    Publishable,
+    Report,
+    Verdict,
+    exit_code,
+    outcome,
+    reading_saved,
+)
+from dpaudit.audit.render.document import Document
+from dpaudit.audit.render.figures import Grid
 
 FAILED = 2
 
@@ -18,9 +29,23 @@ class SuiteEntry:
     report: Report | None
     error: str | None = None
 
+    def document(self) -> Document:
+        if self.report is None:
+            return Document(name=self.name, outcome="failed", meaning=self.error or "")
+        return replace(self.report.document(), name=self.name)
+
+    def row(self) -> tuple[str, ...]:
+        """Its line in the suite's summary."""
+        if (report := self.report) is None:
+            return self.name, "FAILED", "", "", ""
+        claim = report.claim.guarantee if report.claim else ""
+        bound = "" if report.epsilon_lower is None else wording.lower_bound(report.epsilon_lower)
+        causes = ", ".join(dict.fromkeys(finding.cause for finding in report.findings))
+        return self.name, outcome(report.verdict).upper(), claim, bound, causes
+
 
 @dataclass(frozen=True, kw_only=True)
-class SuiteReport:
+class SuiteReport(Publishable):
     """Audits whose chances of a false accusation add up to 1 - `confidence`."""
 
     audits: tuple[SuiteEntry, ...]
@@ -64,10 +89,6 @@ class SuiteReport:
             "provenance": dict(self.provenance),
         }
 
-    def to_json(self) -> str:
-        """What `--json` prints."""
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
-
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`."""
@@ -79,18 +100,18 @@ class SuiteReport:
             shared = {name: data[name] for name in ("confidence", "seed", "provenance")}
         return cls(audits=audits, **shared)
 
-    def to_html(self) -> str:
-        """One self-contained page: what `--report` writes."""
-        from dpaudit.audit.render import html
-
-        return html.page(self)
-
-    def __str__(self) -> str:
-        from dpaudit.audit.render.terminal import plain_text
-
-        return plain_text(self)
-
-    def _repr_html_(self) -> str:
-        from dpaudit.audit.render import html
-
-        return html.fragment(self)
+    def document(self) -> Document:
+        audits = [entry.document() for entry in self.audits]
+        counts = Counter(audit.outcome for audit in audits)
+        tally = ", ".join(f"{count} {words}" for words, count in counts.items())
+        columns = "Audit", "Verdict", "Claim", "ε at least", "Cause"
+        return Document(
+            name="suite",
+            outcome="failed" if self.exit_code == FAILED else outcome(self.verdict),
+            meaning=f"Audits: {tally}. Together they have {wording.confidence(self.confidence)}.",
+            grids=[Grid("Summary", columns, [entry.row() for entry in self.audits])],
+            origin=wording.origin(self.seed, None, self.provenance),
+            date=self.provenance.get("date"),
+            command=self.provenance.get("command"),
+            audits=audits,
+        )

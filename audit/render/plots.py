@@ -1,6 +1,7 @@
 """Draws a plot."""
 
 import io
+import textwrap
 import warnings
 from typing import Any
 
@@ -16,7 +17,8 @@ from dpaudit.audit.render.text import printable
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000", "#999933")
 _LINE_STYLES = ("-", "--", "-.", ":")
 _FORBIDDEN, _REFERENCE = "#c0392b", "#777777"
-_LONGEST_LABEL = 48
+# What fits beside the axes, in characters.
+_LABEL_WIDTH, _TICK_WIDTH = 44, 28
 _STYLE: Any = {
     "font.size": 10,
     "text.parse_math": False,
@@ -38,16 +40,17 @@ def draw(plot: Plot) -> bytes:
         _set_axes(axes, plot, has_points=bool(series))
         handles = _draw_all(axes, series)
         if len(series) > 1:
-            labels = [_label(one.label) for one in series]
+            labels = [_wrapped(one.label) for one in series]
             columns = 2 if max(map(len, labels)) < 30 else 1
             figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
         image = io.BytesIO()
-        figure.savefig(image, format="svg", metadata={"Date": None})
+        # The picture grows to hold any label that is wider than the figure.
+        figure.savefig(image, format="svg", bbox_inches="tight", metadata={"Date": None})
     return image.getvalue()
 
 
 def _set_axes(axes: Axes, plot: Plot, *, has_points: bool) -> None:
-    axes.set(xlabel=printable(plot.x_label), ylabel=printable(plot.y_label))
+    axes.set(xlabel=_wrapped(plot.x_label), ylabel=_wrapped(plot.y_label))
     axes.grid(alpha=0.25, linewidth=0.5)
     axes.set_axisbelow(True)
     for logarithmic, name in ((plot.log_x, "x"), (plot.log_y, "y")):
@@ -85,7 +88,7 @@ def _draw_all(axes: Axes, series: list[Series]) -> list[Any]:
 
 
 def _draw_line(axes: Axes, series: Series, colour: str, dashes: str) -> Any:
-    x, y = [_label(v) if isinstance(v, str) else v for v in series.x], list(series.y)
+    x, y = [_tick(v) if isinstance(v, str) else v for v in series.x], list(series.y)
     if series.style == "points":
         return axes.errorbar(
             x, y, _errors(series), fmt="o", color=colour, capsize=3, markersize=4, zorder=3
@@ -107,7 +110,7 @@ def _draw_bars(axes: Axes, series: Series, bars: list[Series], colour: str) -> A
     places = list(dict.fromkeys(x for one in bars for x in one.x))
     width = 0.8 / len(bars)
     offset = (bars.index(series) + 0.5) * width - 0.4
-    labels = [_label(x, 24) if isinstance(x, str) else f"{x:g}" for x in places]
+    labels = [_tick(x) if isinstance(x, str) else f"{x:g}" for x in places]
     crowded = max(map(len, labels)) * len(labels) > 50
     axes.set_xticks(
         range(len(places)), labels, rotation=35 * crowded, ha="right" if crowded else "center"
@@ -136,6 +139,11 @@ def _visible(series: Series, plot: Plot) -> Series:
     return Series(series.label, x, y, series.style, low, high)
 
 
-def _label(text: str, longest: int = _LONGEST_LABEL) -> str:
-    text = printable(text)
-    return text if len(text) <= longest else text[: longest - 1] + "…"
+def _wrapped(label: str) -> str:
+    return textwrap.fill(printable(label), _LABEL_WIDTH, max_lines=4, placeholder=" …")
+
+
+def _tick(label: str) -> str:
+    """Shortened in the middle, since the end may be a line number."""
+    text, half = printable(label), _TICK_WIDTH // 2
+    return text if len(text) <= _TICK_WIDTH else f"{text[: half - 1]}…{text[-half:]}"

@@ -18,6 +18,7 @@ from typing import IO, Any, NoReturn
 import numpy as np
 
 from dpaudit.audit.core.errors import InputError, TargetError
+from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.processes import end_with_this_process
 
 _BLOCK = 2**20
@@ -75,12 +76,15 @@ class CommandTarget:
             self.close()
             hint = _EMPTY_HINT * (len(data) == 0)
             raise TargetError(f"`{shlex.join(self.command)}` {problem}{hint}{last_words}") from None
+        except (Stopped, KeyboardInterrupt):
+            self.close()  # Its reply would otherwise be taken for the next request's.
+            raise
 
     def close(self) -> None:
         """End the process. A later call starts another."""
-        if self._process is not None:
-            self._process.end()
-            self._process = None
+        process, self._process = self._process, None
+        if process is not None:
+            process.end()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_process": None}

@@ -1,21 +1,32 @@
-"""Saves finished work as it goes, so that the same command can go on after a crash."""
+"""Saves finished work as it goes, so that the same command can go on after a crash.
+
+A target can change in ways that no hash of its files shows, such as through a database. So a runner
+repeats some of the saved tasks, and compares their results.
+"""
 
 import os
 import pickle
 import sqlite3
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from dpaudit.audit.core.stderr import tell_user
 from dpaudit.audit.core.storage import is_own_file
 
 current_journal: ContextVar["Journal | None"] = ContextVar("journal", default=None)
 # The processes of a command that was just killed hold its journal for up to a second more.
 _SECONDS_FOR_LOCK = 1.5
 _WORK = "SELECT 1 FROM work WHERE key NOT GLOB 'about *'"
+
+
+class StaleWork(BaseException):
+    """A task no longer gives its saved result. No audit may take this for the target's error."""
 
 
 class Journal:
@@ -61,7 +72,7 @@ class Journal:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Pools save their tasks here meanwhile."""
+        """Runners save their tasks here meanwhile."""
         self._batches = 0
         token = current_journal.set(self if self._database else None)
         try:
@@ -88,13 +99,46 @@ class Journal:
             self._database.execute(statement, values)
         except sqlite3.Error as error:
             self._writable = False
-            print(f"warning: Progress is no longer being saved ({error}).", file=sys.stderr)
+            tell_user(f"warning: Progress is no longer being saved ({error}).")
 
     def _query(self, statement: str, *values: str) -> list[Any]:
         with suppress(sqlite3.Error):
             if self._database is not None:
                 return self._database.execute(statement, values).fetchall()
         return []
+
+
+def game_of(task: Any) -> list[Any]:
+    """The parts of a task that say what is played, unlike its seed, coins and number of runs."""
+    parts = _fields(task) if _has_fields(task) else task if isinstance(task, tuple) else ()
+    return [part for part in parts if _has_fields(part)]
+
+
+def same_result(first: Any, second: Any) -> bool:
+    """Whether two unpickled results are equal, but for the time that they took."""
+    if type(first) is not type(second):
+        return False
+    if _has_fields(first):
+        return same_result(_fields(first), _fields(second))
+    if isinstance(first, Mapping):
+        return same_result(list(first.items()), list(second.items()))
+    if isinstance(first, np.ndarray) and first.dtype.hasobject:
+        return same_result(first.tolist(), second.tolist())
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(same_result, first, second))
+    if isinstance(first, set | frozenset):
+        return bool(first == second)
+    return pickle.dumps(first) == pickle.dumps(second)
+
+
+def _fields(value: Any) -> list[Any]:
+    names = [field.name for field in fields(value)] if is_dataclass(value) else value._fields
+    return [getattr(value, name) for name in names if "seconds" not in name]
+
+
+def _has_fields(value: Any) -> bool:
+    is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
+    return is_named_tuple or (is_dataclass(value) and not isinstance(value, type))
 
 
 def _open(path: Path) -> sqlite3.Connection | None:

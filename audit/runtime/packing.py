@@ -12,7 +12,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -22,6 +21,7 @@ from typing import Any
 import cloudpickle
 
 from dpaudit.audit.core.sources import imported_files, is_users
+from dpaudit.audit.runtime.targets import unwrapped
 
 Sources = dict[str, tuple[str, bytes]]
 """File name and source, by module name."""
@@ -70,10 +70,7 @@ def pack_modules(value: Any) -> tuple[Packed, list[str]]:
 
     A script, or a module whose import started the audit, is left out: it would start it again.
     """
-    function = value
-    while isinstance(function, partial):
-        function = function.func
-    modules = [sys.modules.get(getattr(function, "__module__", None) or "")]
+    modules = [sys.modules.get(getattr(unwrapped(value), "__module__", None) or "")]
     with suppress(Exception):  # Not every target can be pickled.
         modules += _users_modules_in(value)
     whole = {
@@ -88,7 +85,7 @@ def pack_modules(value: Any) -> tuple[Packed, list[str]]:
     return Packed(sources, pickle.dumps((None, {name: {} for name in names})), None), names
 
 
-class _Surveyor(cloudpickle.Pickler):  # type: ignore[misc]
+class _ModuleLister(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes which modules a pickle refers to."""
 
     def __init__(self) -> None:
@@ -104,9 +101,9 @@ class _Surveyor(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _users_modules_in(value: Any) -> list[ModuleType]:
-    surveyor = _Surveyor()
-    surveyor.dump(value)
-    modules = (sys.modules.get(name) for name in sorted(surveyor.modules))
+    lister = _ModuleLister()
+    lister.dump(value)
+    modules = (sys.modules.get(name) for name in sorted(lister.modules))
     return [module for module in modules if module is not None and is_users(module)]
 
 
@@ -149,7 +146,7 @@ def _by_value(value: Any, modules: list[ModuleType]) -> bytes:
 
 
 class _SourceFinder(MetaPathFinder, Loader):
-    """Imports the modules of one parcel, and the packages above them."""
+    """Imports the modules of a packed object, and the packages above them."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources

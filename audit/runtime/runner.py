@@ -1,13 +1,14 @@
-"""Hands tasks to whoever can run them, and gives their results back in order."""
+"""Runs an audit's tasks here, on this machine's cores or on a cluster, with the same results."""
 
 import hashlib
 import io
 import pickle
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -16,12 +17,12 @@ from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.settings import checked_workers
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.runtime.clock import stoppable
-from dpaudit.audit.runtime.journal import current_journal
+from dpaudit.audit.runtime.journal import StaleWork, current_journal, game_of, same_result
 from dpaudit.audit.runtime.packing import pack
 from dpaudit.audit.runtime.seeding import preserved_random_state
 from dpaudit.audit.runtime.targets import failure
-from dpaudit.audit.runtime.workers.crews import ClusterCrew, Crew, LocalCrew
-from dpaudit.audit.runtime.workers.rechecking import Recheck, StaleWork, game_of, same_result
+from dpaudit.audit.runtime.workers.cluster import ClusterWorkers
+from dpaudit.audit.runtime.workers.local import LocalWorkers
 from dpaudit.audit.runtime.workers.worker import one_thread
 
 Shared = TypeVar("Shared")
@@ -34,6 +35,8 @@ _TASKS_PER_WORKER = 2
 # A result is saved where working it out again would cost more than keeping it.
 _LEAST_SAVED_SECONDS = 0.01
 _SAVED_BYTES_PER_SECOND = 2e6
+# One saved task in so many is run again, so going on costs about a tenth of the saved work.
+_REPEAT_ONE_IN = 10
 
 
 @dataclass
@@ -59,11 +62,10 @@ class Runner(Generic[Shared]):
         self.notes: list[str] = []
         self._shared = shared
         self._check = check
-        self._patience = _SECONDS_BEFORE_WORKERS if workers is None else 0.0
+        self._seconds_alone = _SECONDS_BEFORE_WORKERS if workers is None else 0.0
         self._eager = workers is not None
-        self._crew: Crew | None = None
+        self._others: LocalWorkers | ClusterWorkers | None = None
         self._starting: Any = None
-        self._remote = False
         self._journal = current_journal.get()
 
     def map(
@@ -75,69 +77,74 @@ class Runner(Generic[Shared]):
         Results that are not `saved` never reach the disk, and an interruption loses them.
         """
         prefix = _hash(self._journal.next_batch(), function) if self._journal and saved else None
-        recheck = Recheck()
-        entries = (self._entry(prefix, number, task, recheck) for number, task in enumerate(tasks))
+        games: Counter[str | None] = Counter()
+        entries = (self._entry(prefix, number, task, games) for number, task in enumerate(tasks))
         waiting: deque[_Entry] = deque()
         try:
             while True:
-                crew = self._ready_crew()
-                room = (crew.size * _TASKS_PER_WORKER if crew else 1) - len(waiting)
-                waiting.extend(entry for _, entry in zip(range(room), entries, strict=False))
+                others = self._ready_workers()
+                room = (others.size * _TASKS_PER_WORKER if others else 1) - len(waiting)
+                waiting.extend(islice(entries, max(room, 0)))
                 if not waiting:
                     return
                 for entry in waiting:
-                    if crew and entry.saved is None and entry.ticket is None:
-                        entry.ticket = crew.submit(cloudpickle.dumps((function, entry.task)))
+                    if others and entry.saved is None and entry.ticket is None:
+                        entry.ticket = others.submit(cloudpickle.dumps((function, entry.task)))
                 yield self._finish(function, waiting.popleft())
         finally:
             for entry in waiting:
-                if self._crew and entry.ticket is not None:
-                    self._crew.cancel(entry.ticket)
+                if self._others and entry.ticket is not None:
+                    self._others.cancel(entry.ticket)
 
     def join_cluster(self, address: str) -> None:
         """Run every task on the workers of this Dask scheduler."""
         try:
-            parcel = pack((self._shared, self._check), remote=True)
+            packed = pack((self._shared, self._check), remote=True)
         except Exception as error:
             raise InputError(
                 f"The target cannot be sent to a cluster: {failure(error)}\n"
                 "Define it at the top level of a file, or leave out --scheduler."
             ) from error
-        self._crew, self._remote = ClusterCrew(parcel, address), True
-        self.workers = self._crew.size
+        self._others = ClusterWorkers(packed, address)
+        self.workers = self._others.size
 
     def close(self) -> None:
         """End the workers."""
-        if self._crew is not None:
-            self._crew.close()
-            self._crew = None
+        if self._others is not None:
+            self._others.close()
+            self._others = None
 
-    def _entry(self, prefix: str | None, number: int, task: Any, recheck: Recheck) -> _Entry:
+    def _entry(
+        self, prefix: str | None, number: int, task: Any, games: Counter[str | None]
+    ) -> _Entry:
         key = _hash(prefix, number, task) if prefix else None
         journal = self._journal
         saved = journal.get(key) if key and journal and journal.resumed else None
-        if saved is not None and recheck.is_due(_hash(game_of(task))):
-            return _Entry(task, key, expected=saved)
+        if saved is not None:
+            # Each game's first task is repeated, since a change may show on one pair alone.
+            games[game := _hash(game_of(task))] += 1
+            if game is None or games[game] % _REPEAT_ONE_IN == 1:
+                return _Entry(task, key, expected=saved)
         return _Entry(task, key, saved)
 
     def _finish(self, function: Callable[[Shared, Any], Any], entry: _Entry) -> Any:
         if entry.saved is not None:
             return entry.saved[0]
         problem = None
-        if self._crew is not None and entry.ticket is not None:
+        if self._others is not None and entry.ticket is not None:
             with stoppable():
-                reply = self._crew.collect(entry.ticket)
+                reply = self._others.collect(entry.ticket)
             if reply.result is not None:
                 return self._save(entry, pickle.loads(reply.result), reply.seconds)
             assert reply.error is not None
-            if self._remote:
+            if isinstance(self._others, ClusterWorkers):
                 raise reply.error
             problem = reply.error
         started = time.perf_counter()
         with stoppable():
             result = function(self._shared, entry.task)
         seconds = time.perf_counter() - started
-        self._patience -= seconds
+        self._seconds_alone -= seconds
         if problem is not None:
             self._work_alone(str(problem))
         return self._save(entry, result, seconds)
@@ -153,24 +160,24 @@ class Runner(Generic[Shared]):
                     self._journal.put(entry.key, pickled)
         return result
 
-    def _ready_crew(self) -> Crew | None:
+    def _ready_workers(self) -> LocalWorkers | ClusterWorkers | None:
         """The workers, once they are up. Until then this process does the work."""
-        if self._crew is None and self.workers > 1 and self._patience <= 0:
+        if self._others is None and self.workers > 1 and self._seconds_alone <= 0:
             try:
-                parcel = pack((self._shared, self._check), remote=False)
+                packed = pack((self._shared, self._check), remote=False)
             except Exception as error:
                 self._work_alone(failure(error))
                 return None
-            self._crew = LocalCrew(parcel, self.workers)
-            self._starting = self._crew.submit(None)
-        if self._crew is not None and self._starting is not None:
-            if not self._eager and not self._starting.future.done():
+            self._others = LocalWorkers(packed, self.workers)
+            self._starting = self._others.submit(None)
+        if isinstance(self._others, LocalWorkers) and self._starting is not None:
+            if not self._eager and not self._others.is_done(self._starting):
                 return None
             with stoppable():
-                problem, self._starting = self._crew.collect(self._starting).error, None
+                problem, self._starting = self._others.collect(self._starting).error, None
             if problem is not None:
                 self._work_alone(str(problem))
-        return self._crew
+        return self._others
 
     def _work_alone(self, reason: str) -> None:
         self.close()

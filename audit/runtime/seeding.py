@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.sources import is_users
+from dpaudit.audit.runtime.targets import unwrapped
 
 _MOST_OBJECTS = 50_000
 _MOST_ITEMS = 2_000
@@ -209,9 +210,7 @@ def _is_searched(namespace: Mapping[str, Any], package: str) -> bool:
 
 
 def _package(target: object) -> str:
-    while isinstance(target, partial):
-        target = target.func
-    package = str(getattr(target, "__module__", "")).partition(".")[0]
+    package = str(getattr(unwrapped(target), "__module__", "")).partition(".")[0]
     return "" if package == "dpaudit" else package
 
 

@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, reduce
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -24,6 +25,7 @@ Target = Callable[..., Any]
 _FORMS = "Give FILE.py:NAME or package.module:NAME."
 _SHOWN_FRAMES = 4
 _undo_last_file: list[Callable[[], None]] = []
+_loaded: ContextVar[dict[Path, ModuleType] | None] = ContextVar("loaded", default=None)
 
 
 def load_target(reference: str) -> Target:
@@ -40,6 +42,16 @@ def load_target(reference: str) -> Target:
     if not callable(target):
         raise InputError(f"{reference} is a {type(target).__name__}, not a function. {_FORMS}")
     return target  # type: ignore[no-any-return]
+
+
+@contextmanager
+def loaded_together() -> Iterator[None]:
+    """Meanwhile the files of one folder are run once, so an attack knows the target's classes."""
+    token = _loaded.set({})
+    try:
+        yield
+    finally:
+        _loaded.reset(token)
 
 
 def parse_arguments(pairs: Iterable[str] | None) -> dict[str, Any]:
@@ -126,14 +138,19 @@ def _load_file(file: Path) -> ModuleType:
     if file.suffix != ".py":
         raise InputError(f"{file} is not a Python file. {_FORMS}")
     file = file.absolute()
-    root = import_root(file)
-    while _undo_last_file:
-        _undo_last_file.pop()()
-    folders = [file.parent, root]
-    added = {str(folder) for folder in folders} - set(sys.path)
-    _undo_last_file.append(partial(_forget, folders, added, set(sys.modules)))
-    with _importing(str(file), folders):
-        return _execute(file, root)
+    root, loaded = import_root(file), _loaded.get()
+    loaded = {} if loaded is None else loaded
+    if not any(other.parent == file.parent for other in loaded):
+        loaded.clear()
+        while _undo_last_file:
+            _undo_last_file.pop()()
+    if file not in loaded:
+        folders = [file.parent, root]
+        added = {str(folder) for folder in folders} - set(sys.path)
+        _undo_last_file.append(partial(_forget, folders, added, set(sys.modules)))
+        with _importing(str(file), folders):
+            loaded[file] = _execute(file, root)
+    return loaded[file]
 
 
 def _forget(folders: list[Path], added: set[str], known: set[str]) -> None:

@@ -18,6 +18,7 @@ from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.ranks import rank_plot
 from dpaudit.audit.core.report import Basis, Cause, Measurement, Report, Verdict
 from dpaudit.audit.core.roc_plot import measured_roc, roc_plot
+from dpaudit.audit.runtime.clock import stoppable, timed
 
 _LOW_FPRS = (0.01, 0.001)
 _FALSE_POSITIVES_NEEDED = 10
@@ -32,6 +33,7 @@ _ASSUMED = {
 }
 
 
+@timed("scores")
 def audit_scores(
     scores: ArrayLike,
     member: ArrayLike,
@@ -42,6 +44,7 @@ def audit_scores(
     lower_is_member: bool = False,
     confidence: float = 0.95,
     seed: int | None = None,
+    time_limit: float | None = None,
 ) -> Report:
     """Judge membership scores against a claim.
 
@@ -56,6 +59,7 @@ def audit_scores(
         confidence: A true claim is called violated at most 1 - `confidence` of the time.
         seed: Breaks ties in the one-run design. The default is 0, so equal input gives an equal
             report.
+        time_limit: Seconds after which the audit gives up, and is inconclusive.
     """
     judge = Judge(claim, confidence=confidence, seed=0 if seed is None else seed, delta=delta)
     evidence = _evidence(scores, member, checked_design(design), lower_is_member)
@@ -65,7 +69,7 @@ def audit_scores(
         observed = list(_rates_at_low_fpr(evidence, judge, attack))
         if claim is not None:
             _doubt_observed(evidence, judge)
-    elif (ruling := judge.weigh(evidence, share=1, attack=attack)).refuted:
+    elif (ruling := _weighed(evidence, judge, attack)).refuted:
         judge.accuse(
             ruling,
             Cause.UNEXPLAINED,
@@ -148,10 +152,15 @@ def _rates_at_low_fpr(evidence: Scores, judge: Judge, attack: str) -> Iterator[M
         yield measure(name, counts, unjudged, tail, tail)
 
 
+def _weighed(scores: Scores, judge: Judge, attack: str) -> Ruling:
+    with stoppable():
+        return judge.weigh(scores, share=1, attack=attack)
+
+
 def _weighed_aside(scores: Scores, judge: Judge) -> Ruling:
     """A ruling that spends none of the audit's budget, and so can only cast doubt."""
     aside = Judge(judge.claim, confidence=judge.confidence, seed=judge.seed)
-    return aside.weigh(scores, share=1, attack="")
+    return _weighed(scores, aside, "")
 
 
 def _negated(scores: Scores) -> Scores:

@@ -16,5 +16,5 @@ def demo() -> None:
         show(Rule(f"{number} of {len(audits)}: {title}", align="left"))
         with working() as progress:
             report = audit(progress)
-        show(Group(renderable(report), ""))
+        show(Group(renderable(report.document()), ""))
     show("Now try your own code: `dpaudit mechanism --help` or `dpaudit training --help`.")

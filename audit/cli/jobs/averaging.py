@@ -14,6 +14,8 @@ from dpaudit.audit.cli.jobs.job import Audit, CurveJob, Inputs
 class ServiceJob(CurveJob):
     """What the audits of a query service share."""
 
+    neighbours = "replace"
+
     data: flags.Data
     arg: flags.Arguments = None
     query_epsilon: Annotated[

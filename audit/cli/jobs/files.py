@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from itertools import islice
 from pathlib import Path
@@ -13,26 +14,28 @@ from pathlib import Path
 from dpaudit.audit.cli.jobs.job import Job
 from dpaudit.audit.cli.jobs.keys import keys_of
 from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.location import published_path
+from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.sources import imported_files, syntax_nodes
 
 OUTPUTS = ("risk-table", "posteriors")
 """The keys that name a file to write. A file that any other key names is an input."""
-_OWN_FOLDERS = ("cache",)
+_NOT_READ = (*OUTPUTS, "cache")
 _LONGEST_PATH = 4096
 _MOST_FILES_IN_FOLDER = 10_000
 
 
 def check_outputs(
-    jobs: Mapping[str, Job], *, reads: Iterable[Path] = (), page: Path | None = None
+    jobs: Mapping[str, Job], reports: Mapping[str, Path], *, reads: Iterable[Path] = ()
 ) -> None:
     """Refuse an output that cannot be written, or that would replace an input or another output.
 
     Args:
         jobs: All that one command runs, by the name that an error should give, if any.
+        reports: Where the forms of its report go, by flag.
         reads: The command's further inputs.
-        page: Where its `--report` goes.
     """
-    outputs = {} if page is None else {f"--report {page}": page}
+    outputs = {f"{flag} {path}": path for flag, path in reports.items()}
     for name, job in jobs.items():
         for key in keys_of(type(job)):
             if key.name in OUTPUTS and (path := getattr(job, key.field)) is not None:
@@ -56,11 +59,20 @@ def check_outputs(
         taken[identity] = f"the output of {output}"
 
 
+def with_file(report: Report, job: Job) -> Report:
+    """The report names the job's script or target, or else the first of its inputs."""
+    keys = sorted(keys_of(type(job)), key=lambda key: key.flag is not None)
+    values = (getattr(job, key.field) for key in keys if key.name not in _NOT_READ)
+    if (file := next((file for value in values for file in _files_in(value)), None)) is None:
+        return report
+    return replace(report, provenance={**report.provenance, "file": published_path(file)})
+
+
 def inputs_of(job: Job) -> set[Path]:
     """The files that its flags name, the user's code that those import, and what that names."""
     named: set[Path] = set()
     for key in keys_of(type(job)):
-        if key.name not in (*OUTPUTS, *_OWN_FOLDERS):
+        if key.name not in _NOT_READ:
             named.update(_files_in(getattr(job, key.field)))
     code = {path for path in named if path.suffix == ".py"}
     code |= {imported for path in code for imported in imported_files(path)}

@@ -2,7 +2,6 @@
 
 import shlex
 from dataclasses import MISSING, dataclass, fields
-from enum import Enum
 from typing import Any, get_args, get_type_hints
 
 from typer.models import ArgumentInfo
@@ -79,4 +78,4 @@ def _flag(field: str, annotation: Any) -> str | None:
 def _word(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
-    return without_folders(str(value.value if isinstance(value, Enum) else value))
+    return without_folders(str(value))

@@ -6,19 +6,27 @@ import tomllib
 import types
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from enum import Enum
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Union, get_args, get_origin
 
 from dpaudit.audit.cli.jobs import JOBS
+from dpaudit.audit.cli.jobs.flags import GUARANTEE
 from dpaudit.audit.cli.jobs.job import Job
 from dpaudit.audit.cli.jobs.keys import Key, keys_of
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.report import FORMAT
 from dpaudit.audit.data.text import read_text
 
-_SETTINGS = {"confidence": float, "seed": int, "workers": int, "scheduler": str}
+_SETTINGS = {
+    "confidence": float,
+    "seed": int,
+    "workers": int,
+    "scheduler": str,
+    "time-limit": float,
+}
 _ENTRY_KEYS = ("name", "kind", "share")
+# An audit that skips one of these tests another claim than the file seems to make.
+_OF_CLAIM = {"neighbours", "unit", "bounds", *(name.replace("_", "-") for name in GUARANTEE)}
 _NOUNS = {float: "a number", int: "a whole number", bool: "true or false", str: "text in quotes"}
 _MOST_AUDITS = 10_000
 
@@ -31,6 +39,9 @@ class PlannedAudit:
     kind: str
     share: float
     job: Job
+    own_keys: Mapping[str, str]
+    """The name of each key in its own table, by field."""
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Plan:
 
     settings: Mapping[str, Any]
     audits: tuple[PlannedAudit, ...]
+    unused_defaults: list[str]
 
 
 def read_plan(path: Path) -> Plan:
@@ -80,9 +92,12 @@ def _plan(document: dict[str, Any]) -> Plan:
             named = f" ({table['name']!r})" if "name" in table else ""
             raise InputError(f"audit {number}{named}: {error}") from None
     settings = {
-        k: _converted(k, document[k], kind) for k, kind in _SETTINGS.items() if k in document
+        name.replace("-", "_"): _converted(name, document[name], kind)
+        for name, kind in _SETTINGS.items()
+        if name in document
     }
-    return Plan(settings, tuple(audits.values()))
+    taken = {key.name for audit in audits.values() for key in keys_of(type(audit.job))}
+    return Plan(settings, tuple(audits.values()), sorted(defaults.keys() - taken - {"kind"}))
 
 
 def _audit(number: int, table: Mapping[str, Any], defaults: Mapping[str, Any]) -> PlannedAudit:
@@ -97,6 +112,11 @@ def _audit(number: int, table: Mapping[str, Any], defaults: Mapping[str, Any]) -
             "'confidence' belongs at the top of the file, since the audits share it. "
             "To give this one more of it, raise its 'share'."
         )
+    own_keys = {key.field: name for name, key in keys.items() if name in given}
+    warnings = tuple(
+        f"The suite's default {name!r} does not apply to a {kind} audit, so this claim lacks it."
+        for name in sorted(defaults.keys() & _OF_CLAIM - keys.keys())
+    )
     given = {**defaults, **given}
     if missing := [name for name, key in keys.items() if key.required and name not in given]:
         raise InputError(f"{missing[0]!r} is missing, and a {kind} audit needs it.")
@@ -104,7 +124,7 @@ def _audit(number: int, table: Mapping[str, Any], defaults: Mapping[str, Any]) -
         raise InputError(f"'share' must be above 0, but is {share!r}.")
     values = {key.field: _value(key, given[name]) for name, key in keys.items() if name in given}
     name = _converted("name", given.get("name", f"{kind} {number}"), str)
-    return PlannedAudit(name, kind, share, JOBS[kind](**values))
+    return PlannedAudit(name, kind, share, JOBS[kind](**values), own_keys, warnings)
 
 
 def _by_name(table: Mapping[str, Any], known: Iterable[str]) -> dict[str, Any]:
@@ -146,15 +166,6 @@ def _converted(name: str, value: Any, kind: Any) -> Any:
         if not isinstance(value, list) or len(value) != len(parts):
             raise InputError(f"{name!r} must be a list of {len(parts)} values, but is {value!r}.")
         return tuple(_converted(name, one, part) for one, part in zip(value, parts, strict=True))
-    if origin is Literal or issubclass(kind, Enum):
-        choices = {getattr(choice, "value", choice): choice for choice in parts or kind}
-        if not isinstance(value, str) or value not in choices:
-            raise InputError(f"{name!r} is {value!r}. Choose from: {', '.join(choices)}.")
-        return choices[value]
-    return _scalar(name, value, kind)
-
-
-def _scalar(name: str, value: Any, kind: Any) -> Any:
     written = str if kind is Path else kind
     is_whole = type(value) is int or (type(value) is float and value.is_integer())
     if type(value) is written or (written in (int, float) and is_whole):

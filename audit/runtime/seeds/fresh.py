@@ -1,16 +1,16 @@
 """Calls a function in a fresh interpreter that has just imported the target's modules."""
 
-import os
 import pickle
-import subprocess
-import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import cloudpickle
 
+from dpaudit.audit.runtime.clock import stoppable
 from dpaudit.audit.runtime.packing import Packed
+from dpaudit.audit.runtime.processes import CrashError, Interpreter
 from dpaudit.audit.runtime.seeding import fingerprint, generators
 
 SECONDS_APART = 1.0
@@ -22,31 +22,24 @@ UNTOUCHED: set[bytes] = set()
 """In the fresh interpreter: the states of the global generators before the import."""
 
 
-def request_for(parcel: Packed, function: Callable[[], Any]) -> bytes:
+def request_for(packed: Packed, function: Callable[[], Any]) -> bytes:
     """What `ask` sends. Equal requests may share an answer."""
-    return pickle.dumps((parcel, cloudpickle.dumps(function), sys.path))
+    return pickle.dumps((packed, cloudpickle.dumps(function)))
 
 
 def ask(request: bytes) -> Any:
     """The function's result, or None where the import or the call fails."""
-    with suppress(subprocess.SubprocessError, pickle.UnpicklingError, EOFError):
-        done = subprocess.run(
-            [sys.executable, "-c", f"from {__name__} import _answer; _answer()"],
-            input=request,
-            capture_output=True,
-            timeout=_SECONDS,
-            check=True,
-        )
-        return pickle.loads(done.stdout)
+    with closing(Interpreter(quiet=True)) as interpreter, suppress(CrashError):
+        interpreter.kill_after(_SECONDS)
+        with stoppable():
+            answer = interpreter.call(partial(_answer, request))
+        interpreter.process.kill()  # The user's exit handlers and threads have no business here.
+        return answer
     return None
 
 
-def _answer() -> None:
-    reply = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    parcel, function, sys.path[:] = pickle.load(sys.stdin.buffer)
+def _answer(request: bytes) -> Any:
+    packed, function = pickle.loads(request)
     UNTOUCHED.update(fingerprint(generator) for _, generator in generators(None))
-    parcel.open()
-    pickle.dump(pickle.loads(function)(), reply)
-    reply.close()
-    os._exit(0)  # The user's exit handlers and threads have no business here.
+    packed.open()
+    return pickle.loads(function)()

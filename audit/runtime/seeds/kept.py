@@ -9,14 +9,17 @@ import time
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.core.sources import is_users
+from dpaudit.audit.core.location import Location
+from dpaudit.audit.core.sources import imported_files, is_users
 from dpaudit.audit.runtime.packing import pack_modules
 from dpaudit.audit.runtime.seeding import fingerprint, generators
 from dpaudit.audit.runtime.seeds import fresh
+from dpaudit.audit.runtime.targets import unwrapped
 
 # The system gives 53 bits or more. torch's default seed, and most that code passes, have fewer.
 _LARGEST_GIVEN = 2**46
@@ -25,6 +28,12 @@ _REFILLS, _WORDS = 64, 624
 _MOST_SEEDS = 500
 _GLOBAL = ("random", "numpy", "torch0")
 _SEEDING = re.compile(rb"(?i)seed|set_?(rng_)?state|determinis")
+_SEEDS_GLOBAL = {
+    "random": r"(?<![\w.])random\.seed",
+    "numpy": r"\w\.random\.seed",
+    "torch0": r"torch\.manual_seed",
+}
+_SEEDS_NAMED = r"\b{}\b.*(seed|default_rng|Random|RandomState|Generator|SeedSequence)"
 
 
 class Origin(Enum):
@@ -49,6 +58,21 @@ def origins(target: Any, used: Mapping[str, Any]) -> dict[str, Origin]:
         elif _was_given_a_seed(generator):
             found[place] = Origin.UNKNOWN
     return found
+
+
+def seeding_lines(target: Any, place: str) -> set[Location]:
+    """The lines of the user's files that read as giving a seed to the generator at this place."""
+    module = sys.modules.get(getattr(unwrapped(target), "__module__", None) or "")
+    file = Path(getattr(module, "__file__", ""))
+    files = [file, *imported_files(file)] if is_users(module) and file.is_file() else []
+    name = re.escape(place.removesuffix(".bits").rpartition(".")[2])
+    call = re.compile(_SEEDS_GLOBAL.get(place, _SEEDS_NAMED.format(name)) + r"\((?!\))")
+    return {
+        Location.of(path, number)
+        for path in files
+        for number, line in enumerate(path.read_text(errors="replace").split("\n"), start=1)
+        if call.search(line.partition("#")[0])
+    }
 
 
 def seed_is_among(generator: Any, texts: Iterable[str]) -> bool:
@@ -115,9 +139,7 @@ def _was_given_a_seed(generator: Any) -> bool:
 
 
 def _is_in_script(target: Any) -> bool:
-    while isinstance(target, partial):
-        target = target.func
-    return getattr(target, "__module__", None) == "__main__"
+    return getattr(unwrapped(target), "__module__", None) == "__main__"
 
 
 def _of_modules(names: list[str]) -> list[tuple[str, Any]]:
@@ -127,13 +149,13 @@ def _of_modules(names: list[str]) -> list[tuple[str, Any]]:
 
 def _fixed_on_import(target: Any, used: Mapping[str, Any]) -> dict[str, bool]:
     """For each generator that importing the target sets up: whether fresh interpreters agree."""
-    parcel, names = pack_modules(target)
-    sources = b"".join(source for _, source in parcel.sources.values())
+    packed, names = pack_modules(target)
+    sources = b"".join(source for _, source in packed.sources.values())
     # Importing again takes seconds, and most targets draw from a global that nothing has seeded.
     lead = set(used) - set(_GLOBAL) or any(map(_was_given_a_seed, used.values()))
     if not (names and used and (lead or _SEEDING.search(sources))):
         return {}
-    request = fresh.request_for(parcel, partial(_states, names))
+    request = fresh.request_for(packed, partial(_states, names))
     first = _fresh_states(request, turn=0)
     in_module = {id(generator): at for at, generator in _of_modules(names) if at in first}
     found = {}

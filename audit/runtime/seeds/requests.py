@@ -7,6 +7,7 @@ import hashlib
 import os
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit.audit.core.sources import is_users
 from dpaudit.audit.runtime.patching import Patch, Site
 
 _NUMPY_KINDS = ("RandomState", "SeedSequence", "PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -30,6 +32,8 @@ class Requests:
     """Mixed into each seed. Without it the seeds stay as they are."""
     before_seeding: Callable[[], object] = lambda: None
     seeds: set[str] = field(default_factory=set)
+    lines: set[tuple[str, str, int]] = field(default_factory=set)
+    """Each seed that stayed as it was, with the user's file and line that led to it."""
     from_system: bool = False
     """Whether it read the operating system's randomness."""
     torch_generators: list[Any] = field(default_factory=list)
@@ -89,6 +93,10 @@ def _mixed(seed: Any) -> Any:
     requests.before_seeding()
     requests.seeds.add(text)
     if requests.secret is None:
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            if is_users(sys.modules.get(frame.f_globals.get("__name__", ""))):
+                requests.lines.add((text, frame.f_code.co_filename, line))
+                break
         return seed
     digest = hashlib.blake2b(f"{requests.secret} {text}".encode(), digest_size=4).digest()
     return int.from_bytes(digest) >> 1  # Every library takes 31 bits.

@@ -47,7 +47,7 @@ def restart_of(target: Target, output: Output) -> Restart | None:
     bound: list[Any] = []
     while isinstance(function, partial):
         function, bound = function.func, [*bound, *function.args, *function.keywords.values()]
-    parcel, names = pack_modules(target)
+    packed, names = pack_modules(target)
     if not inspect.isfunction(function) or function.__module__ not in names:
         return None
     is_global = vars(sys.modules[function.__module__]).get(function.__qualname__) is function
@@ -56,7 +56,7 @@ def restart_of(target: Target, output: Output) -> Restart | None:
 
     def restart(rows: Rows, calls: int) -> list[str] | None:
         time.sleep(fresh.SECONDS_APART * (calls == _FIRST_CALLS))
-        request = fresh.request_for(parcel, partial(_outputs, target, output, rows, calls))
+        request = fresh.request_for(packed, partial(_outputs, target, output, rows, calls))
         return fresh.ask(request)  # type: ignore[no-any-return]
 
     return restart

@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.provenance import data_hash
+from dpaudit.audit.runtime.clock import stoppable
 from dpaudit.audit.runtime.seeding import (
     fingerprint,
     generators,
@@ -80,6 +82,7 @@ class SeedTrial:
         """Whether fresh processes repeat noise whose source the audit cannot reseed."""
         self._used: dict[str, Any] = {}
         self._made: list[Any] = []
+        self._lines: set[tuple[str, str, int]] = set()
         self._all = np.arange(caller.size)
         self.failed = False
         try:
@@ -102,12 +105,23 @@ class SeedTrial:
         """Whether any seed may be fixed, harmless or not."""
         return bool(self.fixed_generators[0]) or self.seeds_each_call or self.repeats_unseen
 
-    @cached_property
+    @property
     def fixed_generators(self) -> tuple[list[Any], bool]:
         """The kept generators that may be fixed, and whether all of them are known to be."""
-        origins = kept.origins(self.target, self._used)
-        fixed = [*(self._used[place] for place in origins), *self._made]
-        return fixed, kept.Origin.UNKNOWN not in origins.values()
+        fixed = [*(self._used[place] for place in self._origins), *self._made]
+        return fixed, kept.Origin.UNKNOWN not in self._origins.values()
+
+    @property
+    def location(self) -> Location | None:
+        """The line that sets the fixed seed. Among several, the harmless ones cannot be told."""
+        found = [kept.seeding_lines(self.target, place) for place in self._origins]
+        found += [{Location.of(file, line)} for _, file, line in self._lines]
+        lines = set[Location]().union(*found)
+        return lines.pop() if len(lines) == 1 and all(found) else None
+
+    @cached_property
+    def _origins(self) -> dict[str, kept.Origin]:
+        return kept.origins(self.target, self._used)
 
     def seeds_decide_all(self, fixed: list[Any]) -> bool:
         """Whether fresh runs draw nothing but what their seeds fix, and still show a record.
@@ -149,6 +163,8 @@ class SeedTrial:
         # A generator that the first call made, and that later calls go on with.
         new = (after[place] for place in second.states[-1] if place in after.keys() - before)
         self._made = [one for one in new if kept.seed_is_among(one, first.requests.seeds)]
+        fixed = first.requests.seeds if self._made else second.requests.seeds
+        self._lines = {line for line in first.requests.lines if line[0] in fixed}
         seeds_once = first.requests.seeds and not second.requests.seeds
         varies = first.digest != second.digest and not (self.seeds_each_call or self._made)
         if varies and (unexplained or seeds_once):
@@ -164,7 +180,7 @@ class SeedTrial:
             call = _Call(Requests(), {place: fingerprint(one) for place, one in watched.items()})
             call.requests.before_seeding = partial(_note_states, call, watched, _MOST_SNAPSHOTS)
             try:
-                with watching(call.requests), _native_noise_noted(call.requests):
+                with stoppable(), watching(call.requests), _native_noise_noted(call.requests):
                     call.output = self._caller.output(target, rows, rng)
                 call.digest = data_hash(call.output)
             except (Exception, SystemExit) as error:

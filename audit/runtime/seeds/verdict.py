@@ -1,7 +1,6 @@
 """Audits a function as fresh interpreters would run it, and then as if its seeds were secret."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial, wraps
@@ -11,6 +10,7 @@ from dpaudit.audit.core.judge import with_doubt, with_finding
 from dpaudit.audit.core.provenance import target_hash
 from dpaudit.audit.core.report import Basis, Cause, Finding, Report, Verdict
 from dpaudit.audit.core.settings import checked_seed
+from dpaudit.audit.runtime.clock import Stopped, current_clock, without_evidence
 from dpaudit.audit.runtime.exits import exits_refused
 from dpaudit.audit.runtime.seeds.trial import SeedTrial
 from dpaudit.audit.runtime.seeds.wrappers import AsFresh
@@ -33,6 +33,9 @@ _UNKNOWN = (
     "that seed is the same in every fresh run. Give the generator no seed, or audit the function "
     "from a file of its own, or with --secret-seed if the seed stays secret."
 )
+_REPEATS = {
+    "summary": "Fresh runs on your table all gave one output, and on a changed table another."
+}
 _WITH_SECRET = "The other figures are those of the target with secret seeds in place of its own."
 # No audit starts with fewer runs.
 _FEWEST_RUNS = 20
@@ -40,8 +43,6 @@ _FEWEST_RUNS = 20
 _SECOND_PART = 1 / 3
 # Two audits of one fault give bounds on ε that are closer than this.
 _CLEARLY_MORE = 0.5
-# In the note of an audit that the clock stopped. A cap must also pay for the trial of the seeds.
-_RUNS_TO_REPEAT = re.compile(r"(?<=--runs )\d+(?= repeats)")
 _WRITES_FILES = ("risk_table", "posteriors", "cache")
 
 
@@ -74,10 +75,7 @@ def _audited(audit: Callable[..., Report], start: Start, given: dict[str, Any]) 
     provenance["target_sha256"] = None if given["secret_seed"] else target_hash(target)
     if "runs" in (parameters := provenance["parameters"]) and given["runs"] is not None:
         provenance["parameters"] = {**parameters, "runs": given["runs"]}
-    notes = tuple(
-        _RUNS_TO_REPEAT.sub(lambda n: f"{int(n[0]) + trial.runs}", s) for s in report.notes
-    )
-    return replace(report, runs=report.runs + trial.runs, notes=notes, provenance=provenance)
+    return replace(report, runs=report.runs + trial.runs, provenance=provenance)
 
 
 def _tried(start: Start, target: Target, given: Mapping[str, Any]) -> SeedTrial | None:
@@ -116,13 +114,14 @@ class _Audits:
         if trial.claim is None:
             return self._run(as_fresh, 1.0)
         decided = trial.seeds_decide_all(fixed)
-        if self._given.get("keep_seeds"):
+        if self._given.get("keep_seeds") and known:
             report = self._run(as_fresh, 1.0)
-            return _with(replace(report, findings=()), None, known) if decided else report
-        if decided:
-            report = self._with_secret_seeds(1.0)
-            return _with(replace(report, notes=(*report.notes, _WITH_SECRET)), None, known)
-        return self._compared(self._run(as_fresh, 1 - _SECOND_PART), known)
+            return self._accused(report) if decided else report
+        if not decided:
+            return self._compared(self._run(as_fresh, 1 - _SECOND_PART), known)
+        report = self._with_secret_seeds(1.0)
+        report = replace(report, notes=(*report.notes, _WITH_SECRET))
+        return self._accused(report) if known else with_doubt(report, _UNKNOWN)
 
     def _compared(self, as_fresh: Report, known: bool) -> Report:
         """A seed is at fault where the attack needs it. One that only shuffles rows never is."""
@@ -131,38 +130,41 @@ class _Audits:
         files = dict.fromkeys(name for name in _WRITES_FILES if name in self._given)
         secret = self._with_secret_seeds(_SECOND_PART, **files)
         runs = as_fresh.runs + secret.runs
-        if None in (as_fresh.epsilon_lower, secret.epsilon_lower):
+        if not current_clock().seconds_left:
+            gain = False  # An audit that was cut off may have missed a leak that needs no seed.
+        elif self._given["runs"] is None or None in (as_fresh.epsilon_lower, secret.epsilon_lower):
+            # Without a cap an audit ends at its first refutation, so its bound says little.
             gain = secret.verdict is not Verdict.VIOLATED
         else:
             gain = (as_fresh.epsilon_lower or 0) > (secret.epsilon_lower or 0) + _CLEARLY_MORE
             # Fewer runs bound ε lower, but a leak that needs no seed still reaches the ceiling.
             gain &= (secret.epsilon_lower or 0) < (secret.epsilon_ceiling or 0) - _CLEARLY_MORE
+        if not known:
+            return replace(with_doubt(secret, _UNKNOWN), runs=runs)
         if not gain:
-            return replace(as_fresh if known else with_doubt(secret, _UNKNOWN), runs=runs)
-        finding = replace(
-            as_fresh.findings[0], cause=Cause.RANDOMNESS, message=_MESSAGE, remedy=_REMEDY
-        )
-        report = replace(as_fresh, findings=secret.findings) if known else secret
-        return _with(replace(report, runs=runs), finding, known)
+            return replace(as_fresh, runs=runs)
+        report = replace(as_fresh, findings=secret.findings, runs=runs)
+        return self._accused(report, as_fresh.findings[0])
+
+    def _accused(self, report: Report, attack: Finding | None = None) -> Report:
+        """The report with the seed's fault after any others, and the attack that showed it."""
+        finding = Finding(Cause.RANDOMNESS, _MESSAGE, _REMEDY, Basis.PREMISE, None, _REPEATS)
+        if attack is not None:
+            finding = replace(attack, cause=Cause.RANDOMNESS, message=_MESSAGE, remedy=_REMEDY)
+        return with_finding(report, replace(finding, location=self._trial.location))
 
     def _with_secret_seeds(self, part: float, **changes: Any) -> Report:
-        target = self._trial.with_secret_seeds()
-        if self._trial.repeats_unseen:  # Each process would repeat the others.
+        trial = self._trial
+        if trial.repeats_unseen:  # Each process would repeat the others.
             changes |= {"workers": 1, "scheduler": None}
-        return self._run(target, part, **changes)
+        stays = self._given.get("keep_seeds") and not self._given["secret_seed"]
+        return self._run(trial.target if stays else trial.with_secret_seeds(), part, **changes)
 
     def _run(self, target: Target, part: float, **changes: Any) -> Report:
-        if (runs := self._given["runs"]) is not None:
+        given = self._given
+        if (runs := given["runs"]) is not None:
             runs = max(int((runs - self._trial.runs) * part), min(runs, _FEWEST_RUNS))
-        return self._audit(**{**self._given, "target": target, "runs": runs, **changes})
-
-
-def _with(report: Report, shown: Finding | None, known: bool) -> Report:
-    """The report with the seed's fault after any others, or with the doubt in its place."""
-    if not known:
-        return with_doubt(report, _UNKNOWN)
-    summary = "Fresh runs on your table all gave one output, and on a changed table another."
-    premise = Finding(
-        Cause.RANDOMNESS, _MESSAGE, _REMEDY, Basis.PREMISE, None, {"summary": summary}
-    )
-    return with_finding(report, shown or premise)
+        try:
+            return self._audit(**{**given, "target": target, "runs": runs, **changes})
+        except Stopped:  # What the trial or an earlier audit has shown still stands.
+            return without_evidence("", self._trial.claim, given["confidence"], given["seed"])

@@ -27,7 +27,7 @@ KEEPS_DYING = (
     "output, so there is no verdict."
 )
 _SECONDS_BETWEEN_PARENT_CHECKS = 0.5
-_parcels: list[Packed] = []
+_received: list[Packed] = []
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def crash(code: int) -> TargetError | None:
     return TargetError(f"A worker {how_it_ended(code)}. That is no output, so there is no verdict.")
 
 
-def start(parcel: Packed, parent: int) -> None:
+def start(packed: Packed, parent: int) -> None:
     """Set up a worker. It ends with its parent, even a killed one."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _parcels.append(parcel)
+    _received.append(packed)
 
     def follow() -> None:
         while os.getppid() == parent:
@@ -100,7 +100,7 @@ def one_thread() -> Iterator[None]:
 
 @cache
 def _shared() -> Any:
-    shared, rehearse = _parcels[0].open()
+    shared, rehearse = _received[0].open()
     if rehearse is not None:
         rehearse(shared)
     if torch := sys.modules.get("torch"):

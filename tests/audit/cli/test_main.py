@@ -1,6 +1,9 @@
 import json
+import os
 import subprocess
 import sys
+
+import pytest
 
 import dpaudit
 from dpaudit.audit.cli.jobs import JOBS
@@ -57,3 +60,13 @@ def test_json_is_alone_on_standard_output_whatever_the_target_prints(tmp_path):
     command += " --seed 0 --confidence 0.9999"
     done = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, capture_output=True)
     assert dpaudit.Report.from_dict(json.loads(done.stdout)).exit_code == done.returncode == 0
+
+
+@pytest.mark.parametrize("words", [["--help"], ["mechanism", "--help"]])
+def test_help_whose_reader_has_left_is_no_error(words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer) as closed:
+        command = [sys.executable, "-m", "dpaudit", *words]
+        done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -20,7 +20,7 @@ AUDIT = '[[audit]]\nkind = "model"\nmembers = "{}"\nnon-members = "n.csv"\nrisk-
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    for name in ("m.csv", "n.csv", "read.csv", "m.html", "known.toml", "helper.py"):
+    for name in ("m.csv", "n.csv", "read.csv", "m.html", "m.xml", "known.toml", "helper.py"):
         Path(name).write_text("loss\n" + "".join(f"0.{row}\n" for row in range(1, 60)))
     Path("train.py").write_text("open('started', 'w')\nimport helper\nopen('read.csv')\n")
     Path("soft.csv").symlink_to("m.csv")
@@ -29,6 +29,7 @@ def folder(tmp_path, monkeypatch):
     Path("model").mkdir()
     Path("model/config.json").write_text("{}")
     shutil.copy(Path(__file__).parents[2] / "fixtures/report-format-1.json", "saved.html")
+    shutil.copy("saved.html", "saved.json")
 
 
 def refused(cli, command):
@@ -56,6 +57,9 @@ def refused(cli, command):
         "training train.py --report soft.html",
         "training train.py --report m.html -- --corpus=m.html",
         "show saved.html --report saved.html",
+        "show saved.json --sarif saved.json",
+        "scores m.xml --design independent --junit m.xml",
+        "scores m.csv --design independent --junit new --sarif new",
         "replay saved.html --target train.py:train --data m.csv --report saved.html",
     ],
 )

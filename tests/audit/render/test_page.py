@@ -6,10 +6,12 @@ import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
+from matplotlib.textpath import TextPath
 
-from dpaudit import Claim, load_report
+from dpaudit import Claim, Location, load_report
 from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.render.plots import draw
 
@@ -38,7 +40,9 @@ def hostile():
     return replace(
         report,
         claim=Claim(epsilon=1, unit="<b>id</b>"),
-        findings=(replace(report.findings[0], message=HOSTILE),),
+        findings=(
+            replace(report.findings[0], message=HOSTILE, location=Location("a.py", 3, HOSTILE)),
+        ),
         warnings=(HOSTILE,),
         grids=(Grid(HOSTILE, [HOSTILE], [[HOSTILE]], HOSTILE),),
         plots=(*report.plots, Plot(HOSTILE, HOSTILE, HOSTILE, [bars, bars], HOSTILE)),
@@ -63,7 +67,7 @@ def test_the_page_fits_a_phone_prints_and_shows_text_as_text(hostile, tmp_path):
     seen = json.loads(html.unescape(re.search(r'<pre id="out">(.*?)</pre>', dom, re.DOTALL)[1]))
     assert (seen["overflow"], seen["fetched"]) == (0, 0)
     assert seen["images"] == [True] * len(hostile.plots)
-    assert seen["text"].count(SHOWN) == 8
+    assert seen["text"].count(SHOWN) == 9
     assert hostile.provenance["command"] in seen["text"]
 
     browse(tmp_path, f"--print-to-pdf={tmp_path / 'page.pdf'}", (tmp_path / "page.html").as_uri())
@@ -73,7 +77,7 @@ def test_the_page_fits_a_phone_prints_and_shows_text_as_text(hostile, tmp_path):
 def test_the_terminal_shows_text_as_text(hostile):
     text = str(hostile)
     assert "\x1b" not in text
-    assert text.count("[bold]{{7*7}}[/]") == 6
+    assert text.count("[bold]{{7*7}}[/]") == 7
 
 
 def test_a_notebook_shows_what_the_page_does(hostile):
@@ -87,15 +91,17 @@ def test_a_page_from_saved_json_is_the_page_of_the_audit(cli, tmp_path):
     (tmp_path / "saved.json").write_text(outcome.out, "utf-16")
     assert cli("show", tmp_path / "saved.json", "--report", tmp_path / "again.html").code == 1
     assert (tmp_path / "first.html").read_text() == (tmp_path / "again.html").read_text()
+    assert (
+        f"Audited on {outcome.json['provenance']['date']}" in (tmp_path / "again.html").read_text()
+    )
     roc = {series["style"]: series for series in outcome.json["plots"][0]["series"]}
     assert roc["limit"]["y"] == pytest.approx(Claim(gdp=0.5).curve.tpr(roc["limit"]["x"]))
 
 
-def test_a_page_never_replaces_a_file_of_another_kind(cli, tmp_path):
+@pytest.mark.parametrize("flag", ["--report", "--junit", "--sarif"])
+def test_no_form_replaces_a_file_of_another_kind(cli, tmp_path, flag):
     (tmp_path / "data.csv").write_text("precious")
-    assert (
-        cli("show", FIXTURES / "report-format-1.json", "--report", tmp_path / "data.csv").code == 2
-    )
+    assert cli("show", FIXTURES / "report-format-1.json", flag, tmp_path / "data.csv").code == 2
     assert (tmp_path / "data.csv").read_text() == "precious"
 
 
@@ -105,3 +111,15 @@ def test_a_page_never_replaces_a_file_of_another_kind(cli, tmp_path):
 def test_any_outputs_can_be_drawn(values):
     plot = histogram_plot("Outputs", "value", {"with": values, "without": values})
     assert b"without" in draw(plot)
+
+
+@pytest.mark.parametrize("label", ["a long label of an axis, " * 4, "W" * 44])
+def test_no_label_is_cut_off(label):
+    plot = Plot("", label, label, [Series("one", [1, 2], [1, 2])])
+    picture = ElementTree.fromstring(draw(plot))
+    _, _, width, height = map(float, picture.get("viewBox").split())
+    lines = [text for text in picture.iterfind(".//{*}text") if text.text in label]
+    assert "".join(line.text for line in lines).replace(" ", "") == 2 * label.replace(" ", "")
+    for line in lines:
+        length = TextPath((0, 0), line.text, size=10).get_extents().width
+        assert length < (height if "rotate(-90" in line.get("transform") else width)

@@ -14,6 +14,14 @@ from dpaudit import Claim
 from tests.audit.seeds.zoo import AGES, FIXED, HARMLESS, HEADER, source
 
 FLAGS = "--epsilon", 1, "--seed", 1, "--confidence", 0.999, "--json"
+SEEDING = {
+    "module": "default_rng(42)",
+    "global": "np.random.seed(0)",
+    "python": "random.seed('a')",
+    "each call": "default_rng(7)",
+    "first call": "default_rng(5)",
+    "beside fresh dither": "default_rng(42)",
+}
 
 
 @pytest.fixture
@@ -42,6 +50,10 @@ def test_fixed_noise_is_a_violation_unless_the_seed_is_secret(mechanism, name):
     outcome = mechanism(*FIXED[name])
     assert (outcome.code, causes(outcome)) == (1, ["randomness"]), outcome.out
     assert outcome.json["runs"] <= 3000
+    finding = outcome.json["findings"][0]
+    if name in SEEDING:
+        assert SEEDING[name] in finding["code"]
+        assert finding["code"] in source(*FIXED[name]).split("\n")[finding["location"]["line"] - 1]
     secret = mechanism(*FIXED[name], "--secret-seed")
     assert secret.code == 0, secret.out
     assert secret.json["provenance"]["target_sha256"] is None
@@ -99,6 +111,14 @@ def test_replay_takes_a_fix_that_removes_the_seed_parameter(keyed, cli):
 def test_other_faults_are_found_in_the_same_run(mechanism):
     outcome = mechanism("rng = np.random.default_rng(42)", "rng.laplace(scale=0.3)")
     assert causes(outcome) == ["noise", "randomness"]
+
+
+def test_among_several_fixed_seeds_no_line_is_blamed(mechanism):
+    setup = "order = np.random.default_rng(1)\nrng = np.random.default_rng(2)"
+    outcome = mechanism(setup, "rng.laplace() + 0 * order.random()")
+    assert [(one["cause"], one["location"]) for one in outcome.json["findings"]] == [
+        ("randomness", None)
+    ]
 
 
 def test_a_fixed_seed_is_found_at_any_epsilon(mechanism):

@@ -160,11 +160,19 @@ def test_the_whole_file_is_checked_before_any_audit_starts(suite, old, new, mess
     assert not (file.parent / "was run").exists()
 
 
+def without_new_keys(now, saved):
+    if isinstance(saved, dict):
+        return {key: without_new_keys(now[key], value) for key, value in saved.items()}
+    if isinstance(saved, list):
+        return [without_new_keys(*pair) for pair in zip(now, saved, strict=True)]
+    return now
+
+
 @pytest.mark.parametrize("name", ["report", "suite"])
 def test_format_1_opens_whole(name):
     file = Path(__file__).parents[3] / "fixtures" / f"{name}-format-1.json"
     saved, opened = json.loads(file.read_text()), load_report(file)
-    assert {key: opened.to_dict()[key] for key in saved} == saved
+    assert without_new_keys(opened.to_dict(), saved) == saved
     assert "VIOLATED" in str(opened)
     assert "VIOLATED" in opened.to_html()
 
@@ -189,3 +197,16 @@ def test_a_services_wrong_argument_is_found_before_any_audit_runs(tmp_path):
     )
     with pytest.raises(InputError, match=r"audit 1.*scale"):
         run_suite(tmp_path / "suite.toml")
+
+
+def test_a_default_that_an_audit_skips_is_told_if_it_changes_the_claim(suite, capfd):
+    file = suite("runs = 6000", 'runs = 600\nneighbours = "replace"\nlabel = "ill"')
+    file.write_text(file.read_text() + "workers = 2\n")
+    count, scores = (entry.report for entry in run_suite(file).audits)
+    said = capfd.readouterr().err
+    assert count.claim.neighbours == "replace"
+    assert "'neighbours' does not apply" in scores.warnings[0]
+    assert scores.warnings[0] in said
+    assert "no audit takes the default 'label'" in said
+    assert "audit 2 ('scores'): 'workers' has no effect" in said
+    assert said.count("warning:") == 3

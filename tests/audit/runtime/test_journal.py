@@ -10,9 +10,8 @@ import pytest
 
 from dpaudit import TargetError
 from dpaudit.audit.cli.jobs.resuming import saved_run
-from dpaudit.audit.runtime.journal import Journal
+from dpaudit.audit.runtime.journal import Journal, StaleWork
 from dpaudit.audit.runtime.runner import open_runner
-from dpaudit.audit.runtime.workers.rechecking import StaleWork
 
 NAME = "ab" * 16
 
@@ -119,8 +118,8 @@ def test_a_change_that_shows_on_one_pair_alone_is_seen(tmp_path, monkeypatch):
     def run(bound):
         state = {"calls": 0, "bound": bound}
         journal = Journal(tmp_path / "journal")
-        with closing(journal), journal.recording(), open_runner(state, workers=1) as pool:
-            return [drawn.output for drawn in pool.map(clipped, tasks)], state["calls"]
+        with closing(journal), journal.recording(), open_runner(state, workers=1) as runner:
+            return [drawn.output for drawn in runner.map(clipped, tasks)], state["calls"]
 
     outputs, calls = run(100)
     assert (calls, run(100)) == (36, (outputs, 5))

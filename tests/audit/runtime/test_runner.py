@@ -68,8 +68,8 @@ def load(folder, source=TARGET, offset=1):
 
 
 def results(release, task, tasks=range(12), **where):
-    with open_runner(release, **where) as pool:
-        return list(pool.map(task, tasks))
+    with open_runner(release, **where) as runner:
+        return list(runner.map(task, tasks))
 
 
 def test_one_core_two_and_a_cluster_agree(tmp_path, cluster):
@@ -94,10 +94,10 @@ def test_a_cluster_needs_no_file_and_keeps_no_stale_code(tmp_path, cluster):
     last = []
     for offset in (100, 200):
         release, module = load(tmp_path, offset=offset)
-        with open_runner(release, scheduler=cluster[0]) as pool:
+        with open_runner(release, scheduler=cluster[0]) as runner:
             for file in tmp_path.glob("*.py"):
                 file.unlink()
-            last.append({int(v[-1]) // 100 for _, v in pool.map(module["task"], range(8))})
+            last.append({int(v[-1]) // 100 for _, v in runner.map(module["task"], range(8))})
     assert last == [{1}, {2}]
 
 
@@ -114,9 +114,9 @@ def test_a_workers_trouble_is_never_an_output(cluster, capfd):
     def only_here(here):
         assert os.getpid() == here, "not set up"
 
-    with open_runner(os.getpid(), workers=2, check=only_here) as pool:
-        assert list(pool.map(lambda here, _: os.getpid() == here, range(3))) == [True] * 3
-        assert "not set up" not in pool.notes[0]
+    with open_runner(os.getpid(), workers=2, check=only_here) as runner:
+        assert list(runner.map(lambda here, _: os.getpid() == here, range(3))) == [True] * 3
+        assert "not set up" not in runner.notes[0]
         assert "not set up" in capfd.readouterr().err
     with pytest.raises(AuditError, match="not set up"):
         results(os.getpid(), lambda here, _: None, scheduler=cluster[0], check=only_here)
@@ -154,20 +154,20 @@ def test_a_crash_is_not_repeated_until_it_goes_away(tmp_path):
 
 
 def test_what_cannot_travel_runs_here():
-    with open_runner(threading.Lock(), workers=2) as pool:
-        assert list(pool.map(lambda lock, x: 2 * x, [1, 2])) == [2, 4]
-        assert "one process" in pool.notes[0]
+    with open_runner(threading.Lock(), workers=2) as runner:
+        assert list(runner.map(lambda lock, x: 2 * x, [1, 2])) == [2, 4]
+        assert "one process" in runner.notes[0]
 
 
 def test_an_endless_supply_of_tasks_is_read_lazily():
     supply = iter(range(10**9))
-    with open_runner(None, workers=1) as pool:
-        assert next(pool.map(lambda _, x: np.sqrt(x + 4), supply)) == 2
+    with open_runner(None, workers=1) as runner:
+        assert next(runner.map(lambda _, x: np.sqrt(x + 4), supply)) == 2
     assert next(supply) < 10
 
 
 def test_an_unreachable_scheduler_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr("dpaudit.audit.runtime.workers.crews._SECONDS_TO_CONNECT", 0.5)
+    monkeypatch.setattr("dpaudit.audit.runtime.workers.cluster._SECONDS_TO_CONNECT", 0.5)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match="--scheduler"):
