@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats, describe
+from dpaudit.attacks.synthetic.columns import UNKNOWN, ColumnReader, Floats, describe
 
 Cells = NDArray[np.intp]
 Positions = NDArray[np.float32]
@@ -27,7 +27,7 @@ class Coded:
     """One table. Each array has a row for each column."""
 
     values: Floats
-    """As `Column.read` gives them."""
+    """As `ColumnReader.read` gives them."""
     positions: Positions
     """Numbers lie from 0 to 1. Different categories, and a missing value, lie over 1 apart."""
     cells: Cells
@@ -47,7 +47,7 @@ class Coded:
 class Coding:
     """A scale for each column. Fit it on members and controls together, so it favours neither."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[ColumnReader, ...]
     knots: tuple[tuple[Floats, Floats], ...]
     edges: tuple[Floats, ...]
     discrete: tuple[bool, ...]

@@ -34,7 +34,7 @@ class ColumnType(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class ColumnReader:
     """How to read one column: as a number, as seconds since 1970, or as a category's code."""
 
     name: Hashable
@@ -65,20 +65,20 @@ class Column:
         return self.codes.get(plain(value), UNKNOWN) if code is None else code
 
 
-def describe(name: Hashable, series: pd.Series) -> Column:
+def describe(name: Hashable, series: pd.Series) -> ColumnReader:
     """The reading that suits these real values."""
     inferred = pd.api.types.infer_dtype(series, skipna=True)
     if series.dtype.kind in "iufm" or inferred in _NUMBERS:
-        return Column(name, ColumnType.NUMBER)
+        return ColumnReader(name, ColumnType.NUMBER)
     if series.dtype.kind == "M" or inferred in ("date", "datetime"):
-        return Column(name, ColumnType.DATE)
+        return ColumnReader(name, ColumnType.DATE)
     places, values = factorized(series)
     if inferred == "string" and (date_format := _date_format(values)):
-        return Column(name, ColumnType.DATE, date_format=date_format)
+        return ColumnReader(name, ColumnType.DATE, date_format=date_format)
     counts = np.bincount(places[places >= 0], minlength=len(values))
     codes = {values[at]: code for code, at in enumerate(np.argsort(-counts, kind="stable"))}
     spelt = {plain(value): code for value, code in reversed(codes.items())}
-    return Column(name, ColumnType.CATEGORY, spelt | codes)
+    return ColumnReader(name, ColumnType.CATEGORY, spelt | codes)
 
 
 def factorized(series: pd.Series) -> tuple[NDArray[np.intp], list[Any]]:

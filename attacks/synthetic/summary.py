@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats, describe, factorized
+from dpaudit.attacks.synthetic.columns import UNKNOWN, ColumnReader, Floats, describe, factorized
 from dpaudit.attacks.synthetic.text import letters
 
 Flags = NDArray[np.bool_]
@@ -81,9 +81,9 @@ class Statistic(NamedTuple):
 class Summary:
     """Call it on a synthetic table. Arrays have a row for each column."""
 
-    columns: tuple[Column, ...]
+    columns: tuple[ColumnReader, ...]
     others: Floats
-    """The table without the target, as `Column.read` gives it."""
+    """The table without the target, as `ColumnReader.read` gives it."""
     target: Floats
     replaces: bool
     """Whether the target takes the place of the last of `others`, its rival."""

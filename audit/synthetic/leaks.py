@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from dpaudit.audit.core.report import Cause
-from dpaudit.audit.mechanism.diagnosis import SIZE_HINT
 from dpaudit.audit.synthetic.frames import listing
 
 
@@ -144,7 +143,8 @@ _WORDS = {
     Leak.SIZE: (
         Cause.NOISE,
         "The number of synthetic rows gives away the number of real ones.",
-        f"{SIZE_HINT} Otherwise fix the size, or add noise to it.",
+        "If the size of the table is public, --neighbours replace may be what you mean. Otherwise "
+        "fix the size, or add noise to it.",
     ),
     Leak.FILTERED_SIZE: (
         Cause.NOISE,
@@ -160,15 +160,18 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class LeakDiagnosis:
     """A kind of leak, and the places of the columns that show it."""
 
     leak: Leak
     columns: tuple[int, ...] = ()
 
     @classmethod
-    def among(cls, leak: Leak, columns: Iterable[int]) -> "Diagnosis":
+    def among(cls, leak: Leak, columns: Iterable[int]) -> "LeakDiagnosis":
         return cls(leak, tuple(sorted(set(columns))))
+
+    def witness(self, names: tuple[Hashable, ...]) -> dict[str, object]:
+        return {"leak": self.leak, "columns": [str(names[at]) for at in self.columns]}
 
     def explain(self, names: tuple[Hashable, ...]) -> tuple[Cause, str, str]:
         """The cause, the message and the remedy."""

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.runtime.clock import Interrupted as Interrupted
     from dpaudit.audit.runtime.external import CommandTarget as CommandTarget
     from dpaudit.audit.scores.audit import audit_scores as audit_scores
-    from dpaudit.audit.synthetic.generator_audit import audit_synthetic as audit_synthetic
+    from dpaudit.audit.synthetic.audit import audit_synthetic as audit_synthetic
     from dpaudit.audit.synthetic.table.audit import audit_synthetic_table as audit_synthetic_table
     from dpaudit.audit.training.script import audit_training as audit_training
     from dpaudit.audit.training.step import audit_step as audit_step
@@ -71,7 +71,7 @@ _NAMES_BY_HOME = {
     "audit.core.suite_report": ("SuiteReport",),
     "audit.data.reports": ("load_report",),
     "audit.cli.suite.running": ("run_suite",),
-    "audit.synthetic.generator_audit": ("audit_synthetic",),
+    "audit.synthetic.audit": ("audit_synthetic",),
     "audit.synthetic.table.audit": ("audit_synthetic_table",),
     "audit.cli.suite.testing": ("assert_not_refuted",),
     "audit.training.script": ("audit_training",),

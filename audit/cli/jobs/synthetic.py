@@ -89,7 +89,7 @@ class SyntheticJob(AttackJob):
 
     def _of_generator(self, real: "Table", inputs: Inputs) -> Audit:
         from dpaudit.audit.runtime.targets import bind, load_target, parse_arguments
-        from dpaudit.audit.synthetic.generator_audit import audit_synthetic, checked_input
+        from dpaudit.audit.synthetic.audit import audit_synthetic, checked_input
 
         if self.secret:
             raise InputError("--secret is for a table alone. Drop it, or give --synthetic FILE.")

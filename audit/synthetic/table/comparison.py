@@ -16,7 +16,7 @@ from dpaudit.attacks.synthetic.coding import (
     occurrences,
     row_keys,
 )
-from dpaudit.attacks.synthetic.columns import UNKNOWN, Column, Floats, factorized
+from dpaudit.attacks.synthetic.columns import UNKNOWN, ColumnReader, Floats, factorized
 from dpaudit.attacks.synthetic.text import fragments, text_scores
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.synthetic.frames import checked_holdout, listing
@@ -123,11 +123,13 @@ def _other_columns(real: pd.DataFrame, synthetic: pd.DataFrame) -> Iterator[str]
         )
 
 
-def _is_key(column: Column) -> bool:
+def _is_key(column: ColumnReader) -> bool:
     return not column.ordered and len(set(column.codes.values())) > MOST_CELLS
 
 
-def _is_unmatched(column: Column, values: Floats, written: pd.Series, real: pd.Series) -> bool:
+def _is_unmatched(
+    column: ColumnReader, values: Floats, written: pd.Series, real: pd.Series
+) -> bool:
     lost = np.isnan(values) if column.ordered else values == UNKNOWN
     given = written.notna().to_numpy()
     if not given.any():

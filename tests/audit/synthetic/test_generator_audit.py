@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, TargetError, audit_synthetic
-from dpaudit.audit.synthetic.signs import seems_beyond
+from dpaudit.audit.runtime.clock import current_clock
 from tests.audit.synthetic import notes, zoo
 
 TWO, THREE = ("colour", "kind"), ("colour", "kind", "side")
@@ -303,8 +303,7 @@ def test_a_lone_value_that_passes_a_low_threshold_now_and_then_is_never_cleared(
 
 
 def test_a_seed_repeats_a_default_audit_which_can_clear(monkeypatch):
-    monkeypatch.setattr("dpaudit.audit.engine.effort._WORK", 1)
-    monkeypatch.setattr("dpaudit.audit.engine.effort._MOST_FOR_THE_CEILING", 10)
+    monkeypatch.setattr("dpaudit.audit.synthetic.audit._USUAL_FITS", 1)
     first, second = (audit(zoo.marginals, TWO, None) for _ in range(2))
     assert first.to_dict() == second.to_dict()
     assert (first.verdict, first.epsilon_ceiling > 1.5) == ("not_refuted", True)
@@ -323,7 +322,60 @@ def test_a_report_tells_no_threshold_or_shift_and_not_the_number_of_rows():
     assert not re.search(r"\b2(3[678]|5[34])\b", json.dumps(finding.witness))
 
 
-def test_rates_well_past_the_claim_keep_an_audit_from_clearing_and_those_at_it_do_not():
-    curve = Claim(epsilon=1).curve
-    assert seems_beyond(curve, 55 / 107, 8 / 107, 107)
-    assert not seems_beyond(curve, 0.5, 0.5 / np.e, 5000)
+@pytest.mark.parametrize("name", ["resamples", "categories_from_data"])
+def test_a_default_audit_ends_as_soon_as_a_gross_leak_is_proved(name):
+    report = audit(getattr(zoo, name), TWO, None, confidence=0.999, black_box=True)
+    assert report.verdict == "violated"
+    assert report.runs <= (150 if name == "resamples" else 300)
+
+
+def test_an_attack_is_worded_by_its_statistic():
+    (found,) = audit(zoo.same_size, TWO, 100).findings
+    assert found.measurement.attack.startswith("the number of rows")
+    cleared = audit(zoo.marginals, TWO, 200)
+    assert not [one for one in cleared.measurements if "output" in one.attack]
+
+
+def stopping_after(fits, generate):
+    """The deadline falls in the call of that number."""
+    calls = []
+
+    def slow(table, rng):
+        calls.append(1)
+        if len(calls) == fits:
+            current_clock().deadline = 0
+        return generate(table, rng)
+
+    return slow
+
+
+def test_a_stopped_audit_reports_the_leak_that_it_has_proved():
+    generate = stopping_after(150, zoo.resamples)
+    report = audit(generate, zoo.people(*TWO), 5000, time_limit=600, black_box=True)
+    assert (leaks(report), report.runs <= 150) == (["copied-rows"], True)
+    assert report.details["utility"] is None
+
+
+@pytest.mark.parametrize("fits", [1, 4, 40])
+def test_an_audit_that_is_stopped_early_clears_nothing(fits):
+    report = audit(stopping_after(fits, zoo.marginals), TWO, None, time_limit=600)
+    assert (report.verdict, "time limit" in report.notes[0]) == ("inconclusive", True)
+
+
+def test_a_users_attack_finds_what_the_built_in_ones_do_not_read():
+    def generate(table, rng):
+        synthetic = zoo.marginals(table, rng)
+        return synthetic.set_axis(synthetic.index + len(table))
+
+    def first_index(synthetic):
+        return -synthetic.index[0]
+
+    assert audit(generate, TWO, 200, black_box=True).verdict == "not_refuted"
+    (finding,) = audit(generate, TWO, 200, black_box=True, attacks=[first_index]).findings
+    assert "first_index" in finding.measurement.attack
+    assert finding.witness["leak"] == "unexplained"
+
+
+def test_an_attack_that_fails_is_bad_input():
+    with pytest.raises(InputError, match="KeyError"):
+        audit(zoo.marginals, TWO, 100, attacks=[lambda synthetic: synthetic["nothing"]])
