@@ -478,9 +478,9 @@ def _arrow_column(cells: Sequence[Any], like: Any) -> Any:
 
     def held(cell: Any) -> Any:
         kind = like.type.value_type if pa.types.is_dictionary(like.type) else like.type
-        for make in (partial(pa.array, type=kind), lambda one: pa.array(one).cast(kind)):
+        for read_as in (kind, None):
             with suppress(pa.ArrowException, OverflowError, TypeError):
-                return make([cell])[0].as_py()
+                return pa.array([cell], read_as).cast(kind)[0].as_py()
         return like[0].as_py()
 
     with suppress(pa.ArrowException, OverflowError, TypeError):

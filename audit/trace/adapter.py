@@ -24,6 +24,8 @@ Noise = Literal["laplace", "gaussian", "discrete laplace", "discrete gaussian"]
 REPLACEMENTS: dict[tuple[str, str], Callable[[Any], Any]] = {}
 """For each module and name, what makes the stand-in from the original."""
 
+# The integral is exact for twice as many candidates, and close for thousands.
+_MOST_NODES = 200
 _CONTINUOUS = {"laplace": distributions.LAPLACE, "gaussian": distributions.GAUSSIAN}
 _DISCRETE = {
     "discrete laplace": distributions.discrete_laplace,
@@ -81,6 +83,29 @@ def select(weights: Any) -> int:
     tape, site = _caller()
     with tape.paused():
         return int(tape.draw(site, distributions.choice(weights), (), by_library=True).result[0])
+
+
+def permute_and_flip(scores: Any) -> int:
+    """The first index, in a random order, that passes a coin of chance e^(its score − the best)."""
+    chances = np.exp(np.subtract(scores, np.max(scores), dtype=np.float64))
+    # Each has a uniform time of arrival, and wins if all that came before it fail.
+    nodes, widths = np.polynomial.legendre.leggauss(min(len(chances) // 2 + 1, _MOST_NODES))
+    failing = np.log1p(-np.outer((nodes + 1) / 2, chances))
+    return select(chances * (widths @ np.exp(failing.sum(axis=1, keepdims=True) - failing)))
+
+
+def seeded_by(generator: Any) -> None:
+    """Say that the library would draw from this NumPy generator, whose state may be shared."""
+    tape, site = _caller()
+    if tape.reads_generators:
+        with tape.paused():
+            tape.marks.append((site, generator.random()))
+
+
+def untraced(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """Call the library for its checks or for the form of its result, whose noise is not used."""
+    with _caller()[0].paused():
+        return function(*args, **keywords)
 
 
 def unseen(what: str) -> None:

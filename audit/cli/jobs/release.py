@@ -105,7 +105,8 @@ class ReleaseJob(AttackJob):
     def _given(self) -> dict[str, Any]:
         script, arguments = self.script, self.arguments or []
         if self.module and script is not None:  # The first word after `--` was taken for it.
-            script, arguments = None, [script, *arguments]
+            arguments = [script, *arguments]
+            script = None
         return {
             "script": script,
             "module": self.module,

@@ -50,7 +50,7 @@ class Folder:
         self.temporary = self.root + _TEMPORARY
         self.data_was_opened = False
         self._homes = list(dict.fromkeys(map(os.path.realpath, homes)))
-        self._resolved = lru_cache(maxsize=4096)(os.path.realpath)
+        self._resolved: Callable[[str], str] = lru_cache(maxsize=4096)(os.path.realpath)
         self._copied: dict[str, Stamp | None] = {}
         """Paths for which the copy alone counts, with the stamp of each unchanged file."""
         near = islice(filter(_is_small, islice(_below(self._homes), _MOST_LISTED)), _MOST_COPIED)
