@@ -35,12 +35,21 @@ def variance(ages):
     return tools.var(ages, bounds=AGES, **_private())
 
 
+def deviation(ages):
+    return tools.std(ages, bounds=AGES, **_private())
+
+
 def median(ages):
     return tools.median(ages, bounds=AGES, **_private())
 
 
 def histogram(ages):
     return tools.histogram(ages, bins=5, range=AGES, **_private())[0]
+
+
+def joint_histogram(table):
+    ranges = np.transpose(FEATURE_BOUNDS)
+    return tools.histogram2d(*_features(table).T, bins=3, range=ranges, **_private())[0]
 
 
 def _features(table):
@@ -82,3 +91,14 @@ def standard_scaler(table):
 def decision_tree(table):
     model = models.DecisionTreeClassifier(2, bounds=FEATURE_BOUNDS, classes=CLASSES, **_private())
     return model.fit(_features(table), _labels(table))
+
+
+def random_forest(table):
+    model = models.RandomForestClassifier(
+        2, max_depth=2, bounds=FEATURE_BOUNDS, classes=CLASSES, **_private()
+    )
+    return model.fit(_features(table), _labels(table))
+
+
+def principal_components(table):
+    return models.PCA(1, centered=True, data_norm=1.5, **_private()).fit(_scaled(table))

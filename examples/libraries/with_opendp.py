@@ -5,6 +5,7 @@ import opendp.prelude as dp
 dp.enable_features("contrib")
 
 _AGES = dp.vector_domain(dp.atom_domain(T=float, nan=False)), dp.symmetric_distance()
+_SCHEMA = {"region": str, "age": int}
 _COUNT = _AGES >> dp.t.then_count()
 _TOTAL = _AGES >> dp.t.then_clamp((0.0, 100.0)) >> dp.t.then_sum()
 
@@ -27,3 +28,20 @@ def total(ages):
 
 def mean(ages):
     return _HALF_TOTAL(ages) / max(_HALF_COUNT(ages), 1)
+
+
+def by_region(table):
+    """With the Polars API: a count and a sum of ages for each of some public regions."""
+    import polars as pl
+
+    context = dp.Context.compositor(
+        pl.LazyFrame({"region": list(table["region"]), "age": list(table["age"])}, _SCHEMA),
+        dp.unit_of(contributions=1),
+        dp.loss_of(epsilon=1.0),
+        split_evenly_over=1,
+        margins=[dp.polars.Margin(by=["region"], max_length=100_000)],
+    )
+    groups = context.query().group_by("region")
+    query = groups.agg(dp.len(signed=True), pl.col("age").dp.sum((0, 100)))
+    keys = pl.DataFrame({"region": ["north", "south"]})
+    return query.with_keys(keys).release().collect().sort("region").to_dict(as_series=False)

@@ -5,6 +5,7 @@ opens them out of our sight. Any other file is read where it is, and copied befo
 No link leads out of the copy.
 """
 
+import glob
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ from functools import lru_cache
 from itertools import islice
 
 # Each run looks at every copied file, which takes about 5 µs.
-_MOST_COPIED, _MOST_LISTED, _LARGEST_COPIED = 200, 2000, 1 << 22
+_MOST_COPIED, _MOST_LISTED, _LARGEST_COPIED = 200, 2000, 1 << 20
 _NO_FILE = re.compile(r"/(proc|sys|dev)/(?!shm(/|$))|\w+://|:memory:|file:|$")
 _ABSOLUTE = re.compile(r"""(?<![^\s='"<>(,])/[^\s'"<>|;&(),]+""")
 _TEMPORARY = "/temporary"
@@ -125,9 +126,8 @@ class Folder:
                 self._copied[real] = None
             elif access is not Access.READ:
                 self._copy(real)
-        if access is Access.NATIVE and os.path.isdir(real) and real not in self._homes:
-            for entry in _below([real]):
-                self._copy(entry.path)
+        if access is Access.NATIVE:
+            self._copy_matches(real)
         return self.root + real + "/" * path.endswith("/")
 
     def not_copied(self, folder: str) -> list[os.DirEntry[str]]:
@@ -160,6 +160,14 @@ class Folder:
         if whole.startswith(self.root) or _NO_FILE.match(whole):
             return False
         return writing or self.real(whole) == self.data
+
+    def _copy_matches(self, pattern: str) -> None:
+        """Native code may take a pattern or a folder for all the files that it covers."""
+        for real in glob.glob(pattern, recursive=True):
+            self._copy(real)
+            if not any(f"{home}/".startswith(f"{real.rstrip('/')}/") for home in self._homes):
+                for entry in _below([real]):
+                    self._copy(entry.path)
 
     def _copy(self, real: str) -> None:
         if real in self._copied or real == self.data:

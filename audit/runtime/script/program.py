@@ -19,6 +19,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self
 
+import numpy as np
+
 from dpaudit.audit.core.errors import InputError, TargetError
 from dpaudit.audit.core.sources import imported_files, is_users
 from dpaudit.audit.runtime.patching import replaced
@@ -181,8 +183,10 @@ def _settings_restored() -> Iterator[None]:
     root = logging.getLogger()
     handlers = {logger: list(logger.handlers) for logger in _loggers()}
     try:
+        os.environ["MPLBACKEND"] = "agg"  # A window would wait for someone to close it.
         with (
             warnings.catch_warnings(),
+            np.errstate(),
             replaced(root, "handlers", []),
             replaced(root, "level", logging.WARNING),
         ):
@@ -197,10 +201,10 @@ def _settings_restored() -> Iterator[None]:
     finally:
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
-        if (now := dict(os.environ)) != environment:
-            for name in now.keys() - environment.keys():
-                del os.environ[name]
-            os.environ.update(environment)
+        now = dict(os.environ)
+        for name in now.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment.items() - now.items())
 
 
 def _loggers() -> list[logging.Logger]:

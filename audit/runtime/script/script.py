@@ -211,7 +211,7 @@ class Script:
 
     def _runs_without_data(self) -> bool:
         """Native code opens files out of our sight, but it cannot read a folder as one."""
-        with suppress(Exception, SystemExit):
+        with suppress(Exception, SystemExit), replaced(sys, "stderr", io.StringIO()):
             self.run(None)
             return True
         return False

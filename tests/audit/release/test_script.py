@@ -157,6 +157,14 @@ def test_a_large_folder_is_not_copied_and_can_still_be_read(project):
         assert len(list(script.copies.rglob("*.txt"))) <= 200
 
 
+def test_native_code_finds_all_that_a_pattern_covers(project):
+    pytest.importorskip("polars")
+    (project.parent / "elsewhere/a.csv").write_text("n\n1\n")
+    (project.parent / "elsewhere/b.csv").write_text("n\n2\n")
+    code = f"{TOTAL}import polars as pl; print(pl.read_csv('../elsewhere/*.csv')['n'].sum())"
+    assert outputs_of(code) == {"printed": ["3"]}
+
+
 def test_own_modules_start_afresh_and_frames_name_the_users_files(project):
     (project / "tools").mkdir()
     (project / "tools/state.py").write_text(
