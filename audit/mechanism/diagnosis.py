@@ -172,6 +172,8 @@ class Case:
         # The places in a list of answers are public, whichever of them are filled.
         if feature is None or (self.probes is None and Key not in map(type, feature.path)):
             return None
+        if symptoms.is_reordered(self.found.sides, feature):
+            return _ordered_by_data(f"the list that holds {self._name(feature)}")
         what = _ONE_SIDED.get(feature.kind, "Only one of the tables ever has {}")
         return Diagnosis(
             Cause.DOMAIN,
@@ -303,12 +305,7 @@ class Case:
         strains = [n.strain(self.claim) for n in self.noises if n.moved and not n.is_exact]
         if not one_sided or max(strains, default=0.0) > self._tolerated:
             return None
-        return Diagnosis(
-            Cause.DOMAIN,
-            f"The order of {self._name(feature)} is read from the data, as when keys come in order "
-            "of their true counts or of their first rows.",
-            "List the keys in a public order, or sort them by name or by their noisy values.",
-        )
+        return _ordered_by_data(self._name(feature))
 
     def _adds_up(self) -> Diagnosis | None:
         moved = [noise for noise in self.noises if noise.moved and not noise.is_exact]
@@ -392,3 +389,12 @@ def times(ratio: float) -> str:
     if ratio >= LARGEST_RATIO:
         return f"over {LARGEST_RATIO} times"
     return f"about {float(f'{ratio:.2g}'):g} times"
+
+
+def _ordered_by_data(what: str) -> Diagnosis:
+    return Diagnosis(
+        Cause.DOMAIN,
+        f"The order of {what} is read from the data, as when keys come in order of their true "
+        "counts or of their first rows.",
+        "Sort the keys by name or by their noisy values, or list them in a public order.",
+    )

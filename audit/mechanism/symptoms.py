@@ -136,6 +136,22 @@ def one_sided_feature(sides: Sides, suspects: tuple[Feature, ...]) -> Feature | 
     return None
 
 
+def is_reordered(sides: Sides, feature: Feature) -> bool:
+    """Whether a label that tells the tables apart stands elsewhere in the other's list."""
+    places = [at for at, step in enumerate(feature.path) if isinstance(step, int)]
+    if feature.kind is not Kind.LABEL or not places:
+        return False
+    before, after = feature.path[: places[0]], feature.path[places[0] + 1 :]
+    listed = [
+        other
+        for other in features_of(sides)
+        if other.kind is Kind.LABEL
+        and (other.path[: places[0]], other.path[places[0] + 1 :]) == (before, after)
+    ]
+    first, second = ({x for one in listed for x in side.present(one).tolist()} for side in sides)
+    return first == second
+
+
 def _has_own_value(values: list[Floats], often: int, kind: Kind) -> bool:
     if kind is Kind.LENGTH:
         return (
