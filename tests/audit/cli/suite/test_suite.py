@@ -124,7 +124,7 @@ def test_each_report_records_a_command_that_reproduces_it(cli, suite, monkeypatc
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_suite_in_any_encoding(suite, encoding):
     file = suite('"scores"', '"Größe"', encoding)
-    assert [entry.name for entry in run_suite(file).audits] == ["count", "Größe"]
+    assert [audit.name for audit in read_plan(file).audits] == ["count", "Größe"]
 
 
 @pytest.mark.parametrize(
