@@ -31,7 +31,7 @@ _SECONDS_TO_UNWIND = 3.0
 # evidence.
 _SECONDS_UNTIL_STUCK = 10.0
 # Hardly any program uses this signal, and one that comes after the audit is ignored.
-_WAKE = signal.SIGBREAK if sys.platform == "win32" else signal.SIGURG
+_WAKE = signal.Signals["SIGBREAK" if sys.platform == "win32" else "SIGURG"]
 # Bound now, since an audit may show its target another time.
 _now = time.monotonic
 

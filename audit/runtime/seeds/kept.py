@@ -18,7 +18,7 @@ from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.sources import imported_files, is_users
 from dpaudit.audit.runtime.packing import pack_modules
 from dpaudit.audit.runtime.seeding import fingerprint, generators
-from dpaudit.audit.runtime.seeds import fresh
+from dpaudit.audit.runtime.seeds import restarts
 from dpaudit.audit.runtime.targets import unwrapped
 
 # The system gives 53 bits or more. torch's default seed, and most that code passes, have fewer.
@@ -155,7 +155,7 @@ def _fixed_on_import(target: Any, used: Mapping[str, Any]) -> dict[str, bool]:
     lead = set(used) - set(_GLOBAL) or any(map(_was_given_a_seed, used.values()))
     if not (names and used and (lead or _SEEDING.search(sources))):
         return {}
-    request = fresh.request_for(packed, partial(_states, names))
+    request = restarts.request_for(packed, partial(_states, names))
     first = _fresh_states(request, turn=0)
     in_module = {id(generator): at for at, generator in _of_modules(names) if at in first}
     found = {}
@@ -170,8 +170,8 @@ def _fixed_on_import(target: Any, used: Mapping[str, Any]) -> dict[str, bool]:
 @cache
 def _fresh_states(request: bytes, turn: int) -> dict[str, tuple[int | None, bytes | None]]:
     """Each generator's seed and state in a fresh interpreter. Nothing where the import fails."""
-    time.sleep(turn * fresh.SECONDS_APART)
-    return fresh.ask(request) or {}
+    time.sleep(turn * restarts.SECONDS_APART)
+    return restarts.ask(request) or {}
 
 
 def _states(names: list[str]) -> dict[str, tuple[int | None, bytes | None]]:
@@ -179,5 +179,5 @@ def _states(names: list[str]) -> dict[str, tuple[int | None, bytes | None]]:
     states = {}
     for place, generator in _of_modules(names):
         state = fingerprint(generator)
-        states[place] = _recorded_seed(generator), None if state in fresh.UNTOUCHED else state
+        states[place] = _recorded_seed(generator), None if state in restarts.UNTOUCHED else state
     return states
