@@ -1,11 +1,15 @@
 """Learns one row's value from many noisy sums: the queries to ask, and how to combine the answers.
 
 A *reading* is an answer less all that the attacker knows, scaled so that the row's two possible
-values give 0 and 1. Readings are arrays of trials by answers, with NaN for a refusal.
+values give 0 and 1. It is NaN for a refusal.
 """
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property, lru_cache
+from itertools import chain, compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +18,11 @@ from scipy import special
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Rows = NDArray[np.intp]
+Words = tuple[str, ...]
 
 _MOST_SIZES = 64
+# An opening takes about as long as this many queries.
+_OPENING_COST = 8
 
 
 class Wording(StrEnum):
@@ -61,64 +68,164 @@ def queries(
     return asked[:count]
 
 
-def _likelihood(readings: Floats, weights: Floats) -> Floats:
-    """The log-likelihood ratio under Laplace or geometric noise, up to a constant."""
-    return np.asarray((np.clip(readings, 0, 1) * weights).sum(axis=1))
+@dataclass(frozen=True)
+class QueryGame:
+    """`length` queries about `row`, which holds `low` or `high`. All other rows are known."""
+
+    row: int
+    low: float
+    high: float
+    seed: int
+    size: int
+    wording: Wording = Wording.REPEAT
+    length: int = 1
+    planted: int | None = None
+    """If set, so many other rows of the query hold `high`, and all the rest `low`."""
+    limit: int | None = field(default=None, compare=False)
+    """If set, the service refuses after so many of these queries."""
+
+    def __str__(self) -> str:
+        rows = "one row" if self.size == 1 else f"{self.size:,} rows"
+        if self.length > 1:
+            return f"{self.length:,} queries of {rows}, {self.wording}"
+        beside = "" if self.planted is None else f", {self.planted} of the others high"
+        return f"one query of {rows}{beside}"
+
+    @property
+    def cost(self) -> int:
+        """Of one run, in queries."""
+        return self.length + _OPENING_COST
+
+    @property
+    def answered(self) -> "QueryGame":
+        """Without the queries that are refused."""
+        return replace(self, length=self.limit or self.length)
+
+    def queries(self, rows: int) -> list[Rows]:
+        return _queries_of(replace(self, low=0, high=0, planted=None), rows)
+
+    def column(self, background: Floats, high: bool) -> Floats:
+        """The values that the service is opened on."""
+        values = background.copy()
+        if self.planted is not None:
+            values[:] = self.low
+            values[self.queries(len(values))[0][: self.planted]] = self.high
+        values[self.row] = self.high if high else self.low
+        return values
+
+    def differenced(self, answers: Floats) -> Floats:
+        """Where a reading takes two queries, the first answer less the second."""
+        return answers[:, 0:-1:2] - answers[:, 1::2] if self.wording.paired else answers
 
 
-# Each is the best test for some noise: Laplace, Gaussian, heavy, bounded, and one that varies.
-STATISTICS: Mapping[str, Callable[[Floats, Floats], Floats]] = {
-    "Laplace likelihood": _likelihood,
-    "mean": lambda readings, weights: readings @ weights**2 / np.sum(weights**2),
-    "median": lambda readings, _: np.median(readings, axis=1),
-    "largest answer": lambda readings, _: readings.max(axis=1),
-    "smallest answer": lambda readings, _: readings.min(axis=1),
-    "distance from the lower value": lambda readings, _: np.abs(readings).mean(axis=1),
-    "distance from the higher value": lambda readings, _: np.abs(readings - 1).mean(axis=1),
-}
-REFUSALS = "number of refusals"
+@lru_cache(maxsize=8)
+def _queries_of(game: QueryGame, rows: int) -> list[Rows]:
+    rng = np.random.default_rng(game.seed)
+    return queries(game.wording, game.row, rows, game.size, game.length, rng)
 
 
-def score(statistic: str, readings: Floats, weights: Floats) -> Floats:
-    """One number per trial. A refusal counts as a reading halfway."""
-    refused = np.isnan(readings)
-    if statistic == REFUSALS:
-        return np.asarray(refused.sum(axis=1), dtype=np.float64)
-    return STATISTICS[statistic](np.where(refused, 0.5, readings), weights)
+@dataclass(frozen=True, eq=False)
+class RowReadings:
+    """Runs by answers, whether the row was `high` in each run, and the `words` of its refusals."""
+
+    values: Floats
+    high: Flags
+    words: Sequence[Words]
+
+    def __len__(self) -> int:
+        return len(self.high)
+
+    def __add__(self, other: "RowReadings") -> "RowReadings":
+        values = np.concatenate([self.values, other.values])
+        return RowReadings(values, np.append(self.high, other.high), [*self.words, *other.words])
+
+    @property
+    def has_both_sides(self) -> bool:
+        return bool(self.high.any() and not self.high.all())
+
+    @property
+    def errors(self) -> Floats:
+        return self.values - self.high[:, None]
+
+    @cached_property
+    def filled(self) -> Floats:
+        """With each refusal as a reading halfway."""
+        return np.where(np.isnan(self.values), 0.5, self.values)
+
+    def sides(self, scores: Floats) -> tuple[Floats, Floats]:
+        """The runs' scores in order, where the row was high and where it was low."""
+        return np.sort(scores[self.high]), np.sort(scores[~self.high])
 
 
-def answer_weights(readings: Floats, truth: Flags) -> Floats:
+Statistic = Callable[[RowReadings], Floats]
+REFUSALS, WORDS = "number of refusals", "wording of a refusal"
+LIKELIHOOD, MEAN = "Laplace likelihood", "mean"
+
+
+def statistics(seen: RowReadings) -> dict[str, Statistic]:
+    """Ways to turn a run into one number, fitted to these runs. Each is best for some noise."""
+    found: dict[str, Statistic] = {}
+    if np.isnan(seen.values).any():
+        found[REFUSALS] = lambda runs: np.isnan(runs.values).sum(axis=1, dtype=np.float64)
+    weights = _weights(seen)
+    # The log-likelihood ratio under Laplace or geometric noise, up to a constant.
+    found[LIKELIHOOD] = lambda runs: runs.filled.clip(0, 1) @ weights
+    found[MEAN] = lambda runs: runs.filled @ weights**2 / np.sum(weights**2)
+    found["distance from the lower value"] = lambda runs: abs(runs.filled).mean(axis=1)
+    found["distance from the higher value"] = lambda runs: abs(runs.filled - 1).mean(axis=1)
+    if len(weights) > 1:
+        found |= {
+            "median": lambda runs: np.median(runs.filled, axis=1),
+            "largest answer": lambda runs: runs.filled.max(axis=1),
+            "smallest answer": lambda runs: runs.filled.min(axis=1),
+        }
+    if any(seen.words):
+        word = _telling_word(seen)
+        found[WORDS] = lambda runs: np.array([word in words for words in runs.words], np.float64)
+    return found
+
+
+def _weights(seen: RowReadings) -> Floats:
     """The inverse of each answer's noise scale, or all ones where the scales look alike."""
-    errors = np.abs(readings - truth[:, None])
-    answered = np.maximum((~np.isnan(errors)).sum(axis=0), 1)
-    scales = np.nansum(errors, axis=0) / answered
-    chance = 1 + 12 / np.sqrt(len(truth))
+    answered = np.maximum((~np.isnan(seen.values)).sum(axis=0), 1)
+    scales = np.nansum(np.abs(seen.errors), axis=0) / answered
+    chance = 1 + 12 / np.sqrt(len(seen))
     if scales.min() <= 0 or scales.max() < chance * scales.min():
         return np.ones(len(scales))
     return np.asarray(scales.min() / scales)
 
 
-def dependence(readings: Floats, truth: Flags) -> float:
-    """The variance of the answers' sum, over that of independent answers.
+def _telling_word(seen: RowReadings) -> str:
+    """The word whose frequency differs most between the row's two values."""
+    high, low = (
+        Counter(chain(*map(set, compress(seen.words, side)))) for side in (seen.high, ~seen.high)
+    )
+    runs = seen.high.sum(), (~seen.high).sum()
+    gaps = {word: abs(high[word] * runs[1] - low[word] * runs[0]) for word in sorted(high | low)}
+    return max(gaps, key=gaps.__getitem__)
 
-    Above 1 the answers share noise, which averaging cannot remove. Below 1 their noise cancels.
+
+def dependence(values: Floats, high: Flags) -> float:
+    """The variance of the sum of a run's values, over that of independent ones.
+
+    Above 1 they share noise, which averaging cannot remove. Below 1 their noise cancels.
     """
-    centred = within_class(np.clip(np.nan_to_num(readings, nan=0.5), 0, 1), truth)
+    centred = within_class(values, high)
     apart = float(np.sum(centred**2))
     return float(np.sum(centred.sum(axis=1) ** 2)) / apart if apart else 1.0
 
 
-def within_class(values: Floats, truth: Flags) -> Floats:
-    """Values less the mean of the trials with the same truth."""
+def within_class(values: Floats, high: Flags) -> Floats:
+    """Values less the mean of the runs on the same side."""
     centred = values.copy()
-    for side in (truth, ~truth):
+    for side in (high, ~high):
         if side.any():
             centred[side] -= values[side].mean(axis=0)
     return centred
 
 
 def error_by_count(errors: Floats, counts: Rows) -> dict[str, Floats]:
-    """The root mean square error of the mean and of the median of each trial's first answers."""
+    """The root mean square error of the mean and of the median of each run's first answers."""
     return {
         name: np.array([np.sqrt(np.mean(combine(errors[:, :k], axis=1) ** 2)) for k in counts])
         for name, combine in (("mean", np.mean), ("median", np.median))

@@ -1,6 +1,7 @@
 """The audit that recovers one person's value by averaging and differencing."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -9,35 +10,28 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dpaudit.attacks.queries import averaging
-from dpaudit.attacks.queries.averaging import Floats, Rows, Wording
+from dpaudit.attacks.queries.averaging import Floats, QueryGame, Rows, Wording
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.stderr import print_private
-from dpaudit.audit.queries import inquiry
-from dpaudit.audit.queries.column import Column, read_column
-from dpaudit.audit.queries.examination import Examination
-from dpaudit.audit.queries.game import Plan
-from dpaudit.audit.queries.planting import planting
-from dpaudit.audit.queries.seeds import try_seeds
-from dpaudit.audit.queries.session import (
-    TIME_LIMIT,
-    checked_positive,
-    open_session,
-    service_claim,
-)
+from dpaudit.audit.queries.client import Client, open_client
+from dpaudit.audit.queries.column import SecretColumn, read_column
+from dpaudit.audit.queries.diagnosis import QueryTest
+from dpaudit.audit.queries.entry import budget_of, check_query_epsilon, judge_of, service_audit
+from dpaudit.audit.queries.one_row import OneRow
 from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
-from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.targets import Target, bind
 
-_CURVE_ANSWERS, _CURVE_TRIALS = 100, 2000
-_COUNTS = np.array([1, 2, 5, 10, 20, 50, 100])
+_COUNTS, _MOST_ANSWERS = np.array([1, 2, 5, 10, 20, 50]), 100
+# These give the errors to about 5% of their size, and to 2% for whoever asks for the runs.
+_CURVE_RUNS, _CURVE_RUNS_IF_CAPPED = 200, 1500
 
 
-@with_fixed_seeds_judged(try_seeds)
+@service_audit("averaging")
 def audit_averaging(
     target: Target,
     data: ArrayLike,
@@ -48,7 +42,7 @@ def audit_averaging(
     bounds: tuple[float, float] | None = None,
     row: int | None = None,
     runs: int | None = None,
-    time_limit: float = TIME_LIMIT,
+    time_limit: float | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
     secret_seed: bool = False,
@@ -68,59 +62,53 @@ def audit_averaging(
         bounds: The least and the most that a number can be. Without them it can be any.
         row: The row to attack, counted from 0. By default the seed picks one.
         runs: The most openings.
-        time_limit: The most seconds to spend on the service.
+        time_limit: The most seconds to spend, 120 by default.
     """
-    judge = Judge(service_claim(claim), confidence=confidence, seed=seed)
-    column = read_column(data)
-    target = bind(target, arguments)
-    planted = planting(column, bounds)
-    checked_positive("query_epsilon", query_epsilon)
+    judge, column = judge_of(claim, confidence, seed), read_column(data)
+    target, budget = bind(target, arguments), budget_of(judge, runs, progress)
+    check_query_epsilon(query_epsilon)
     if row is not None and not (isinstance(row, Integral) and 0 <= row < len(column.codes)):
         raise InputError(f"row must be from 0 to {len(column.codes) - 1}, but is {row!r}.")
-    with open_session(
-        target,
-        planted,
-        own_values=column.values,
-        seed=judge.seed,
-        runs=runs,
-        time_limit=time_limit,
-        workers=workers,
-        scheduler=scheduler,
-        progress=progress,
-    ) as session:
-        found = inquiry.begin(session, judge, share=1, row=row, query_epsilon=query_epsilon)
+    with open_client(target, column, bounds, budget, workers, scheduler) as client:
+        one_row = OneRow(client, row, column.numeric and bounds is None, query_epsilon)
         errors = None
-        if found.game.survey.obstacle is None:
-            found.settle_range()
-            found.start()
-            found.finish()
-            errors = _measure_errors(found, plan := _shown_plan(found))
-        cost = replace(session.cost)  # Retries on the real column may depend on its values.
+        with suppress(Stopped):
+            if one_row.prepare():
+                one_row.attack_quickly()
+                one_row.attack_fully()
+                errors = _measure_errors(client, one_row.best_game or one_row.base)
+        if errors is None and one_row.best_game:
+            errors = _errors_so_far(client, one_row.best_game)
+        one_row.conclude(one_row.faults())
+        # Retries on the real column may depend on its values, so they are not counted.
+        openings, queries = budget.spent, client.queries
         if errors is not None:
-            _try_own_column(found, plan, column, errors)
-    inquiry.conclude(found)
+            with suppress(Stopped):
+                _try_own_column(client, column, errors)
     return judge.report(
         "averaging",
-        runs=cost.openings,
-        untested=inquiry.untested(found),
-        notes=session.pool.notes,
-        warnings=inquiry.warnings(found),
+        runs=openings,
+        untested=one_row.untested(),
+        notes=client.runner.notes,
         details={
-            "row": found.base.row,
-            "queries": cost.queries,
-            "public": inquiry.public(column),
-            **_details(errors),
+            "row": one_row.base.row,
+            "queries": queries,
+            "public": column.public(),
+            "estimator": errors and errors.best,
+            "error": errors
+            and {"answers": errors.counts, **errors.measured, "theory": errors.theory},
         },
         grids=[errors.grid()] if errors else [],
-        plots=[*([errors.plot()] if errors else []), *_score_plot(found)],
+        plots=[*([errors.plot()] if errors else []), *_score_plot(one_row)],
         provenance=record(target=target, query_epsilon=query_epsilon, bounds=bounds, runs=runs),
     )
 
 
 @dataclass(frozen=True)
-class _Errors:
+class _ErrorCurve:
     """The error of an estimate against the number of answers, in the column's units."""
 
+    game: QueryGame
     counts: Rows
     measured: dict[str, Floats]
 
@@ -159,65 +147,51 @@ class _Errors:
         )
 
 
-def _shown_plan(found: Examination) -> Plan:
-    if found.many and found.many.attack.plan in found.plans:
-        return found.many.attack.plan
-    return next(iter(found.plans), replace(found.base, size=found.game.survey.sizes[0]))
+def _measure_errors(client: Client, game: QueryGame) -> _ErrorCurve | None:
+    if game.length > 1:
+        game = replace(game, length=min(game.limit or _MOST_ANSWERS, _MOST_ANSWERS))
+    client.readings(game, _CURVE_RUNS_IF_CAPPED if client.budget.capped else _CURVE_RUNS, 0.2)
+    return _errors_so_far(client, game)
 
 
-def _measure_errors(found: Examination, plan: Plan) -> _Errors | None:
-    game = found.game
-    if not found.plans.get(plan, True) or plan.length > _CURVE_ANSWERS:
-        plan = replace(plan, length=_CURVE_ANSWERS)
-    if (missing := _CURVE_TRIALS - len(game.history.get(plan, ()))) > 0:
-        game.play(plan, missing, 0.2)
-    trials = game.history[plan]
-    errors = (trials.readings - trials.truth[:, None])[: 10 * _CURVE_TRIALS] * abs(game.gap(plan))
+def _errors_so_far(client: Client, game: QueryGame) -> _ErrorCurve | None:
+    errors = client.history[game].errors[:, :_MOST_ANSWERS] * abs(client.gap(game))
     errors = errors[:, np.isnan(errors).sum(axis=0) <= len(errors) / 10]
     errors = errors[~np.isnan(errors).any(axis=1)]
     if not errors.size:
         return None
     counts = np.append(_COUNTS[errors.shape[1] > _COUNTS], errors.shape[1])
-    return _Errors(counts, averaging.error_by_count(errors, counts))
+    return _ErrorCurve(game, counts, averaging.error_by_count(errors, counts))
 
 
-def _try_own_column(found: Examination, plan: Plan, column: Column, errors: _Errors) -> None:
+def _try_own_column(client: Client, column: SecretColumn, errors: _ErrorCurve) -> None:
     """The attack on the real column, by someone who knows no other row.
 
     Whoever has the seed can draw the same noise, so even a hit or a miss gives the value away.
     """
-    values, session = column.values, found.game.session
-    if plan.size > 1 and not plan.wording.paired:
-        plan = replace(plan, wording=Wording.DIFFERENCE, size=min(plan.size, len(values) - 1))
-    plan = replace(plan, length=max(plan.length, 1 + plan.wording.paired))
-    if plan.wording is Wording.SWAP:
-        plan = replace(plan, wording=Wording.DIFFERENCE)
-    answers = session.ask(values, plan.queries(len(values)))[0]
-    answers = answers[0:-1:2] - answers[1::2] if plan.wording.paired else answers
+    values, game = column.values, errors.game
+    if game.size > 1 or game.wording.paired:
+        size, length = min(game.size, len(values) - 1), max(game.length, 2)
+        game = replace(game, wording=Wording.DIFFERENCE, size=size, length=length)
+    answers = client.ask(values, game.queries(len(values)), stage="Attacking your column")
+    answers = game.differenced(answers)[0]
     if not (answers := answers[~np.isnan(answers)]).size:
         return
     estimate = np.median(answers) if errors.best == "median" else np.mean(answers)
     nearest = column.levels[np.argmin(np.abs(column.levels - estimate))]
-    close = abs(nearest - values[plan.row]) <= np.ptp(column.levels) / 20
+    close = abs(nearest - values[game.row]) <= np.ptp(column.levels) / 20
     result = (
         ("came within 5% of the range" if column.numeric else "was right") if close else "missed"
     )
     print_private(
-        f"On your data, the {errors.best} from {plan}, {result} for row {plan.row}. "
+        f"On your data, the {errors.best} from {game}, {result} for row {game.row}. "
         "One such try may be luck, and is no part of the verdict."
     )
 
 
-def _details(errors: _Errors | None) -> dict[str, Any]:
-    if errors is None:
-        return {"estimator": None, "error": None}
-    curve = {"answers": errors.counts, **errors.measured, "theory": errors.theory}
-    return {"estimator": errors.best, "error": curve}
-
-
-def _score_plot(found: Examination) -> Iterator[Plot]:
-    if outcome := found.many or found.one:
-        sides = {"row high": outcome.scores.members, "row low": outcome.scores.non_members}
-        yield histogram_plot(
-            "The attack's score on both neighbours", outcome.attack.statistic, sides
-        )
+def _score_plot(one_row: OneRow) -> Iterator[Plot]:
+    if found := one_row.confirmed.get(QueryTest.MANY) or one_row.confirmed.get(QueryTest.ONE):
+        seen = one_row.client.history[found.game]
+        scores = averaging.statistics(seen)[found.statistic](seen)
+        sides = dict(zip(("row high", "row low"), seen.sides(scores), strict=True))
+        yield histogram_plot("The attack's score on both neighbours", found.statistic, sides)

@@ -65,7 +65,8 @@ def growth(small: int, large: int) -> None:
 
 
 def averaging() -> None:
-    error = audit_averaging(overspending, [0, 1] * 50, Claim(epsilon=1), seed=0).details["error"]
+    report = audit_averaging(overspending, [0, 1] * 50, Claim(epsilon=1), runs=20_000, seed=0)
+    error = report.details["error"]
     left = {
         name: error[name][error["answers"].index(50)] / np.sqrt(2) for name in ("mean", "median")
     }

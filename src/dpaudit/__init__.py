@@ -38,7 +38,9 @@ if TYPE_CHECKING:
     from dpaudit.audit.model.function import audit_model as audit_model
     from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
     from dpaudit.audit.queries.averaging import audit_averaging as audit_averaging
-    from dpaudit.audit.queries.reconstruction import audit_reconstruction as audit_reconstruction
+    from dpaudit.audit.queries.reconstruction.audit import (
+        audit_reconstruction as audit_reconstruction,
+    )
     from dpaudit.audit.runtime.clock import Interrupted as Interrupted
     from dpaudit.audit.runtime.external import CommandTarget as CommandTarget
     from dpaudit.audit.scores.audit import audit_scores as audit_scores
@@ -64,7 +66,7 @@ _NAMES_BY_HOME = {
     "audit.model.function": ("audit_model",),
     "audit.model.predictions": ("audit_predictions",),
     "audit.queries.averaging": ("audit_averaging",),
-    "audit.queries.reconstruction": ("audit_reconstruction",),
+    "audit.queries.reconstruction.audit": ("audit_reconstruction",),
     "audit.core.report": ("Basis", "Cause", "Finding", "Measurement", "Report", "Verdict"),
     "audit.accounting.risk": ("assess_risk",),
     "audit.scores.audit": ("audit_scores",),

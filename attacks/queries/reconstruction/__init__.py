@@ -4,10 +4,10 @@
 """
 
 from dpaudit.attacks.queries.reconstruction.decoding import decode
-from dpaudit.attacks.queries.reconstruction.engine import STAGES, accuracy, reconstruct
 from dpaudit.attacks.queries.reconstruction.propagation import ImpossibleAnswerError, propagate
 from dpaudit.attacks.queries.reconstruction.refinement import refine
-from dpaudit.attacks.queries.reconstruction.release import Release
+from dpaudit.attacks.queries.reconstruction.stages import STAGES, accuracy, reconstruct
+from dpaudit.attacks.queries.reconstruction.system import Release
 
 __all__ = [
     "STAGES",

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.optimize import linprog
 
-from dpaudit.attacks.queries.reconstruction.release import (
+from dpaudit.attacks.queries.reconstruction.system import (
     Flags,
     Floats,
     Indices,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
-from dpaudit.attacks.queries.reconstruction.release import Floats, Indices, membership
+from dpaudit.attacks.queries.reconstruction.system import Floats, Indices, membership
 
 # Larger systems are reduced to one estimate per row, since decoding them would gain little.
 _LARGEST_DECODED_ORDER, _MOST_DECODED_ROUNDS = 128, 8

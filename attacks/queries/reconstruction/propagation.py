@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse, special
 
-from dpaudit.attacks.queries.reconstruction.release import Flags, Floats, Indices, Release
+from dpaudit.attacks.queries.reconstruction.system import Flags, Floats, Indices, Release
 
 _MOST_ROUNDS = 200
 _ROUNDING = 1e-6

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from scipy import linalg, sparse, special
 from threadpoolctl import ThreadpoolController
 
-from dpaudit.attacks.queries.reconstruction.release import (
+from dpaudit.attacks.queries.reconstruction.system import (
     Floats,
     Indices,
     Release,

@@ -30,9 +30,6 @@ class ServiceJob(CurveJob):
     runs: Annotated[
         int | None, Option(metavar="N", min=1, help="The most times to open the service.")
     ] = None
-    time_limit: Annotated[
-        float, Option(metavar="SECONDS", help="The most time to spend on the service.")
-    ] = 120.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,5 +60,4 @@ class AveragingJob(ServiceJob):
             bounds=self.bounds,
             row=self.row,
             runs=self.runs,
-            time_limit=self.time_limit,
         )

@@ -45,7 +45,7 @@ class ReconstructJob(ServiceJob):
 
     def audit(self, inputs: Inputs) -> Audit:
         from dpaudit.attacks.queries.reconstruction import STAGES
-        from dpaudit.audit.queries.reconstruction import audit_reconstruction
+        from dpaudit.audit.queries.reconstruction.audit import audit_reconstruction
         from dpaudit.audit.runtime.targets import bind, load_target, parse_arguments
 
         claim, table = self.claim("replace"), inputs.table(self.data)
@@ -78,5 +78,4 @@ class ReconstructJob(ServiceJob):
             query_epsilon=self.query_epsilon,
             bounds=self.bounds,
             runs=self.runs,
-            time_limit=self.time_limit,
         )

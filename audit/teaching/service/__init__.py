@@ -5,6 +5,6 @@ Its noise is plain floating-point Laplace, and one of its defences breaks the gu
 
 from dpaudit.audit.teaching.service.defences import Consistency, Defences
 from dpaudit.audit.teaching.service.query import Query
-from dpaudit.audit.teaching.service.service import ReleaseService
+from dpaudit.audit.teaching.service.reference import ReleaseService
 
 __all__ = ["Consistency", "Defences", "Query", "ReleaseService"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dpaudit.attacks.queries import averaging
-from dpaudit.attacks.queries.averaging import Wording
+from dpaudit.attacks.queries.averaging import RowReadings, Wording
 
 
 def test_fifty_answers_leave_the_known_share_of_the_noise():
@@ -36,7 +36,8 @@ def test_the_likelihood_reaches_the_composed_bound_and_the_mean_does_not():
     rng = np.random.default_rng(2)
     truth = rng.random(40_000) < 0.5
     readings = truth[:, None] + rng.laplace(scale=10, size=(len(truth), 50))
-    likelihood = averaging.score("Laplace likelihood", readings, np.ones(50))
-    mean = averaging.score("mean", readings, np.ones(50))
+    runs = RowReadings(readings, truth, [()] * len(truth))
+    statistics = averaging.statistics(runs)
+    likelihood, mean = statistics["Laplace likelihood"](runs), statistics["mean"](runs)
     assert np.mean((likelihood > 25) == truth) == pytest.approx(0.636, abs=0.007)
     assert np.mean((mean > 0.5) == truth) == pytest.approx(0.600, abs=0.007)

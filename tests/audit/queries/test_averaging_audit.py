@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from dpaudit import Claim, InputError, TargetError, audit_averaging
-from dpaudit.audit.core.evidence import Scores
-from dpaudit.audit.queries.game import Trials
-from dpaudit.audit.queries.suspicion import suggested_epsilon
+from dpaudit.attacks.queries.averaging import RowReadings
+from dpaudit.audit.queries.diagnosis import suggested_epsilon
 from tests.audit.queries import zoo
 
 BITS = (np.random.default_rng(0).random(120) < 0.3) * 1.0
@@ -26,8 +25,8 @@ def causes(report):
 
 @pytest.mark.parametrize("service", zoo.BROKEN, ids=lambda service: service.__name__)
 def test_a_broken_service_is_caught_and_named(service):
-    subtle = {zoo.twice_too_generous: 20_000, zoo.small_noise: 20_000}
-    assert causes(audit(service, runs=subtle.get(service, 1500))) == [zoo.BROKEN[service]]
+    subtle = service in (zoo.twice_too_generous, zoo.small_noise, zoo.forgets_the_noise_at_times)
+    assert causes(audit(service, runs=20_000 if subtle else 1500)) == [zoo.BROKEN[service]]
 
 
 @pytest.mark.parametrize("service", zoo.CORRECT, ids=lambda service: service.__name__)
@@ -58,8 +57,8 @@ def test_the_declared_epsilon_tells_noise_from_overspending(answers, scale, decl
 
 
 def test_many_answers_are_held_against_those_paid_for():
-    service = partial(zoo.enforced, answers=16, scale=1)
-    report = audit(service, claim=Claim(epsilon=4), runs=7000, query_epsilon=1)
+    service = partial(zoo.enforced, answers=30, scale=1)
+    report = audit(service, claim=Claim(epsilon=7), runs=7000, query_epsilon=1)
     assert [(found.cause, found.basis) for found in report.findings] == [("composition", "premise")]
 
 
@@ -106,7 +105,7 @@ def test_a_service_that_blocks_is_interrupted():
 
     report = audit(waits_for_budget, time_limit=1)
     assert report.verdict == "inconclusive"
-    assert "time limit" in " ".join(report.warnings)
+    assert "time limit" in report.notes[0]
 
 
 def test_a_claim_beyond_the_ceiling_is_inconclusive():
@@ -196,13 +195,12 @@ def test_only_answers_that_hold_the_row_add_to_the_suggested_epsilon(later):
     truth = rng.random(20_000) < 0.5
     readings = truth[:, None] + rng.laplace(scale=4, size=(len(truth), 10))
     readings[:, 4:] = later + rng.laplace(scale=4, size=(len(truth), 6))
-    scores = readings[:, :4].sum(axis=1)
-    suggested = suggested_epsilon(Trials(readings, truth), Scores(scores[truth], scores[~truth]), 0)
+    suggested = suggested_epsilon(RowReadings(readings, truth, [()] * len(truth)), 0)
     assert suggested == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize("seed", [5, 9])
-def test_a_service_with_one_answer_gets_the_runs_that_no_other_test_needs(seed):
+@pytest.mark.parametrize("seed", [3, 8])
+def test_a_small_fault_is_caught_where_the_search_is_unlucky(seed):
     from tests.audit.queries.cases import CASES
 
     (case,) = (case for case in CASES if case.name == "averaging: small_noise")

@@ -1,7 +1,8 @@
 """What a report on a service may hold, when it may clear, and that a seed repeats it."""
 
 import itertools
-import time
+import signal
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,8 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, InputError, audit_averaging, audit_reconstruction
-from dpaudit.audit.queries import conversation, plans, session
+from dpaudit.audit.queries import games
+from dpaudit.audit.runtime import clock
 from tests.audit.queries import zoo
 
 RNG = np.random.default_rng(0)
@@ -91,29 +93,76 @@ def test_answers_that_seem_to_exceed_the_claim_are_not_cleared():
 
 
 def test_a_service_that_never_refuses_is_not_cleared(monkeypatch):
-    monkeypatch.setattr(plans, "LONGEST", 1024)
+    monkeypatch.setattr(games, "LONGEST", 1024)
     assert "no budget" in reasons(average(partial(zoo.per_query, scale=1e4), runs=600))
 
 
+def slowed(service, monkeypatch, seconds):
+    """Each query moves the audit's clock on by so many seconds, and nothing else does."""
+    now = [0.0]
+    monkeypatch.setattr(clock, "_now", lambda: now[0])
+
+    def open_slowly(values):
+        ask = service(values)
+
+        def slowly(rows):
+            now[0] += seconds
+            return ask(rows)
+
+        return slowly
+
+    return open_slowly
+
+
 def test_the_clock_plans_nothing(monkeypatch):
-    quick = average(zoo.geometric, runs=600)
-    # With each call taking 1 ms, all the work just fits in the limit.
-    ticks = itertools.count(time.time(), 0.001)
-    for module in (conversation, session):
-        monkeypatch.setattr(module, "real_time", partial(next, ticks))
-    slow = average(zoo.geometric, runs=600, time_limit=quick.details["queries"] * 0.0012 + 2)
-    assert slow.to_json() == quick.to_json()
+    quick = average(slowed(zoo.sticky, monkeypatch, 0), runs=600)
+    # With each query taking 1 ms, all the work just fits in the limit.
+    limit = quick.details["queries"] * 0.0011
+    slow = average(slowed(zoo.sticky, monkeypatch, 0.001), runs=600, time_limit=limit)
+    assert replace(slow, provenance=quick.provenance).to_json() == quick.to_json()
 
 
-@pytest.mark.parametrize(
-    ("service", "verdict"), [(zoo.per_query, "violated"), (zoo.enforced, "not_refuted")]
-)
-def test_a_slow_service_meets_every_attack_before_the_limit(monkeypatch, service, verdict):
-    ticks = itertools.count(time.time(), 0.003)
-    for module in (conversation, session):
-        monkeypatch.setattr(module, "real_time", partial(next, ticks))
-    report = average(service, runs=None, time_limit=120)
-    assert report.verdict == verdict and "time limit" in report.warnings[0]
+def test_a_slow_service_is_cleared_within_the_default_limit(monkeypatch):
+    report = average(slowed(zoo.enforced, monkeypatch, 0.003), runs=None, time_limit=None)
+    assert report.verdict == "not_refuted" and "time limit" in report.notes[0]
+
+
+def test_an_audit_ends_once_a_gross_fault_is_confirmed(monkeypatch):
+    report = average(slowed(zoo.per_query, monkeypatch, 0.003), runs=None, time_limit=None)
+    assert causes(report) == ["composition"] and not report.notes
+    assert report.runs < 1500
+
+
+@pytest.mark.parametrize("audit", [average, reconstruct])
+@pytest.mark.parametrize("queries", [2, 3000, 5000, 7000, 12_000])
+def test_a_broken_service_is_never_cleared_wherever_the_audit_stops(monkeypatch, audit, queries):
+    report = audit(slowed(zoo.per_query, monkeypatch, 1), runs=None, time_limit=queries)
+    assert report.verdict in ("inconclusive", "violated") and "time limit" in report.notes[0]
+    assert report.verdict == "violated" or queries < 12_000
+
+
+@pytest.mark.parametrize("audit", [average, reconstruct])
+@pytest.mark.parametrize("runs", [20, 45, 70, 100])
+def test_too_few_runs_are_kept_to_and_clear_nothing(audit, runs):
+    report = audit(zoo.enforced, runs=runs, query_epsilon=0.05)
+    assert report.verdict == "inconclusive" and report.runs <= max(runs, 21)
+
+
+def test_ctrl_c_keeps_the_fault_that_was_found():
+    asked = itertools.count()
+
+    def interrupted(values):
+        def ask(rows):
+            if next(asked) == 20_000:
+                signal.raise_signal(signal.SIGINT)
+            return values[rows].sum() + np.random.laplace()
+
+        return ask
+
+    with pytest.raises(clock.Interrupted) as caught:
+        average(interrupted, runs=None)
+    assert causes(caught.value.report) == ["composition"]
+    assert caught.value.report.details["error"]
 
 
 def test_a_reconstruction_tells_no_value(capsys):

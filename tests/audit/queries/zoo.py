@@ -188,6 +188,12 @@ def small_noise(values):
     return enforced(values, 1, 0.7)
 
 
+def forgets_the_noise_at_times(values):
+    """Its budget is right, so the cause is the noise."""
+    ask = laplace(values, 2)
+    return limited(lambda rows: values[rows].sum() if np.random.random() < 0.05 else ask(rows), 2)
+
+
 def one_draw_of_noise(values):
     noise = np.random.laplace(scale=10)
     return limited(lambda rows: values[rows].sum() + noise, 10)
@@ -243,6 +249,7 @@ BROKEN = {
     suppresses_small_counts: "unprotected-state",
     twice_too_generous: "composition",
     small_noise: "noise",
+    forgets_the_noise_at_times: "noise",
     one_draw_of_noise: "randomness",
     clamped_for_ever: "composition",
 }

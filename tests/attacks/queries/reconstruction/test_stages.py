@@ -6,7 +6,7 @@ from scipy import linalg, stats
 from scipy.optimize import linprog
 
 from dpaudit.attacks.queries.reconstruction.designs import Hadamard
-from dpaudit.attacks.queries.reconstruction.release import membership
+from dpaudit.attacks.queries.reconstruction.system import membership
 from dpaudit.reconstruction import (
     ImpossibleAnswerError,
     Release,

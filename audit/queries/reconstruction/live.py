@@ -1,4 +1,4 @@
-"""Collects answers from a live service for reconstruction, after rehearsing on planted values."""
+"""Collects answers from a live service for reconstruction, after a pilot on planted values."""
 
 import math
 from collections.abc import Iterator
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from scipy import ndimage, sparse
 
-from dpaudit.attacks.queries.averaging import Wording, queries
+from dpaudit.attacks.queries.averaging import QueryGame, Wording, queries
 from dpaudit.attacks.queries.reconstruction import Release, accuracy, refine
-from dpaudit.attacks.queries.reconstruction.calibration import Calibration
 from dpaudit.attacks.queries.reconstruction.designs import Hadamard, QueryDesign, SingleRows
-from dpaudit.attacks.queries.reconstruction.release import Floats, Indices
+from dpaudit.attacks.queries.reconstruction.stages import Tempering
+from dpaudit.attacks.queries.reconstruction.system import Floats, Indices
 from dpaudit.audit.core.evidence import Design, Scores
-from dpaudit.audit.queries.game import Game, Plan
+from dpaudit.audit.queries.client import Client
+from dpaudit.audit.queries.survey import Survey
 
 # Neighbouring values end up this many deviations apart, which misreads 1 row in 4,000.
 _SEPARATION = 7
@@ -25,21 +26,21 @@ _GOOD_ENOUGH = 0.99
 
 
 @dataclass
-class Reader:
-    """One design of queries, and what a rehearsal taught about the noise in its answers."""
+class LiveAttack:
+    """One design of queries, and what a pilot taught about the noise in its answers."""
 
-    game: Game
+    client: Client
     design: QueryDesign
     levels: Floats
     noise_sd: Floats | None = None
     gaussian: bool = False
     answers: int = 0
-    """How many the rehearsal got. On the real column, refusals could count its values."""
+    """How many the pilot got. On the real column, refusals could count its values."""
 
     @cached_property
     def per_value(self) -> bool:
         """Whether the service is opened once per value, on 0 and 1, since it clips higher codes."""
-        return _merges_values(self.game, self.levels)
+        return _merges_values(self.client, self.levels)
 
     @property
     def queries(self) -> int:
@@ -50,16 +51,16 @@ class Reader:
     def _members(self) -> Any:
         return self.design.members()
 
-    def rehearse(self) -> tuple[Calibration, float]:
+    def pilot(self) -> tuple[Tempering, float]:
         """Attack random values, to learn the noise, how far to trust it, and its accuracy."""
-        codes = self.game.session.rng.integers(len(self.levels), size=self.design.rows)
+        codes = self.client.rng.integers(len(self.levels), size=self.design.rows)
         sums = self._collect(codes)
         first = self._encodings()[0]
         self._learn_noise(sums[0] - self._members @ self._effects(first)[codes])
         uniform = np.full((len(codes), len(self.levels)), 1 / len(self.levels))
         release = self._release(sums)
         self.answers, posterior = len(release.answers), refine(release, uniform)
-        return Calibration.fit(posterior, codes), float(accuracy(posterior, codes).mean())
+        return Tempering.fit(posterior, codes), float(accuracy(posterior, codes).mean())
 
     def read(self, codes: Indices) -> Release:
         """The answers about a column whose rows hold these values."""
@@ -67,7 +68,7 @@ class Reader:
 
     def planted_scores(self, low: float, high: float) -> Scores | None:
         """One opening in which a fair coin sets each row, and the attack's belief in each coin."""
-        coins = self.game.session.rng.integers(2, size=self.design.rows)
+        coins = self.client.rng.integers(2, size=self.design.rows)
         effects = self._effects(ends := np.array([low, high]))
         sums = self._sums(ends[coins])
         if np.isnan(sums).all() or not np.ptp(coins) or not np.ptp(effects):
@@ -80,11 +81,11 @@ class Reader:
         return np.eye(len(self.levels)) if self.per_value else self.levels[None]
 
     def _effects(self, levels: Floats) -> Floats:
-        return np.array([self.game.effect(level) for level in levels.tolist()])
+        return np.array([self.client.effect(level) for level in levels.tolist()])
 
     def _sums(self, values: Floats) -> Floats:
-        self.game.session.progress(f"Asking {len(self.design):,} queries", 0, None)
-        return self.design.sums(self.game.session.ask(values, self.design)[0])
+        stage = f"Asking {len(self.design):,} queries"
+        return self.design.sums(self.client.ask(values, self.design, stage=stage)[0])
 
     def _collect(self, codes: Indices) -> list[Floats]:
         return [self._sums(levels[codes]) for levels in self._encodings()]
@@ -135,36 +136,39 @@ def _usable(release: Release) -> Release:
     return release.select((np.diff(release.matrix.indptr) > 0) & (release.noise_sd < 1e6))
 
 
-def _merges_values(game: Game, levels: Floats) -> bool:
+def _merges_values(client: Client, levels: Floats) -> bool:
     if len(levels) == 2:
         return False
-    effects = [game.effect(level) for level in levels.tolist()]
+    effects = [client.effect(level) for level in levels.tolist()]
     merged = bool(np.any(np.diff(effects) < np.diff(levels) / 4))
-    return merged and game.effect(1.0) - game.effect(0.0) > 0.25
+    return merged and client.effect(1.0) - client.effect(0.0) > 0.25
 
 
-def best_reader(game: Game, base: Plan, levels: Floats) -> tuple[Reader, Calibration]:
-    """The design that recovers most in a rehearsal."""
-    rehearsed = []
-    for design in _designs(game, base, levels):
-        reader = Reader(game, design, levels)
-        calibration, recovered = reader.rehearse()
-        rehearsed.append((recovered, reader, calibration))
+def best_attack(
+    client: Client, survey: Survey, base: QueryGame, levels: Floats
+) -> tuple[LiveAttack, Tempering]:
+    """The design that recovers most in a pilot."""
+    tried = []
+    for design in _designs(client, survey, base, levels):
+        attack = LiveAttack(client, design, levels)
+        tempering, recovered = attack.pilot()
+        tried.append((recovered, attack, tempering))
         if recovered >= _GOOD_ENOUGH:
             break
-    return max(rehearsed, key=lambda one: one[0])[1:]
+    return max(tried, key=lambda one: one[0])[1:]
 
 
-def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[QueryDesign]:
-    survey, session, rows = game.survey, game.session, len(game.session.service.values)
-    per_value = _merges_values(game, levels)
+def _designs(
+    client: Client, survey: Survey, base: QueryGame, levels: Floats
+) -> Iterator[QueryDesign]:
+    rows, per_value = len(client.values), _merges_values(client, levels)
     step = 1.0 if per_value else float(np.diff(levels).min())
-    needed = (2 * _SEPARATION * _deviation(game, base) / step) ** 2
-    budget = _budget(game)
+    needed = (2 * _SEPARATION * _deviation(client, base) / step) ** 2
+    budget = _budget(client, survey)
     needed = min(needed, budget or math.inf)
     openings = len(levels) if per_value else 1
     limit = max(_MOST_QUERIES // openings, 5 * rows)
-    least, most = survey.sizes[0], survey.sizes[-1]
+    least, most = client.sizes[0], client.sizes[-1]
     if least < rows and most > 1:
         order = _SMALL_ORDER if needed <= 8 * _SMALL_ORDER else _LARGE_ORDER
         # A block's queries take about half of its rows, and should all be answered.
@@ -172,30 +176,28 @@ def _designs(game: Game, base: Plan, levels: Floats) -> Iterator[QueryDesign]:
         order = order if most == rows else min(order, max(_power_of_two(most) // 2, 4))
         padding = least if least > max(0.2 * min(order, rows), 1) else 0
         rounds = max(min(math.ceil(needed / order), limit // rows), 1)
-        yield Hadamard(rows, rounds, limit, order, padding, int(session.rng.integers(2**31)))
+        yield Hadamard(rows, rounds, limit, order, padding, int(client.rng.integers(2**31)))
     if least in (1, rows):
         yield SingleRows(rows, max(min(math.ceil(needed / 4), 4, limit // rows), 1), limit)
 
 
-def _budget(game: Game) -> int | None:
+def _budget(client: Client, survey: Survey) -> int | None:
     """How many answers the service gives, unless it only refuses queries that look alike."""
-    survey, session = game.survey, game.session
     if survey.answers is None:
         return None
-    values, size = session.service.values, survey.size_near(_SMALL_ORDER // 4)
+    values, size = client.values, client.size_near(_SMALL_ORDER // 4)
     count = 2 * survey.answers + _SMALL_ORDER // 4
-    asked = queries(Wording.RESIZE, 0, len(values), size, count, session.rng)
-    given = int(np.sum(~np.isnan(session.ask(values, asked))))
+    asked = queries(Wording.RESIZE, 0, len(values), size, count, client.rng)
+    given = int(np.sum(~np.isnan(client.ask(values, asked))))
     return None if given > 2 * survey.answers else survey.answers
 
 
-def _deviation(game: Game, base: Plan) -> float:
+def _deviation(client: Client, base: QueryGame) -> float:
     """The standard deviation of one answer's noise, a little overstated."""
-    plan = replace(base, size=game.survey.size_near(_SMALL_ORDER // 2))
-    trials = game.play(plan, 200, 0.02)
-    errors = trials.readings[:, 0] - trials.truth
+    game = replace(base, size=client.size_near(_SMALL_ORDER // 2))
+    errors = client.readings(game, 200, 0.04).errors[:, 0]
     errors = errors[~np.isnan(errors)]
-    return 1.1 * float(errors.std()) * abs(game.gap(plan)) if errors.size else 1.0
+    return 1.1 * float(errors.std()) * abs(client.gap(game)) if errors.size else 1.0
 
 
 def _power_of_two(least: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import stats
 
 from dpaudit.attacks.queries.reconstruction import accuracy
-from dpaudit.attacks.queries.reconstruction.release import Flags, Floats, Indices
+from dpaudit.attacks.queries.reconstruction.system import Flags, Floats, Indices
 from dpaudit.audit.render.figures import Grid, Plot, histogram_plot
 from dpaudit.theory import Curve
 

@@ -1,6 +1,7 @@
 """The audit that recovers a whole secret column, from a live service or from published counts."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dpaudit.attacks.queries.reconstruction import STAGES, ImpossibleAnswerError
-from dpaudit.attacks.queries.reconstruction.release import Floats
+from dpaudit.attacks.queries.reconstruction.system import Floats
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.judge import Judge, Ruling
@@ -18,23 +19,17 @@ from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Cause, Report
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.data.tables import write_csv
-from dpaudit.audit.queries import faults, inquiry, stated_noise
-from dpaudit.audit.queries.attacker import Attacker, prepare_attacker
-from dpaudit.audit.queries.conditions import Values
-from dpaudit.audit.queries.examination import Examination
-from dpaudit.audit.queries.knowledge import Source
-from dpaudit.audit.queries.live import best_reader
-from dpaudit.audit.queries.planting import planting
-from dpaudit.audit.queries.published import read_published
-from dpaudit.audit.queries.recovery import Recovery
-from dpaudit.audit.queries.seeds import try_seeds
-from dpaudit.audit.queries.session import (
-    TIME_LIMIT,
-    checked_positive,
-    open_session,
-    service_claim,
-)
-from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
+from dpaudit.audit.engine.confirm import confirm
+from dpaudit.audit.queries.client import open_client
+from dpaudit.audit.queries.diagnosis import RECONSTRUCTED, ServiceFault
+from dpaudit.audit.queries.entry import budget_of, check_query_epsilon, judge_of, service_audit
+from dpaudit.audit.queries.one_row import OneRow
+from dpaudit.audit.queries.reconstruction import published
+from dpaudit.audit.queries.reconstruction.attacker import Attacker, Source, prepare_attacker
+from dpaudit.audit.queries.reconstruction.conditions import SecretValues
+from dpaudit.audit.queries.reconstruction.live import best_attack
+from dpaudit.audit.queries.reconstruction.recovery import Recovery
+from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.targets import Target, bind
 
 # The rest goes to the attacks on one row, which see smaller faults and tell them apart.
@@ -44,19 +39,20 @@ _FEWEST_PLANTED = 8
 
 
 @dataclass
-class _Result:
+class _Reconstruction:
     """What either kind of release gave."""
 
     belief: Floats
     runs: int = 0
     answers: int = 0
     releases_per_row: int = 1
+    planted: Ruling | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)
 
 
-@with_fixed_seeds_judged(try_seeds)
+@service_audit("reconstruct")
 def audit_reconstruction(
     target: Target | pd.DataFrame,
     data: pd.DataFrame,
@@ -73,7 +69,7 @@ def audit_reconstruction(
     query_epsilon: float | None = None,
     bounds: tuple[float, float] | None = None,
     runs: int | None = None,
-    time_limit: float = TIME_LIMIT,
+    time_limit: float | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
     secret_seed: bool = False,
@@ -98,11 +94,12 @@ def audit_reconstruction(
         noise_sd: The standard deviation of their noise, if it is Gaussian.
         posteriors: A CSV file to write each row's probability of each value to. It can reveal the
             secrets, which the report does not.
-        arguments: With `query_epsilon`, `bounds`, `runs` and `time_limit`, as for
-            `audit_averaging`. They apply to a live service only.
+        arguments: With `query_epsilon`, `bounds` and `runs`, as for `audit_averaging`. They apply
+            to a live service only.
+        time_limit: The most seconds to spend, by default 120 for a live service.
     """
-    judge = Judge(service_claim(claim), confidence=confidence, seed=seed)
-    checked_positive("query_epsilon", query_epsilon)
+    judge = judge_of(claim, confidence, seed)
+    check_query_epsilon(query_epsilon)
     counts = target if isinstance(target, pd.DataFrame) else None
     attacker = prepare_attacker(
         data, secret, counts=counts, knowledge=knowledge, auxiliary=auxiliary, stages=stages
@@ -121,22 +118,11 @@ def audit_reconstruction(
         )
     else:
         assert attacker.column is not None
-        target, planted = bind(target, arguments), planting(attacker.column, bounds)
-        with open_session(
-            target,
-            planted,
-            own_values=attacker.column.values,
-            seed=judge.seed,
-            runs=runs,
-            time_limit=time_limit,
-            workers=workers,
-            scheduler=scheduler,
-            progress=progress,
-        ) as session:
-            found = inquiry.begin(
-                session, judge, share=1 - _PLANTED_SHARE, query_epsilon=query_epsilon
-            )
-            result = _from_service(attacker, found, _Result(before))
+        target, column = bind(target, arguments), attacker.column
+        budget, result = budget_of(judge, runs, progress), _Reconstruction(before)
+        with open_client(target, column, bounds, budget, workers, scheduler) as client:
+            one_row = OneRow(client, None, column.numeric and bounds is None, query_epsilon)
+            _from_service(attacker, one_row, result)
     if posteriors is not None:
         _write_posteriors(result.belief, attacker.labels, Path(posteriors))
     curve = judge.claim.curve.group(result.releases_per_row) if judge.claim else None
@@ -147,7 +133,7 @@ def audit_reconstruction(
             "The attack recovered clearly more of your column than the claim allows. To see "
             "whether similar rows explain that, shuffle the column and audit again."
         )
-    public = inquiry.public(attacker.column, knows_values=True) if attacker.column else []
+    public = attacker.column.public(knows_values=True) if attacker.column else []
     return judge.report(
         "reconstruct",
         runs=result.runs,
@@ -173,104 +159,108 @@ def _from_counts(
     counts: pd.DataFrame,
     secret: str,
     noise: tuple[float | None, float | None],
-) -> _Result:
-    published = read_published(counts, secret, attacker.public, Values(attacker.labels), noise)
+) -> _Reconstruction:
+    table = published.read_published(
+        counts, secret, attacker.public, SecretValues(attacker.labels), noise
+    )
     try:
-        belief = attacker.infer(published.release)
+        belief = attacker.infer(table.release)
     except ImpossibleAnswerError as error:
         raise InputError(
-            f"No table with these rows gives these counts: {published.places[error.answer]} does "
+            f"No table with these rows gives these counts: {table.places[error.answer]} does "
             "not fit the rows and the other counts. Check that the counts describe this data, and "
             "that their noise is no larger than was stated."
         ) from None
     notes = []
     if judge.claim is not None:
         truth = attacker.column.codes if attacker.column else None
-        if doubt := next(stated_noise.doubts(published, judge.claim, truth), None):
+        if doubt := published.doubt_about_noise(table, judge.claim, truth):
             judge.cannot_clear(doubt)
-        elif stated_noise.exceeds_for_replacing(published, judge.claim):
+        elif published.exceeds_for_replacing(table, judge.claim):
             notes = ["The stated noise meets the claim for adding a record, not for replacing one."]
-    return _Result(
+    return _Reconstruction(
         belief,
         notes=notes,
-        answers=len(published.places),
-        warnings=published.warnings,
+        answers=len(table.places),
+        warnings=table.warnings,
         untested=[
             "The claim: a verdict needs planted secrets, so audit the code behind the counts."
         ],
     )
 
 
-def _from_service(attacker: Attacker, found: Examination, result: _Result) -> _Result:
-    session = found.game.session
-    if found.game.survey.obstacle is None:
-        ruling = _reconstruct_live(attacker, found, result)
-        if ruling is not None and ruling.refuted:
-            _add_reconstruction(found, ruling, result.answers)
-    inquiry.conclude(found)
-    result.runs = session.cost.openings
-    result.notes += session.pool.notes
-    result.warnings += inquiry.warnings(found)
-    result.untested += inquiry.untested(found)
-    return result
-
-
-def _reconstruct_live(attacker: Attacker, found: Examination, result: _Result) -> Ruling | None:
-    """Attacks the real column for the figures, and planted values for the verdict."""
-    column, session = attacker.column, found.game.session
-    assert column is not None
-    judged = found.judge.claim is not None
-    found.settle_range()
-    if judged:
-        found.start()
-    reader, calibration = best_reader(found.game, found.base, column.levels)
-    release, result.answers = reader.read(column.codes), reader.answers
-    result.notes.append(f"The attack on your data asked {reader.queries:,} queries.")
-    if session.spent:
-        found.doubts.append(
+def _from_service(attacker: Attacker, one_row: OneRow, result: _Reconstruction) -> None:
+    client = one_row.client
+    judge, complete = client.budget.judge, False
+    with suppress(Stopped):
+        if one_row.prepare():
+            if judge.claim:
+                one_row.attack_quickly()
+            complete = _reconstruct_live(attacker, one_row, result)
+            if judge.claim:
+                one_row.attack_fully()
+    if not (complete or one_row.survey.obstacle):
+        judge.cannot_clear(
             "The reconstruction did not get all its answers, so its figures may be too low. Raise "
             "--runs or --time-limit."
         )
-    scores = reader.planted_scores(found.base.low, found.base.high)
-    if judged:
-        found.finish()
-    # Decoding comes last, so that it takes none of the service's time.
-    session.progress("Reconstructing", 0, None)
+    one_row.conclude(_faults(one_row, result))
+    result.runs = client.budget.spent
+    result.notes += client.runner.notes
+    result.untested += one_row.untested()
+
+
+def _reconstruct_live(attacker: Attacker, one_row: OneRow, result: _Reconstruction) -> bool:
+    """Attacks planted values for the verdict, and the real column for the figures.
+
+    Returns whether the runs were enough for that.
+    """
+    column, client, base = attacker.column, one_row.client, one_row.base
+    assert column is not None
+    attack, tempering = best_attack(client, one_row.survey, base, column.levels)
+    result.answers = attack.answers
+    if len(column.codes) >= _FEWEST_PLANTED:
+        result.planted = confirm(
+            lambda _: attack.planted_scores(base.low, base.high),
+            client.part(1, 1, _PLANTED_SHARE),
+            attack="reconstruction of planted secrets",
+        )
+    release = attack.read(column.codes)
+    result.notes.append(f"The attack on your data asked {attack.queries:,} queries.")
+    client.budget.spend(0, "Reconstructing")
     try:
         belief = attacker.infer(release)
     except ImpossibleAnswerError:
         belief = attacker.infer(release, set(attacker.stages) - {"propagate"})
-        print_private("Some answers were wilder than in rehearsal, so none ruled a value out.")
+        print_private("Some answers were wilder than on planted values, so none ruled a value out.")
     result.belief = (
-        calibration.apply(belief, result.belief) if "refine" in attacker.stages else belief
+        tempering.apply(belief, result.belief) if "refine" in attacker.stages else belief
     )
-    if reader.per_value:
+    if attack.per_value:
         result.releases_per_row = 2
         result.notes.append(
             "The service clips the codes of the values, so it was opened once per value, on 0 and "
             "1. Replacing a value then touches two openings, which the allowed accuracy reflects."
         )
-    if scores is None or len(column.codes) < _FEWEST_PLANTED:
-        return None
-    return found.judge.weigh(
-        scores, share=_PLANTED_SHARE, attack="reconstruction of planted secrets"
-    )
+    return not client.out_of_runs
 
 
-def _add_reconstruction(found: Examination, ruling: Ruling, answers: int) -> None:
+def _faults(one_row: OneRow, result: _Reconstruction) -> list[ServiceFault]:
     """The planted column is the witness for overspending. Other causes keep their own."""
+    faults, ruling, base = one_row.faults(), result.planted, one_row.base
+    if ruling is None or not ruling.refuted:
+        return faults
     witness: dict[str, Any] = {
-        "summary": f"each row set to {found.base.low:g} or {found.base.high:g} by a fair coin, and "
-        "all rows reconstructed from one opening",
-        "answers": answers,
+        "summary": f"each row set to {base.low:g} or {base.high:g} by a fair coin, and all rows "
+        "reconstructed from one opening",
+        "answers": result.answers,
     }
-    for number, fault in enumerate(found.faults):
-        if fault.kind.cause is Cause.COMPOSITION:
-            found.faults[number] = faults.Fault(
-                fault.kind, ruling, {**witness, "one_row": fault.witness}
-            )
-    if not found.faults:
-        found.faults.append(faults.Fault(faults.RECONSTRUCTED, ruling, witness))
+    return [
+        ServiceFault(ruling, fault.kind, {**witness, "one_row": fault.witness})
+        if fault.kind.cause is Cause.COMPOSITION
+        else fault
+        for fault in faults
+    ] or [ServiceFault(ruling, RECONSTRUCTED, witness)]
 
 
 def _write_posteriors(belief: Floats, labels: list[Any], path: Path) -> None:

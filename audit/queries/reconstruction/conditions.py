@@ -90,7 +90,7 @@ def _within(numbers: np.ndarray, text: str) -> Flags | None:
     return np.zeros(len(numbers), dtype=bool) if re.fullmatch(_NUMBER, text) else None
 
 
-class Values:
+class SecretValues:
     """Finds the secret's values by the same conditions."""
 
     def __init__(self, labels: list[Any]) -> None:

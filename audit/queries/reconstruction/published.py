@@ -1,22 +1,33 @@
-"""A table of published counts, read as answers about the secret."""
+"""A table of published counts, read as answers about the secret and held against the claim."""
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special, stats
 
+from dpaudit import theory
 from dpaudit.attacks.queries.reconstruction import Release
-from dpaudit.attacks.queries.reconstruction.release import Flags, Floats, membership
+from dpaudit.attacks.queries.reconstruction.system import Flags, Floats, Indices, membership
+from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.queries.conditions import Matcher, Values, plain
+from dpaudit.audit.queries.reconstruction.conditions import Matcher, SecretValues, plain
 
 _COUNT, _SCALE, _DEVIATION = "count", "noise_scale", "noise_sd"
 _LAYOUT = (
     "Give public columns, the secret column and `count`; or public columns and one column of "
     "counts for each value of the secret."
 )
+# People round the noise that they state, and composing rounds up.
+_TOLERANCE = 1.01
+_FPRS = np.geomspace(1e-9, 0.5, 200)
+# The chance that counts with the stated noise are doubted.
+_LEVEL = 1e-6
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ def read_published(
     counts: pd.DataFrame,
     secret: str,
     public: Matcher,
-    values: Values,
+    values: SecretValues,
     noise: tuple[float | None, float | None],
 ) -> Published:
     """`noise` is the Laplace scale and the Gaussian deviation, for a table that gives neither."""
@@ -101,7 +112,7 @@ def read_published(
 
 
 def _count_columns(
-    counts: pd.DataFrame, own: Matcher, secret: str, public: Matcher, values: Values
+    counts: pd.DataFrame, own: Matcher, secret: str, public: Matcher, values: SecretValues
 ) -> list[Any]:
     reserved = {own.name(name) for name in (secret, _SCALE, _DEVIATION)}
     others = [c for c in counts.columns if c not in reserved and public.name(c) is None]
@@ -119,7 +130,7 @@ def _count_columns(
     return others
 
 
-def _names_values(values: Values, name: Any) -> bool:
+def _names_values(values: SecretValues, name: Any) -> bool:
     try:
         return bool(values.matching(name, "").any())
     except InputError:
@@ -142,3 +153,65 @@ def _noise(
     amounts = pd.to_numeric(given[_DEVIATION if gaussian else _SCALE], errors="coerce")
     spread = np.broadcast_to(np.asarray(amounts, dtype=np.float64), len(counts))
     return spread * (1.0 if gaussian else math.sqrt(2)), gaussian
+
+
+def doubt_about_noise(published: Published, claim: Claim, truth: Indices | None) -> str | None:
+    """Why the claim cannot stand. Counts may share their noise, so none of it is a refutation."""
+    settle = "Check the noise that you stated, or audit the code behind the counts."
+    # The claim may be meant for adding a person, which moves fewer counts than replacing one.
+    adding = _worst_curve(published, published.counted.T)
+    if _exceeds(adding, claim) and exceeds_for_replacing(published, claim):
+        return f"With independent noise of the stated size, the counts exceed the claim. {settle}"
+    if truth is not None and _too_accurate(published, truth):
+        return f"The counts lie much closer to the true ones than the stated noise allows. {settle}"
+    return None
+
+
+def exceeds_for_replacing(published: Published, claim: Claim) -> bool:
+    """Whether the counts that a replaced value moves have too little noise between them."""
+    moved = (one != other for one, other in combinations(published.counted.T, 2))
+    return _exceeds(_worst_curve(published, moved), claim)
+
+
+def _worst_curve(published: Published, changes: Iterable[Flags]) -> theory.Curve | None:
+    """For the worst row, where each change moves some of its counts. None if one is exact."""
+    exact, noise = published.noise_sd == 0, published.noise_sd
+    weights = np.where(exact, 1, noise) ** (-2.0 if published.gaussian else -1.0)
+    worst, deviations = 0.0, noise[:0]
+    for moved in changes:
+        if (moved & exact).any():
+            return None
+        losses = published.members.T @ (moved * weights)
+        if losses[row := int(losses.argmax())] > worst:
+            holds_row = published.members[:, [row]].toarray().ravel() > 0
+            worst, deviations = float(losses[row]), noise[moved & holds_row]
+    if published.gaussian:
+        return theory.gdp(math.sqrt(worst) / _TOLERANCE)
+    epsilons = Counter((math.sqrt(2) / deviations / _TOLERANCE).tolist())
+    return theory.compose((theory.laplace(epsilon), n) for epsilon, n in epsilons.items())
+
+
+def _exceeds(curve: theory.Curve | None, claim: Claim) -> bool:
+    if curve is None:
+        return True
+    if claim.epsilon is not None:
+        return curve.epsilon(claim.delta) > claim.epsilon
+    return bool((curve.tpr(_FPRS) > claim.curve.tpr(_FPRS)).any())
+
+
+def _too_accurate(published: Published, truth: Indices) -> bool:
+    holders = published.members @ np.eye(published.counted.shape[1])[truth]
+    true = (holders * published.counted).sum(axis=1)
+    # Clamping and suppression make many a true 0 exact.
+    kept = (true > 0) & (published.noise_sd > 0)
+    if not kept.any():
+        return False
+    noise = published.noise_sd[kept]
+    reach = np.maximum(noise / 5, 0.5)  # At least what rounding makes exact.
+    if published.gaussian:
+        chances = special.erf(reach / noise / math.sqrt(2))
+    else:
+        chances = -np.expm1(-reach / noise * math.sqrt(2))
+    close = int((np.abs(published.answers - true)[kept] < reach).sum())
+    # The root leaves room for post-processing, which can halve the error.
+    return bool(stats.binom.sf(close - 1, len(noise), math.sqrt(chances.mean())) < _LEVEL)

@@ -9,10 +9,13 @@ from numpy.typing import ArrayLike
 from dpaudit.audit.accounting.ledger import BudgetExceededError, Ledger
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.teaching.service.defences import Defences
-from dpaudit.audit.teaching.service.noise import LaplaceNoise, randomized_response
+from dpaudit.audit.teaching.service.defences import (
+    Defences,
+    LaplaceNoise,
+    Trail,
+    randomized_response,
+)
 from dpaudit.audit.teaching.service.query import Floats, Query
-from dpaudit.audit.teaching.service.trail import Trail
 
 Answer = float | Floats | None
 

@@ -1,16 +1,20 @@
-"""The three stages in a row."""
+"""The three stages in a row, how right their posterior is, and how far to trust it."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import optimize, special
 
 from dpaudit.attacks.queries.reconstruction.decoding import decode
 from dpaudit.attacks.queries.reconstruction.propagation import propagate
 from dpaudit.attacks.queries.reconstruction.refinement import refine
-from dpaudit.attacks.queries.reconstruction.release import Floats, Release
+from dpaudit.attacks.queries.reconstruction.system import Floats, Indices, Release
 
 STAGES = ("propagate", "decode", "refine")
+_LEAST_PROBABILITY = 1e-300
 
 
 def reconstruct(release: Release, prior: ArrayLike, stages: Collection[str] = STAGES) -> Floats:
@@ -48,3 +52,38 @@ def accuracy(posterior: ArrayLike, truth: ArrayLike) -> Floats:
         )
     best = belief >= belief.max(axis=1, keepdims=True) - 1e-9
     return np.asarray(best[np.arange(len(best)), columns.astype(np.intp)] / best.sum(axis=1))
+
+
+@dataclass(frozen=True)
+class Tempering:
+    """Evidence is raised to the power `trust`, and is worthless for a share `doubt` of the rows.
+
+    The stages take each answer's noise to be independent. A service that answers from one noisy
+    copy of the data lets them recover that copy for certain, which is not the data.
+    """
+
+    trust: float
+    doubt: float
+
+    @classmethod
+    def fit(cls, posterior: Floats, truth: Indices) -> Self:
+        """By maximum likelihood, from a posterior under a uniform prior."""
+        uniform = np.full(posterior.shape, 1 / posterior.shape[1])
+
+        def loss(parameters: Floats) -> float:
+            calibrated = cls(*np.exp(parameters)).apply(posterior, uniform)
+            return -float(np.log(calibrated[np.arange(len(truth)), truth]).sum())
+
+        least_doubt = -np.log(len(truth) + 1)
+        fits = [
+            optimize.minimize(loss, start, bounds=[(-12, 0), (least_doubt, 0)])
+            for start in ([0, least_doubt / 2], [-4, least_doubt])
+        ]
+        return cls(*np.exp(min(fits, key=lambda fit: fit.fun).x).tolist())
+
+    def apply(self, posterior: Floats, prior: Floats) -> Floats:
+        evidence = np.log(np.maximum(posterior, _LEAST_PROBABILITY))
+        evidence -= np.log(np.where(prior > 0, prior, 1.0))
+        tempered = special.softmax(self.trust * evidence, axis=1)
+        weights = prior * ((1 - self.doubt) * tempered + self.doubt / prior.shape[1])
+        return np.asarray(weights / weights.sum(axis=1, keepdims=True))

@@ -1,0 +1,1 @@
+"""Recovers a whole secret column, from a live service or from published counts."""
