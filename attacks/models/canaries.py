@@ -1,19 +1,13 @@
-"""Records built to leave a mark on a model, and scores that say whether they were used."""
+"""Records built to leave a mark on a model."""
 
 import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
-Floats = NDArray[np.float64]
-
-_PRIOR_RUNS = 8
-_LEAST_PEERS = 20
+# A near copy goes this part of the way to another record, so its original stays the nearest.
 _NEAR = 0.01
-# In standard errors. A search over several designs would otherwise pick a lucky one.
-_CAUTION = 2.0
 
 
 def scattered(x: NDArray[Any], count: int, rng: np.random.Generator) -> NDArray[Any]:
@@ -60,60 +54,3 @@ def nearby(originals: NDArray[Any], x: NDArray[Any], rng: np.random.Generator) -
     """Each original, moved a little way towards a random record of `x`."""
     towards = x[rng.integers(len(x), size=len(originals))]
     return np.asarray(originals + _NEAR * (towards - originals), dtype=x.dtype)
-
-
-def disagreement(predictions: Floats, others: Floats) -> Floats:
-    """How far apart two predictions are: numbers in one column, or else log-weights of classes.
-
-    A tree or a vote of neighbours tells a near copy from its original only if it trained on it.
-    That shows whatever noise the labels bear.
-    """
-    if predictions.shape[1] > 1:
-        predictions, others = (
-            special.softmax(np.clip(side, -1e300, 1e300), axis=1) for side in (predictions, others)
-        )
-    return np.asarray(np.abs(predictions - others).sum(axis=1))
-
-
-def other_class(avoided: NDArray[np.intp], classes: int, rng: np.random.Generator) -> NDArray[Any]:
-    """For each class in `avoided`, one of the others at random."""
-    return np.asarray((avoided + rng.integers(1, max(classes, 2), len(avoided))) % classes)
-
-
-def without_drift(margins: Floats, labels: NDArray[Any]) -> Floats:
-    """Margins by run and canary, less what a run adds to all canaries of one label."""
-    margins = margins.copy()
-    for label in np.unique(labels):
-        if np.sum(peers := labels == label) >= _LEAST_PEERS:
-            margins[:, peers] -= margins[:, peers].mean(axis=1, keepdims=True)
-    return margins
-
-
-def calibrated(margins: Floats) -> Floats:
-    """Each canary's margin in each run, against its own mean and spread over all the runs.
-
-    It never sees the coins, so it may pool the very runs that are judged.
-    """
-    if len(margins) == 1:
-        return margins
-    centred = margins - margins.mean(axis=0)
-    scatter = np.sum(centred**2, axis=0)
-    variance = (scatter + _PRIOR_RUNS * scatter.mean() / len(margins)) / (
-        len(margins) + _PRIOR_RUNS
-    )
-    return np.asarray(centred / np.sqrt(np.maximum(variance, 1e-300)))
-
-
-def separation(heads: Floats, tails: Floats) -> tuple[float, float]:
-    """The gap between heads and tails in standard deviations, and a cautious value of its size.
-
-    Both arrays hold one row per run, of which there are at least two, and a column per canary.
-    """
-    runs, canaries = heads.shape
-    gap = float(np.mean(heads - tails))
-    spread = math.sqrt(float(np.mean(heads.var(axis=0, ddof=1) + tails.var(axis=0, ddof=1))) / 2)
-    noise_floor = 1e-9 * (float(np.mean(np.abs(heads))) + 1)
-    estimate = gap / max(spread, noise_floor)
-    freedom = 2 * (runs - 1) * canaries
-    shrink = math.sqrt(special.chdtri(freedom, 0.9) / freedom)
-    return estimate, max(0.0, abs(estimate) * shrink - _CAUTION * math.sqrt(2 / (runs * canaries)))

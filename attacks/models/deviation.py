@@ -7,13 +7,12 @@ between their means understates the attack.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
-from dpaudit.attacks.models.canaries import Floats
+from dpaudit.attacks.models.signals import Floats
 
 # A relative change below this may be the rounding of single precision.
 _ROUNDING = 1e-6
@@ -24,98 +23,99 @@ _FREEDOM = 5
 # A later run with the canary may depart this much more or less than an earlier one did.
 _BLUR = 0.3
 _RUNS_PER_DIRECTION = 3
+# Chances of a result by luck: a reason to search on (3 hits of 8, and no error), and one to stop.
+_HINT, _SETTLED = 0.11, 1e-4
+# A canary that is seldom sampled may show in none of fewer pairs of runs.
+_FEWEST_PAIRS = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Deviation:
-    """A frozen attack. A run is a row of margins: the canary's, then those of other rows."""
+class DeviationAttack:
+    """Says heads where the canary's margin, less what the others predict of it, departs.
+
+    Attributes:
+        chance: Fisher's p-value on the search runs. It was chosen to do well, so this is a guide.
+    """
 
     centre: Floats
     weights: Floats
-    either_way: bool = False
-    threshold: float = 0.0
-
-    def scores(self, runs: Floats) -> Floats:
-        departures = (runs - self.centre) @ self.weights
-        return np.abs(departures) if self.either_way else departures
-
-    def __str__(self) -> str:
-        beside = ", given those of other rows," if self.weights[1:].any() else ""
-        return f"the canary's margin{beside} is {'unusual' if self.either_way else 'high'}"
-
-
-class Fitted(NamedTuple):
-    """An attack, and how it did on the runs that chose it."""
-
-    attack: Deviation
+    either_way: bool
+    threshold: float
     tpr: float
     fpr: float
     chance: float
-    """Fisher's p-value. The attack was chosen to do well, so this is only a guide."""
-    exact: bool
-    """Whether the runs without the canary left nothing to chance."""
+    unsettled: bool
+
+    @property
+    def words(self) -> str:
+        beside = ", given those of other rows," if self.weights[1:].any() else ""
+        return f"the canary's margin{beside} is {'unusual' if self.either_way else 'high'}"
+
+    def scores(self, outputs: Floats) -> Floats:
+        departures = (outputs[:, -len(self.centre) :] - self.centre) @ self.weights[:, None]
+        return np.nan_to_num(
+            (np.abs(departures) if self.either_way else departures) - self.threshold
+        )
+
+    def rates(self, caution: float) -> tuple[Floats, Floats]:
+        tpr, fpr = (self.tpr, self.fpr) if self.chance <= special.ndtr(-caution) else (0.5, 0.5)
+        return np.array([tpr]), np.array([fpr])
 
 
-def fit(heads: Floats, tails: Floats) -> Fitted:
-    """The best attack on runs with the canary and runs without it, of which there are some each."""
-    floor = _ROUNDING * (float(np.abs(tails[:, 0]).mean()) + 1)
-    return max(_candidates(heads, tails, floor), key=lambda pair: pair[0])[1]
+def fit(heads: Floats, tails: Floats, first: int = 0) -> DeviationAttack:
+    """The best attack on runs with the canary and as many without it.
+
+    From column `first` on, a run holds the canary's margin and then those of other rows.
+    """
+    return max(_attacks(heads[:, first:], tails[:, first:]), key=lambda pair: pair[0])[1]
 
 
-def unexplained(tails: Floats) -> float:
-    """The part of the spread of the canary's margin that the other margins do not predict."""
-    whole, left = (np.linalg.norm(_unseen(tails, count)) for count in (0, _directions(tails)))
-    return float(left / whole) if whole else 0.0
-
-
-def chance_of_gap(heads: Floats, tails: Floats) -> float:
-    """Roughly the chance that the mean of `heads` leads by so much, if the two are alike."""
-    error = np.sqrt(heads.var(ddof=1) / len(heads) + tails.var(ddof=1) / len(tails))
-    return float(special.ndtr((tails.mean() - heads.mean()) / error)) if error else 1.0
-
-
-def _candidates(heads: Floats, tails: Floats, floor: float) -> Iterator[tuple[float, Fitted]]:
-    for directions in sorted({0, _directions(tails)}):
-        attack, unseen = _regression(tails, directions), _unseen(tails, directions)
+def _attacks(heads: Floats, tails: Floats) -> Iterator[tuple[float, DeviationAttack]]:
+    pairs, floor = len(tails), _ROUNDING * (float(np.abs(tails[:, 0]).mean()) + 1)
+    most = min(tails.shape[1] - 1, (pairs - 1) // _RUNS_PER_DIRECTION)
+    residuals = {directions: _unseen(tails, directions) for directions in (0, most)}
+    # Where chance has few sources, a longer fit may account for all of them.
+    explained = np.linalg.norm(residuals[most]) <= np.linalg.norm(residuals[0]) / 2
+    open_anyway = pairs < _FEWEST_PAIRS + explained or _gap_chance(heads, tails) <= _HINT
+    for directions, unseen in residuals.items():
+        centre, weights = _regression(tails, directions)
         spread = max(float(np.sqrt(np.mean(unseen**2))), floor)
         for either_way in (False, True):
-            attack = replace(attack, either_way=either_way)
-            high, low = attack.scores(heads), np.abs(unseen) if either_way else unseen
+            high, low = (heads - centre) @ weights, unseen
+            high, low = (np.abs(high), np.abs(low)) if either_way else (high, low)
             cuts = np.geomspace(spread, max(high.max(), 10 * spread), 200)
-            tpr = special.ndtr((1 - cuts[:, None] / np.maximum(high, floor / 10)) / _BLUR).mean(1)
+            tprs = special.ndtr((1 - cuts[:, None] / np.maximum(high, floor / 10)) / _BLUR).mean(1)
             modelled = (1 + either_way) * special.stdtr(_FREEDOM, -cuts / spread)
-            fpr = np.maximum(modelled, (low > cuts[:, None]).mean(axis=1))
-            best = int(np.argmax(merit := tpr - _PRICE * fpr))
+            fprs = np.maximum(modelled, (low > cuts[:, None]).mean(axis=1))
+            best = int(np.argmax(merit := tprs - _PRICE * fprs))
             hits, errors = (int(np.sum(side > cuts[best])) for side in (high, low))
-            chance = _fisher(hits, len(heads), errors, len(tails))
-            rates = hits / (len(heads) + 1), float(fpr[best])
-            frozen = replace(attack, threshold=float(cuts[best]))
-            yield float(merit[best]), Fitted(frozen, *rates, chance, spread == floor)
+            chance = float(stats.hypergeom.sf(hits - 1, 2 * pairs, pairs, hits + errors))
+            chance = chance if hits else 1.0
+            outlier = hits > 0 and fprs[best] < 5 * _SETTLED
+            hinted = open_anyway or spread == floor or chance <= _HINT or outlier
+            cut, rates = float(cuts[best]), (hits / (pairs + 1), float(fprs[best]))
+            unsettled = bool(hinted and chance > _SETTLED)
+            attack = DeviationAttack(centre, weights, either_way, cut, *rates, chance, unsettled)
+            yield float(merit[best]), attack
 
 
-def _directions(tails: Floats) -> int:
-    return min(int(tails.shape[1]) - 1, (len(tails) - 1) // _RUNS_PER_DIRECTION)
+def _gap_chance(heads: Floats, tails: Floats) -> float:
+    """Roughly the chance that the canary's mean margin leads by so much, if the sides are alike."""
+    gap = heads[:, 0].mean() - tails[:, 0].mean()
+    error = np.sqrt((heads[:, 0].var(ddof=1) + tails[:, 0].var(ddof=1)) / len(tails))
+    return float(special.ndtr(-gap / error)) if error else 1.0
 
 
 def _unseen(tails: Floats, directions: int) -> Floats:
-    """Each run's score by a fit to the others, as a fresh run would be scored."""
+    """Each run's departure from a fit to the others, as a fresh run would be scored."""
     fits = (_regression(np.delete(tails, n, axis=0), directions) for n in range(len(tails)))
-    return np.array([attack.scores(run) for attack, run in zip(fits, tails, strict=True)])
+    return np.array([(run - fit[0]) @ fit[1] for fit, run in zip(fits, tails, strict=True)])
 
 
-def _regression(tails: Floats, directions: int) -> Deviation:
-    """The canary's margin, less what the main `directions` of the other margins predict of it."""
+def _regression(tails: Floats, directions: int) -> tuple[Floats, Floats]:
+    """The centre, and weights that take from the canary's margin what the others predict of it."""
     centre = tails.mean(axis=0)
     own, others = (tails - centre)[:, 0], (tails - centre)[:, 1:]
     left, sizes, right = np.linalg.svd(others, full_matrices=False)
     kept = np.flatnonzero(sizes > _ROUNDING * np.linalg.norm(tails[:, 1:]))[:directions]
-    slopes = (own @ left[:, kept] / sizes[kept]) @ right[kept]
-    return Deviation(centre, np.append(1.0, -slopes))
-
-
-def _fisher(hits: int, heads: int, errors: int, tails: int) -> float:
-    """The chance that so many of the runs that fired have the canary, if it makes no difference."""
-    fired = hits + errors
-    counts = np.arange(hits, fired + 1)
-    ways = special.comb(heads, counts) * special.comb(tails, fired - counts)
-    return float(ways.sum() / special.comb(heads + tails, fired))
+    return centre, np.append(1.0, -(own @ left[:, kept] / sizes[kept]) @ right[kept])

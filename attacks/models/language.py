@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from dpaudit.attacks.models.signals import Floats
 
 _LEAST_LIKELY = 0.2
 _LONGEST_WINDOW = 1024

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from scipy import special
 
 from dpaudit.attacks import roc
+from dpaudit.attacks.models.signals import Floats, Mask
 
-Floats = NDArray[np.float64]
 Margins = NDArray[np.floating]
-Mask = NDArray[np.bool_]
 
 # A record's own variance is drawn towards that of all records, as if by this many more models.
 _PRIOR_MODELS = 4

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 # Probabilities that were rounded for a file may miss 0, 1 or their sum by this much.
 _SLACK = 1e-4

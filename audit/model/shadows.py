@@ -1,8 +1,11 @@
 """Trains the shadow models, in pairs that split the records between them."""
 
+import io
+import re
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -13,27 +16,32 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks.models import signals
-from dpaudit.attacks.models.membership import Mask, ShadowPairs, by_membership, complementary_halves
+from dpaudit.attacks.models.membership import ShadowPairs, by_membership, complementary_halves
+from dpaudit.attacks.models.signals import Mask, make_finite
 from dpaudit.audit.core import provenance
 from dpaudit.audit.core.errors import InputError, TargetError
 from dpaudit.audit.core.progress import Progress
+from dpaudit.audit.core.section import Section
+from dpaudit.audit.core.storage import write_atomically
 from dpaudit.audit.model import stored
-from dpaudit.audit.model.cache import ShadowCache
-from dpaudit.audit.model.querying import Fit, Task
+from dpaudit.audit.model.task import Task
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
+from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.runner import Runner
 from dpaudit.audit.runtime.seeding import reseed
-from dpaudit.audit.runtime.targets import failure
+from dpaudit.audit.runtime.targets import failure, unwrapped
 
 Outputs = NDArray[np.float32]
-"""Of shape (2, 4, records): for each of a pair, its `Fit` and which records its arrays hold."""
+"""Of shape (pairs, 2, 4, records): each model's `Fit`, and which records its arrays hold."""
 
 # One pair is attacked, and the others must show a spread.
 _LEAST_PAIRS = 2
 _BATCHED_PAIRS = 16
 # Attacking more models than this many scores need would add time and no precision.
 _MOST_SCORES = 10**6
+_MOST_CACHED_BYTES = 2 * 2**30
+# The cache's folder may hold the user's own files too.
+_CACHED = re.compile(r"shadow-[0-9a-f]{32}-\d+-\d+\.npz")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,24 +52,20 @@ class Shadows:
         confidences: Those of the first pairs, which are attacked in turn with the rest.
         held: For the same pairs, a score above 0 where a model's arrays hold the record.
         utility: Per record, the mean over the models that trained on it and over the others.
-        cached: How many models came from the cache.
+        trained: How many models there were, with any that had to be left out.
     """
 
     pairs: ShadowPairs
     confidences: NDArray[np.float32]
     held: NDArray[np.float32]
     utility: NDArray[np.float64]
-    cached: int = 0
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    trained: int
+    section: Section
 
     @property
     def held_by_membership(self) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
         """`held` in the model of each pair that trained on the record, and in the other."""
         return by_membership(self.held[:, 0], self.held[:, 1], self.pairs.halves[: len(self.held)])
-
-    def details(self) -> dict[str, int]:
-        return {"models": 2 * len(self.pairs), "cached": self.cached}
 
 
 def checked_pairs(shadows: int) -> int:
@@ -74,109 +78,106 @@ def checked_pairs(shadows: int) -> int:
     return (int(shadows) + 1) // 2
 
 
-def open_cache(folder: str | Path | None, trainer: Trainer, first: Trial) -> ShadowCache | None:
-    """The cache for this code, data and seed.
-
-    A function may also depend on a file, a global or the environment. Where it is repeatable, what
-    it did on the whole table goes into the key, which covers those too.
-    """
-    if folder is None:
-        return None
-    repeatable = first.behaviour == trial(trainer, 0).behaviour
-    records = trainer.records
-    key = [
-        provenance.record(target=trainer.train, seed=trainer.seed),
-        records.x,
-        records.y,
-        first.stored_in,
-        _bound(trainer.train),
-        first.behaviour if repeatable else _captured(trainer.train),
-    ]
-    return ShadowCache(Path(folder).expanduser(), provenance.data_hash(key))
-
-
 def train_shadows(
-    pool: Runner[Trainer],
+    runner: Runner[Trainer],
     trainer: Trainer,
     task: Task,
     pairs: int,
-    cache: ShadowCache | None,
+    cache: str | Path | None,
     progress: Progress,
-    *,
-    stored_in: str | None = None,
-) -> Shadows:
-    """Take each pair from the cache, or train it and search its `stored_in` for rows."""
+    first: Trial | None = None,
+) -> Shadows | None:
+    """Take each pair from the `cache`, or train it. None if the clock left too few.
+
+    Args:
+        first: Trial 0, if it has been made. Where it seems to keep rows, the shadows are searched.
+    """
     size = len(trainer.records)
     margins = np.empty((pairs, 2, size), dtype=np.float32)
     confidences = np.empty((min(pairs, max(1, _MOST_SCORES // size)), 2, size), dtype=np.float32)
     halves, utility = np.empty((pairs, size), dtype=bool), np.zeros((2, size))
-    held = np.empty_like(confidences)
-    kept = cached = 0
-    each = _outputs(pool, trainer, task, stored_in, pairs, cache)
-    for pair, (outputs, is_new) in enumerate(each):
-        progress("Training shadow models", 2 * pair + 2, 2 * pairs)
-        cached += 2 * (not is_new)
-        if np.isnan(outputs[:, 0]).any():
-            continue
-        margins[kept], halves[kept] = outputs[:, 0], _half(trainer, task, pair)
-        confidences[kept : kept + 1], held[kept : kept + 1] = outputs[:, 1], outputs[:, 3]
-        utility += by_membership(outputs[0, 2], outputs[1, 2], halves[kept])
-        kept += 1
-    if kept < max(_LEAST_PAIRS, pairs / 2):
+    held, cautions = np.empty_like(confidences), set[str]()
+    done = kept = cached = 0
+    with suppress(Stopped):
+        first = first or trial(trainer, 0)
+        stem = cache and Path(cache).expanduser() / f"shadow-{_cache_key(trainer, first)[:32]}"
+        job = task, first.stored_in
+        for outputs, is_new in _each_pair(runner, trainer, job, pairs, stem or None, cautions):
+            if not np.isnan(outputs[:, 0]).any():
+                margins[kept], halves[kept] = outputs[:, 0], _half(trainer, task, done)
+                confidences[kept : kept + 1], held[kept : kept + 1] = outputs[:, 1], outputs[:, 3]
+                utility += by_membership(outputs[0, 2], outputs[1, 2], halves[kept])
+                kept += 1
+            done, cached = done + 1, cached + 2 * (not is_new)
+            progress("Training shadow models", 2 * done, 2 * pairs)
+    if kept < _LEAST_PAIRS and done < pairs:
+        return None
+    if kept < max(_LEAST_PAIRS, done / 2):
         raise TargetError(
-            f"In {pairs - kept} of {pairs} pairs of shadow models, each on half of the rows, "
+            f"In {done - kept} of {done} pairs of shadow models, each on half of the rows, "
             "a loss was NaN. Make training stable: scale the features or lower the learning rate."
         )
-    signals.make_finite(margins[:kept])
-    cautions = [
-        f"{pairs - kept} of {pairs} pairs of shadow models gave a NaN loss and were left out, so "
-        "the risk figures miss whatever such a failure reveals."
-    ] * (kept < pairs)
-    notes = []
-    if cache is not None:
-        cache.prune()
-        if cache.problem:
-            cautions.append(f"Shadow outputs could not be saved in the cache: {cache.problem}.")
-        else:
-            notes.append(
-                f"{cached} of {2 * pairs} shadows came from the cache. It reveals much about the "
-                "records, so guard it as you do them."
-            )
+    notes = [
+        f"{cached} of {2 * done} shadows came from the cache. It reveals much about the "
+        "records, so guard it as you do them."
+    ] * bool(cache and not cautions)
+    if kept < done:
+        cautions.add(
+            f"{done - kept} of {done} pairs of shadow models gave a NaN loss and were left out, so "
+            "the risk figures miss whatever such a failure reveals."
+        )
+    make_finite(margins[:kept])
+    details = {"shadows": {"models": 2 * kept, "cached": cached}}
+    section = Section(details, notes=(*notes,), warnings=(*sorted(cautions),))
     found = ShadowPairs(margins[:kept], halves[:kept])
-    return Shadows(
-        found, confidences[:kept], held[:kept], utility / kept, cached, (*notes,), (*cautions,)
-    )
+    return Shadows(found, confidences[:kept], held[:kept], utility / kept, 2 * done, section)
 
 
-def _outputs(
-    pool: Runner[Trainer],
+def _each_pair(
+    runner: Runner[Trainer],
     trainer: Trainer,
-    task: Task,
-    stored_in: str | None,
+    job: tuple[Task, str | None],
     pairs: int,
-    cache: ShadowCache | None,
+    stem: Path | None,
+    cautions: set[str],
 ) -> Iterator[tuple[Outputs, bool]]:
     """Each pair's outputs in order, and whether it had to be trained."""
-    shape = (2, len(Fit._fields) + 1, len(trainer.records))
     step = _BATCHED_PAIRS if _is_batched(trainer.train) else 1
-    batches = [range(first, min(first + step, pairs)) for first in range(0, pairs, step)]
     # Models of one batch share a generator, so a batch is reused whole or not at all.
-    saved = {
-        batch: outputs
-        for batch in batches
-        if cache and (outputs := cache.get(batch, (len(batch), *shape))) is not None
-    }
-    jobs = [(task, stored_in, batch) for batch in batches if batch not in saved]
-    fresh = pool.map(_train_pairs, jobs, saved=False)
+    batches = [range(first, min(first + step, pairs)) for first in range(0, pairs, step)]
+    files = {one: Path(f"{stem}-{one.start}-{one.stop}.npz") for one in batches if stem}
+    saved = {}
+    for batch, file in files.items():
+        # A damaged file fails its checksum, and only costs time.
+        with suppress(Exception), np.load(file, allow_pickle=False) as archive:
+            saved[batch] = archive[file.stem].reshape(len(batch), 2, 4, len(trainer.records))
+            file.touch()
+    jobs = [(*job, batch) for batch in batches if batch not in saved]
+    fresh = runner.map(_train_pairs, jobs, saved=False)
     for batch in batches:
         is_new = batch not in saved
         outputs = next(fresh) if is_new else saved.pop(batch)
-        if cache and is_new:
-            cache.put(batch, outputs)
+        try:
+            if is_new and stem:
+                _keep(files[batch], outputs)
+        except OSError as error:
+            cautions.add(f"Shadow outputs could not be saved in the cache: {error.strerror}.")
         yield from ((one, is_new) for one in outputs)
 
 
-def _train_pairs(trainer: Trainer, job: tuple[Task, str | None, range]) -> NDArray[np.float32]:
+def _keep(file: Path, outputs: Outputs) -> None:
+    """Save for this user alone, and delete what was used longest ago down to the size limit."""
+    np.savez(content := io.BytesIO(), **{file.stem: outputs})  # type: ignore[arg-type]
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file.touch(mode=0o600)  # The new content takes the mode of the old.
+    write_atomically(file, content.getvalue())
+    entries, total = [one for one in file.parent.iterdir() if _CACHED.fullmatch(one.name)], 0
+    for entry in sorted(entries, key=lambda one: -one.stat().st_mtime):
+        if (total := total + entry.stat().st_size) > _MOST_CACHED_BYTES:
+            entry.unlink()
+
+
+def _train_pairs(trainer: Trainer, job: tuple[Task, str | None, range]) -> Outputs:
     task, stored_in, batch = job
     x, y = trainer.records.x, trainer.records.y
     halves = [_half(trainer, task, pair) for pair in batch]
@@ -188,7 +189,7 @@ def _train_pairs(trainer: Trainer, job: tuple[Task, str | None, range]) -> NDArr
 
     def train(side: int, rows: Mask) -> list[NDArray[Any]]:
         sequence = trainer.sequence(Stream.SHADOW, batch.start, side)
-        return trainer.run(x[rows], y[rows], sequence, partial(read, rows))
+        return read(rows, trainer.train_on(x[rows], y[rows], sequence))
 
     try:
         # The trial run has shown the target's warnings once.
@@ -220,14 +221,25 @@ def _is_batched(train: Any) -> bool:
     return module is not None and isinstance(train, module.BatchedDpsgd)
 
 
+def _cache_key(trainer: Trainer, first: Trial) -> str:
+    """Changes with the code, the data and the seed.
+
+    A function may also depend on a file, a global or the environment. Where it is repeatable, what
+    it did on the whole table goes into the key, which covers those too.
+    """
+    train, records = trainer.train, trainer.records
+    repeatable = first.behaviour == trial(trainer, 0).behaviour
+    code = provenance.record(target=train, seed=trainer.seed)
+    rest = first.behaviour if repeatable else _captured(unwrapped(train))
+    return provenance.data_hash([code, records.x, records.y, first.stored_in, _bound(train), rest])
+
+
 def _bound(train: Any) -> list[Any]:
     return [train.args, train.keywords, *_bound(train.func)] if isinstance(train, partial) else []
 
 
 def _captured(train: Any) -> list[Any]:
     """The values that a function holds beside its source: closure, defaults and globals."""
-    while isinstance(train, partial):
-        train = train.func
     if not hasattr(train, "__code__"):
         return [getattr(train, "__dict__", None)]
     used = [train.__globals__.get(name) for name in train.__code__.co_names]

@@ -2,30 +2,35 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from functools import cache, wraps
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dpaudit.attacks.models import canaries
+from dpaudit.attacks.models.signals import Floats
 from dpaudit.audit.core import provenance
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.model import stored
-from dpaudit.audit.model.calibration import remembered_calibration
-from dpaudit.audit.model.contents import Arrays, arrays_in
-from dpaudit.audit.model.querying import Fit, Task
-from dpaudit.audit.model.records import Records
+from dpaudit.audit.model.dataset import Records, as_records
+from dpaudit.audit.model.task import Fit, Task, refuse_nan
+from dpaudit.audit.runtime.clock import stoppable
+from dpaudit.audit.runtime.patching import Patch, Site
 from dpaudit.audit.runtime.seeding import reseed
-from dpaudit.audit.runtime.targets import failure, open_parameters
+from dpaudit.audit.runtime.seeds.restarts import Rows
+from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.runtime.targets import Target, failure, open_parameters, unwrapped
 
-Result = TypeVar("Result")
+# Each half needs a few.
 _LEAST_RECORDS = 8
-_PROBES = 200
-_MOST_LOOKED_UP = 2000
+# Made-up rows that a trial asks about, and real ones that it looks for in the model's arrays.
+_MADE_UP, _MOST_LOOKED_UP = 200, 2000
+# A boundary between labels is found in so many places, each to a millionth of the way.
 _CROSSINGS, _HALVINGS = 8, 20
 
 
@@ -38,16 +43,16 @@ class Stream(IntEnum):
     CANARIES = 3
     COINS = 4
     GAME = 5
-    WEIGHTS = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
-    """A training function with its data. It travels to each worker once."""
+    """A training function with its data and the user's attacks. It travels to each worker once."""
 
-    train: Callable[..., Any]
+    train: Target
     records: Records
     seed: int
+    attacks: Sequence[Callable[[Any], float]] = ()
 
     def __post_init__(self) -> None:
         if len(self.records) < _LEAST_RECORDS:
@@ -56,6 +61,11 @@ class Trainer:
                 f"Give at least {_LEAST_RECORDS}."
             )
 
+    @property
+    def attack_names(self) -> list[str]:
+        attacks = map(unwrapped, self.attacks)
+        return [f"the score of {getattr(one, '__name__', type(one).__name__)}" for one in attacks]
+
     def sequence(self, stream: Stream, *identity: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(int(stream), *identity))
 
@@ -63,28 +73,34 @@ class Trainer:
         """The audit's own randomness, which the target can neither see nor reset."""
         return np.random.default_rng(self.sequence(stream, *identity))
 
-    def run(
-        self,
-        x: NDArray[Any],
-        y: NDArray[Any],
-        sequence: np.random.SeedSequence,
-        read: Callable[[Any], Result],
-    ) -> Result:
-        """Train a model and `read` it."""
+    def train_on(self, x: NDArray[Any], y: NDArray[Any], sequence: np.random.SeedSequence) -> Any:
+        """A model, from the random state that `sequence` names."""
         had_torch = "torch" in sys.modules
-        rng = reseed(self.train, sequence)
-        offered = {"rng": rng} if "rng" in open_parameters(self.train) else {}
-        with remembered_calibration():
-            model = self.train(x.copy(), y.copy(), **offered)
-            result = read(model)
+        model = call(self.train, x, y, reseed(self.train, sequence))
         if not had_torch and "torch" in sys.modules:  # It was imported too late to be seeded.
-            return self.run(x, y, sequence, read)
-        return result
+            return self.train_on(x, y, sequence)
+        return model
+
+    def scores(self, model: Any) -> Floats:
+        """Those of the user's attacks. One that fails on a model with canaries scores it 0."""
+        scores = np.zeros(len(self.attacks))
+        for place, attack in enumerate(self.attacks):
+            with suppress(Exception):
+                scores[place] = float(attack(model))
+        return np.nan_to_num(scores)
+
+
+def call(train: Target, x: NDArray[Any], y: NDArray[Any], rng: np.random.Generator) -> Any:
+    """The one way in which a training function is called."""
+    offered = {"rng": rng} if "rng" in open_parameters(train) else {}
+    with _REMEMBERED_CALIBRATION.applied():
+        return train(x.copy(), y.copy(), **offered)
 
 
 class Trial(NamedTuple):
     """A run on the user's own table."""
 
+    model: Any
     task: Task
     fit: Fit
     behaviour: str
@@ -96,25 +112,13 @@ class Trial(NamedTuple):
 def trial(trainer: Trainer, number: int, *, looks_inside: bool = False) -> Trial:
     """Train on all of the user's data, where any failure is the user's to fix."""
     records = trainer.records
-
-    def read(model: Any) -> tuple[Task, Fit, str, str | None]:
-        arrays = arrays_in(model) if looks_inside else []
-        task = Task.of(model, records.x, records.y, records.label_names)
-        answers = [task.predict(model, records.x, records.y)]
-        # Two trees agree on all their training rows, and differ only elsewhere.
-        with suppress(Exception):
-            elsewhere = canaries.scattered(records.x, _PROBES, trainer.rng(Stream.TRIAL))
-            answers.append(task.predict(model, elsewhere, records.y))
-            if task.classes is not None and records.x.dtype.kind == "f":
-                asked = np.concatenate([records.x, elsewhere])
-                answers += _boundary(task, model, records, asked, np.concatenate(answers))
-        place = _stored_in(trainer, model, arrays)
-        return task, task.fit(answers[0], records.y), provenance.data_hash(answers), place
-
     try:
-        task, fit, behaviour, place = trainer.run(
-            records.x, records.y, trainer.sequence(Stream.TRIAL, number), read
-        )
+        with stoppable():
+            model = trainer.train_on(records.x, records.y, trainer.sequence(Stream.TRIAL, number))
+            place = _stored_in(trainer, model) if looks_inside else None
+            task = Task.of(model, records.x, records.y, records.label_names)
+            answers = _answers(trainer, task, model)
+            fit = task.fit(answers[0], records.y)
     except AuditError:
         raise
     except (Exception, SystemExit) as error:
@@ -124,15 +128,59 @@ def trial(trainer: Trainer, number: int, *, looks_inside: bool = False) -> Trial
             f"{records.x.dtype} and y of type {records.y.dtype}. The model then gets x as it was."
         ) from error
     refuse_nan(fit.margin, records.positions)
-    return Trial(task, fit, behaviour, place)
+    _check_attacks(trainer, model)
+    return Trial(model, task, fit, provenance.data_hash(answers), place)
 
 
-def _stored_in(trainer: Trainer, model: Any, arrays: Arrays) -> str | None:
-    if not arrays:
-        return None
+def check_worker(trainer: Trainer) -> None:
+    """Shows that a worker can run the target."""
+    with warnings.catch_warnings(action="ignore"):
+        trial(trainer, 0)
+
+
+def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
+    """Tries the arguments of `audit_model` for noise that is the same in every fresh run."""
+    records = as_records(given["data"], given["label"], given["group"])
+    x, y = records.x, records.y
+
+    def output(train: Target, rows: Rows, rng: np.random.Generator) -> Any:
+        with stoppable(), warnings.catch_warnings(action="ignore"):
+            model = call(train, x[rows], y[rows], rng)
+            return Task.of(model, x, y, records.label_names).predict(model, x, y[rows])
+
+    caller = Caller(given["claim"], len(records), output, counts_as_run=False)
+    return SeedTrial(target, caller, given["seed"])
+
+
+def _check_attacks(trainer: Trainer, model: Any) -> None:
+    for name, attack in zip(trainer.attack_names, trainer.attacks, strict=True):
+        try:
+            with stoppable():
+                float(attack(model))
+        except Exception as error:
+            raise InputError(
+                f"Taking {name} failed with {failure(error)}\n"
+                "An attack takes the model that training returns, and gives one number."
+            ) from error
+
+
+def _stored_in(trainer: Trainer, model: Any) -> str | None:
     rng = trainer.rng(Stream.TRIAL)
     x = trainer.records.x[rng.permutation(len(trainer.records))[:_MOST_LOOKED_UP]]
-    return stored.likely_place(model, arrays, x, canaries.unique(x, _PROBES, rng))
+    return stored.likely_place(model, x, canaries.unique(x, _MADE_UP, rng))
+
+
+def _answers(trainer: Trainer, task: Task, model: Any) -> list[NDArray[Any]]:
+    """For the real rows, and then elsewhere: two trees agree on all their training rows."""
+    records = trainer.records
+    answers = [task.predict(model, records.x, records.y)]
+    with suppress(Exception):
+        elsewhere = canaries.scattered(records.x, _MADE_UP, trainer.rng(Stream.TRIAL))
+        answers.append(task.predict(model, elsewhere, records.y))
+        if task.classes is not None and records.x.dtype.kind == "f":
+            asked = np.concatenate([records.x, elsewhere])
+            answers += _boundary(task, model, records, asked, np.concatenate(answers))
+    return answers
 
 
 def _boundary(
@@ -152,17 +200,25 @@ def _boundary(
     return [inside]
 
 
-def rehearse(trainer: Trainer) -> None:
-    """Shows that a worker can run the target."""
-    with warnings.catch_warnings(action="ignore"):
-        trial(trainer, 0)
+def _calibration_sites() -> list[Site]:
+    """Opacus searches for seconds for a noise multiplier, and each run would ask the same again."""
+    homes = map(sys.modules.get, ("opacus.privacy_engine", "opacus.accountants.utils"))
+    return [(home, "get_noise_multiplier", _remembering) for home in homes if home]
 
 
-def refuse_nan(margins: NDArray[np.floating], positions: NDArray[np.intp]) -> None:
-    """Leaving out records with no loss could hide a leak, so they end the audit."""
-    if (missing := np.flatnonzero(np.isnan(margins))).size:
-        raise TargetError(
-            f"The model's loss is NaN for {missing.size:,} of {len(margins):,} records, first in "
-            f"row {positions[missing[0]]:,}, counting from 0. Training may have diverged, or the "
-            "features may hold NaN. Scale the features, fill the gaps or lower the learning rate."
-        )
+@cache
+def _remembering(original: Callable[..., float]) -> Callable[..., float]:
+    answers: dict[str, float] = {}
+
+    @wraps(original)
+    def remembered(**arguments: Any) -> float:
+        if not all(isinstance(value, float | int | str | None) for value in arguments.values()):
+            return original(**arguments)
+        if (key := repr(arguments)) not in answers:
+            answers[key] = original(**arguments)
+        return answers[key]
+
+    return remembered
+
+
+_REMEMBERED_CALIBRATION = Patch(_calibration_sites)

@@ -31,8 +31,12 @@ from threadpoolctl import threadpool_limits
 
 from dpaudit import Claim, audit_finished_model, audit_model
 from dpaudit.attacks.models.membership import ShadowPairs
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.model import risk
+from dpaudit.audit.model.dataset import Records
 from dpaudit.audit.model.shadows import Shadows
+from dpaudit.audit.model.task import Task
 
 DELTA = 1e-5
 
@@ -189,16 +193,10 @@ def score(records: int) -> tuple[float, float]:
     halves = rng.integers(2, size=(32, records), dtype=np.uint8).astype(bool)
     margins[:, 0] += halves
     margins[:, 1] += ~halves
-    shadows = Shadows(
-        ShadowPairs(margins, halves), margins[:1], np.zeros_like(margins[:1]), np.ones((2, records))
-    )
-
-    def work() -> None:
-        sides = risk.attack_shadows(shadows, classification=True)
-        figures = risk.describe(*sides, [], measure="accuracy", curve=None, level=0.05)
-        risk.exposure_by_record(shadows, np.arange(records), figures)
-
-    _, seconds = timed(work)
+    pairs, first, task = ShadowPairs(margins, halves), margins[:1], Task(np.zeros(1))
+    shadows = Shadows(pairs, first, np.zeros_like(first), np.ones((2, records)), 64, Section())
+    table = Records(np.empty((records, 0)), np.zeros(records, dtype=int), np.arange(records))
+    _, seconds = timed(partial(risk.of_shadows, shadows, table, task, Judge(None), None))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds, peak / (1e9 if sys.platform == "darwin" else 1e6)
 

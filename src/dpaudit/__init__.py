@@ -34,9 +34,9 @@ if TYPE_CHECKING:
     from dpaudit.audit.mechanism.release import audit_release as audit_release
     from dpaudit.audit.mechanism.release import replay_release as replay_release
     from dpaudit.audit.mechanism.replaying import replay as replay
-    from dpaudit.audit.model.finished import audit_finished_model as audit_finished_model
-    from dpaudit.audit.model.function import audit_model as audit_model
-    from dpaudit.audit.model.predictions import audit_predictions as audit_predictions
+    from dpaudit.audit.model.audit import audit_model as audit_model
+    from dpaudit.audit.model.finished.audit import audit_finished_model as audit_finished_model
+    from dpaudit.audit.model.finished.predictions import audit_predictions as audit_predictions
     from dpaudit.audit.queries.averaging import audit_averaging as audit_averaging
     from dpaudit.audit.queries.reconstruction.audit import (
         audit_reconstruction as audit_reconstruction,
@@ -62,9 +62,9 @@ _NAMES_BY_HOME = {
     "audit.mechanism.audit": ("audit_mechanism",),
     "audit.mechanism.release": ("audit_release", "replay_release"),
     "audit.mechanism.replaying": ("replay",),
-    "audit.model.finished": ("audit_finished_model",),
-    "audit.model.function": ("audit_model",),
-    "audit.model.predictions": ("audit_predictions",),
+    "audit.model.finished.audit": ("audit_finished_model",),
+    "audit.model.audit": ("audit_model",),
+    "audit.model.finished.predictions": ("audit_predictions",),
     "audit.queries.averaging": ("audit_averaging",),
     "audit.queries.reconstruction.audit": ("audit_reconstruction",),
     "audit.core.report": ("Basis", "Cause", "Finding", "Measurement", "Report", "Verdict"),

@@ -53,7 +53,7 @@ class ModelJob(AttackJob):
     ] = "add-remove"
     runs: Annotated[
         int | None,
-        _option("--runs", _FUNCTION, "The most models to train with canaries (96 to 384).", "N"),
+        _option("--runs", _FUNCTION, "Models to train with canaries (about 100).", "N"),
     ] = None
     design: Annotated[
         str | None,
@@ -114,8 +114,8 @@ class ModelJob(AttackJob):
         return partial(audit, claim=self.claim(self.neighbours), risk_table=self.risk_table)
 
     def _function(self, target: str, inputs: Inputs) -> Audit:
-        from dpaudit.audit.model.function import audit_model
-        from dpaudit.audit.model.loading import read_data
+        from dpaudit.audit.model.audit import audit_model
+        from dpaudit.audit.model.finished.loading import read_data
 
         if self.data is None or ":" not in target:
             raise InputError(
@@ -141,8 +141,8 @@ class ModelJob(AttackJob):
         )
 
     def _saved(self, target: str, inputs: Inputs) -> Audit:
-        from dpaudit.audit.model.finished import audit_finished_model
-        from dpaudit.audit.model.loading import load_model
+        from dpaudit.audit.model.finished.audit import audit_finished_model
+        from dpaudit.audit.model.finished.loading import load_model
 
         self._refuse("a saved model", *_OF_FUNCTION, "reference", "outputs")
         sides, names = self._sides(inputs)
@@ -153,8 +153,8 @@ class ModelJob(AttackJob):
         return partial(audit_finished_model, model, *sides, **names)
 
     def _language(self, target: str) -> Audit:
-        from dpaudit.audit.model.finished import audit_finished_model
-        from dpaudit.audit.model.loading import read_texts
+        from dpaudit.audit.model.finished.audit import audit_finished_model
+        from dpaudit.audit.model.finished.loading import read_texts
 
         self._refuse("a language model", *_OF_FUNCTION, *_OF_SAVED, "label", "outputs", "arg")
         column = self.column[0] if self.column else None
@@ -165,7 +165,7 @@ class ModelJob(AttackJob):
         return partial(audit_finished_model, target, *texts, group=group, reference=self.reference)
 
     def _predictions(self, inputs: Inputs) -> Audit:
-        from dpaudit.audit.model.predictions import audit_predictions
+        from dpaudit.audit.model.finished.predictions import audit_predictions
 
         sides, names = self._sides(inputs)
         self._refuse("predictions", *_OF_FUNCTION, *_OF_SAVED, "reference", "arg")
@@ -180,7 +180,7 @@ class ModelJob(AttackJob):
         return self.members, self.non_members
 
     def _sides(self, inputs: Inputs) -> tuple[list[Any], dict[str, Any]]:
-        from dpaudit.audit.model.loading import read_data
+        from dpaudit.audit.model.finished.loading import read_data
 
         (members, (label, ours)), (others, (_, theirs)) = (
             read_data(file, self.column, (self.label, self.group), inputs.warnings)
@@ -208,7 +208,7 @@ class ModelJob(AttackJob):
 
 def _is_language_model(target: str) -> bool:
     """A folder, or a name such as distilbert/distilgpt2 that cannot be a mistyped file."""
-    from dpaudit.audit.model.loading import SUFFIXES
+    from dpaudit.audit.model.finished.loading import SUFFIXES
 
     path = Path(target).expanduser()
     if path.exists():

@@ -19,8 +19,8 @@ def test_every_sampled_canary_is_found_under_far_larger_drift(effect):
     fitted = deviation.fit(heads, tails)
     table = [[seen.sum(), 8 - seen.sum()], [0, 8]]
     assert fitted.chance == pytest.approx(stats.fisher_exact(table, "greater").pvalue)
-    attack, (fresh, sampled) = fitted.attack, runs(500, rng, effect)
-    assert fitted.exact and np.array_equal(attack.scores(fresh) > attack.threshold, sampled)
+    fresh, sampled = runs(500, rng, effect)
+    assert np.array_equal(fitted.scores(fresh)[:, 0] > 0, sampled)
 
 
 def test_runs_that_are_alike_seldom_look_promising():

@@ -15,7 +15,8 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 from dpaudit import Claim, InputError, audit_finished_model, audit_predictions
-from dpaudit.audit.model.exported import ExportedModel
+from dpaudit.audit.model.finished.torch_files import ExportedModel
+from dpaudit.audit.runtime.clock import current_clock
 from tests.audit.model import zoo
 
 X, Y = zoo.blobs(rows=400)
@@ -266,3 +267,38 @@ def test_bad_predictions_get_a_clear_error():
         audit_predictions(LOGITS[:200], LOGITS[200:], outputs="probabilities")
     with pytest.raises(InputError, match=r"NaN in 1 of the rows, first row 1 .* non-members"):
         audit_predictions([0.1, 0.2], [0.3, np.nan], outputs="losses")
+
+
+def test_rows_without_a_label_are_attacked_by_what_needs_none(tmp_path):
+    known = np.arange(400) % 4 == 0
+    table = pd.DataFrame(LOGITS).assign(y=np.where(known, Y, np.nan))
+    report = audit_predictions(table[:200], table[200:], label="y", risk_table=tmp_path / "r.csv")
+    losses = special.log_softmax(LOGITS, axis=1)[np.arange(400), Y]
+    top = special.softmax(LOGITS, axis=1).max(axis=1)
+    assert auc(report) == pytest.approx(roc_auc_score(MEMBER[known], losses[known]))
+    assert auc(report, "confidence") == pytest.approx(roc_auc_score(MEMBER, top))
+    right = (LOGITS.argmax(axis=1) == Y)[known & MEMBER]
+    assert report.details["overall"]["accuracy_members"] == pytest.approx(right.mean())
+    assert warned(report, "no label") and len(pd.read_csv(tmp_path / "r.csv")) == 200
+
+    table.loc[200:, "y"] = np.nan
+    one_sided = audit_predictions(table[:200], table[200:], label="y")
+    assert [one["attack"] for one in one_sided.details["attacks"]] == ["confidence", "entropy"]
+
+
+def test_a_regression_with_few_labels_is_attacked_on_those():
+    known, values = np.arange(400) % 3 == 0, X[:, 0] + X[:, 4] * np.where(MEMBER, 0.5, 1)
+    y = np.where(known, X[:, 0], np.nan)
+    report = audit_predictions((values[:200], y[:200]), (values[200:], y[200:]), Claim(1))
+    assert report.auc == pytest.approx(roc_auc_score(MEMBER[known], -abs(values - y)[known]))
+
+
+def test_a_finished_model_keeps_its_own_figures_where_time_is_up_before_the_shadows():
+    def train(x, y):
+        current_clock().deadline = 0
+        return zoo.tree(x, y)
+
+    model = zoo.tree(*INSIDE, depth=2)
+    report = audit_finished_model(model, INSIDE, OUTSIDE, Claim(9), train=train, time_limit=600)
+    assert report.verdict == "inconclusive" and report.details["shadows"] is None
+    assert report.auc == audit_finished_model(model, INSIDE, OUTSIDE).auc

@@ -20,11 +20,9 @@ from sklearn.svm import SVC
 
 from dpaudit import Claim, audit_finished_model, audit_model
 from dpaudit.audit.core.judge import Judge
-from dpaudit.audit.model.contest import Contest
-from dpaudit.audit.model.exported import ExportedModel
-from dpaudit.audit.model.games import Game, Kind, Outcome, Rows
-from dpaudit.audit.model.picking import pick_out
-from dpaudit.audit.model.trainer import Trainer
+from dpaudit.audit.model.finished.torch_files import ExportedModel
+from dpaudit.audit.model.games.game import Examples
+from dpaudit.audit.model.games.kept_rows import STORED, KeptRows
 from tests.audit.model import zoo
 
 X, Y = zoo.blobs(rows=240)
@@ -196,19 +194,13 @@ def test_rows_that_do_not_come_from_the_arguments_are_no_finding(form):
 
 def test_a_private_guess_at_which_row_was_used_is_not_accused():
     """It names the planted candidate e times as often as any other, which ε = 1 allows."""
-    rng, candidates = np.random.default_rng(0), 20
-    rows, judge = rng.normal(size=(candidates, 6)), Judge(Claim(1), confidence=0.9)
-
-    def play(game, coins, stage, first):
-        odds = np.where(coins, np.e, 1) / (np.e + candidates - 1)
-        return [Outcome(rng.multinomial(1, one)[None] * 1.0, np.zeros(0)) for one in odds]
-
-    game = Game(0, Kind.STORED, None, None, Rows(rows, Y[:candidates]), None)
-    contest = Contest(None, Trainer(None, Y, 0), judge, None, 96, None, 288)
-    contest.play = play
-    pick_out(contest, game, is_likely=True)
-    (played,) = contest.played
-    assert played.runs == 256 and not played.ruling.refuted and played.ruling.epsilon_ceiling > 2
+    rng, candidates = np.random.default_rng(0), Examples(X[:20], Y[:20])
+    game = KeptRows(STORED, None, None, candidates, None, stored_in="", most_runs=256)
+    coins = game.coins(rng, 256)
+    named = rng.multinomial(1, np.where(coins, np.e, 1) / (np.e + 19))
+    judge = Judge(Claim(1), confidence=0.9)
+    ruling = judge.weigh(game.evidence(named, coins), share=1, attack="")
+    assert not ruling.refuted and ruling.epsilon_ceiling > 2
 
 
 def test_what_opacus_notes_on_a_module_is_no_part_of_the_model():

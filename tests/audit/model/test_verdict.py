@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 
 import numpy as np
@@ -6,9 +7,10 @@ import torch
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 
-from dpaudit import Claim, InputError, audit_model
-from dpaudit.audit.model import contest, search
-from dpaudit.audit.model.initial_weights import InitialWeights
+from dpaudit import Claim, InputError, TargetError, audit_model
+from dpaudit.audit.model import verdict
+from dpaudit.audit.model.games.fixed_weights import InitialWeights
+from dpaudit.audit.runtime.clock import current_clock
 from tests.audit.model import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -73,7 +75,7 @@ def test_noiseless_opacus_on_few_features_is_violated(seed, arguments):
     assert [finding.cause for finding in report.findings] == ["noise"]
 
 
-def test_a_canary_that_few_runs_sample_gets_overtime_unless_runs_are_capped():
+def test_a_canary_that_few_runs_sample_gets_more_runs_unless_runs_are_capped():
     train = partial(zoo.light_sgd, steps=1, sample_rate=0.3)
     report = audit(train, Claim(1, 1e-5), NARROW)
     assert report.verdict == "violated" and 4 + 96 < report.runs <= 4 + 384
@@ -115,8 +117,7 @@ def test_random_initial_weights_do_not_pass_for_noise(data, outputs, neighbours)
 
 @pytest.mark.parametrize("seed", range(3))
 def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed, monkeypatch):
-    for pilot in (search.Pilot, search.DeviationPilot):  # However little the search saw.
-        monkeypatch.setattr(pilot, "shows_signs", True)
+    monkeypatch.setattr(verdict, "_FAINT", -1)  # However little the search saw.
     train = partial(zoo.light_sgd, noise_multiplier=1.0)
     report = audit(train, Claim(dpsgd=(1.0, 0.5, 6), delta=1e-5), WIDE, seed=seed)
     fixed, *_, free = report.details["canaries"]
@@ -199,24 +200,14 @@ def test_noise_is_seen_in_a_model_that_gives_only_labels(noise, cause):
     assert [finding.cause for finding in report.findings] == [cause]
 
 
-def test_the_search_prolongs_a_doubtful_pilot_with_fresh_runs(monkeypatch):
+def test_the_search_goes_on_with_a_canary_that_shows_in_only_some_runs():
     def train(x, y):
         """Noise scaled to the data, which one extreme record widens, but not in every run."""
         scale = np.abs(x).max() ** 0.5 * np.random.lognormal() / 1000
         return zoo.Linear(np.random.normal(0, scale, (6, 3)))
 
-    pilots = []
-
-    def watched(*arguments):
-        pilots.append(search.run_pilot(*arguments))
-        return pilots[-1]
-
-    monkeypatch.setattr(contest, "run_pilot", watched)
-    report = audit(train, Claim(1))
-    short, long = (pilot for pilot in pilots if len(pilot.game) == 1)
-    assert np.array_equal(long.coins[:8], short.coins) and len(long.outcomes) == 16
-    assert len({outcome.probes[0] for outcome in long.outcomes}) == 16
-    assert report.details["canaries"][0]["canaries_per_run"] == 1 and report.runs <= 4 + 96
+    (finding,) = audit(train, Claim(1)).findings
+    assert finding.cause == "sensitivity" and finding.witness["canaries_per_run"] == 1
 
 
 def test_nan_on_extreme_values_is_no_violation():
@@ -246,7 +237,7 @@ def test_games_keep_the_size_and_the_classes_of_the_table(neighbours):
         return zoo.ignores_its_data(x, y)
 
     report = audit(train, Claim(1, neighbours=neighbours), (x, y), runs=64)
-    games = tables[-64:]
+    games = tables[-68:-4]  # The shadows come last.
     assert report.runs == 4 + 64 and all(set(labels) == {0, 1, 2, 3} for labels in games)
     gaps = [abs(len(labels) - 300) for labels in games]
     assert max(gaps) <= (0 if neighbours == "replace" else 25)
@@ -328,3 +319,86 @@ def test_one_seed_gives_one_report_on_any_number_of_workers():
 def test_the_dpsgd_curve_is_not_held_against_replaced_records():
     with pytest.raises(InputError, match="add-remove"):
         audit(zoo.tree, Claim(dpsgd=(1, 0.1, 10), neighbours="replace"))
+
+
+def test_a_default_audit_stops_at_a_refutation_and_a_cap_goes_into_the_bound():
+    quick, whole = (audit(zoo.tree, Claim(1), runs=runs) for runs in (None, 64))
+    assert quick.verdict == whole.verdict == "violated"
+    assert quick.runs <= 4 + 20 and whole.runs == 4 + 64
+    assert whole.epsilon_lower > quick.epsilon_lower
+
+
+def note(model):
+    return model.note
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_users_attack_competes_in_both_directions(sign):
+    def train(x, y, leaks=True):
+        model = zoo.class_sums(x, y, mu=0.1)
+        model.note = sign * np.abs(x).max() * leaks + np.random.normal()
+        return model
+
+    claim = Claim(1, 1e-5)
+    assert audit(train, claim, black_box=True).verdict == "not_refuted"
+    (finding,) = audit(train, claim, attacks=[note], black_box=True).findings
+    assert finding.measurement.attack.endswith(f"score of note is {'high' if sign > 0 else 'low'}")
+    assert audit(train, claim, attacks=[note], arguments={"leaks": False}).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("claim", "attacks", "words"),
+    [
+        (Claim(1), [note], "score of note failed with AttributeError"),
+        (Claim(1), [lambda model: [1, 2]], "gives one number"),
+        (Claim(1), note, "list of functions"),
+        (None, [note], "Give a claim"),
+    ],
+)
+def test_an_attack_that_cannot_compete_is_refused(claim, attacks, words):
+    with pytest.raises(InputError, match=words):
+        audit(zoo.constant, claim, attacks=attacks)
+
+
+def out_of_time_after(calls, train):
+    """The deadline passes in this call, whatever the machine's speed."""
+    made = itertools.count(1)
+
+    def slow(x, y):
+        if next(made) == calls:
+            current_clock().deadline = 0
+        return train(x, y)
+
+    return slow
+
+
+def test_at_the_deadline_a_violation_stands_without_the_shadows():
+    report = audit(out_of_time_after(25, zoo.tree), Claim(1), runs=500, time_limit=600)
+    assert report.verdict == "inconclusive" and report.auc is None
+    report = audit(out_of_time_after(150, zoo.tree), Claim(1), runs=500, time_limit=600)
+    assert report.verdict == "violated" and report.auc is None and report.runs < 150
+    assert "time limit" in report.notes[0] and "real records" in " ".join(report.untested)
+    assert "violated" in str(report).lower() and report.to_html()
+
+
+@pytest.mark.parametrize("calls", [1, 3, 20, 32])
+def test_an_audit_that_is_stopped_in_its_search_is_inconclusive(calls):
+    report = audit(out_of_time_after(calls, zoo.ignores_its_data), Claim(0.1), time_limit=600)
+    assert report.verdict == "inconclusive" and "stopped" in report.details["inconclusive"][0]
+
+
+def test_the_risk_figures_come_from_the_shadows_that_were_ready():
+    report = audit(out_of_time_after(16, zoo.tree), None, shadows=64, time_limit=600)
+    assert report.verdict is None and 4 <= report.details["shadows"]["models"] < 16
+    assert report.auc > 0.7
+
+
+def test_shadows_that_fail_lose_no_violation():
+    def train(x, y, fit):
+        assert len(y) > 200
+        return fit(x, y)
+
+    report = audit(partial(train, fit=zoo.tree), Claim(1))
+    assert report.verdict == "violated" and "shadow models failed" in report.warnings[0]
+    with pytest.raises(TargetError, match="random half"):
+        audit(partial(train, fit=zoo.constant), Claim(1))

@@ -9,28 +9,33 @@ import numpy as np
 import pandas as pd
 
 from dpaudit.attacks.models import blind, signals
-from dpaudit.attacks.models.membership import Mask
+from dpaudit.attacks.models.signals import Mask
 from dpaudit.audit.core import provenance
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.report import Report
-from dpaudit.audit.model import observed, risk, stored
-from dpaudit.audit.model.contents import arrays_in
-from dpaudit.audit.model.observed import Observation
-from dpaudit.audit.model.overlap import id_columns, without_overlap
-from dpaudit.audit.model.querying import Fit, Task, no_better_than_guessing
-from dpaudit.audit.model.records import (
+from dpaudit.audit.model import risk, stored
+from dpaudit.audit.model.dataset import (
     Records,
     as_records,
-    column_of,
     features_and_labels,
-    joined_groups,
+    group_values,
     listed,
 )
-from dpaudit.audit.model.shadows import checked_pairs, open_cache, train_shadows
-from dpaudit.audit.model.trainer import Trainer, refuse_nan, rehearse, trial
+from dpaudit.audit.model.finished.observation import Observation, report_on
+from dpaudit.audit.model.finished.sides import (
+    id_columns,
+    joined,
+    joined_groups,
+    rows_within_sides,
+    without_overlap,
+)
+from dpaudit.audit.model.shadows import checked_pairs, train_shadows
+from dpaudit.audit.model.task import Fit, Task, no_better_than_guessing, refuse_nan
+from dpaudit.audit.model.trainer import Trainer, check_worker
+from dpaudit.audit.runtime.clock import stoppable, timed
 from dpaudit.audit.runtime.exits import exits_refused
 from dpaudit.audit.runtime.runner import open_runner
 from dpaudit.audit.runtime.seeding import preserved_random_state, reseed
@@ -41,6 +46,7 @@ _COMPARABLE_SIZES = 1.5
 _ROWS_TRIED = 200
 
 
+@timed("model")
 @exits_refused()
 def audit_finished_model(
     target: Any,
@@ -58,6 +64,7 @@ def audit_finished_model(
     risk_table: str | Path | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
+    time_limit: float | None = None,
     workers: int | None = None,
     scheduler: str | None = None,
     progress: Progress = silent,
@@ -78,56 +85,58 @@ def audit_finished_model(
         reference: A language model that never saw the members, such as the one that was fine-tuned.
         cache: A folder in which to keep the shadow models' outputs.
         risk_table: A CSV file to which each member's risk is written.
+        time_limit: Seconds after which to report, with the shadow models that are ready.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
     risk.check_writable(risk_table)
     if arguments and train is None:
         raise InputError("The arguments are for a training function. Give one with --train.")
     if isinstance(target, str | Path | tuple):
-        from dpaudit.audit.model.language import observe_texts
+        from dpaudit.audit.model.finished.texts import observe_texts
 
         if train is not None:
             raise InputError("A language model is compared with --reference, and takes no --train.")
-        seen = observe_texts(target, reference, members, non_members, group, judge.seed, progress)
-        return observed.report_on(seen, judge, risk_table, provenance.record())
+        with stoppable():
+            sides = members, non_members
+            seen = observe_texts(target, reference, sides, group, judge.seed, progress)
+        return report_on(seen, judge, risk_table, provenance.record())
     if reference is not None:
         raise InputError("--reference is for language models. For shadow models, give --train.")
 
     pairs = checked_pairs(shadows)
-    with preserved_random_state():
+    with preserved_random_state(), stoppable():
         reseed(target, np.random.SeedSequence(judge.seed))  # A model may answer at random.
         seen, records, task = _observe(target, members, non_members, label, group, judge.seed)
     if train is not None:
         trainer = Trainer(bind(train, arguments), records, judge.seed)
-        with open_runner(trainer, workers=workers, scheduler=scheduler, check=rehearse) as pool:
-            store = open_cache(cache, trainer, trial(trainer, 0))
-            found = train_shadows(pool, trainer, task, pairs, store, progress)
+        with open_runner(
+            trainer, workers=workers, scheduler=scheduler, check=check_worker
+        ) as runner:
+            seen.shadows = train_shadows(runner, trainer, task, pairs, cache, progress)
+        seen.notes += runner.notes
+        if seen.shadows is None and claim is not None:
+            judge.cannot_clear("The audit was stopped before the shadow models could attack.")
+    if (found := seen.shadows) is not None:
         # The target's probabilities of 0 and 1 must be read as the shadows' were.
         limit = max(float(np.abs(found.pairs.margins[0]).max()), signals.LEAST_LIMIT)
         margins = np.nan_to_num(seen.scores["loss"], posinf=limit, neginf=-limit)
         seen.scores = {**seen.scores, **found.pairs.reference.scores(margins)}
-        seen.shadows = found
-        seen.notes += [*found.notes, *pool.notes]
-        seen.warnings += found.warnings
         if not 1 / _COMPARABLE_SIZES < 2 * seen.member.mean() < _COMPARABLE_SIZES:
             seen.warnings.append(
                 f"Shadow models trained on {len(records) // 2:,} rows, and the model has "
                 f"{seen.member.sum():,} members here. The attacks are stronger where these agree."
             )
     made_of = provenance.record(target=train, shadows=shadows)
-    return observed.report_on(seen, judge, risk_table, made_of)
+    return report_on(seen, judge, risk_table, made_of)
 
 
 def _observe(
     model: Any, members: Any, non_members: Any, label: str | None, group: Any, seed: int
 ) -> tuple[Observation, Records, Task]:
-    arrays = arrays_in(model)
+    arrays = stored.arrays_in(model)
     data, member = _joined(members, non_members, label)
     features, labels = features_and_labels(data, label)
-    if isinstance(group, str):
-        group = column_of(data if label else features, group)
-    elif group is not None:
-        group = joined_groups(group)
+    group = group_values(joined_groups(group), data if label else features, len(member))
     is_table = isinstance(features, pd.DataFrame)
     ids = id_columns(features, member) if is_table else []
     # A pipeline that was fitted on a table does its own encoding.
@@ -141,7 +150,7 @@ def _observe(
     records = as_records(
         (features.drop(columns=unused) if unused else features, labels), None, group
     )
-    rows, member = observed.rows_within_sides(member)[records.positions], member[records.positions]
+    rows, member = rows_within_sides(member)[records.positions], member[records.positions]
     if member.all() or not member.any():
         raise InputError("One side has no labelled row. Give labelled members and non-members.")
 
@@ -164,7 +173,7 @@ def _observe(
         rows,
         {"loss": fit.margin, **({"confidence": fit.confidence} if classification else {})},
         fit.utility,
-        records.partitions(classification=classification),
+        records.partitions(classification),
         measure=task.measure,
         blind=blind.on_features(numbers[kept], member, np.random.default_rng(seed)),
         notes=[] if own_encoding else list(records.notes),
@@ -201,9 +210,9 @@ def _unused_ids(
 
 def _joined(members: Any, non_members: Any, label: str | None) -> tuple[Any, Mask]:
     if isinstance(members, pd.DataFrame) and isinstance(non_members, pd.DataFrame):
-        return observed.joined(members, non_members)
+        return joined(members, non_members)
     ours, theirs = (features_and_labels(side, label) for side in (members, non_members))
-    x, member = observed.joined(ours[0], theirs[0])
+    x, member = joined(ours[0], theirs[0])
     return (x, pd.concat([ours[1], theirs[1]], ignore_index=True)), member
 
 

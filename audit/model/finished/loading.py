@@ -10,7 +10,7 @@ import pandas as pd
 
 from dpaudit.audit.core.errors import InputError, TargetError
 from dpaudit.audit.data.tables import read_arrays, read_table
-from dpaudit.audit.model.weights import load_weights
+from dpaudit.audit.data.text import read_text
 from dpaudit.audit.runtime.targets import failure
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -67,11 +67,7 @@ def read_data(
 def read_texts(path: Path, column: str | None, group: str | None) -> tuple[list[str], Any]:
     """The lines of a .txt file, or a table's column of texts; and their groups."""
     if path.suffix.lower() == ".txt" and column is None and group is None:
-        try:
-            lines = path.read_text(encoding="utf-8-sig").split("\n")
-        except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"{path} cannot be read as UTF-8 text: {error}") from error
-        return [line for line in lines if line.strip()], None
+        return [line for line in read_text(path).split("\n") if line.strip()], None
     table = read_table(path)
     only = str(table.frame.columns[0]) if table.frame.shape[1] == 1 else "text"
     texts: pd.Series = table.frame[table.column(column or only)]
@@ -119,7 +115,7 @@ def _holds(path: Path, *endings: str) -> bool:
 def _exported(path: Path, allow_pickle: bool) -> Any:
     import torch
 
-    from dpaudit.audit.model.exported import ExportedModel, UnsupportedError
+    from dpaudit.audit.model.finished.torch_files import ExportedModel, UnsupportedError
 
     try:
         return ExportedModel(path)
@@ -131,6 +127,8 @@ def _exported(path: Path, allow_pickle: bool) -> Any:
 
 def _torch_file(path: Path, allow_pickle: bool) -> Any:
     import torch
+
+    from dpaudit.audit.model.finished.torch_files import load_weights
 
     if _holds(path, "/constants.pkl"):
         if not allow_pickle:

@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from dpaudit.attacks.models.blind import Blind
-from dpaudit.attacks.models.membership import Mask
-from dpaudit.audit.core.errors import InputError
+from dpaudit.attacks.models.signals import Mask
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.report import Report
-from dpaudit.audit.data.tables.sheet import loose
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.model import risk
-from dpaudit.audit.model.records import Partition
+from dpaudit.audit.model.dataset import Partition
 from dpaudit.audit.model.shadows import Shadows
 from dpaudit.audit.model.stored import Holding
 
@@ -55,55 +53,16 @@ class Observation:
         return risk.Side(rows, scores, None if self.utility is None else self.utility[rows])
 
 
-def joined(members: Any, non_members: Any) -> tuple[Any, Mask]:
-    """Two tables or arrays as one, and which rows are members."""
-    if isinstance(members, pd.DataFrame) and isinstance(non_members, pd.DataFrame):
-        if set(members.columns) != set(non_members.columns):
-            spelling = {loose(name): name for name in members.columns}
-            non_members = non_members.rename(columns=lambda name: spelling.get(loose(name), name))
-        if differing := set(members.columns) ^ set(non_members.columns):
-            raise InputError(
-                "Members and non-members need the same columns, but only one side has: "
-                f"{', '.join(sorted(map(str, differing)))}. Choose those to use with --column."
-            )
-        both: Any = pd.concat([members, non_members], ignore_index=True)
-    else:
-        members, non_members = (
-            np.asarray(side.toarray() if hasattr(side, "toarray") else side)
-            for side in (members, non_members)
-        )
-        if members.shape[1:] != non_members.shape[1:] or 0 in (members.ndim, non_members.ndim):
-            raise InputError(
-                f"Members have shape {members.shape} and non-members {non_members.shape}. "
-                "Give both in the same form."
-            )
-        both = np.concatenate([members, non_members])
-    if min(len(members), len(non_members)) == 0:
-        raise InputError("An attack needs both members and non-members, but one side has no rows.")
-    return both, np.arange(len(both)) < len(members)
-
-
-def rows_within_sides(member: Mask) -> NDArray[np.intp]:
-    """Each record's row in its own table, where the members come first."""
-    return np.asarray(np.arange(len(member)) - np.where(member, 0, member.sum()))
-
-
 def report_on(
     seen: Observation, judge: Judge, risk_table: str | Path | None, provenance: Mapping[str, Any]
 ) -> Report:
     """Risk figures. A leak that the claim forbids is inconclusive, and anything else no verdict."""
-    members, non_members = seen.side(True), seen.side(False)
-    figures = risk.describe(
-        members,
-        non_members,
-        seen.partitions,
-        measure=seen.measure,
-        curve=judge.claim.curve if judge.claim else None,
-        level=judge.level(1),
-    )
-    by_row = risk.exposure_by_member(members, non_members, seen.positions[seen.member], figures)
-    risk.save(by_row, risk_table)
-    warnings = [*seen.warnings, *figures.warnings]
+    sides = seen.side(True), seen.side(False)
+    figures = risk.describe(*sides, seen.partitions, seen.measure, judge, counted=True)
+    rows = seen.positions[seen.member]
+    parts = figures.section + risk.most_exposed_members(*sides, figures.best, rows, risk_table)
+    parts += seen.shadows.section if seen.shadows else Section({"shadows": None})
+    warnings = [*seen.warnings, *parts.warnings]
     if seen.blind and seen.blind.sigmas > _BLIND_SIGMAS:
         warnings.insert(
             0,
@@ -125,18 +84,14 @@ def report_on(
         untested.append("Attacks with shadow models, which are often far stronger at a low FPR.")
     return judge.report(
         "model",
-        runs=1 + (2 * len(seen.shadows.pairs) if seen.shadows else 0),
+        runs=1 + (seen.shadows.trained if seen.shadows else 0),
         auc=figures.auc,
         observed=(),
         warnings=warnings,
-        notes=[*figures.notes, *seen.notes],
+        notes=[*parts.notes, *seen.notes],
         untested=untested,
-        details={
-            **figures.details,
-            "shadows": seen.shadows.details() if seen.shadows else None,
-            "blind_auc": seen.blind.auc if seen.blind else None,
-        },
-        grids=figures.grids,
-        plots=figures.plots,
+        details={**parts.details, "blind_auc": seen.blind.auc if seen.blind else None},
+        grids=parts.grids,
+        plots=parts.plots,
         provenance=provenance,
     )

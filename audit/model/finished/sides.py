@@ -1,17 +1,19 @@
-"""Finds the non-members that are members too, which would make a model look safer.
+"""Joins members and non-members, less those on both sides, who would make a model look safer.
 
 Equal rows may be different people. Leaving those out of one side alone would make the sides differ,
 and the attacks would measure that. So rows are left out only where chance explains few of them.
 """
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from dpaudit.attacks.models.membership import Mask
+from dpaudit.attacks.models.signals import Mask
 from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.data.tables.sheet import loose
 
 Keys = NDArray[np.uint64]
 
@@ -21,6 +23,48 @@ _MOST_BY_CHANCE = 0.2
 _MOST_IDS = 5
 _SIGMAS = 4
 _UNLIKELY = 1e-4
+
+
+def joined(members: Any, non_members: Any) -> tuple[Any, Mask]:
+    """Two tables or arrays as one, and which rows are members."""
+    if isinstance(members, pd.DataFrame) and isinstance(non_members, pd.DataFrame):
+        if set(members.columns) != set(non_members.columns):
+            spelling = {loose(name): name for name in members.columns}
+            non_members = non_members.rename(columns=lambda name: spelling.get(loose(name), name))
+        if differing := set(members.columns) ^ set(non_members.columns):
+            raise InputError(
+                "Members and non-members need the same columns, but only one side has: "
+                f"{', '.join(sorted(map(str, differing)))}. Choose those to use with --column."
+            )
+        both: Any = pd.concat([members, non_members], ignore_index=True)
+    else:
+        members, non_members = (
+            np.asarray(side.toarray() if hasattr(side, "toarray") else side)
+            for side in (members, non_members)
+        )
+        if members.shape[1:] != non_members.shape[1:] or 0 in (members.ndim, non_members.ndim):
+            raise InputError(
+                f"Members have shape {members.shape} and non-members {non_members.shape}. "
+                "Give both in the same form."
+            )
+        both = np.concatenate([members, non_members])
+    if min(len(members), len(non_members)) == 0:
+        raise InputError("An attack needs both members and non-members, but one side has no rows.")
+    return both, np.arange(len(both)) < len(members)
+
+
+def rows_within_sides(member: Mask) -> NDArray[np.intp]:
+    """Each record's row in its own table, where the members come first."""
+    return np.asarray(np.arange(len(member)) - np.where(member, 0, member.sum()))
+
+
+def joined_groups(group: Any) -> Any:
+    """The members' groups and then the non-members'. The name of a column stays as it is."""
+    if group is None or isinstance(group, str):
+        return group
+    if not isinstance(group, tuple | list) or len(group) != 2:
+        raise InputError("Give the groups as a pair: the members' and the non-members'.")
+    return pd.concat(map(pd.Series, group), ignore_index=True)
 
 
 def id_columns(table: pd.DataFrame, member: Mask) -> list[Hashable]:

@@ -1,4 +1,4 @@
-"""Runs a `torch.export` archive as data.
+"""Reads torch's files as data: weights, and `torch.export` archives.
 
 `torch.export.load` unpickles parts of an archive and evaluates others as Python, so a file can make
 it run anything. This reads only the JSON graph and the raw tensors, and calls only ATen operators.
@@ -8,16 +8,20 @@ import io
 import json
 import operator
 import pickle
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
-from dpaudit.audit.model.weights import load_weights
+from dpaudit.audit.core.errors import InputError
 
+# Before this release, a crafted file can run code even under `weights_only` (CVE-2026-24747).
+_SAFE_TORCH = "2.10"
 # The numbers of `torch/_export/serde/schema.py`.
 _DTYPES = {
     1: torch.uint8,
@@ -62,6 +66,22 @@ _FIRST_LAYOUT = {
     "serialized_constants.pt": "data/constants/model.pt",
 }
 _POSITIONAL = 1
+
+
+def require_safe_torch() -> None:
+    """The requirement in the package's metadata does not bind whoever downgrades later."""
+    if TorchVersion(torch.__version__) < _SAFE_TORCH:
+        raise InputError(
+            f"Under torch {torch.__version__}, a file of weights can run code as it loads. "
+            f"Upgrade: pip install 'torch>={_SAFE_TORCH}'."
+        )
+
+
+def load_weights(source: Path | IO[bytes]) -> Any:
+    """Raises `pickle.UnpicklingError` where the file holds more than tensors and plain data."""
+    require_safe_torch()
+    with warnings.catch_warnings(action="ignore"):
+        return torch.load(source, map_location="cpu", weights_only=True)
 
 
 class UnsupportedError(ValueError):

@@ -10,34 +10,29 @@ from dpaudit.attacks.models import blind, language
 from dpaudit.attacks.models.signals import Floats
 from dpaudit.audit.core.errors import InputError, TargetError
 from dpaudit.audit.core.progress import Progress
-from dpaudit.audit.model import observed
-from dpaudit.audit.model.observed import Observation
-from dpaudit.audit.model.overlap import without_overlap
-from dpaudit.audit.model.records import joined_groups, one_per_row, partition, title_of
-from dpaudit.audit.model.trainer import refuse_nan
-from dpaudit.audit.model.weights import require_safe_torch
+from dpaudit.audit.model.dataset import group_values, partition
+from dpaudit.audit.model.finished.observation import Observation
+from dpaudit.audit.model.finished.sides import (
+    joined,
+    joined_groups,
+    rows_within_sides,
+    without_overlap,
+)
+from dpaudit.audit.model.finished.torch_files import require_safe_torch
+from dpaudit.audit.model.task import refuse_nan
 from dpaudit.audit.runtime.targets import failure
 
 
 def observe_texts(
-    model: Any,
-    reference: Any,
-    members: Any,
-    non_members: Any,
-    group: Any,
-    seed: int,
-    progress: Progress,
+    model: Any, reference: Any, given: tuple[Any, Any], group: Any, seed: int, progress: Progress
 ) -> Observation:
-    """Each attack's scores. `group` is a pair of arrays, or None."""
-    sides = _checked(members, "members"), _checked(non_members, "non-members")
-    table, member = observed.joined(*(pd.DataFrame({"text": side}) for side in sides))
+    """Each attack's scores for the members and non-members `given`. `group` is a pair, or None."""
+    sides = map(_checked, given, ("members", "non-members"))
+    table, member = joined(*(pd.DataFrame({"text": side}) for side in sides))
     warnings: list[str] = []
     kept = without_overlap(table, member, warnings)
-    rows, texts = observed.rows_within_sides(member)[kept], table["text"][kept].tolist()
-    groups = []
-    if group is not None:
-        values = joined_groups(group)
-        groups = [partition(title_of(values), one_per_row(values, len(member))[kept])]
+    rows, texts = rows_within_sides(member)[kept], table["text"][kept].tolist()
+    groups = group_values(joined_groups(group), None, len(member))
     target = _read(model, texts, "Scoring texts", progress)
     baseline = None
     if reference is None:
@@ -54,14 +49,14 @@ def observe_texts(
         rows,
         language.scores(texts, target, baseline),
         utility=np.array([-tokens.mean() for tokens in target]),
-        partitions=groups,
+        partitions=[] if groups is None else [partition(groups[kept])],
         measure="loss",
         blind=blind.on_texts(texts, member[kept], np.random.default_rng(seed)),
         warnings=warnings,
     )
 
 
-def load_language_model(name: str | Path) -> tuple[Any, Any]:
+def _loaded(name: str | Path) -> tuple[Any, Any]:
     """A model and its tokenizer, as data: no code of the repository runs, and no pickle loads."""
     try:
         import transformers
@@ -101,7 +96,7 @@ def _checked(texts: Any, side: str) -> list[str]:
 
 
 def _read(source: Any, texts: list[str], stage: str, progress: Progress) -> list[Floats]:
-    model, tokenizer = source if isinstance(source, tuple) else load_language_model(source)
+    model, tokenizer = source if isinstance(source, tuple) else _loaded(source)
     was_training, found = model.training, []
     try:
         for tokens in language.token_log_probabilities(model.eval(), tokenizer, texts):

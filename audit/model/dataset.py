@@ -61,11 +61,11 @@ class Records:
             self, x=self.x[kept], y=self.y[kept], positions=self.positions[kept], groups=groups
         )
 
-    def public(self, *, classification: bool) -> list[str]:
+    def public(self, classification: bool) -> list[str]:
         """What a training function is given alike in every run, so that no test protects it."""
         return ["the set of classes"] * classification + [*self.encoded_with]
 
-    def partitions(self, *, classification: bool) -> list[Partition]:
+    def partitions(self, classification: bool) -> list[Partition]:
         """The records by class and by group, where they have those."""
         found = [self.groups] if self.groups else []
         return [class_partition(self.y, self.label_names), *found] if classification else found
@@ -74,13 +74,8 @@ class Records:
 def as_records(data: Any, label: str | None, group: Any = None) -> Records:
     """A table and the name of its label, or a pair `(x, y)`, whose arrays stay as they are."""
     features, labels = features_and_labels(data, label)
-    groups: Partition | None
-    if isinstance(group, str):
-        groups = partition(group, column_of(data if label else features, group))
-    else:
-        groups = (
-            None if group is None else partition(title_of(group), one_per_row(group, len(labels)))
-        )
+    values = group_values(group, data if label else features, len(labels))
+    groups = None if values is None else partition(values)
     notes: list[str] = []
     warnings: list[str] = []
     taken: list[str] = []
@@ -136,16 +131,11 @@ def one_per_row(values: Any, rows: int) -> pd.Series:
     return pd.Series(array.ravel()).infer_objects()
 
 
-def title_of(group: Any) -> str:
-    """The name of a column of groups, if it has one."""
-    return str(getattr(group, "name", None) or "group")
-
-
-def joined_groups(sides: Any) -> pd.Series:
-    """The members' groups and then the non-members'."""
-    if not isinstance(sides, tuple | list) or len(sides) != 2:
-        raise InputError("Give the groups as a pair: the members' and the non-members'.")
-    return pd.concat(map(pd.Series, sides), ignore_index=True)
+def group_values(group: Any, table: Any, rows: int) -> pd.Series | None:
+    """Each row's group under its title, from the name of a column or from one value per row."""
+    if group is None or isinstance(group, str):
+        return None if group is None else column_of(table, group)
+    return one_per_row(group, rows).rename(getattr(group, "name", None) or "group")
 
 
 def label_numbers(labels: pd.Series) -> tuple[NDArray[Any], tuple[str, ...] | None]:
@@ -164,8 +154,9 @@ def label_numbers(labels: pd.Series) -> tuple[NDArray[Any], tuple[str, ...] | No
     return values.astype(np.int64 if are_classes else np.float64), None
 
 
-def partition(title: str, values: pd.Series) -> Partition:
+def partition(values: pd.Series) -> Partition:
     """Records by their value, or by its quarter where it is a number with many values."""
+    title = str(values.name)
     if pd.api.types.is_numeric_dtype(values) and values.nunique() > _MOST_NUMERIC_GROUPS:
         numbers = values.to_numpy(dtype=np.float64, na_value=np.nan)
         quarter = np.searchsorted(np.nanquantile(numbers, [0.25, 0.5, 0.75]), numbers)
@@ -173,10 +164,12 @@ def partition(title: str, values: pd.Series) -> Partition:
     return _by_value(title, values)
 
 
-def class_partition(y: NDArray[Any], names: Sequence[str] | None) -> Partition:
-    """Records by their class."""
-    labels = y if names is None else np.array(names)[y]
-    return replace(_by_value("class", pd.Series(labels)), is_label=True)
+def class_partition(y: NDArray[Any], names: Sequence[str] | None, known: Any = None) -> Partition:
+    """Records by their class, where that is `known`."""
+    labels = pd.Series(y if names is None else np.array(names)[y])
+    if known is not None:
+        labels = labels.convert_dtypes().where(known)
+    return replace(_by_value("class", labels), is_label=True)
 
 
 def _by_value(title: str, values: pd.Series) -> Partition:

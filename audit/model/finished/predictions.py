@@ -11,21 +11,28 @@ from numpy.typing import NDArray
 from scipy import special
 
 from dpaudit.attacks.models import blind, signals
-from dpaudit.attacks.models.membership import Mask
-from dpaudit.attacks.models.signals import Floats
+from dpaudit.attacks.models.signals import Floats, Mask
 from dpaudit.audit.core import provenance
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.report import Report
-from dpaudit.audit.model import observed, records, risk
-from dpaudit.audit.model.observed import Observation
-from dpaudit.audit.model.overlap import id_columns, without_overlap
-from dpaudit.audit.model.querying import Task, no_better_than_guessing
+from dpaudit.audit.model import dataset, risk
+from dpaudit.audit.model.finished.observation import Observation, report_on
+from dpaudit.audit.model.finished.sides import (
+    id_columns,
+    joined,
+    joined_groups,
+    rows_within_sides,
+    without_overlap,
+)
+from dpaudit.audit.model.task import Task, no_better_than_guessing
+from dpaudit.audit.runtime.clock import stoppable, timed
 
 OUTPUTS = ("probabilities", "logits", "values", "losses")
 
 
+@timed("model")
 def audit_predictions(
     members: Any,
     non_members: Any,
@@ -37,12 +44,13 @@ def audit_predictions(
     risk_table: str | Path | None = None,
     confidence: float = 0.95,
     seed: int | None = None,
+    time_limit: float | None = None,
 ) -> Report:
     """Measure what a model's predictions leak about its members. This can refute no claim.
 
     Args:
-        members: A DataFrame or array with a column per class, or one column. Labels are optional:
-            the column `label`, or the second of a pair `(predictions, y)`.
+        members: A DataFrame or array with a column per class, or one column. Labels are optional,
+            also row by row: the column `label`, or the second of a pair `(predictions, y)`.
         non_members: The same, for records that the model never saw.
         claim: Its curve is drawn beside the attacks. A leak beyond it is inconclusive.
         label: The DataFrames' column of true labels.
@@ -50,26 +58,27 @@ def audit_predictions(
         outputs: `probabilities`, `logits` (or log-probabilities), `values` of a regression, or
             `losses`. By default the numbers show which.
         risk_table: A CSV file to which each member's risk is written.
+        time_limit: Seconds after which to give up.
     """
     judge = Judge(claim, confidence=confidence, seed=0 if seed is None else seed)
     if outputs is not None and outputs not in OUTPUTS:
         raise InputError(f"Unknown outputs {outputs!r}. Choose from: {', '.join(OUTPUTS)}.")
     risk.check_writable(risk_table)
-    table, labels, member = _joined(members, non_members, label)
-    groups = None
-    if isinstance(group, str):
-        groups = labels if group == label else records.column_of(table, group)
-    elif group is not None:
-        both = records.joined_groups(group)
-        groups = records.one_per_row(both, len(member)).rename(both.name)
+    with stoppable():
+        seen = _observe(*_joined(members, non_members, label), group, outputs, judge.seed)
+    return report_on(seen, judge, risk_table, provenance.record(outputs=outputs))
 
-    rows, warnings = observed.rows_within_sides(member), list[str]()
+
+def _observe(
+    table: pd.DataFrame, labels: Any, member: Mask, group: Any, outputs: str | None, seed: int
+) -> Observation:
+    named = table if labels is None else pd.concat([table, labels], axis=1)
+    groups = dataset.group_values(joined_groups(group), named, len(member))
+    rows, warnings = rows_within_sides(member), list[str]()
     table = table.drop(columns=[group] * isinstance(group, str), errors="ignore")
     ids = id_columns(table, member)
     predictions = _prediction_columns(table, ids, member)
     _refuse_gaps(predictions.isna().any(axis=1).to_numpy(), "prediction or loss", member, rows)
-    if labels is not None:
-        _refuse_gaps(labels.isna().to_numpy(), "label", member, rows)
     ids = [name for name in ids if name not in predictions]
     identity = table[[*predictions, *ids]].assign(_label=labels)
     kept = without_overlap(identity, member, warnings, ids)
@@ -78,14 +87,14 @@ def audit_predictions(
     seen = Observation(member[kept], rows[kept], {}, warnings=warnings)
     _score(seen, predictions[kept], labels, outputs)
     if groups is not None:
-        seen.partitions = [*seen.partitions, records.partition(records.title_of(groups), groups)]
+        seen.partitions = [*seen.partitions, dataset.partition(groups)]
     if public := [known for known in (labels, groups) if known is not None]:
-        codes = np.column_stack(
-            [known.factorize(sort=known.dtype != object)[0] for known in public]
+        codes = np.column_stack([one.factorize(sort=one.dtype != object)[0] for one in public])
+        whole = (codes[:, 0] >= 0) | (labels is None)
+        seen.blind = blind.on_features(
+            codes[whole], seen.member[whole], np.random.default_rng(seed)
         )
-        seen.blind = blind.on_features(codes, seen.member, np.random.default_rng(judge.seed))
-    made_of = provenance.record(outputs=outputs)
-    return observed.report_on(seen, judge, risk_table, made_of)
+    return seen
 
 
 def _joined(
@@ -94,16 +103,16 @@ def _joined(
     paired = [isinstance(side, tuple) and len(side) == 2 for side in (members, non_members)]
     if paired[0] != paired[1]:
         raise InputError("Only one side has labels. Give them for both, or for neither.")
-    both, member = observed.joined(*(s[0] if paired[0] else s for s in (members, non_members)))
+    both, member = joined(*(side[0] if paired[0] else side for side in (members, non_members)))
     if both.ndim > 2:
         raise InputError(f"The predictions have shape {both.shape}. Give one row per record.")
     table = pd.DataFrame(both)
     if paired[0]:
-        sides = [records.one_per_row(y, len(x)) for x, y in (members, non_members)]
+        sides = [dataset.one_per_row(y, len(x)) for x, y in (members, non_members)]
         return table, pd.concat(sides, ignore_index=True), member
     if label is None:
         return table, None, member
-    labels = records.column_of(table, label)
+    labels = dataset.column_of(table, label)
     return table.drop(columns=label), labels, member
 
 
@@ -150,36 +159,44 @@ def _refuse_gaps(missing: Mask, what: str, member: Mask, rows: NDArray[np.intp])
 def _score(
     seen: Observation, predictions: pd.DataFrame, labels: pd.Series | None, outputs: str | None
 ) -> None:
-    values = predictions.to_numpy()
-    y, names = (None, None) if labels is None else records.label_numbers(labels)
+    """An attack that needs labels scores the rows that have one, if both sides have such rows."""
+    values, y, names = predictions.to_numpy(), None, None
+    known = np.zeros(len(values), dtype=bool) if labels is None else labels.notna().to_numpy()
+    if labels is not None and known[seen.member].any() and known[~seen.member].any():
+        y, names = dataset.label_numbers(labels.fillna(labels[known].iloc[0]))
+    if labels is not None and not known.all():
+        seen.warnings.append(
+            "Some rows have no label. The loss attack, the classes and the accuracy cover only the "
+            "others, if both sides have any, and mislead unless labels are missing by chance."
+        )
     kind = _checked_kind(outputs or _likely_kind(predictions, y, names), predictions, y, names)
-    columns = records.listed(list(predictions.columns))
-    seen.notes.append(f"The predictions were read as {kind}, from: {columns}.")
+    seen.notes.append(
+        f"The predictions were read as {kind}, from: {dataset.listed([*predictions])}."
+    )
+    if y is not None and kind != "values" and (kind != "losses" or y.dtype.kind == "i"):
+        seen.partitions = [dataset.class_partition(y, names, known)]
     if kind == "losses":
         seen.scores = {"loss": -values[:, 0]}
-        is_class = y is not None and y.dtype.kind == "i"
-        seen.partitions = [records.class_partition(y, names)] if y is not None and is_class else []
         return
-    if kind == "values":
-        assert y is not None
-        fit = Task(None, scale=float(np.std(y)) or 1.0).fit(values, y)
-        _refuse_gaps(np.isnan(fit.margin), "loss", seen.member, seen.positions)
-        seen.scores, seen.utility, seen.measure = {"loss": fit.margin}, fit.utility, "rmse"
-        return
-
-    weights = signals.log_weights(values, probabilities=kind == "probabilities")
-    sure = signals.class_margin(weights, weights.argmax(axis=1))
-    _refuse_gaps(np.isnan(sure), "loss", seen.member, seen.positions)
-    shares = special.softmax(np.minimum(weights, 1e300), axis=1)
-    seen.scores = {"confidence": sure, "entropy": -special.entr(shares).sum(axis=1)}
+    if kind != "values":
+        weights = signals.log_weights(values, probabilities=kind == "probabilities")
+        sure = signals.class_margin(weights, weights.argmax(axis=1))
+        _refuse_gaps(np.isnan(sure), "loss", seen.member, seen.positions)
+        shares = special.softmax(np.minimum(weights, 1e300), axis=1)
+        seen.scores = {"confidence": sure, "entropy": -special.entr(shares).sum(axis=1)}
     if y is None:
         seen.notes.append("With --label, the stronger loss attack and accuracy are reported too.")
         return
-    task = Task(np.unique(y), names)
-    fit = task.fit(task.by_class(weights, _places(predictions, weights, task)), y)
-    seen.scores, seen.utility = {"loss": fit.margin, **seen.scores}, fit.utility
-    seen.partitions = [records.class_partition(y, names)]
-    seen.warnings += no_better_than_guessing(task, y[seen.member], fit.utility[seen.member])
+    if kind == "values":
+        task = Task(None, scale=float(np.std(y[known])) or 1.0)
+    else:
+        task = Task(np.unique(y), names)
+        values = task.by_class(weights, _places(predictions, weights, task))
+    fit, ours = task.fit(values, y), seen.member & known
+    _refuse_gaps(np.isnan(fit.margin) & known, "loss", seen.member, seen.positions)
+    seen.scores = {"loss": np.where(known, fit.margin, np.nan), **seen.scores}
+    seen.utility, seen.measure = np.where(known, fit.utility, np.nan), task.measure
+    seen.warnings += no_better_than_guessing(task, y[ours], fit.utility[ours])
 
 
 def _likely_kind(predictions: pd.DataFrame, y: NDArray[Any] | None, names: object) -> str:
@@ -214,7 +231,7 @@ def _checked_kind(
     shares = [name for name, column in predictions.items() if column.between(0, 1).all()]
     if 0 < len(shares) < values.shape[1] and np.allclose(predictions[shares].sum(axis=1), 1, 0.02):
         raise InputError(
-            f"The columns {records.listed(shares)} are probabilities, and the others are not. "
+            f"The columns {dataset.listed(shares)} are probabilities, and the others are not. "
             "Choose the predictions with --column."
         )
     return kind
@@ -244,7 +261,7 @@ def _places(predictions: pd.DataFrame, weights: Floats, task: Task) -> NDArray[n
         return np.array([spelt.index(str(n)) if str(n) in spelt else count for n in range(width)])
     raise InputError(
         f"There are {predictions.shape[1]} columns of predictions for {count:,} classes: "
-        f"{records.listed([repr(name) for name in spelt])}. Check their spelling, or choose one "
+        f"{dataset.listed([repr(name) for name in spelt])}. Check their spelling, or choose one "
         "column per class with --column, and head each with its class, as in p_cat."
     )
 

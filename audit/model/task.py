@@ -137,6 +137,16 @@ def no_better_than_guessing(task: Task, y: NDArray[Any], utility: NDArray[Any]) 
         )
 
 
+def refuse_nan(margins: NDArray[np.floating], positions: NDArray[np.intp]) -> None:
+    """Leaving out records with no loss could hide a leak, so they end the audit."""
+    if (missing := np.flatnonzero(np.isnan(margins))).size:
+        raise TargetError(
+            f"The model's loss is NaN for {missing.size:,} of {len(margins):,} records, first in "
+            f"row {positions[missing[0]]:,}, counting from 0. Training may have diverged, or the "
+            "features may hold NaN. Scale the features, fill the gaps or lower the learning rate."
+        )
+
+
 def _known_classes(model: Any) -> NDArray[Any] | None:
     known = getattr(model, "classes_", None)
     return None if known is None else np.asarray(known)

@@ -1,0 +1,1 @@
+"""Audits of one given model, whose members no coins chose: risk figures, and no verdict."""
