@@ -100,4 +100,28 @@ class Bound:
     """The chance that the bound is wrong. What was seen for certain has 0, and needs no share."""
 
 
-Evidence = Counts | Scores | PValue | Bound
+@dataclass(frozen=True)
+class Rates:
+    """An attack's rates, computed from laws that a trace has checked. They need no share."""
+
+    tpr: float
+    """At least this."""
+    fpr: float
+    """At most this."""
+    least_fpr: float
+    """The least that the trace could have shown."""
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.tpr <= 1 and 0 < self.least_fpr <= self.fpr <= 1):
+            raise ValueError(f"Rates lie in [0, 1], and no trace shows an FPR of 0: {self}")
+
+
+@dataclass(frozen=True, eq=False)
+class RateLimits:
+    """The best that any attack does on a pair of which a trace has accounted for every draw."""
+
+    tpr: NDArray[np.float64]
+    fpr: NDArray[np.float64]
+
+
+Evidence = Counts | Scores | PValue | Bound | Rates | RateLimits

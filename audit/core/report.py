@@ -74,10 +74,13 @@ class Measurement:
     """The most that the curve allows at the top of `fpr_interval`."""
     allowed_by: str | None = None
     """Whose curve that is: "the claim", or a premise in words."""
+    computed: bool = False
+    """Whether a trace worked the rates out. They are then bounds, from no trials."""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        values = {f.name: data[f.name] for f in fields(cls)}
+        values = {f.name: data[f.name] for f in fields(cls) if f.name != "computed"}
+        values["computed"] = data.get("computed", False)
         for name in ("tpr_interval", "fpr_interval"):
             values[name] = tuple(values[name])
         return cls(**values)
@@ -91,6 +94,11 @@ class Measurement:
             ("TPR", f"{tpr} of {self.members:,} members were caught"),
             ("FPR", f"{fpr} of {self.non_members:,} non-members were flagged"),
         ]
+        if self.computed:
+            rows[1:] = [
+                ("TPR", f"at least {percent(self.tpr)} of members are caught (computed)"),
+                ("FPR", f"at most {percent(self.fpr)} of non-members are flagged (computed)"),
+            ]
         if self.allowed_tpr is not None:
             most, at = percent(self.allowed_tpr), percent(self.fpr_interval[1])
             rows.append(("Allowed", f"{self.allowed_by} allows a TPR of {most} at an FPR of {at}"))

@@ -18,6 +18,7 @@ from dpaudit.audit.mechanism.domain import Bounds
 from dpaudit.audit.mechanism.findings import RISK_FIGURES, Reporter
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.seeds import try_seeds
+from dpaudit.audit.mechanism.tracing import Tracing
 from dpaudit.audit.runtime.clock import timed
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import bind
@@ -85,6 +86,7 @@ def audit_mechanism(
         [setting.games(channel) for channel in channels],
         judge,
         untested=list(setting.untested(channels)),
+        black_box=black_box,
         runs=runs,
         workers=workers,
         scheduler=scheduler,
@@ -99,6 +101,7 @@ def audit_games(
     judge: Judge,
     *,
     untested: Sequence[str],
+    black_box: bool,
     runs: int | None,
     workers: int | None,
     scheduler: str | None,
@@ -118,21 +121,35 @@ def audit_games(
     ) as sampler:
         reporter = Reporter(sampler, setting)
         reporter.doubt_clocks(searches[0].core)
-        found = attack_games(sampler, searches, reporter.attack)
+        tracing = Tracing(sampler, setting, searches, black_box=black_box)
+        budget = tracing.trace()
+        found = attack_games(sampler, searches, reporter.attack, budget) if budget else []
+        tracing.follow_up(found)
+        tracing.accuse(found)
         reporter.accuse([one for one in found if one.ruling.refuted])
-        reporter.doubt(found)
+        if not tracing.clears:
+            reporter.doubt(found)
+    traced = tracing.conclude()
     shown = max(found, key=lambda one: one.ruling.refuted, default=None)
-    return judge.report(
+    report = judge.report(
         "mechanism",
         runs=sampler.budget.spent,
-        untested=[*untested, *sorted(sampler.untested), *reporter.unread()],
-        notes=[*sampler.runner.notes, *(reporter.notes(shown) if shown else ()), RISK_FIGURES],
-        details={"strongest": reporter.witness(shown)} if shown else {},
-        plots=reporter.plots(shown) if shown else (),
+        untested=[*untested, *sorted(sampler.untested), *tracing.untested, *reporter.unread()],
+        notes=[
+            *sampler.runner.notes,
+            *traced.notes,
+            *(reporter.notes(shown) if shown else ()),
+            RISK_FIGURES,
+        ],
+        details={**traced.details, **({"strongest": reporter.witness(shown)} if shown else {})},
+        grids=traced.grids,
+        plots=[*(reporter.plots(shown) if shown else ()), *traced.plots],
         provenance=record(
             target=subject.target,
             bounds=setting.bounds,
             runs=runs,
+            black_box=black_box,
             channels=[games.channel.value for games in searches],
         ),
     )
+    return tracing.located(report)

@@ -51,7 +51,7 @@ _UNREAD = {
 _CLEARLY_MORE = 0.5
 RISK_FIGURES = (
     "This report holds risk figures, and may name your rows by number. It leaves out their values, "
-    "and all thresholds and scales."
+    "and any threshold or scale that could come from them."
 )
 
 

@@ -120,6 +120,7 @@ def _replayed(
             "Any pair but the witnesses. After a fix, run the whole audit again.",
             "That this is the data of that audit, from which the witnesses were built again.",
         ],
+        black_box=bool((report.provenance.get("parameters") or {}).get("black_box")),
         runs=runs,
         workers=workers,
         scheduler=scheduler,

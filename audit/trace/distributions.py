@@ -154,7 +154,7 @@ def choice(weights: Any) -> Choice:
         from_above = len(chances) - 1.0 - np.searchsorted(above, tail)
         return np.asarray(np.where(levels > 0, from_above, np.searchsorted(below, tail)))
 
-    return Choice("choice", value, (chances.tobytes(),), True, True, len(chances))
+    return Choice("choice", value, (chances.tobytes(),), True, True, len(chances), UNIFORM.grain)
 
 
 def integers(count: int) -> Distribution:
@@ -174,3 +174,8 @@ class Opaque(Distribution):
 def opaque(name: str, arguments: int) -> Opaque:
     """`arguments` is a checksum of those that the sampler was given."""
     return Opaque(name, lambda levels: levels, (arguments,), is_coin=True)
+
+
+def is_unsteered(distribution: Distribution) -> bool:
+    """Whether the levels of its draws fail to order its outcomes."""
+    return distribution is SHUFFLE or isinstance(distribution, Opaque)

@@ -1,5 +1,6 @@
 """Decides each draw of one run, and records where it was made and what value it was added to."""
 
+import math
 import os
 import sys
 from collections import defaultdict
@@ -20,8 +21,16 @@ ADAPTER_ENTRIES: set[CodeType] = set()
 """What lies inside a call of this code is the work of one mechanism."""
 
 # A loop that rejects draws would never end at one level.
-_MOST_FILLED_CALLS = 256
-_PASSED_OVER = ("dpaudit.audit.trace.", "random.", "secrets.", "statistics.", "torch.")
+_SPARE_CALLS = 100
+_PASSED_OVER = (
+    "dpaudit.audit.trace.",
+    "random.",
+    "secrets.",
+    "statistics.",
+    "torch.",
+    "scipy.",
+    "pandas.",
+)
 _ROUNDING = 1e-12
 
 
@@ -78,6 +87,8 @@ class CallSites:
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], CallSite | None] = {}
         self.left_alone: set[CallSite] = set()
+        self.most_calls: dict[CallSite, int] = defaultdict(int)
+        """In one run at random levels."""
 
     def of(self, frame: FrameType | None, base: FrameType | None) -> CallSite | None:
         """None where the draw is not the target's, as for the name of a temporary file."""
@@ -162,11 +173,11 @@ class Tape:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Meanwhile samplers are their own selves."""
-        was, self.busy = self.busy, True
+        self.busy = True
         try:
             yield
         finally:
-            self.busy = was
+            self.busy = False
 
     def draw(
         self,
@@ -179,7 +190,7 @@ class Tape:
         by_library: bool = False,
     ) -> Draw:
         """Call it while paused."""
-        size, start = int(np.prod(shape)) if shape else 1, self._counts[site]
+        size, start = math.prod(shape), self._counts[site]
         self._counts[site] += size
         location, scale = _flat(location, shape), _flat(scale, shape)
         levels = self._next_levels(site, distribution, start, size)
@@ -200,7 +211,7 @@ class Tape:
         if len(given) == size:
             return given
         self._filled[site] += 1
-        if self._levels.fill and self._filled[site] <= _MOST_FILLED_CALLS:
+        if self._levels.fill and self._filled[site] <= self._sites.most_calls[site] + _SPARE_CALLS:
             rest = np.full(size - len(given), self._levels.fill(site, distribution))
         else:
             if site not in self._streams:
@@ -217,38 +228,47 @@ class Tape:
         kinds = draw.distribution, twin.distribution
         choices = all(isinstance(kind, Choice) for kind in kinds)
         alike = kinds[0].outcomes == kinds[1].outcomes if choices else kinds[0] == kinds[1]
-        if not alike or np.any(difference(draw.scale, twin.scale)):
+        if not alike or _differ(draw.scale, twin.scale):
             self.diverged = True
             return
         draw.recorded, draw.result = twin, twin.result
-        draw.move = np.zeros(len(twin.result)) + difference(draw.location, twin.location)
+        draw.move = np.zeros(len(twin.result))
+        if _differ(draw.location, twin.location):
+            draw.move += difference(draw.location, twin.location)
 
     def added(self, draw: Draw, places: Any, gain: Any, other: Any, total: Any) -> Any:
         """The target has made `total` from `other` and `gain` times these places of a draw."""
         twin, number = draw.recorded, len(draw.sums)
         if twin is not None and draw.move is not None:
             was = twin.sums[number] if number < len(twin.sums) else None
-            if was is None or np.shape(was[1]) != np.shape(other) or difference(was[0], gain).any():
+            if was is None or np.shape(was[1]) != np.shape(other) or _differ(was[0], gain):
                 self.diverged = True
             else:
-                moved = difference(other, was[1])
-                with np.errstate(divide="ignore", invalid="ignore"):
-                    draw.move[places] += np.where(moved == 0, 0.0, moved / gain)
+                if _differ(other, was[1]):
+                    moved = difference(other, was[1])
+                    with np.errstate(all="ignore"):
+                        draw.move[places] += np.where(moved == 0, 0.0, moved / gain)
                 total = was[2].copy() if isinstance(was[2], np.ndarray) else was[2]
-        draw.gain = float(np.max(np.abs(gain), initial=0.0))
+        draw.gain = abs(gain) if isinstance(gain, float) else float(np.abs(gain).max(initial=0.0))
         kept = total.copy() if isinstance(total, np.ndarray) else total
-        draw.sums.append((gain, np.array(other, dtype=np.float64), kept))
+        draw.sums.append((gain, other, kept))
         return total
 
 
-def difference(first: Any, second: Any, rounding: float = _ROUNDING) -> Floats:
+def difference(first: Any, second: Any) -> Floats:
     """0 where only rounding parts them, and infinite where just one is no number."""
     first, second = np.asarray(first, dtype=np.float64), np.asarray(second, dtype=np.float64)
     with np.errstate(all="ignore"):
         gap = first - second
         same = (first == second) | (np.isnan(first) & np.isnan(second))
-        same |= np.abs(gap) < rounding * np.maximum(np.abs(first), np.abs(second))
+        same |= np.abs(gap) < _ROUNDING * np.maximum(np.abs(first), np.abs(second))
     return np.asarray(np.where(same, 0.0, np.where(np.isnan(gap), np.inf, gap)))
+
+
+def _differ(first: Any, second: Any) -> bool:
+    if not isinstance(first, np.ndarray) and not isinstance(second, np.ndarray) and first == second:
+        return False  # The usual case, on which NumPy is slow.
+    return bool(difference(first, second).any())
 
 
 def _flat(values: Any, shape: tuple[int, ...]) -> Any:

@@ -1,7 +1,17 @@
 """The only place where a verdict is made."""
 
 from dpaudit.audit.core.judge.amending import with_doubt, with_finding
+from dpaudit.audit.core.judge.computed import TOLERANCE, tolerated
 from dpaudit.audit.core.judge.judge import Judge, look_share
 from dpaudit.audit.core.judge.ruling import Premise, Ruling
 
-__all__ = ["Judge", "Premise", "Ruling", "look_share", "with_doubt", "with_finding"]
+__all__ = [
+    "TOLERANCE",
+    "Judge",
+    "Premise",
+    "Ruling",
+    "look_share",
+    "tolerated",
+    "with_doubt",
+    "with_finding",
+]

@@ -9,7 +9,17 @@ import numpy as np
 
 from dpaudit.audit.core.claim import Claim, checked_delta
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.evidence import Bound, Counts, Design, Evidence, PValue, Scores
+from dpaudit.audit.core.evidence import (
+    Bound,
+    Counts,
+    Design,
+    Evidence,
+    PValue,
+    RateLimits,
+    Rates,
+    Scores,
+)
+from dpaudit.audit.core.judge.computed import rule_on_limits, rule_on_rates, smallest_computed_fault
 from dpaudit.audit.core.judge.independent import rule_on_counts, rule_on_scores, smallest_fault_of
 from dpaudit.audit.core.judge.one_run import rule_on_one_run, smallest_fault_in_one_run
 from dpaudit.audit.core.judge.power import MARGIN
@@ -57,6 +67,7 @@ class Judge:
         self._judged: dict[int, tuple[Curve | None, Series | None]] = {}
         self._findings: list[Finding] = []
         self._doubts: list[str] = []
+        self._traced: list[Ruling] = []
         self._most_trials: tuple[Ruling, Counts | Scores, float] | None = None
 
     @property
@@ -88,6 +99,8 @@ class Judge:
         ruling = self._rule(evidence, standard, self.level(share), attack)
         self._judged[id(ruling)] = standard.curve, measured_roc(evidence, self.level(1))
         self._rulings.append(ruling)
+        if isinstance(evidence, RateLimits):
+            self._traced.append(ruling)
         if ruling.basis is Basis.CLAIM and isinstance(evidence, Counts | Scores):
             best = self._most_trials
             if best is None or _power(ruling) > _power(best[0]):
@@ -192,12 +205,18 @@ class Judge:
             return Verdict.VIOLATED
         # Where the claim itself was attacked, a test of a premise cannot make up for few trials.
         deciding = self._rulings if self._most_trials is None else self._most_trials[:1]
-        if not self._doubts and any(ruling.can_clear for ruling in deciding):
+        if not self._doubts and (self._traced_within or any(one.can_clear for one in deciding)):
             return Verdict.NOT_REFUTED
         return Verdict.INCONCLUSIVE
 
+    @property
+    def _traced_within(self) -> bool:
+        return bool(self._traced) and all(ruling.can_clear for ruling in self._traced)
+
     def _limits(self, verdict: Verdict | None, runs: int) -> dict[str, Any]:
         """What a cleared target could still hide, or why it was not cleared."""
+        if verdict is Verdict.NOT_REFUTED and self._traced_within:
+            return {"smallest_fault": asdict(smallest_computed_fault(self._standard(None)))}
         if verdict is Verdict.NOT_REFUTED and self._most_trials is not None:
             _, evidence, level = self._most_trials
             standard = self._standard(None)
@@ -208,7 +227,7 @@ class Judge:
             return {"smallest_fault": asdict(fault)}
         if verdict is not Verdict.INCONCLUSIVE:
             return {}
-        if self._most_trials is None or self._most_trials[0].can_clear:
+        if self._most_trials is None or self._most_trials[0].can_clear or self._traced_within:
             return {"inconclusive": self._doubts}
         ruling, evidence, _ = self._most_trials
         reason = (
@@ -239,6 +258,10 @@ class Judge:
             if evidence.level > level * (1 + 1e-9):
                 raise ValueError(f"A bound at level {evidence.level:g} has a share of {level:g}.")
             return Ruling(bool(evidence.lower > evidence.allowed), True, Basis.PREMISE)
+        if isinstance(evidence, Rates):
+            return rule_on_rates(evidence, standard, attack)
+        if isinstance(evidence, RateLimits):
+            return rule_on_limits(evidence, standard)
         if level == 0:
             raise ValueError("Counts and scores need a share above 0.")
         if isinstance(evidence, Counts):

@@ -1,0 +1,285 @@
+"""Releases with a correct twin at `share=1`. A smaller share takes that part of the noise away."""
+
+import math
+import os
+import random
+import secrets
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+from numpy.random import laplace
+from scipy import optimize, stats
+
+LEVELS = np.arange(20, 80, 2)
+BINS = [-np.inf, 30, 45, 60, np.inf]
+_kept = np.random.default_rng()
+_old = np.random.RandomState()
+_system = secrets.SystemRandom()
+
+
+def sigma(epsilon, delta):
+    """The least Gaussian noise for sensitivity 1, from Balle and Wang's formula."""
+
+    def excess(mu):
+        tail = math.exp(epsilon + stats.norm.logcdf(-epsilon / mu - mu / 2))
+        return stats.norm.cdf(-epsilon / mu + mu / 2) - tail - delta
+
+    return 1 / optimize.brentq(excess, 1e-4, 50, xtol=1e-12)
+
+
+def total(ages):
+    return np.clip(ages, 0, 100).sum()
+
+
+def counts(ages):
+    return (ages[:, None] >= LEVELS).sum(axis=0)
+
+
+def histogram(ages):
+    return np.bincount(np.digitize(ages, BINS[1:-1]), minlength=4)
+
+
+# Each spends exactly `epsilon`.
+
+
+def laplace_sum(ages, rng, epsilon):
+    return total(ages) + rng.laplace(0, 100 / epsilon)
+
+
+def thirty_counts(ages, rng, epsilon):
+    return counts(ages) + rng.laplace(0, 30 / epsilon, 30)
+
+
+def rounded_and_clamped(ages, rng, epsilon):
+    return [max(round(n + float(rng.laplace(0, 30 / epsilon)), 2), 0) for n in counts(ages)]
+
+
+def whole_counts(ages, rng, epsilon):
+    return np.maximum(histogram(ages) + rng.laplace(0, 1 / epsilon, 4), 0).astype(int)
+
+
+def geometric_counts(ages, rng, epsilon):
+    success = -math.expm1(-epsilon)
+    return histogram(ages) + rng.geometric(success, 4) - rng.geometric(success, 4)
+
+
+def inverted_uniform(ages, epsilon):
+    uniform = _system.random() - 0.5
+    return len(ages) - math.copysign(1 / epsilon, uniform) * math.log(1 - 2 * abs(uniform))
+
+
+def two_exponentials(ages, epsilon):
+    return len(ages) + random.expovariate(epsilon) - random.expovariate(epsilon)
+
+
+def signed_exponential(ages, rng, epsilon):
+    return len(ages) + rng.choice([-1, 1]) * rng.exponential(1 / epsilon)
+
+
+def prefix_sums(ages, rng, epsilon):
+    return np.cumsum(histogram(ages) + rng.laplace(0, 1 / epsilon, 4))
+
+
+def randomized_response(ages, rng, epsilon):
+    return (ages > 50) ^ (rng.random(len(ages)) < 1 / (1 + math.exp(epsilon)))
+
+
+def two_coins(ages, epsilon):
+    truthful = math.tanh(epsilon / 2)
+    return [bool(age > 50) if random.random() < truthful else random.random() < 0.5 for age in ages]
+
+
+def exponential_mechanism(ages, rng, epsilon):
+    """With one option far ahead, a record for the other spends all of ε."""
+    scores = epsilon * np.array([min((ages < 50).sum(), 1), 1 + 8 / epsilon])
+    weights = np.exp(scores - scores.max())
+    return rng.choice(["young", "old"], p=weights / weights.sum())
+
+
+def subsampled_count(ages, rng, epsilon):
+    inner = math.log1p(math.expm1(epsilon) / 0.1)
+    return (rng.random(len(ages)) < 0.1).sum() + rng.laplace(0, 1 / inner)
+
+
+# Each takes the σ for sensitivity 1.
+
+
+def gaussian_sum(ages, rng, noise):
+    return total(ages) + rng.normal(0, 100 * noise)
+
+
+def gaussian_counts(ages, rng, noise):
+    return np.round(counts(ages) + noise * math.sqrt(30) * rng.standard_normal(30), 2)
+
+
+def gaussian_shares(ages, rng, noise):
+    parts = [len(part) + rng.normal(0, noise / math.sqrt(5)) for part in np.array_split(ages, 5)]
+    return sum(parts)
+
+
+def discrete_gaussian(ages, rng, noise):
+    support = np.arange(-300, 301)
+    weights = np.exp(-((support / noise) ** 2) / 2)
+    return len(ages) + rng.choice(support, p=weights / weights.sum())
+
+
+def keys_over_threshold(jobs, rng, delta):
+    noisy = {job: n + rng.laplace() for job, n in sorted(Counter(jobs.tolist()).items())}
+    return {job: round(n, 1) for job, n in noisy.items() if n > 1 + math.log(1 / (2 * delta))}
+
+
+# One count at ε = 1 / share, from each source of noise.
+
+SOURCES = {
+    "a global generator": lambda scale: _kept.laplace(0, scale),
+    "a new generator": lambda scale: np.random.default_rng().laplace(0, scale),
+    "a child generator": lambda scale: np.random.RandomState(_kept.integers(2**31)).laplace(
+        0, scale
+    ),
+    "RandomState": lambda scale: _old.laplace(0, scale, size=1)[0],
+    "np.random": lambda scale: np.random.laplace(scale=scale),
+    "an imported name": lambda scale: laplace(0, scale),
+    "SciPy": lambda scale: stats.laplace.rvs(scale=scale),
+    "a frozen distribution": lambda scale: stats.laplace(0, scale).rvs(),
+    "SciPy's discrete Laplace": lambda scale: stats.dlaplace.rvs(1 / scale),
+    "secrets": lambda scale: stats.laplace.ppf((secrets.randbits(53) + 0.5) / 2**53, scale=scale),
+}
+
+
+# A naive sum of moves overstates each of these.
+
+
+def sparse_vector(ages, rng, share=1.0):
+    threshold = 20 + rng.laplace(0, 2 * share)
+    for number, count in enumerate(counts(ages)[::-3]):
+        if count + rng.laplace(0, 4 * share) > threshold:
+            return number
+    return None
+
+
+def noisy_max(ages, rng, share=1.0):
+    young_or_old = np.repeat([(ages < 50).sum(), (ages >= 50).sum()], 4)
+    return int(np.argmax(young_or_old + rng.laplace(0, share, 8)))
+
+
+def top_three(ages, rng, share=1.0):
+    return np.argsort(np.repeat([len(ages), 1], 5) + rng.gumbel(0, 3 * share, 10))[-3:].tolist()
+
+
+def disjoint_groups(ages, rng, share=1.0):
+    groups = np.digitize(ages, BINS[1:-1])
+    return [total(ages[groups == group]) + rng.laplace(0, 100 * share) for group in range(4)]
+
+
+def subsampled_sum(ages, rng, share=1.0):
+    sample = ages[rng.binomial(1, 0.05, len(ages)) == 1]
+    return total(sample) + rng.laplace(0, 100 * share / math.log1p(math.expm1(1) / 0.05))
+
+
+def sample_of_fixed_size(ages, rng, share=1.0):
+    """A quarter of a table that is padded to 400 rows."""
+    sample = rng.permutation(np.append(ages[:400], np.zeros(400))[:400])[:100]
+    return total(sample) + rng.laplace(0, 100 * share / math.log1p(math.expm1(1) * 4))
+
+
+def laplace_in_shares(ages, rng, share=1.0):
+    gammas = rng.gamma(1 / 5, share, (2, 5))
+    return sum(
+        len(p) + up - down for p, up, down in zip(np.array_split(ages, 5), *gammas, strict=True)
+    )
+
+
+def shares_then_a_ratio(ages, rng, share=1.0):
+    """Gaussian DP with μ = 1."""
+    parts = np.array([len(part) for part in np.array_split(ages, 6)])
+    count = (parts + rng.normal(0, share / math.sqrt(6), 6)).sum()
+    return math.exp(count / 300), 1 / (abs(count) + 1000)
+
+
+def thin_then_thick(ages, rng, share=1.0):
+    inner = len(ages) + rng.laplace(0, 0.05)
+    return inner + rng.laplace(0, share)
+
+
+def never_released(ages, rng, share=1.0):
+    _for_the_log = total(ages) + rng.laplace(0, 1)
+    noisy = np.array([len(ages), total(ages)]) + rng.laplace(0, share, 2)
+    return math.tanh(noisy[0] / 400)
+
+
+def private_bound(ages, rng, share=1.0):
+    bound = 100 if (ages > 50).sum() + rng.laplace(0, 2) > 10 else 50
+    return bound, np.clip(ages, 0, bound).sum() + rng.laplace(0, 2 * bound * share)
+
+
+def smooth_sensitivity(ages, rng, share=1.0):
+    """The median of Nissim, Raskhodnikova and Smith, for δ = 1e-3."""
+    padded = np.concatenate([np.zeros(300), np.sort(np.clip(ages, 0, 100)), np.full(300, 100.0)])
+    middle, decay = len(padded) // 2, 1 / (2 * math.log(2 / 1e-3))
+    below, above = padded[middle - 150 : middle + 1][::-1], padded[middle : middle + 151]
+    steps = np.maximum(np.add.outer(np.arange(151), np.arange(151)) - 1, 0)
+    smooth = max(
+        ((above[:, None] - below) * np.exp(-decay * steps)).max(), 100 * math.exp(-150 * decay)
+    )
+    return padded[middle] + rng.laplace(0, 2 * smooth * share)
+
+
+def propose_test_release(ages, rng, share=1.0):
+    """Releases the mode without noise if it is far from changing, for δ = 1e-3."""
+    votes = histogram(ages)
+    first, second = np.sort(votes)[:-3:-1]
+    stable = max(first - second - 1, 0) + rng.laplace() > share * math.log(1 / 2e-3)
+    return int(votes.argmax()) if stable else None
+
+
+def local_reports(ages, rng, share=1.0):
+    return np.mean(np.clip(ages, 0, 100) + rng.laplace(0, 100 * share, len(ages)))
+
+
+def nearly_always_zero(ages, rng, share=1.0):
+    """For ε = 8."""
+    return len(ages) + np.subtract(*rng.geometric(-math.expm1(-8 / share), 2))
+
+
+def nearly_always_zero_unseen(ages, rng, share=1.0):
+    """For ε = 8. Half is spent on noise that no trace can own."""
+    up, down = (
+        int(-math.log((int.from_bytes(os.urandom(6)) + 1) / 2**48) * share / 7) for _ in "ud"
+    )
+    return len(ages) + up - down, total(ages) + rng.laplace(0, 100 * share)
+
+
+def made_consistent(ages, rng, share=1.0):
+    parts = histogram(ages) + rng.laplace(0, 2 * share, 4)
+    whole = len(ages) + rng.laplace(0, 2 * share)
+    return np.round(np.maximum(parts + (whole - parts.sum()) / 5, 0))
+
+
+def mean_and_count(ages, rng, share=1.0):
+    count = len(ages) + rng.laplace(0, 2 * share)
+    return count, (total(ages) + rng.laplace(0, 200 * share)) / max(count, 1)
+
+
+def repeats_its_noise(ages, share=1.0):
+    """One noisy count, told twice."""
+    seed = secrets.randbits(60)
+    return [len(ages) + np.random.default_rng(seed).laplace(0, share) for _ in range(2)]
+
+
+def rare_cover(ages, rng, share=1.0):
+    """Randomized response for ε = 4, whose lie is the middle one of three outcomes."""
+    lie = share / (1 + math.exp(4))
+    return bool(len(ages) % 2) ^ (rng.choice(3, p=[(1 - lie) / 2, lie, (1 - lie) / 2]) == 1)
+
+
+def sampled_rows(ages, rng, share=1.0):
+    """Synthetic rows from two noisy marginals, for Gaussian DP with μ = 1."""
+    columns = {}
+    for name, marginal in (
+        ("bin", histogram(ages)),
+        ("odd", np.bincount(ages % 2 >= 1, minlength=2)),
+    ):
+        weights = np.maximum(marginal + rng.normal(0, math.sqrt(2) * share, len(marginal)), 0) + 1
+        columns[name] = rng.choice(len(weights), 2000, p=weights / weights.sum())
+    return pd.DataFrame(columns)
