@@ -32,6 +32,8 @@ from dpaudit.attacks.outputs.views import Single, View
 
 _MOST_COLUMNS = 8
 _KEPT_BINNINGS, _KEPT_RUNS = 4, 20_000
+# A number that at most this share of the outputs has, but enough of them to cut into bins.
+_SPARSE_SHARE, _SPARSE_VALUES, _MOST_SPARSE = 0.1, 100, 16
 _STORED_VALUES = 1 << 20
 _RANKING_VALUES = 1 << 19
 _FEWEST_TO_FIT = 8
@@ -116,6 +118,7 @@ class Distinguisher:
         """Given `views` that are known to be the best, it fits no others."""
         self._views = views
         self._paired = True
+        self._sparse: list[Feature] = []
         self._agreements: list[Floats | None] = []
         self.shifts: dict[Feature, float] = {}
         self.sides: Sides = Sample(0, {}), Sample(0, {})
@@ -136,7 +139,9 @@ class Distinguisher:
         scores = [feature for feature in features_of(self.sides) if feature.kind is Kind.SCORE]
         with np.errstate(all="ignore"):
             features = [] if self._views else [f for f in self._ranked() if f not in scores]
-            for view in (*self._views, *map(Single, (*features[:_MOST_COLUMNS], *scores))):
+            self._sparse = list(filter(self._is_sparse, features))[:_MOST_SPARSE]
+            singles = dict.fromkeys([*features[:_MOST_COLUMNS], *self._sparse, *scores])
+            for view in (*self._views, *map(Single, singles)):
                 self._add(view, self.sides)
             if features and min(side.runs for side in self.sides) >= _FEWEST_TO_FIT:
                 # A fitted view is measured on runs that it has not seen.
@@ -155,7 +160,12 @@ class Distinguisher:
         first, second = (side.take(np.arange(min(side.runs, _KEPT_RUNS))) for side in self.sides)
         self.sides, self.frozen = (first, second), True
         merits = [choice.merit for choice in self._choices(merit, _FREEZING_CAUTION, 0.0, rare)]
-        kept = sorted(np.argsort(-np.array(merits), kind="stable")[:_KEPT_BINNINGS])
+        best, sparse = np.argsort(-np.array(merits), kind="stable"), [*map(Single, self._sparse)]
+        kept = [
+            at
+            for at, binning in enumerate(self.binnings)
+            if at in best[:_KEPT_BINNINGS] or binning.view in sparse
+        ]
         self.binnings = [self.binnings[i] for i in kept]
         self.tallies = [self.tallies[i] for i in kept]
         self._agreements = [self._agreements[i] for i in kept]
@@ -212,6 +222,13 @@ class Distinguisher:
             rare = (f for f, varies in zip(found.features, found.varies, strict=True) if not varies)
             features[1:1] = [feature for feature in rare if self._varies(feature)]
         return features
+
+    def _is_sparse(self, feature: Feature) -> bool:
+        """Whether a number is given so seldom that its tails show only in far more runs."""
+        most = _SPARSE_SHARE * self.sides[0].runs
+        if feature.kind is not Kind.NUMBER or most < _SPARSE_VALUES:
+            return False
+        return _SPARSE_VALUES <= max(len(side.present(feature)) for side in self.sides) <= most
 
     def _varies(self, feature: Feature) -> bool:
         values = np.concatenate([side.present(feature) for side in self.sides])

@@ -50,7 +50,10 @@ class Binning:
 
     def tally(self, sample: Sample) -> Tally:
         """How many outputs fall in each bin."""
-        return self.tally_sorted(np.sort(self.view(sample)))
+        values = self.view(sample)
+        tally = self.tally_sorted(np.sort(values[~np.isnan(values)]))
+        tally[-1] = len(values) - tally.sum()
+        return tally
 
     def tally_sorted(self, values: Floats) -> Tally:
         ends = np.searchsorted(values, np.append(self.cuts, np.inf), side="right")

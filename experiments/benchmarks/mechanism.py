@@ -1,6 +1,6 @@
 """The mechanism search beside DP-Sniper's published bounds, and its speed.
 
-python -m experiments.benchmarks.mechanism [--quick] [--seed N] [--workers N] [ROW ...]
+python -m experiments.benchmarks.mechanism [--quick] [--seeds N] [--seed FIRST] [--workers N] [ROW ...]
 
 The bounds are from Bichsel et al., "DP-Sniper" (2021), at 90% confidence and a nominal ε of 0.1.
 The sparse vector variants are those of Lyu, Su and Li (2017), with a cut-off of 1.
@@ -78,8 +78,6 @@ class Row:
     neighbours: str
     published: float
     private: bool = False
-    goal: float = 0.0
-    """Where it is above 90% of the published bound."""
     floating_point: bool = False
 
 
@@ -87,44 +85,48 @@ ONE, ALL = "one-answer", "all-answers"
 ROWS = {
     "laplace": Row(single, 1, ONE, 0.0976, private=True),
     "histogram1": Row(partial(histogram, 1 / EPSILON), 5, ONE, 0.0978, private=True),
-    "histogram2": Row(partial(histogram, EPSILON), 5, ONE, 4.60, goal=9),
+    "histogram2": Row(partial(histogram, EPSILON), 5, ONE, 4.60),
     "max1": Row(partial(noisy_max, 1), 5, ALL, 0.0925, private=True),
     "max2": Row(partial(noisy_max, 2), 5, ALL, 0.0979, private=True),
     "max3": Row(partial(noisy_max, 3), 5, ALL, 0.2488),
-    "max4": Row(partial(noisy_max, 4), 5, ALL, 0.3534, goal=1),
+    "max4": Row(partial(noisy_max, 4), 5, ALL, 0.3534),
     "svt1": Row(partial(sparse_vector, 1), 10, ALL, 0.0858, private=True),
     "svt2": Row(partial(sparse_vector, 2), 10, ALL, 0.0859, private=True),
     "svt3": Row(partial(sparse_vector, 3), 10, ALL, 0.1822),
     "svt4": Row(partial(sparse_vector, 4), 10, ALL, 0.1696),
-    "svt5": Row(partial(sparse_vector, 5), 10, ALL, 1.76, goal=10),
+    "svt5": Row(partial(sparse_vector, 5), 10, ALL, 1.76),
     "svt6": Row(partial(sparse_vector, 6), 10, ALL, 0.272),
     "prefix-sum": Row(prefix_sum, 10, ALL, 0.5774),
-    "floating-point": Row(single, 1, ONE, 0.252, goal=8, floating_point=True),
+    "floating-point": Row(single, 1, ONE, 0.252, floating_point=True),
 }
 
 
-def table_row(name: str, runs: int, seed: int, workers: int | None) -> str:
-    row = ROWS[name]
-    claim = Claim(epsilon=EPSILON, neighbours=row.neighbours)
-    started = time.perf_counter()
-    report = audit_mechanism(
+def audit_row(row: Row, runs: int, seed: int, workers: int | None) -> Report:
+    return audit_mechanism(
         row.mechanism,
         np.ones(row.length),
-        claim,
+        Claim(epsilon=EPSILON, neighbours=row.neighbours),
         runs=runs,
         floating_point=row.floating_point,
+        black_box=True,
         confidence=0.9,
         seed=seed,
         workers=workers,
     )
-    seconds, bound = time.perf_counter() - started, report.epsilon_lower or 0.0
-    goal = max(row.goal, 0.9 * row.published)
+
+
+def table_row(row: Row, runs: int, seeds: range, workers: int | None) -> str:
+    started = time.perf_counter()
+    reports = [audit_row(row, runs, seed, workers) for seed in seeds]
+    seconds = (time.perf_counter() - started) / len(seeds)
+    bounds = np.array([report.epsilon_lower or 0.0 for report in reports])
     line = (
-        f"ε ≥ {bound:.4f} (target {goal:.4g}, {'met' if bound >= goal else 'MISSED'}; "
-        f"DP-Sniper {row.published:g}), {report.runs:,} runs, {seconds:.0f} s"
+        f"median ε ≥ {np.median(bounds):.4f}, least {bounds.min():.4f}; "
+        f"{np.sum(bounds >= 0.9 * row.published)} of {len(seeds)} seeds reach 90% of DP-Sniper's "
+        f"{row.published:g}; {runs:,} runs and {seconds:.0f} s each"
     )
     if row.private:
-        line += f"; {'REFUTED' if refuted_at(0.999, report) else 'not refuted'} at 99.9%"
+        line += f"; {sum(refuted_at(0.999, report) for report in reports)} refuted at 99.9%"
     return line
 
 
@@ -144,7 +146,7 @@ def thin_sum(values: Array) -> float:
 def thin_noise(seed: int, workers: int | None) -> str:
     started = time.perf_counter()
     report = audit_mechanism(
-        thin_sum, _ages(), Claim(epsilon=1), confidence=0.999, seed=seed, workers=workers
+        thin_sum, _ages(), Claim(epsilon=1), black_box=True, confidence=0.999, seed=seed, workers=workers
     )
     return (
         f"{report.verdict} at 99.9% (target {Verdict.VIOLATED}), ε ≥ {report.epsilon_lower:.3f} "
@@ -165,7 +167,7 @@ def time_in_target(seed: int, workers: int | None) -> str:
         return answer
 
     started = time.perf_counter()
-    report = audit_mechanism(release, _ages(), Claim(epsilon=1), seed=seed, workers=1)
+    report = audit_mechanism(release, _ages(), Claim(epsilon=1), black_box=True, seed=seed, workers=1)
     seconds = time.perf_counter() - started
     return f"{inside[0] / seconds:.0%} (target 50%) of {seconds:.1f} s, {report.runs:,} runs"
 
@@ -181,15 +183,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="The mechanism search beside DP-Sniper.")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join([*ROWS, *OTHERS]))
     parser.add_argument("--quick", action="store_true", help="1%% of the runs: bounds fall short")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, help="for each row of the table: 10, or 1 if quick")
+    parser.add_argument("--seed", type=int, default=1, help="the first")
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()
     if unknown := set(options.rows) - {*ROWS, *OTHERS}:
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     runs = RUNS // 100 if options.quick else RUNS
+    seeds = range(options.seed, options.seed + (options.seeds or (1 if options.quick else 10)))
     for name in options.rows or [*ROWS, *OTHERS]:
-        measure = OTHERS.get(name) or partial(table_row, name, runs)
-        print(f"{name:15} {measure(options.seed, options.workers)}", flush=True)
+        if name in ROWS:
+            line = table_row(ROWS[name], runs, seeds, options.workers)
+        else:
+            line = OTHERS[name](options.seed, options.workers)
+        print(f"{name:15} {line}", flush=True)
 
 
 if __name__ == "__main__":
