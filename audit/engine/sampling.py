@@ -162,17 +162,18 @@ class _Attempts:
             self._record(found, self._confirm_key(key, part, wanted))
             if found and found[0].ruling.refuted:
                 return
-        failing = next((one for one in field if one.plainly_fails), None)
-        finalists = [leader]
-        if failing and not leader.fails_on_one_side:
-            finalists = [leader, failing] if leader.beats_claim() else [failing]
-        for at, one in enumerate([self._shrunk(one, budget) for one in finalists]):
+        finalists = [self._shrunk(one, budget) for one in _finalists(leader, field)]
+        for_failure = self._runs_to_refute(budget.share / 2)
+        if not runs and budget.left < 2 * for_failure:
+            del finalists[1:]
+        for at, one in enumerate(finalists):
+            later = len(finalists) - at - 1
             # A failure needs few runs, so the attack beside it has most.
-            own = int(budget.left * (1.0 if at + 1 == len(finalists) else 0.8))
+            own = budget.left - later * int(min(max(budget.left / 5, for_failure), budget.left / 2))
             if runs:
                 part = self._early_part(one, own, 2 * runs)
             else:
-                part = budget.part(share=1 / (len(finalists) - at), most=own)
+                part = budget.part(share=1 / (1 + later), most=own)
             self._record(found, self._confirm(one, self._events(one, part), part))
 
     def _search(self, field: list[GameCandidate], budget: Budget, share: float) -> GameCandidate:
@@ -274,3 +275,11 @@ class _Attempts:
                 "An attack seems to beat the claim, but its fresh runs were too few to prove that. "
                 f"About {4 * self._sampler.budget.spent:,} runs would settle it."
             )
+
+
+def _finalists(leader: GameCandidate, field: list[GameCandidate]) -> list[GameCandidate]:
+    """A game on which the target plainly fails is confirmed beside the leader, or in its place."""
+    failing = next((one for one in field if one.plainly_fails), None)
+    if failing is None or leader.fails_on_one_side:
+        return [leader]
+    return [leader, failing] if leader.beats_claim() else [failing]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -38,7 +38,12 @@ class Screening:
     games: Games
     goal: Goal
     budget: Budget
-    saw_failure: bool = False
+    _failed: set[bool] = field(default_factory=set)
+
+    @property
+    def saw_failure(self) -> bool:
+        """Whether some tables gave an exception, None or NaN, and others did not."""
+        return len(self._failed) > 1
 
     def candidates(self) -> list[GameCandidate]:
         """Those that deserve more runs, in the order of their games."""
@@ -57,29 +62,29 @@ class Screening:
         tried = usual[: max(1, int(allowed / 2 / fewest))]
         most = 512 if pilot.batched else 32 if repeatable else 256
         runs = int(np.clip(allowed / 2 / (len(tried) + len(games.reserve)), fewest, most))
-        field = self.screened(tried, min(runs, max(1, total // 8)))
-        swollen = max(one.size for one in field) > 20 * pilot.size + 200
+        entries = self.screened(tried, min(runs, max(1, total // 8)))
+        swollen = max(one.size for one in entries) > 20 * pilot.size + 200
         # Where noise does not cancel, a few runs rank mostly by chance, and more bury the best.
         has_room = repeatable or len(tried) == len(usual)
         if not swollen and has_room and total >= _RUNS_WORTH_A_RESERVE:
-            field += self.screened(self._unusual(int(allowed / 4 / runs), runs), runs)
+            entries += self.screened(self._unusual(int(allowed / 4 / runs), runs), runs)
         if games.channel is not Channel.MISSING_VALUES:
-            field = [one for one in field if not one.overflowed] or field
+            entries = [one for one in entries if not one.overflowed] or entries
         # A long table slows every later round, so it stays only if it shows what no short one does.
-        short = max((one.strength for one in field if one.rows <= _LONG_TABLE), default=-1.0)
-        field = [
-            c for c in field if c.rows <= _LONG_TABLE or c.strength > min(1.05 * short, _GROSS)
+        short = max((one.strength for one in entries if one.rows <= _LONG_TABLE), default=-1.0)
+        entries = [
+            c for c in entries if c.rows <= _LONG_TABLE or c.strength > min(1.05 * short, _GROSS)
         ]
         places = int(np.clip(math.sqrt(total) / 14, 2, _MOST_CANDIDATES))
         core = places // 3
         if not has_room and games.channel.reads_values and total >= _RUNS_WORTH_A_RESERVE:
             core = max(core, _CORE_BY_CHANCE)
         core = min(core, len(games.core))
-        return _chosen(field, core, max(places, core + 1))
+        return _chosen(entries, core, max(places, core + 1))
 
     def screened(self, games: Sequence[Game], runs: int) -> list[GameCandidate]:
         results = list(self.sampler.screen(games, runs, self.budget, self.games.channel))
-        self.saw_failure |= any(side.failure[1] for one in results for side in one.sides or ())
+        self._failed.update(side.failure[1] > 0 for one in results for side in one.sides or ())
         return [self._candidate(g).screened(one) for g, one in zip(games, results, strict=True)]
 
     def _candidate(self, game: Game) -> GameCandidate:
@@ -122,17 +127,17 @@ class Screening:
         return chain.link(low)
 
 
-def _chosen(field: list[GameCandidate], core: int, places: int) -> list[GameCandidate]:
+def _chosen(entries: list[GameCandidate], core: int, places: int) -> list[GameCandidate]:
     """The strongest, and the core. Games with one and the same effect would crowd others out."""
-    effects = {one: "failure" if one.fails_on_one_side else f"{one.strength:.6g}" for one in field}
-    distinct = {effects[one]: one for one in reversed(field)}.values()
-    ranked = sorted(field, key=lambda one: (one not in distinct, -min(one.strength, 10 * _GROSS)))
+    effects = {one: "failure" if one.fails_on_one_side else f"{one.strength:.6g}" for one in entries}
+    distinct = {effects[one]: one for one in reversed(entries)}.values()
+    ranked = sorted(entries, key=lambda one: (one not in distinct, -min(one.strength, 10 * _GROSS)))
     # Gross leaks are all found at once, so they leave room for faults of other kinds.
     surplus = [one for one in ranked if one.strength > _GROSS][max(2, places // 2) :]
     ranked = [one for one in ranked if one not in surplus] + surplus
-    chosen = list(dict.fromkeys([*field[:core], *ranked]))[:places]
-    chosen += [one for one in field if one.fails_on_one_side][:1]
-    return [one for one in field if one in chosen]
+    chosen = list(dict.fromkeys([*entries[:core], *ranked]))[:places]
+    chosen += [one for one in entries if one.fails_on_one_side][:1]
+    return [one for one in entries if one in chosen]
 
 
 def _oddest(samples: list[Sample], lengths: np.ndarray) -> int:

@@ -128,8 +128,9 @@ class Probes:
             found = contrast(sides)
             moves = np.abs(found.shift).max(initial=0) / _FAR_APART
             widens = -found.spread.min(initial=0) / _MUCH_WIDER
-            # A few runs leave no doubt if they are far from both limits.
-            if max(moves, widens) < 0.5 or (moves > 10 and widens < 1):
+            # A few runs leave no doubt if they are far from both limits, or share their noise.
+            plain = self.sampler.pilot.repeatable if widens > 1 else moves > 10
+            if plain or max(moves, widens) < 0.5:
                 break
         return bool(moves > 1), bool(widens > 1)
 

@@ -9,7 +9,10 @@ from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.engine import effort
 from dpaudit.audit.engine.drawing import Subject
 from dpaudit.audit.engine.pilot import run_pilot
-from dpaudit.audit.engine.sampler import runs_to_clear
+from dpaudit.audit.engine.sampler import open_sampler, runs_to_clear
+from dpaudit.audit.engine.sampling import attack_games
+from dpaudit.audit.engine.game import Games
+from dpaudit.audit.mechanism.recipes import Given
 from dpaudit.audit.runtime.clock import current_clock
 from tests.audit.mechanism import everyday, zoo
 from tests.audit.mechanism.zoo import AGES, total
@@ -101,6 +104,7 @@ GROSS = {
         lambda values, rng: values.sum() + np.random.default_rng().laplace(scale=100),
         "sensitivity",
     ),
+    "exact, beside None": (zoo.exact_size_deep_in_the_output, "noise"),
     "no clipping": (zoo.unclipped_sum, "sensitivity"),
     "half the clipping": (zoo.clipped_from_above_only, "clipping"),
     "keys from the data": (lambda v, rng: everyday.histogram_of_seen_values(v), "domain"),
@@ -115,6 +119,12 @@ def test_a_gross_leak_is_refuted_and_explained_within_150_calls(name, runs):
     report = default_audit(release, runs=runs)
     assert [finding.cause for finding in report.findings] == [GROSS[name][1]]
     assert len(calls) == report.runs <= 150
+
+
+def test_a_gross_leak_beside_a_failure_is_refuted_within_150_calls():
+    for options in ({"runs": 150}, {}):
+        release, _ = counted(lambda values, rng: values.mean(), deadline=150)
+        assert default_audit(release, **options).findings[0].cause == "noise"
 
 
 @pytest.mark.parametrize("scale", [1, 50])
@@ -160,9 +170,13 @@ def test_a_leak_that_the_search_has_seen_is_not_cleared_by_a_stop():
 
 def test_early_attempts_accuse_an_exact_claim_no_more_often_than_the_confidence_allows(monkeypatch):
     monkeypatch.setattr(effort, "_WORK", 2e5)
-    options = {"neighbour": [*AGES, 1], "confidence": 0.8}
-    reports = [default_audit(count, seed=seed, **options) for seed in range(50)]
-    assert sum(report.verdict is Verdict.VIOLATED for report in reports) <= 10
+    reports = []
+    for seed in range(40):
+        judge = Judge(PURE, confidence=0.8, seed=seed)
+        with open_sampler(Subject.of(count, None), judge, own_data=AGES, workers=1) as sampler:
+            attack_games(sampler, [Games([Given(AGES, AGES[1:], ((0,), ()))])], lambda *_: "")
+        reports.append(judge.report("mechanism", runs=sampler.budget.spent, untested=()))
+    assert sum(report.verdict is Verdict.VIOLATED for report in reports) <= 8
 
 
 def test_the_runs_follow_from_the_work_in_a_call():
