@@ -26,8 +26,7 @@ from dpaudit.attacks.outputs.features import (
     joined_sides,
     resolution,
 )
-from dpaudit.attacks.outputs.increments import increment_views
-from dpaudit.attacks.outputs.view_fitting import fit_views
+from dpaudit.attacks.outputs.view_fitting import fit_views, increment_views
 from dpaudit.attacks.outputs.views import Single, View
 
 _MOST_COLUMNS = 8
@@ -37,6 +36,8 @@ _SPARSE_SHARE, _SPARSE_VALUES, _MOST_SPARSE = 0.1, 100, 16
 _STORED_VALUES = 1 << 20
 _RANKING_VALUES = 1 << 19
 _FEWEST_TO_FIT = 8
+# The spreads of a few runs seldom differ by more.
+_CHANCE_LOG_RATIO = 3.0
 _FREEZING_CAUTION = 1.5
 # A value is no accident of a thin tail if it repeats so often, with so many outputs either side.
 _FEWEST_REPEATS, _FEWEST_AROUND = 4, 20
@@ -53,10 +54,12 @@ class Contrast:
     overhang: Floats
     """The share of one side's values that lie beyond all of the other's."""
     varies: Floats
+    rescaling: Floats
+    """The log of the ratio of the spreads, beyond what chance gives. `spread` stops at 2."""
 
     @property
     def strength(self) -> Floats:
-        return np.asarray(np.sqrt(self.shift**2 + self.spread**2 + self.presence**2))
+        return np.asarray(np.hypot.reduce([self.shift, self.spread, self.presence, self.rescaling]))
 
 
 def contrast(sides: Sides) -> Contrast:
@@ -73,11 +76,15 @@ def contrast(sides: Sides) -> Contrast:
             np.nansum(np.abs(side - centre[:, None]), axis=1) / count
             for side, centre, count in zip(values, mean, seen, strict=True)
         ]
-        floor = 1e-8 + 1e-11 * np.fmax(np.abs(mean[0]), np.abs(mean[1]))
+        floors = 1e-8 + 1e-11 * np.abs(mean)
+        floor = np.fmax(*floors)
         noise = (spread[0] + spread[1]) / 2 + floor
         weight = np.sqrt(np.minimum(*share)) * (np.minimum(*seen) > 1)
         shift = np.clip(np.nan_to_num((mean[0] - mean[1]) / noise), -100, 100) * weight
         widening = np.nan_to_num((spread[0] - spread[1]) / noise) * weight
+        ratio = np.abs(np.log(spread[0] / spread[1]))
+        rescaling = np.where((spread > floors).all(axis=0), ratio - _CHANCE_LOG_RATIO, 0)
+        rescaling = np.clip(np.nan_to_num(rescaling), 0, 100) * weight
         presence = 2 * (np.arcsin(np.sqrt(share[0])) - np.arcsin(np.sqrt(share[1])))
         whole = [(np.rint(side) == side).sum(axis=1) for side in values]
         # Whole numbers on one side and none on the other cannot be the same noise.
@@ -92,7 +99,7 @@ def contrast(sides: Sides) -> Contrast:
         varies = (np.fmax(*high) - np.fmin(*low) > floor) | (
             (np.minimum(*share) < 1) & (np.maximum(*share) > 0)
         )
-    return Contrast(features, shift, widening, presence, np.asarray(overhang), varies)
+    return Contrast(features, shift, widening, presence, np.asarray(overhang), varies, rescaling)
 
 
 def exact_shifts(paired: Sides) -> dict[Feature, float]:
@@ -119,7 +126,7 @@ class Distinguisher:
         self._views = views
         self._paired = True
         self._sparse: list[Feature] = []
-        self._agreements: list[Floats | None] = []
+        self._pairings: list[Floats | float] = []
         self.shifts: dict[Feature, float] = {}
         self.sides: Sides = Sample(0, {}), Sample(0, {})
         self.frozen = False
@@ -135,7 +142,7 @@ class Distinguisher:
         """Store these outputs, and fit every view again. `paired` runs drew the same noise."""
         self.sides = joined_sides([*([self.sides] if self.sides[0].runs else []), *batches])
         self._paired &= paired
-        self.binnings, self.tallies, self._agreements = [], [], []
+        self.binnings, self.tallies, self._pairings = [], [], []
         scores = [feature for feature in features_of(self.sides) if feature.kind is Kind.SCORE]
         with np.errstate(all="ignore"):
             features = [] if self._views else [f for f in self._ranked() if f not in scores]
@@ -168,7 +175,7 @@ class Distinguisher:
         ]
         self.binnings = [self.binnings[i] for i in kept]
         self.tallies = [self.tallies[i] for i in kept]
-        self._agreements = [self._agreements[i] for i in kept]
+        self._pairings = [self._pairings[i] for i in kept]
 
     def count(self, tallies: Sequence[Tally]) -> None:
         """Add the tallies of further runs, one for each binning."""
@@ -202,9 +209,9 @@ class Distinguisher:
     def _choices(self, merit: Merit, caution: float, margin: float, rare: float) -> list[Choice]:
         caution += 0.1 * math.log(len(self.binnings))
         choose = partial(best_event, merit=merit, caution=caution, margin=margin, rare=rare)
-        known = zip(self.binnings, self.tallies, self._agreements, strict=True)
+        known = zip(self.binnings, self.tallies, self._pairings, strict=True)
         with np.errstate(all="ignore"):
-            return [choose(binning, tallies, agreement=own) for binning, tallies, own in known]
+            return [choose(binning, tallies, pairing=own) for binning, tallies, own in known]
 
     def _half(self, start: int) -> Sides:
         return self.sides[0].take(slice(start, None, 2)), self.sides[1].take(slice(start, None, 2))
@@ -241,4 +248,4 @@ class Distinguisher:
         binning = binning_for(view, ordered, sides[0].labels | sides[1].labels)
         self.binnings.append(binning)
         self.tallies.append(np.array([binning.tally_sorted(values) for values in ordered]))
-        self._agreements.append(binning.agreement(*read) if self._paired else None)
+        self._pairings.append(binning.pairing(*read) if self._paired else 1.0)

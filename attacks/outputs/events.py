@@ -16,10 +16,11 @@ from dpaudit.attacks.outputs.features import (
     Sample,
     Sides,
     Special,
+    listed,
     resolution,
     shown,
 )
-from dpaudit.attacks.outputs.views import Single, View
+from dpaudit.attacks.outputs.views import Single, View, described
 
 Tally = NDArray[np.int64]
 Merit = Callable[[Floats, Floats], Floats]
@@ -30,6 +31,8 @@ _MOST_ENDS = 24
 _ATOM_REPEATS = 3
 # Standard errors in both rates that chance gives to none of the events of a search.
 _BEYOND_CHANCE = 3.6
+# Runs taken to differ, so that a few that agree do not pass for a perfect pairing.
+_UNPAIRED = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,16 +62,23 @@ class Binning:
         ends = np.searchsorted(values, np.append(self.cuts, np.inf), side="right")
         return np.diff(ends, prepend=0, append=len(values))
 
-    def agreement(self, first: Floats, second: Floats) -> Floats:
-        """Of the values in each bin, the share whose paired run has its value there too."""
-        edges = np.append(self.cuts, np.inf)
-        one, other = np.searchsorted(edges, first), np.searchsorted(edges, second)
-        both, either = (
-            np.bincount(bins, minlength=len(edges) + 1)
-            for bins in (one[one == other], np.append(one, other))
-        )
-        # Two more that differ, so that a few runs do not pass for a perfect pairing.
-        return np.asarray(2 * both / (either + 2))
+    @property
+    def spans(self) -> tuple[NDArray[np.intp], NDArray[np.intp], Floats]:
+        return _spans(len(self.cuts) + 1, self.kind is Kind.LABEL)
+
+    def pairing(self, first: Floats, second: Floats) -> Floats:
+        """For each span: by what factor pairing these runs shrinks the error of its ratio.
+
+        Only the runs in which one side falls in the span, and the other does not, add to it.
+        """
+        edges, (start, stop, _) = np.append(self.cuts, np.inf), self.spans
+        size = len(edges) + 2
+        cells = (np.searchsorted(edges, first) + 1) * size + np.searchsorted(edges, second) + 1
+        below = np.bincount(cells, minlength=size**2).reshape(size, size).cumsum(0).cumsum(1)
+        both = below[stop, stop] - below[start, stop] - below[stop, start] + below[start, start]
+        hits = np.array([below[stop, -1] - below[start, -1], below[-1, stop] - below[-1, start]])
+        apart, variance = hits.sum(axis=0) - 2 * both, (hits * (1 - hits / len(first))).sum(axis=0)
+        return np.asarray(np.sqrt(np.minimum((apart + _UNPAIRED) / (variance + _UNPAIRED), 1)))
 
     def atom_in(self, index: int) -> float | None:
         """The one value that this bin holds, if it is such a bin."""
@@ -165,7 +175,10 @@ class Event:
 
         A threshold is as private as the statistic beside it, so the full words are for no report.
         """
-        return self.condition_on(self.binning.view.describe(mask), mask, in_full=in_full)
+        view = self.binning.view
+        return self.condition_on(
+            described(view, listed(view.features, mask)), mask, in_full=in_full
+        )
 
     def condition_on(self, name: str, mask: Mask, *, in_full: bool = False) -> str:
         """The same, for a view that goes by `name`."""
@@ -224,7 +237,7 @@ def best_event(
     *,
     margin: float = 0.0,
     rare: float = 0.0,
-    agreement: Floats | None = None,
+    pairing: Floats | float = 1.0,
 ) -> Choice:
     """The event whose merit is highest with both rates `caution` standard errors less favourable.
 
@@ -233,24 +246,16 @@ def best_event(
         margin: Further standard errors, which the verdict on fresh runs will take off.
         rare: Events with fewer hits must be beyond chance. There are many, and chance outweighs
             a small ε in each.
-        agreement: For paired runs. Outputs that both sides share add no error to their ratio.
+        pairing: From `Binning.pairing`, where both sides drew the same noise.
     """
-    start, stop, wariness = _spans(len(binning.cuts) + 1, binning.kind is Kind.LABEL)
-
-    def in_events(by_bin: NDArray[Any]) -> Floats:
-        below = np.concatenate([np.zeros((2, 1)), np.cumsum(by_bin, axis=1)], axis=1)
-        within = below[:, stop] - below[:, start]
-        return np.concatenate([within, below[:, -1:] - within], axis=1)
-
-    hits, runs = in_events(tallies), np.maximum(tallies.sum(axis=1, keepdims=True), 1)
+    start, stop, wariness = binning.spans
+    below = np.concatenate([np.zeros((2, 1)), np.cumsum(tallies, axis=1)], axis=1)
+    runs = np.maximum(below[:, -1:], 1)
+    within = below[:, stop] - below[:, start]
+    hits = np.concatenate([within, below[:, -1:] - within], axis=1)
     rarity = rare**2 / (rare**2 + np.maximum(hits.max(axis=0), 1) ** 2)
-    errors = caution + max(_BEYOND_CHANCE - caution, 0) * rarity
-    if agreement is not None:
-        unshared = in_events(tallies * (1 - agreement)).sum(axis=0)
-        errors *= np.sqrt(
-            np.minimum((unshared + 1) / ((hits * (1 - hits / runs)).sum(axis=0) + 1), 1)
-        )
-    errors = np.minimum((errors + margin) * np.tile(wariness, 2), np.sqrt(runs) / 2)
+    errors = (caution + max(_BEYOND_CHANCE - caution, 0) * rarity) * np.tile(wariness * pairing, 2)
+    errors = np.minimum(errors + margin * np.tile(wariness, 2), np.sqrt(runs) / 2)
     lower, upper = wilson(hits, runs, errors)
     rates = hits / runs
     merits = np.where(rates > rates[::-1], merit(lower, upper[::-1]), -np.inf)

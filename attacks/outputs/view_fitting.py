@@ -6,13 +6,15 @@ import numpy as np
 
 from dpaudit.attacks.outputs.features import Feature, Floats, Kind, Sides, resolution
 from dpaudit.attacks.outputs.views import (
-    Inputs,
+    Increments,
     Likelihood,
     Linear,
     Lookup,
     Quadratic,
     Remainder,
+    Standardised,
     View,
+    differenced,
     grid_cells,
 )
 
@@ -46,7 +48,19 @@ def fit_views(
     yield _quadratic(inputs.first(min(_MOST_QUADRATIC, enough)), sides)
 
 
-def _inputs(sides: Sides, features: Sequence[Feature]) -> Inputs:
+def increment_views(sides: Sides, features: Sequence[Feature]) -> Iterator[View]:
+    """Likelihoods of the increments, if they vary less than the numbers do."""
+    numbers = tuple(feature for feature in features if feature.kind is Kind.NUMBER)
+    if len(numbers) < 3:
+        return
+    last, before = (sides[0].column(feature) for feature in numbers[:-3:-1])
+    if (last - before).std() < 0.9 * last.std():
+        steps = differenced(sides[0], numbers), differenced(sides[1], numbers)
+        views = fit_views(steps, numbers, {})
+        yield from (Increments(numbers, view) for view in views if isinstance(view, Likelihood))
+
+
+def _inputs(sides: Sides, features: Sequence[Feature]) -> Standardised:
     rows = []
     for feature in features:
         seen = [side.present(feature)[:2048] for side in sides]
@@ -54,22 +68,22 @@ def _inputs(sides: Sides, features: Sequence[Feature]) -> Inputs:
         pooled = np.concatenate(seen) if len(seen[0]) + len(seen[1]) else np.zeros(1)
         rows.append((pooled.mean(), step, max(pooled.std(), 1000 * step)))
     centre, steps, scale = np.array(rows).T[:, :, None]
-    return Inputs(tuple(features), centre, steps, scale)
+    return Standardised(tuple(features), centre, steps, scale)
 
 
-def _covariance(inputs: Inputs, values: Floats) -> Floats:
+def _covariance(inputs: Standardised, values: Floats) -> Floats:
     floor = 1e-10 + (inputs.step / inputs.scale).ravel() ** 2
     return np.asarray(np.cov(values, bias=True) + np.diag(floor))
 
 
-def _linear(inputs: Inputs, sides: Sides) -> Linear:
+def _linear(inputs: Standardised, sides: Sides) -> Linear:
     first, second = map(inputs.filled, sides)
     covariance = _covariance(inputs, first) + _covariance(inputs, second)
     weights = np.linalg.solve(covariance, first.mean(axis=1) - second.mean(axis=1))
     return Linear(inputs, weights / max(np.abs(weights).max(), 1e-300))
 
 
-def _quadratic(inputs: Inputs, sides: Sides) -> Quadratic:
+def _quadratic(inputs: Standardised, sides: Sides) -> Quadratic:
     values = [inputs.filled(side) for side in sides]
     ridge = 1e-6 * np.eye(len(inputs.features))
     first, second = (np.linalg.inv(_covariance(inputs, side) + ridge) for side in values)
@@ -77,7 +91,9 @@ def _quadratic(inputs: Inputs, sides: Sides) -> Quadratic:
     return Quadratic(inputs, weights, (second - first) / 2)
 
 
-def _likelihoods(inputs: Inputs, sides: Sides, shifts: dict[Feature, float]) -> Iterator[View]:
+def _likelihoods(
+    inputs: Standardised, sides: Sides, shifts: dict[Feature, float]
+) -> Iterator[View]:
     """One that trusts every difference, for a leak spread thin, and one for the clear ones."""
     moments = [_moments(inputs(side)) for side in sides]
     (seen, mean, spread), (other_seen, other_mean, other_spread) = moments

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpaudit.attacks.outputs.features import Feature, Floats, Mask, Sample, listed
+from dpaudit.attacks.outputs.features import Feature, Floats, Sample
 
 
 class View(Protocol):
@@ -17,8 +18,6 @@ class View(Protocol):
     def features(self) -> tuple[Feature, ...]: ...
 
     def __call__(self, sample: Sample) -> Floats: ...
-
-    def describe(self, mask: Mask) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,6 @@ class Single:
 
     def __call__(self, sample: Sample) -> Floats:
         return sample.column(self.feature)
-
-    def describe(self, mask: Mask) -> str:
-        return self.feature.describe(mask)
 
 
 @dataclass(frozen=True)
@@ -54,12 +50,9 @@ class Remainder:
         turns = (sample.column(self.feature) - self.origin) / self.period
         return np.asarray(np.round(np.abs(turns - np.round(turns)), 3))
 
-    def describe(self, mask: Mask) -> str:
-        return f"the distance of {self.feature.describe(mask)} from a grid of step {self.period:g}"
-
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
+class Standardised:
     """Several features, cleared of their rounding errors and brought to one scale."""
 
     features: tuple[Feature, ...]
@@ -80,13 +73,13 @@ class Inputs:
         values[np.isnan(values)] = 0.0
         return values
 
-    def first(self, count: int) -> "Inputs":
-        return Inputs(*(part[:count] for part in vars(self).values()))
+    def first(self, count: int) -> "Standardised":
+        return Standardised(*(part[:count] for part in vars(self).values()))
 
 
 @dataclass(frozen=True, eq=False)
 class _Combined:
-    inputs: Inputs
+    inputs: Standardised
 
     @property
     def features(self) -> tuple[Feature, ...]:
@@ -102,9 +95,6 @@ class Linear(_Combined):
     def __call__(self, sample: Sample) -> Floats:
         return np.asarray(self.weights @ self.inputs.filled(sample))
 
-    def describe(self, mask: Mask) -> str:
-        return f"a weighted sum of {listed(self.features, mask)}"
-
 
 @dataclass(frozen=True, eq=False)
 class Quadratic(_Combined):
@@ -116,9 +106,6 @@ class Quadratic(_Combined):
     def __call__(self, sample: Sample) -> Floats:
         values = self.inputs.filled(sample)
         return np.asarray(self.weights @ values + ((self.form @ values) * values).sum(axis=0))
-
-    def describe(self, mask: Mask) -> str:
-        return f"a score of the relation between {listed(self.features, mask)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,9 +122,6 @@ class Likelihood(_Combined):
         terms -= np.abs(values - self.location[0]) / self.spread[0]
         return np.asarray(np.where(np.isnan(terms), self.absence, terms).sum(axis=0))
 
-    def describe(self, mask: Mask) -> str:
-        return f"a score that adds up {listed(self.features, mask)}"
-
 
 @dataclass(frozen=True, eq=False)
 class Lookup:
@@ -153,8 +137,28 @@ class Lookup:
         at = np.minimum(np.searchsorted(self.cells, cells), len(self.cells) - 1)
         return np.where(self.cells[at] == cells, self.scores[at], 0.0)
 
-    def describe(self, mask: Mask) -> str:
-        return f"a score of the pattern in {listed(self.features, mask)}"
+
+@dataclass(frozen=True, eq=False)
+class Increments:
+    """Another view, of each number less the one before it. Running totals share their noise."""
+
+    features: tuple[Feature, ...]
+    view: View
+
+    def __call__(self, sample: Sample) -> Floats:
+        return self.view(differenced(sample, self.features))
+
+
+def described(view: View, names: str) -> str:
+    """A view in words, given those for its features."""
+    if isinstance(view, Remainder):
+        return f"the distance of {names} from a grid"
+    return names if isinstance(view, Single) else f"a score of {names}"
+
+
+def differenced(sample: Sample, features: Sequence[Feature]) -> Sample:
+    columns = {b: sample.column(b) - sample.column(a) for a, b in pairwise(features)}
+    return Sample(sample.runs, {features[0]: sample.column(features[0]), **columns})
 
 
 def grid_cells(

@@ -29,6 +29,8 @@ _OUTPUTS_TO_DIAGNOSE = 200
 # Enough batches for noise that a batch shares to show.
 _FEWEST_BATCHES = 32
 _IMPOSSIBLE = 1e-12
+# The log of a ratio of scales that chance never gives.
+_VASTLY = 20
 
 
 @dataclass(eq=False)
@@ -55,11 +57,15 @@ class GameCandidate:
         """Take in a few paired runs, which rank the game and teach the attack nothing else."""
         assert drawn.sides is not None
         # Many features that differ by chance must not outweigh one that truly does.
-        strengths = np.sort(contrast(drawn.sides).strength)[::-1]
+        found = contrast(drawn.sides)
+        strengths = np.sort(found.strength)[::-1]
         self.strength = math.hypot(*strengths[:2], *(strengths[2:] / 2))
         self.distinguisher.shifts = exact_shifts(drawn.sides)
         self.fails_on_one_side = one_side_fails(drawn.sides)
         self.note(drawn)
+        # An overflow gives infinity, NaN or a constant. Vastly wider noise is another fault.
+        if found.rescaling.max(initial=0) > _VASTLY and not any(s.failure[1] for s in drawn.sides):
+            self.overflowed = False
         return self
 
     def note(self, drawn: Drawn) -> None:

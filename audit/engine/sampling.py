@@ -142,7 +142,10 @@ class _Attempts:
 
     def attempt(self, runs: int | None) -> None:
         """An early attempt of so many runs, or the last, with all that is left."""
-        sampler, budget = self._sampler, self._budget.part(most=runs or math.inf)
+        # What is left to learn after a refutation is its cause, and any other fault.
+        proved = False in self._refuting and not self._budget.capped
+        most = runs or (_THOROUGH if proved else math.inf)
+        sampler, budget = self._sampler, self._budget.part(most=most)
         size, best_share = budget.left, _EARLY_SHARE if runs else 1.0
         screening = Screening(sampler, self._games, self._goal, budget)
         field = self._unconfirmed = screening.candidates()

@@ -129,7 +129,9 @@ class Screening:
 
 def _chosen(entries: list[GameCandidate], core: int, places: int) -> list[GameCandidate]:
     """The strongest, and the core. Games with one and the same effect would crowd others out."""
-    effects = {one: "failure" if one.fails_on_one_side else f"{one.strength:.6g}" for one in entries}
+    effects = {
+        one: "failure" if one.fails_on_one_side else f"{one.strength:.6g}" for one in entries
+    }
     distinct = {effects[one]: one for one in reversed(entries)}.values()
     ranked = sorted(entries, key=lambda one: (one not in distinct, -min(one.strength, 10 * _GROSS)))
     # Gross leaks are all found at once, so they leave room for faults of other kinds.

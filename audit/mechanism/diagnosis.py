@@ -17,7 +17,7 @@ from dpaudit.audit.mechanism import symptoms
 from dpaudit.audit.mechanism.masking import Names
 from dpaudit.audit.mechanism.probes import Probes
 from dpaudit.audit.mechanism.recipes import Edit
-from dpaudit.audit.mechanism.symptoms import Noise
+from dpaudit.audit.mechanism.symptoms import MeasuredNoise
 
 SIZE_HINT = (
     "This witness rests on the size of the table alone. If that is public, --neighbours replace "
@@ -97,7 +97,7 @@ class Case:
     """The features that vary from call to call on the user's own data."""
 
     @property
-    def noises(self) -> list[Noise]:
+    def noises(self) -> list[MeasuredNoise]:
         return self.names.noises
 
     def diagnosis(self) -> Diagnosis:
@@ -264,7 +264,7 @@ class Case:
             _FROM_PUBLIC_BOUNDS,
         )
 
-    def _is_additive(self, noise: Noise) -> bool:
+    def _is_additive(self, noise: MeasuredNoise) -> bool:
         """Whether it may be a true value plus noise, perhaps rounded, and not one of a few."""
         rounded = noise.distinct >= _FEWEST_STEPS and not noise.rescaled
         return noise.is_continuous or (rounded and self.probes is not None)

@@ -36,7 +36,7 @@ from dpaudit.audit.mechanism.masking import Names, Vocabulary, unmasked
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.probes import Probes
 from dpaudit.audit.mechanism.recipes import Moves, Recipe
-from dpaudit.audit.mechanism.symptoms import Noise
+from dpaudit.audit.mechanism.symptoms import MeasuredNoise
 from dpaudit.audit.mechanism.witness import Witnesses
 from dpaudit.audit.render.figures import Plot
 from dpaudit.audit.runtime.clock import Stopped
@@ -164,7 +164,7 @@ class Reporter:
             **({"attack": read.path[0]} if read.kind is Kind.SCORE else {}),
         }
 
-    def _most_exposed(self, found: Confirmation) -> Noise | None:
+    def _most_exposed(self, found: Confirmation) -> MeasuredNoise | None:
         return next((noise for noise in self._names(found).noises[:1] if noise.moved), None)
 
     def _estimates(self, found: Confirmation) -> dict[str, Any]:

@@ -27,11 +27,11 @@ from dpaudit.attacks.outputs.features import (
     features_of,
     listing,
 )
-from dpaudit.attacks.outputs.views import Remainder, Single, View
+from dpaudit.attacks.outputs.views import View, described
 from dpaudit.audit.core.sources import imported_files
 from dpaudit.audit.mechanism.domain import Domain, Sort
 from dpaudit.audit.mechanism.records import NEW_CATEGORY
-from dpaudit.audit.mechanism.symptoms import Noise
+from dpaudit.audit.mechanism.symptoms import MeasuredNoise
 
 _WORD = re.compile(r"[^\W_]+")
 _HIDDEN = "…"
@@ -126,7 +126,7 @@ class Names:
 
     vocabulary: Vocabulary
     sides: Sides
-    noises: list[Noise]
+    noises: list[MeasuredNoise]
     public_difference: bool
     """Whether the bin or category of what differs says nothing of the data."""
     public_tables: bool
@@ -157,10 +157,7 @@ class Names:
 
     def view(self, view: View) -> str:
         """What an attack reads."""
-        names = self.listed(view.features)
-        if isinstance(view, Remainder):
-            return f"the distance of {names} from a grid"
-        return names if isinstance(view, Single) else f"a score of {names}"
+        return described(view, self.listed(view.features))
 
     def event(self, event: Event) -> str:
         """What an attack asks. A text or flag that real rows lead to is a statistic of them."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
@@ -14,17 +13,26 @@ from dpaudit.audit.engine.drawing import Subject
 from dpaudit.audit.engine.game import Channel, Games
 from dpaudit.audit.engine.user_attacks import Score
 from dpaudit.audit.mechanism.audit import audit_games
-from dpaudit.audit.mechanism.domain import Bounds, read_domain
+from dpaudit.audit.mechanism.domain import read_domain
 from dpaudit.audit.mechanism.given import given_pair
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.recipes import Recipe
 from dpaudit.audit.mechanism.seeds import try_seeds
 from dpaudit.audit.mechanism.witness import Witnesses
 from dpaudit.audit.runtime.clock import timed
+from dpaudit.audit.runtime.seeds.trial import SeedTrial
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import bind
 
 
+def _try_seeds(target: Callable[..., Any], given: Mapping[str, Any]) -> SeedTrial:
+    report = checked_report(given["report"])
+    bounds = (report.provenance.get("parameters") or {}).get("bounds")
+    return try_seeds(target, {**given, "claim": report.claim, "bounds": bounds})
+
+
+@timed("mechanism")
+@with_fixed_seeds_judged(_try_seeds)
 def replay(
     report: Report | Mapping[str, Any],
     target: Callable[..., Any],
@@ -66,50 +74,10 @@ def replay(
     if needed and not attacks:
         raise InputError(f"A finding was made by your attack {needed[0]}. Give that attack again.")
     parameters = report.provenance.get("parameters") or {}
-    return _replayed(
-        report,
-        target,
-        data,
-        report.claim,
-        bounds=parameters.get("bounds"),
-        neighbour=neighbour,
-        arguments=arguments,
-        runs=parameters.get("runs") if runs is None else runs,
-        attacks=attacks,
-        time_limit=time_limit,
-        confidence=report.confidence if confidence is None else confidence,
-        seed=seed,
-        secret_seed=secret_seed,
-        workers=workers,
-        scheduler=scheduler,
-        progress=progress,
-    )
-
-
-@timed("mechanism")
-@with_fixed_seeds_judged(try_seeds)
-def _replayed(
-    report: Report,
-    target: Callable[..., Any],
-    data: Any,
-    claim: Claim,
-    *,
-    bounds: Bounds | None,
-    neighbour: Any,
-    arguments: Mapping[str, Any] | None,
-    runs: int | None,
-    attacks: Sequence[Score],
-    time_limit: float | None,
-    confidence: float,
-    seed: int | None,
-    secret_seed: bool,
-    workers: int | None,
-    scheduler: str | None,
-    progress: Progress,
-) -> Report:
+    level = report.confidence if confidence is None else confidence
     # The audit's own seed would repeat its runs.
-    judge = Judge(claim, confidence=confidence, seed=seed + 1 if seed == report.seed else seed)
-    setting = Setting.checked(data, claim, bounds, neighbour)
+    judge = Judge(report.claim, confidence=level, seed=seed + 1 if seed == report.seed else seed)
+    setting = Setting.checked(data, report.claim, parameters.get("bounds"), neighbour)
     target = bind(target, arguments)
     result = audit_games(
         Subject.of(target, setting.domain, attacks=attacks),
@@ -120,8 +88,8 @@ def _replayed(
             "Any pair but the witnesses. After a fix, run the whole audit again.",
             "That this is the data of that audit, from which the witnesses were built again.",
         ],
-        black_box=bool((report.provenance.get("parameters") or {}).get("black_box")),
-        runs=runs,
+        black_box=bool(parameters.get("black_box")),
+        runs=parameters.get("runs") if runs is None else runs,
         workers=workers,
         scheduler=scheduler,
         progress=progress,

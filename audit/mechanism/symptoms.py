@@ -15,7 +15,7 @@ _MOST_RELATED = 64
 
 
 @dataclass(frozen=True)
-class Noise:
+class MeasuredNoise:
     """One number of the output, on both tables."""
 
     feature: Feature
@@ -62,7 +62,7 @@ class Noise:
         return abs(self.shift) / self.deviation / max(_gaussian_separation(claim), 1e-12)
 
 
-def noises(sides: Sides, shifts: dict[Feature, float]) -> list[Noise]:
+def noises(sides: Sides, shifts: dict[Feature, float]) -> list[MeasuredNoise]:
     """Each number that both sides have, most exposed first. `shifts` are those known exactly."""
     found = []
     for feature in features_of(sides):
@@ -73,7 +73,7 @@ def noises(sides: Sides, shifts: dict[Feature, float]) -> list[Noise]:
     return sorted(found, key=lambda noise: -noise.loss)
 
 
-def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise:
+def _noise(feature: Feature, values: list[Floats], known: float | None) -> MeasuredNoise:
     step = resolution(*values)
     centres = [float(np.median(side)) for side in values]
     centred = [side - centre for side, centre in zip(values, centres, strict=True)]
@@ -85,7 +85,7 @@ def _noise(feature: Feature, values: list[Floats], known: float | None) -> Noise
     ratio = abs(math.log(first + step) - math.log(second + step))
     early = np.concatenate([side[:_EARLY_RUNS] for side in values])
     distinct = len(np.unique(early))
-    return Noise(
+    return MeasuredNoise(
         feature,
         shift,
         (first, second),
@@ -184,7 +184,7 @@ def is_constant(sides: Sides) -> bool:
     return all(side.runs > 1 and side.is_constant for side in sides)
 
 
-def cancelling_features(sides: Sides, found: list[Noise]) -> list[Feature]:
+def cancelling_features(sides: Sides, found: list[MeasuredNoise]) -> list[Feature]:
     """Noisy numbers of which some combination has no noise left, and differs between the sides."""
     features = [noise.feature for noise in found if min(noise.scales) > 0][:_MOST_RELATED]
     values = [side.take(slice(_MOST_RUNS)).matrix(features) for side in sides]
@@ -210,7 +210,7 @@ def is_irregular(value: float) -> bool:
     return not short and not (np.abs(multiples - np.round(multiples)) < 1e-7).any()
 
 
-def is_transfer(moved: list[Noise]) -> bool:
+def is_transfer(moved: list[MeasuredNoise]) -> bool:
     """Whether one cell of a histogram loses what another gains."""
     return (
         len(moved) == 2

@@ -1,6 +1,6 @@
 """The mechanism search beside DP-Sniper's published bounds, and its speed.
 
-python -m experiments.benchmarks.mechanism [--quick] [--seeds N] [--seed FIRST] [--workers N] [ROW ...]
+python -m experiments.benchmarks.mechanism [--quick] [--seeds N] [--workers N] [ROW ...]
 
 The bounds are from Bichsel et al., "DP-Sniper" (2021), at 90% confidence and a nominal ε of 0.1.
 The sparse vector variants are those of Lyu, Su and Li (2017), with a cut-off of 1.
@@ -146,7 +146,13 @@ def thin_sum(values: Array) -> float:
 def thin_noise(seed: int, workers: int | None) -> str:
     started = time.perf_counter()
     report = audit_mechanism(
-        thin_sum, _ages(), Claim(epsilon=1), black_box=True, confidence=0.999, seed=seed, workers=workers
+        thin_sum,
+        _ages(),
+        Claim(epsilon=1),
+        black_box=True,
+        confidence=0.999,
+        seed=seed,
+        workers=workers,
     )
     return (
         f"{report.verdict} at 99.9% (target {Verdict.VIOLATED}), ε ≥ {report.epsilon_lower:.3f} "
@@ -167,7 +173,9 @@ def time_in_target(seed: int, workers: int | None) -> str:
         return answer
 
     started = time.perf_counter()
-    report = audit_mechanism(release, _ages(), Claim(epsilon=1), black_box=True, seed=seed, workers=1)
+    report = audit_mechanism(
+        release, _ages(), Claim(epsilon=1), black_box=True, seed=seed, workers=1
+    )
     seconds = time.perf_counter() - started
     return f"{inside[0] / seconds:.0%} (target 50%) of {seconds:.1f} s, {report.runs:,} runs"
 

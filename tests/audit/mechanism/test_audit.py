@@ -363,3 +363,20 @@ def test_the_plotted_roc_is_that_of_the_laplace_mechanism():
     measured = next(series for series in report.plots[0].series if series.label == "measured")
     assert len(measured.x) > 20
     assert measured.y == pytest.approx(laplace(1).tpr(measured.x), abs=0.03)
+
+
+def test_a_regression_that_diverges_on_a_small_table_is_caught_though_it_overflows():
+    diffprivlib = pytest.importorskip("diffprivlib")
+
+    def release(ages):
+        x = np.clip(ages, 0, 100)
+        model = diffprivlib.models.LinearRegression(
+            bounds_X=(0, 100),
+            bounds_y=(0, 100),
+            fit_intercept=False,
+            accountant=diffprivlib.BudgetAccountant(),
+        )
+        return model.fit(x[:, None], x).coef_
+
+    claim = Claim(epsilon=1, neighbours="replace")
+    assert audit(release, claim=claim, runs=None, black_box=True).findings

@@ -8,10 +8,10 @@ from dpaudit import Claim, Verdict, audit_mechanism
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.engine import effort
 from dpaudit.audit.engine.drawing import Subject
+from dpaudit.audit.engine.game import Games
 from dpaudit.audit.engine.pilot import run_pilot
 from dpaudit.audit.engine.sampler import open_sampler, runs_to_clear
 from dpaudit.audit.engine.sampling import attack_games
-from dpaudit.audit.engine.game import Games
 from dpaudit.audit.mechanism.recipes import Given
 from dpaudit.audit.runtime.clock import current_clock
 from tests.audit.mechanism import everyday, zoo
@@ -105,6 +105,10 @@ GROSS = {
         "sensitivity",
     ),
     "exact, beside None": (zoo.exact_size_deep_in_the_output, "noise"),
+    "a scale that explodes": (
+        lambda v, rng: np.random.default_rng().laplace(scale=1 if len(v) else 1e30),
+        "sensitivity",
+    ),
     "no clipping": (zoo.unclipped_sum, "sensitivity"),
     "half the clipping": (zoo.clipped_from_above_only, "clipping"),
     "keys from the data": (lambda v, rng: everyday.histogram_of_seen_values(v), "domain"),
