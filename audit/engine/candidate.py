@@ -199,10 +199,8 @@ def confirm_attacks(
 
     def draw(trials: int) -> list[Counts]:
         lacking = _OUTPUTS_TO_DIAGNOSE - sum(sides[0].runs for sides in kept)
-        tasks = []
-        for piece in sampler.split(
-            replace(task, runs=trials), candidate.size, fewest=_FEWEST_BATCHES * batched
-        ):
+        tasks, pieces = [], _FEWEST_BATCHES if batched and not tallies[0] else 1
+        for piece in sampler.split(replace(task, runs=trials), candidate.size, fewest=pieces):
             tasks.append(replace(piece, keeps_outputs=lacking > 0))
             lacking -= piece.runs
         for drawn in sampler.draw(tasks, budget, "confirming"):
