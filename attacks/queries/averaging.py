@@ -162,26 +162,24 @@ REFUSALS, WORDS = "number of refusals", "wording of a refusal"
 LIKELIHOOD, MEAN = "Laplace likelihood", "mean"
 
 
-def statistics(seen: RowReadings) -> dict[str, Statistic]:
-    """Ways to turn a run into one number, fitted to these runs. Each is best for some noise."""
+def statistics(seen: RowReadings, thorough: bool = True) -> dict[str, Statistic]:
+    """Ways to turn a run into one number, fitted to these runs."""
     found: dict[str, Statistic] = {}
     if np.isnan(seen.values).any():
         found[REFUSALS] = lambda runs: np.isnan(runs.values).sum(axis=1, dtype=np.float64)
     weights = _weights(seen)
-    # The log-likelihood ratio under Laplace or geometric noise, up to a constant.
+    # The log-likelihood ratio under Laplace or geometric noise. It also withstands heavy tails.
     found[LIKELIHOOD] = lambda runs: runs.filled.clip(0, 1) @ weights
     found[MEAN] = lambda runs: runs.filled @ weights**2 / np.sum(weights**2)
-    found["distance from the lower value"] = lambda runs: abs(runs.filled).mean(axis=1)
-    found["distance from the higher value"] = lambda runs: abs(runs.filled - 1).mean(axis=1)
-    if len(weights) > 1:
-        found |= {
-            "median": lambda runs: np.median(runs.filled, axis=1),
-            "largest answer": lambda runs: runs.filled.max(axis=1),
-            "smallest answer": lambda runs: runs.filled.min(axis=1),
-        }
     if any(seen.words):
         word = _telling_word(seen)
         found[WORDS] = lambda runs: np.array([word in words for words in runs.words], np.float64)
+    if thorough:  # For noise whose size depends on the row, and for bounded noise.
+        found["distance from the lower value"] = lambda runs: abs(runs.filled).mean(axis=1)
+        found["distance from the higher value"] = lambda runs: abs(runs.filled - 1).mean(axis=1)
+    if thorough and len(weights) > 1:
+        found["largest answer"] = lambda runs: runs.filled.max(axis=1)
+        found["smallest answer"] = lambda runs: runs.filled.min(axis=1)
     return found
 
 

@@ -71,15 +71,12 @@ def audit_averaging(
         raise InputError(f"row must be from 0 to {len(column.codes) - 1}, but is {row!r}.")
     with open_client(target, column, bounds, budget, workers, scheduler) as client:
         one_row = OneRow(client, row, column.numeric and bounds is None, query_epsilon)
-        errors = None
         with suppress(Stopped):
             if one_row.prepare():
                 one_row.attack_quickly()
                 one_row.attack_fully()
-                errors = _measure_errors(client, one_row.best_game or one_row.base)
-        if errors is None and one_row.best_game:
-            errors = _errors_so_far(client, one_row.best_game)
         one_row.conclude(one_row.faults())
+        errors = _measure_errors(client, one_row.best_game or one_row.base)
         # Retries on the real column may depend on its values, so they are not counted.
         openings, queries = budget.spent, client.queries
         if errors is not None:
@@ -148,13 +145,14 @@ class _ErrorCurve:
 
 
 def _measure_errors(client: Client, game: QueryGame) -> _ErrorCurve | None:
-    if game.length > 1:
-        game = replace(game, length=min(game.limit or _MOST_ANSWERS, _MOST_ANSWERS))
-    client.readings(game, _CURVE_RUNS_IF_CAPPED if client.budget.capped else _CURVE_RUNS, 0.2)
-    return _errors_so_far(client, game)
-
-
-def _errors_so_far(client: Client, game: QueryGame) -> _ErrorCurve | None:
+    """With as many answers as the curve shows or, if the time is up, from the runs so far."""
+    if game not in client.history:
+        return None
+    length = 1 if game.length == 1 else min(game.limit or _MOST_ANSWERS, _MOST_ANSWERS)
+    runs = _CURVE_RUNS_IF_CAPPED if client.budget.capped else _CURVE_RUNS
+    with suppress(Stopped):
+        client.readings(replace(game, length=length), runs, 0.2)
+        game = replace(game, length=length)
     errors = client.history[game].errors[:, :_MOST_ANSWERS] * abs(client.gap(game))
     errors = errors[:, np.isnan(errors).sum(axis=0) <= len(errors) / 10]
     errors = errors[~np.isnan(errors).any(axis=1)]

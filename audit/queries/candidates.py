@@ -50,8 +50,8 @@ class Confirmed:
 class QueryCandidate:
     """A game, with the best event on any statistic of its readings so far."""
 
-    def __init__(self, client: Client, game: QueryGame, goal: Goal) -> None:
-        self.game, self._client, self._goal = game, client, goal
+    def __init__(self, client: Client, game: QueryGame, goal: Goal, thorough: bool) -> None:
+        self.game, self._client, self._goal, self._thorough = game, client, goal, thorough
         self._binned: dict[str, tuple[Binning, Tally]] = {}
         self._fitted: RowReadings | None = None
         self._best: dict[float, tuple[str, Choice]] = {}
@@ -83,7 +83,10 @@ class QueryCandidate:
             (f"{game}: {event.condition_on(name, lambda _: None)}", 1 - _SHARE_OF_SCORES),
             (f"{game}: a score from the {usual}", _SHARE_OF_SCORES),
         ]
-        ruling, other = confirm_together(draw, budget, attacks=attacks, premise=premise, cost=2)
+        # Five looks are enough, since the quick try has come first.
+        ruling, other = confirm_together(
+            draw, budget, attacks=attacks, premise=premise, cost=2, fewest=max(budget.left // 32, 8)
+        )
         if ruling is None:
             return None
         high, low = fresh.sides(found[name](fresh))
@@ -113,7 +116,8 @@ class QueryCandidate:
         return np.where(fpr < _MOST_FPR, self._goal.merit(tpr, fpr), -np.inf)
 
     def _fit(self, seen: RowReadings) -> None:
-        self._fitted, self._statistics, self._binned, self._best = seen, statistics(seen), {}, {}
+        self._fitted, self._statistics = seen, statistics(seen, self._thorough)
+        self._binned, self._best = {}, {}
         for name, statistic in self._statistics.items():
             sides = list(seen.sides(statistic(seen)))
             binning = binning_for(_SCORE, sides, {})
@@ -121,7 +125,7 @@ class QueryCandidate:
 
 
 def best_candidate(
-    client: Client, games: Sequence[QueryGame], goal: Goal, budget: Budget
+    client: Client, games: Sequence[QueryGame], goal: Goal, budget: Budget, thorough: bool
 ) -> QueryCandidate:
     """Half of the runs choose the game, and the rest go to the winner, to place its event."""
 
@@ -131,6 +135,6 @@ def best_candidate(
 
     for game in games:
         pilot(client, game)
-    candidates = [QueryCandidate(client, game, goal) for game in games]
+    candidates = [QueryCandidate(client, game, goal, thorough) for game in games]
     winner = search(candidates, advance, budget.part(0.5), keep=1)
     return search(winner, advance, budget, keep=1)[0]

@@ -179,9 +179,12 @@ class OneRow:
             return math.ceil(min(wanted, most, allowance.most_runs))
 
         searched = runs(sum(game.cost for game in among) / len(among)) * 2 // 3
-        best = best_candidate(client, among, goal, client.part(searched, allowance.runs / 2))
+        thorough = allowance is not _QUICK
+        best = best_candidate(
+            client, among, goal, client.part(searched, allowance.runs / 2), thorough
+        )
         hopeful = best.merit(CAUTION_OF_EVENT) > 0
-        part = min(allowance.runs + _MORE_IF_HOPEFUL * (hopeful and allowance is not _QUICK), 0.95)
+        part = min(allowance.runs + _MORE_IF_HOPEFUL * (hopeful and thorough), 0.95)
         found = best.confirm(client.part(runs(best.game.cost), part, allowance.share), premise)
         if rivals := [one for one in (found, self.confirmed.get(test)) if one]:
             self.confirmed[test] = max(rivals, key=_strength)
