@@ -22,8 +22,6 @@ from dpaudit.audit.queries.service import Persistence
 from dpaudit.audit.queries.survey import Freshness, Survey
 
 _FEWEST_PASSES, _FEWEST_ALIKE = 5, 20
-# Estimates are lowered by so many standard errors, which chance passes 1 time in 700.
-_ERRORS = 3
 
 
 class QueryTest(StrEnum):
@@ -208,8 +206,11 @@ def look_independent(seen: RowReadings) -> bool:
     return averaging.dependence(seen.filled.clip(0, 1), seen.high) < 1.05 + 2 * chance
 
 
-def suggested_epsilon(seen: RowReadings, delta: float) -> float:
-    """The answers' summed ε, read from how often they pass the higher value; less at δ > 0."""
+def suggested_epsilon(seen: RowReadings, delta: float, caution: float = 3) -> float:
+    """The answers' summed ε, read from how often they pass the higher value; less at δ > 0.
+
+    It is lowered by `caution` standard errors. Chance passes 3 of them 1 time in 700.
+    """
     passed = seen.values >= 1
     # Each answer counts for itself, since some may be refused or may leave the row out.
     passes = passed.sum(axis=0)
@@ -220,9 +221,9 @@ def suggested_epsilon(seen: RowReadings, delta: float) -> float:
     rates, error = passed.mean(axis=0), math.sqrt(1 / len(high) + 1 / len(low))
     # Unlike the log of a ratio, this has no bias to add up over many answers. It is tanh(ε / 2).
     contrast = np.sum((high.mean(axis=0) - low.mean(axis=0)) / (2 * rates))
-    contrast -= _ERRORS * error * math.sqrt(np.sum((1 - rates) / rates)) / 2
+    contrast -= caution * error * math.sqrt(np.sum((1 - rates) / rates)) / 2
     total = 2 * math.atanh(np.clip(contrast / len(rates), 0, 1 - 1e-9)) * len(rates)
-    return min(total, theory.gdp(max(_separation(seen) - _ERRORS * error, 0)).epsilon(delta))
+    return min(total, theory.gdp(max(_separation(seen) - caution * error, 0)).epsilon(delta))
 
 
 def runs_for_excess(seen: RowReadings, claim: Claim, level: float) -> float:

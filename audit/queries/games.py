@@ -16,7 +16,7 @@ _FIRST_LENGTH, _GROWTH = 16, 8
 # A budget of at most so many answers is simply used up.
 _SMALL_BUDGET = 512
 # So many runs give the noise to within a quarter, and show a game that leaves no doubt.
-_PILOT = 20
+_PILOT, _CLEARLY_NOISIER = 20, 1.3
 # Beyond any bound that a service would clip to and any 32-bit integer, yet far from overflow.
 _FAR = 1e12
 _NEARER = (1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e9)
@@ -92,6 +92,7 @@ def many_answers(
     # The noise left in the estimate at which nearly every run is called rightly.
     enough = 1 / (2 * math.sqrt(2 * min(epsilon, 20) + 0.25))
     games: list[QueryGame] = []
+    least_spread = math.inf
     tried, most_given = min(_SMALL_BUDGET + 2 * (survey.answers or 0), SURVEYED_QUERIES), 0
     for game in _wordings(client, base):
         if game.wording is Wording.RESIZE and not all(other.limit for other in games):
@@ -108,6 +109,10 @@ def many_answers(
         most_given = max(most_given, len(given))
         limit = int(given[-1]) + 1 if given[-1] < 0.9 * game.length - 1 else None
         game, spread = _lengthened(client, game, limit or _longest(game), enough)
+        # Differences double independent noise, so they pay only where noise cancels.
+        if game.wording.paired and spread > _CLEARLY_NOISIER * least_spread:
+            continue
+        least_spread = min(least_spread, spread)
         games.append(replace(game, limit=limit) if game.length == limit else game)
         if spread <= enough:
             return games[-1:]

@@ -119,6 +119,9 @@ class OneRow:
         one, many = QueryTest.ONE, QueryTest.MANY
         if self._games.get(many) and not self._refuted(one, many):
             self._attack(many, self._games[many], _MANY_ANSWERS)
+            if not self._refuted(many) and (game := self.best_game) and self._suggested_excess(1):
+                # A hint of an excess must not be lost for want of runs.
+                self.client.readings(game, 2 * len(self.client.history[game]), 0.5)
         # Where a service has a budget and many answers beat the claim, one may be the reason.
         no_budget = self._refuted(many) and not self.confirmed[many].game.limit
         if self._games[one] and not (self._refuted(one) or no_budget):
@@ -240,12 +243,12 @@ class OneRow:
                 # That many would refute only half of the time.
                 self._attack(QueryTest.MANY, [game], _Allowance(3 * runs * game.cost, 0.9, 1))
 
-    def _suggested_excess(self) -> float | None:
+    def _suggested_excess(self, caution: float = 3) -> float | None:
         """The ε that the answers seem to add up to, if that is clearly more than is claimed."""
         if not (self._judge.claim and QueryTest.MANY in self.confirmed and self.best_game):
             return None
         seen = self.client.history[self.best_game]
-        suggested = diagnosis.suggested_epsilon(seen, self._delta)
+        suggested = diagnosis.suggested_epsilon(seen, self._delta, caution)
         # At δ > 0 the estimate takes the scores for Gaussian, which is rougher.
         clear = suggested > self._epsilon * (1.25 if self._delta else 1.1)
         return suggested if clear and diagnosis.look_independent(seen) else None
