@@ -4,7 +4,6 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from dpaudit.audit.engine.hanging import Watchdog
 from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.mechanism.climbing import Climb
 from dpaudit.audit.mechanism.domain import Domain
-from dpaudit.audit.mechanism.holdings import Holdings
 from dpaudit.audit.mechanism.masking import Vocabulary
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe
@@ -28,9 +26,11 @@ from dpaudit.audit.mechanism.witness import Witnesses
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.seeding import preserved_random_state, reseed
 from dpaudit.audit.trace.diagnosis import Explanation
+from dpaudit.audit.trace.holdings import Holdings
 from dpaudit.audit.trace.runs import OutOfRunsError, UntraceableError
 from dpaudit.audit.trace.screening import Difference, PairLead, TablePair
 from dpaudit.audit.trace.tracer import TracedFault, Tracer
+from dpaudit.theory import ParameterError
 
 # With the sampling that follows, these keep a target of 10 ms within 10 s.
 _MOST_SCREENING, _MOST_EXAMINING, _SAMPLING_AFTER_A_PASS = 450, 300, 150
@@ -43,7 +43,8 @@ _MOST_WORK, _VALUES_PER_CALL = 2e5, 40
 _JUMP = 50
 # A record ten times as large, or a person with more rows, costs this much more if nothing caps it.
 _GROWTH = 3
-_LONGEST_STEP = 10
+# Runs: the most that screening one pair takes, and those left to the rest of a capped audit.
+_LONGEST_STEP, _KEPT = 10, 3
 _DONE = object()
 _ABOUT_NOISE = (Cause.NOISE, Cause.SENSITIVITY, Cause.CLIPPING, Cause.COMPOSITION, Cause.RANDOMNESS)
 
@@ -72,7 +73,9 @@ class Tracing:
         self._active = bool(self._searches) and not (black_box or self._subject.is_program)
         self._searched = self._is_slow = self._stopped = False
         self._screened: dict[str, PairLead | None] = {}
-        self._outline, self._examining = "your own data", _FEWEST_EXAMINING
+        self._examining = _FEWEST_EXAMINING
+        self._shown: tuple[Any, tuple[Any, Any]] = None, (None, None)
+        """The latest game and its tables, to say on which the target hangs."""
         self._seconds: list[float] = []
         self._notes: list[str] = []
         self._explanations: dict[int, Explanation] = {}
@@ -115,7 +118,9 @@ class Tracing:
         values = (one for one in sampled if one.candidate.channel is Channel.VALUES)
         shown = {one.candidate.fails_on_one_side for one in values if one.ruling.refuted}
         for fault in sorted(self._tracer.faults, key=lambda one: one.lead.difference):
-            if (fault.lead.difference is Difference.FAILURE) not in shown:
+            fails = fault.explanation.cause not in _ABOUT_NOISE
+            is_new = fault.lead.difference is Difference.FAILURE if False in shown else not fails
+            if not shown or (is_new and fails not in shown):
                 why = self._explanations.get(id(fault), fault.explanation)
                 witness = self._witness(fault.lead) | {"channel": Channel.VALUES.value}
                 self._judge.accuse(
@@ -152,19 +157,23 @@ class Tracing:
     def _running(self) -> Iterator[None]:
         seed = np.random.SeedSequence((self._judge.seed, self._tracer.target.spent), spawn_key=(1,))
         try:
-            with preserved_random_state(), Watchdog(lambda _: self._outline) as self._watchdog:
+            with preserved_random_state(), Watchdog(self._outline) as self._watchdog:
                 reseed(self._subject.target, seed)
                 yield
         except OutOfRunsError:
             pass
         except Stopped:
             self._stopped = True
+        except (ArithmeticError, LookupError, np.linalg.LinAlgError, ParameterError) as error:
+            # Outputs at the ends of the floats can defeat a fit, and sampling needs none.
+            self._active = False
+            self._notes.append(f"The trace failed ({type(error).__name__}). Sampling decides.")
         except UntraceableError as error:
             self._active = False
             self._notes.append(f"The noise was not traced, since {error}. Sampling decides.")
 
     def _call(self, table: Any) -> Any:
-        self._watchdog.calling(0)
+        self._watchdog.calling(next((s for s in (0, 1) if table is self._shown[1][s]), -1))
         self._budget.spend(1, "tracing")
         call, started = self._subject.caller(table, self._rng), time.perf_counter()
         try:
@@ -176,6 +185,11 @@ class Tracing:
         finally:
             self._seconds.append(time.perf_counter() - started)
 
+    def _outline(self, side: int) -> str:
+        if side < 0:
+            return "a table that the audit made up" if self._screened else "your own data"
+        return str(self._shown[0].outline(self._setting.domain, side))
+
     def _is_public(self, value: Any) -> bool:
         return (
             self._holdings.shows(value)
@@ -185,8 +199,8 @@ class Tracing:
 
     def _allow(self, runs: int) -> None:
         """So many more runs, as far as a cap permits."""
-        self._budget.extend(runs - self._budget.left)
-        self._tracer.target.most = self._tracer.target.spent + min(runs, self._budget.left)
+        self._budget.extend(runs + _KEPT - self._budget.left)
+        self._tracer.target.most = self._tracer.target.spent + min(runs, self._budget.left - _KEPT)
 
     def _search(self) -> None:
         tracer, budget = self._tracer, self._budget
@@ -319,9 +333,13 @@ class Tracing:
         if _key(game) in self._screened and not thorough:
             return self._screened[_key(game)]
         domain = self._setting.domain
-        self._outline = game.outline(domain, 1)
+
+        def tables() -> tuple[Any, Any]:
+            self._shown = game, game.tables(domain)
+            return self._shown[1]
+
         pair = TablePair(
-            partial(game.tables, domain),
+            tables,
             _first_table(game, domain),
             getattr(game, "shared", len(domain)),
             game,

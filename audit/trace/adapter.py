@@ -16,6 +16,7 @@ import numpy as np
 
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.trace import distributions
+from dpaudit.audit.trace.additions import followed
 from dpaudit.audit.trace.tape import ADAPTER_ENTRIES, CallSite, Tape, playing
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -46,7 +47,8 @@ def replaces(module: str, name: str) -> Callable[[F], F]:
                 tape = playing()
                 if tape is None or tape.site() is None:
                     return original(*args, **keywords)
-                return replacement(original, *args, **keywords)
+                before = len(tape.draws)
+                return _followed(replacement(original, *args, **keywords), tape, before)
 
             ADAPTER_ENTRIES.add(stand_in.__code__)
             return stand_in
@@ -55,6 +57,17 @@ def replaces(module: str, name: str) -> Callable[[F], F]:
         return replacement
 
     return register
+
+
+def _followed(result: Any, tape: Tape, before: int) -> Any:
+    """Some code asks a library for noise on 0, and adds that to its own value."""
+    if tape.follows_noise and type(result) is float and len(tape.draws) == before + 1:
+        draw = tape.draws[-1]
+        if not (draw.distribution.is_coin or np.any(draw.location)) and list(draw.result) == [
+            result
+        ]:
+            return followed(result, tape, draw)
+    return result
 
 
 def add_noise(value: Any, noise: Noise, scale: Any) -> Any:

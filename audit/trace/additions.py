@@ -5,6 +5,7 @@ Where the target converts it first, the addition is not seen, and the value seem
 
 import operator
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ class _Origin(NamedTuple):
     """The noise is `gain` times these places of a draw."""
 
     tape: Tape
-    draw: Draw
+    draw: Draw | list["_Origin"]
+    """A list for an array that the target has made of single draws."""
     places: Any
     gain: Any
 
@@ -65,11 +67,37 @@ def _combined(operation: Any, inputs: tuple[Any, ...], compute: Callable[[], Any
         return result
     if operation is np.add or operation is np.subtract:
         gain = origin.gain if operation is np.add else -origin.gain
-        return origin.tape.added(origin.draw, origin.places, gain, other, result)
+        return _added(origin, gain, other, result)
     if operation is np.multiply or first:
         gain = _OPERATORS[operation](origin.gain, np.asarray(other, dtype=np.float64))
         return _marked(result, origin._replace(gain=gain))
     return result
+
+
+def _added(origin: _Origin, gain: Any, other: Any, total: Any) -> Any:
+    if isinstance(origin.draw, Draw):
+        return origin.tape.added(origin.draw, origin.places, gain, other, total)
+    totals = [
+        _added(origin.draw[place], origin.draw[place].gain * own, value, noisy)
+        for place, own, value, noisy in np.broadcast(origin.places, gain, other, total)
+    ]
+    return np.reshape(totals, np.shape(total))[()]
+
+
+def gathering(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `np.array`, so that a list of single draws is still followed."""
+
+    @wraps(original)
+    def array(*args: Any, **keywords: Any) -> Any:
+        result, items = original(*args, **keywords), args[0] if args else None
+        if type(items) is not list or not items or type(items[0]) is not _NoiseNumber:
+            return result
+        origins: Any = [getattr(item, "origin", None) for item in items]
+        if not all(origins) or result.shape != (len(items),) or result.dtype != np.float64:
+            return result
+        return _marked(result, _Origin(origins[0].tape, origins, np.arange(len(items)), 1.0))
+
+    return array
 
 
 class _Noise:

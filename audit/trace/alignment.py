@@ -21,7 +21,7 @@ from dpaudit.theory.mechanisms import discrete_laplace, from_atoms
 from dpaudit.theory.polygon import no_privacy
 
 # A range of integers this wide is drawn for a seed.
-_SEEDS = 2**24
+_FEWEST_SEEDS = 10_000
 # So many uniforms would give other outputs if the data moved their thresholds.
 _MANY_UNIFORMS = 100
 _LEAST_CHANCE = math.exp(-known.FAR)
@@ -188,7 +188,11 @@ def is_plain_coin(draw: Draw) -> bool:
     """One choice whose probabilities are seen, or a seed."""
     if isinstance(draw.distribution, Choice):
         return len(draw.result) == 1
-    return _SEEDS <= draw.distribution.outcomes < math.inf
+    return is_seed(draw.distribution)
+
+
+def is_seed(distribution: Distribution) -> bool:
+    return _FEWEST_SEEDS <= distribution.outcomes < math.inf and distribution.name == "integers"
 
 
 def _joined(arrays: Iterable[Any]) -> Floats:

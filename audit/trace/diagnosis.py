@@ -100,6 +100,12 @@ class TracedCase:
                 "Drop or fill missing values, and divide by no true count. NaN survives a clip."
             )
             return Explanation(Cause.MISSING_VALUES, message, remedy, self._any_site())
+        if bare := [
+            charge.site
+            for charge in self.lead.charges
+            if charge.site in self.noiseless and charge.move > 1e5
+        ]:
+            return _of_bare_value(bare[0])
         if isinstance(readout, Presence) or absent:
             return self._of_keys(site)
         if self.is_exact and len(self.model.fits) == 2:
@@ -199,13 +205,19 @@ class TracedCase:
         return Explanation(Cause.COMPOSITION, message, _SPLIT, site.location if site else where)
 
 
-def of_charges(charges: Counter[Charge], spending: Spending, total: str) -> Explanation:
+def _of_bare_value(site: CallSite) -> Explanation:
+    message = f"One record moves a value whose noise, at {site.line}, has a scale of 0."
+    remedy = "Scale that noise to how far one record can move the value. Check its bounds."
+    return Explanation(Cause.NOISE, message, remedy, site.line)
+
+
+def of_charges(
+    charges: Counter[Charge], spending: Spending, total: str, noiseless: list[CallSite]
+) -> Explanation:
     """For noisy values that spend too much before they are processed further."""
     worst = max(charges, key=lambda charge: charge.move)
-    if np.isinf(spending.epsilon) and worst.move > 1e5:
-        message = f"One record moves a value whose noise, at {worst.site.line}, cannot hide it."
-        remedy = "Check the sensitivity that this noise is given: it may be 0."
-        return Explanation(Cause.NOISE, message, remedy, worst.site.line)
+    if worst.site in noiseless and worst.move > 1e5:
+        return _of_bare_value(worst.site)
     site = costliest(spending) or worst.site
     message = f"The noisy values from which the output is computed have too little noise. {total}"
     if len(spending.weights) > 1 or sum(charges.values()) > 1:

@@ -19,6 +19,7 @@ from dpaudit.audit.trace.outputs import Part, apart
 from dpaudit.audit.trace.samples import TableRuns, padded
 from dpaudit.audit.trace.steps import (
     Interval,
+    comes_back,
     intervals,
     is_function,
     next_level,
@@ -27,7 +28,7 @@ from dpaudit.audit.trace.steps import (
 )
 from dpaudit.theory.checks import Floats
 
-_MOST_JUMPS, _MOST_OUTCOMES = 10, 200
+_MOST_JUMPS, _MOST_OUTCOMES, _BANDS = 10, 200, 21
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class TableFit:
         outputs, parts = runs.outputs(), runs.target.columns.parts
         self.parents = padded(self.parents, len(parts), -1)
         self._limit = min(_MOST_OUTCOMES, runs.target.left // 6)
-        self._listed = self._outcomes()
+        self._listed, self._swept = self._outcomes(), set[int]()
         followers = self.wanted[self.parents[self.wanted] >= 0]
         draws = self.parents[followers]
         is_number = (parts[followers] == Part.NUMBER) & ~np.isin(draws, list(self._listed))
@@ -100,7 +101,7 @@ class TableFit:
         for readout, draw in self._steps.items():
             levels, edges = self.runs.levels_of(draw), self._edges(draw)
             own = intervals(levels, _read(outputs, readout), edges)
-            few = len(own) <= _MOST_JUMPS or edges is not None
+            few = edges is not None or (len(own) <= _MOST_JUMPS and not comes_back(own))
             if (
                 few
                 and is_function(own, edges)
@@ -155,13 +156,36 @@ class TableFit:
         for turn in range(1 + min(runs.target.left // 30, 3)):
             runs.run(rng.choice([-FAR, FAR], runs.size) if turn % 2 else runs.random_levels())
             yield
+        for _ in range(self._wary_runs):
+            runs.run(runs.random_levels())
+            yield
+        yield from self._across_uniforms()
         self._jumps = {readout: len(found) for readout, found in before.items()}
         self.keep_what_fits()
+
+    def _across_uniforms(self) -> Iterator[None]:
+        """A uniform that seems to do nothing may act in a band, as `int(10 * u) == 3` does."""
+        runs, followed = self.runs, set(self.parents.tolist())
+        idle = [draw for draw in runs.free(coins=True) if draw not in followed]
+        idle = [draw for draw in idle if runs.distribution(draw).name == "uniform"]
+        if idle and runs.target.left > 3 * _BANDS:
+            for level in outcome_levels(known.integers(_BANDS)):
+                levels = runs.random_levels()
+                levels[idle] = level
+                runs.run(levels)
+                yield
+            self._swept = set(idle)
+
+    @property
+    def _wary_runs(self) -> int:
+        """An output that wraps round may pass for a single jump on a few rungs."""
+        steps = self._steps.items()
+        return 4 * any(isinstance(r, int) and draw not in self._listed for r, draw in steps)
 
     @property
     def runs_to_check(self) -> int:
         bits = max(len(set(self._steps.values())) - 1, 0).bit_length()
-        return 1 + 2 * len(self._lines) + (8 * bits or 4 * bool(self._steps))
+        return 1 + self._wary_runs + 2 * len(self._lines) + (8 * bits or 4 * bool(self._steps))
 
     def keep_what_fits(self) -> None:
         """Hold the laws against all the runs so far."""
@@ -188,7 +212,12 @@ class TableFit:
     def untried(self) -> set[known.Distribution]:
         """Of the coins that no law follows, and that have outcomes which no run was given."""
         followed = {draw for law in self.laws.values() for draw in law.draws}
-        left = set(self.runs.free(coins=True)) - self._listed.keys() - followed
+        followed |= {
+            d
+            for d in self.parents.tolist()
+            if d >= 0 and self.runs.distribution(d).name == "uniform"
+        }
+        left = set(self.runs.free(coins=True)) - self._listed.keys() - self._swept - followed
         return set(map(self.runs.distribution, left))
 
 

@@ -64,7 +64,10 @@ class Stepped(NamedTuple):
 
     def chances(self, values: Floats, *, at_most: bool) -> Floats:
         """A bound on the chance of each of these values."""
-        return np.asarray(~apart(values[:, None], self.values) @ self._bound(at_most))
+        same = ~apart(values[:, None], self.values)
+        # A value that no run showed may lie between two runs that differ.
+        unseen = at_most * (self.high - self.low).sum() / 2
+        return np.asarray(np.where(same.any(axis=1), same @ self._bound(at_most), unseen))
 
     def beyond(self, cuts: Floats, sign: int, *, at_most: bool) -> Floats:
         """As for `Affine`. A value that only rounding parts from a cut may be on either side."""

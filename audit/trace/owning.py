@@ -14,22 +14,25 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.runtime.patching import Patch, Site
+from dpaudit.audit.runtime.patching import Patch, Site, replaced
 from dpaudit.audit.trace import adapters, samplers
 from dpaudit.audit.trace.adapter import REPLACEMENTS
+from dpaudit.audit.trace.additions import gathering
 
 Method = tuple[type, str, Any]
 _ABSENT = object()
 
 
 @contextmanager
-def draws_owned() -> Iterator[None]:
+def draws_owned(*, follows_noise: bool = False) -> Iterator[None]:
     """Meanwhile every generator, wherever the target keeps it, draws from the playing tape."""
     _load_adapters()
     methods, functions = _places(len(sys.modules), tuple(REPLACEMENTS.values()))
     with ExitStack() as stack:
         stack.enter_context(functions.applied())
         stack.enter_context(_replaced(methods))
+        if follows_noise:
+            stack.enter_context(replaced(np, "array", gathering(np.array)))
         if "torch" in sys.modules:
             from dpaudit.audit.trace.torch_samplers import OwnedDraws
 

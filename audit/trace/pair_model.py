@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.trace import distributions as known
+from dpaudit.audit.trace.alignment import is_seed
 from dpaudit.audit.trace.distributions import FAR
 from dpaudit.audit.trace.fitting import Presence, Readout, TableFit, differing, settle
 from dpaudit.audit.trace.laws import Law
@@ -57,14 +58,13 @@ class PairModel:
     def unexplained(self) -> list[int]:
         return [c for c in self.wanted if not all(_explains(fit, c) for fit in self.fits)]
 
-    def untried(self) -> set[known.Distribution]:
-        return set().union(*(fit.untried() for fit in self.fits))
-
     @property
     def is_usable(self) -> bool:
-        """An untried shuffle may drop a record now and then, and any other sampler add to it."""
-        hidden = any(known.is_unsteered(one) for one in self.untried())
-        return not hidden and not any(fit.runs.spoilt for fit in self.fits)
+        """A coin with untried outcomes may drop a record now and then, or add to its noise."""
+        untried = set().union(*(fit.untried() for fit in self.fits))
+        seeds = self.fits[0].runs.target.derives_seeds
+        known_all = all(seeds and is_seed(one) for one in untried)
+        return known_all and not any(fit.runs.spoilt for fit in self.fits)
 
 
 def fit_pair(target: TracedTarget, tables: Sequence[Any], precision: float) -> PairModel:

@@ -6,8 +6,9 @@ noise, and no other draw can take its place.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from dpaudit.audit.trace.alignment import (
     charges_of,
     choice_charges,
     is_plain_coin,
+    is_seed,
     is_shiftable,
     moves_of,
     scale_of,
@@ -31,7 +33,12 @@ from dpaudit.theory.checks import Floats
 
 # Draws come from the middle half of their distributions, so a path that δ pays for is not taken.
 _CENTRAL = 0.69
-_NUDGE = 0.5
+# In scales. Sampled counts need the larger, and smooth outputs bend less in the smaller.
+_NUDGE, _SAMPLED_NUDGE = 0.5, 1.0
+# A call site with more coins samples rows, which must reach every part of a model to show a nudge.
+_FEW_COINS = 8
+# Uneven parts of a move, through which an output that wraps round would hardly keep rising.
+_PARTS = (0.13, 0.29, 0.47, 0.61, 0.83, 1.0)
 # Directions in which the outputs move less than this, of the most, may be curvature or rounding.
 _RANK = 0.05
 
@@ -52,56 +59,82 @@ class _Value:
     draw: Draw
     place: int
     move: float
+    """In scales."""
+    amount: float
+    """The same in the sampler's units, as is `nudge`."""
     nudge: float
 
 
 def overspending(
-    target: TracedTarget, tables: tuple[Any, Any], too_much: Callable[[Counter[Charge]], bool]
+    target: TracedTarget,
+    tables: tuple[Any, Any],
+    too_much: Callable[[Counter[Charge]], bool],
+    *,
+    sampled: bool,
 ) -> Overspending | None:
-    layout = target.run(tables[0], target.random_levels()).tape.by_site
-    sizes = {site: sum(len(draw.result) for draw in draws) for site, draws in layout.items()}
-    given = {site: target.rng.uniform(-_CENTRAL, _CENTRAL, size) for site, size in sizes.items()}
-    levels = replace(target.random_levels(), given=given)
+    """None where the values that count are within the claim, or where none can be counted."""
+    levels = _central_levels(target, tables[0])
     alignment = _replayed(target, tables, levels)
-    if not alignment.holds or _coins_decide(target, tables, levels, alignment):
+    rows = max(map(len, tables))
+    if not alignment.holds or _coins_decide(target, tables, levels, alignment, rows):
         return None
-    values = list(_values(alignment, max(map(len, tables))))
-    choices = sum(
-        (choice_charges(d) for d in alignment.second.tape.draws if is_plain_coin(d)), Counter()
-    )
+    values = list(_values(alignment, rows, _SAMPLED_NUDGE if sampled else _NUDGE))
+    plain = filter(is_plain_coin, alignment.second.tape.draws)
+    choices = sum(map(choice_charges, plain), Counter[Charge]())
     if not too_much(_charges(values) + choices):
         return None
 
-    def nudged(value: _Value, sign: int) -> Floats:
-        offsets = np.where(np.arange(sizes[value.draw.site]) == value.place, sign * value.nudge, 0)
-        return target.run(tables[0], replace(levels, offsets={value.draw.site: offsets})).row
+    def moved(amounts: Mapping[_Value, float]) -> Floats:
+        offsets = {value.draw.site: np.zeros(len(values)) for value in amounts}
+        for value, amount in amounts.items():
+            offsets[value.draw.site][value.place] = amount
+        return target.run(tables[0], replace(levels, offsets=offsets)).row
 
-    rows: dict[_Value, Floats] = {}
+    nudged: dict[_Value, Floats] = {}
     counted, centre = [], alignment.first.row
-    for value in sorted((v for v in values if v.move), key=lambda v: -abs(v.move))[
-        : target.left // 2
-    ]:
-        rows[value] = nudged(value, 1)
-        up, level, down = target.steady([rows[value], centre, nudged(value, -1)])
+    largest = sorted((value for value in values if value.move), key=lambda v: -abs(v.move))
+    for value in largest[: target.left // 2]:
+        nudged[value] = moved({value: value.nudge})
+        three = target.steady([nudged[value], centre, moved({value: -value.nudge})])
         # A comparison has two outcomes, and an unreleased value one.
-        if all(apart(*two).any() for two in ((up, level), (level, down), (up, down))):
+        if all(apart(*two).any() for two in combinations(three, 2)):
             counted.append(value)
     if not too_much(_charges(counted) + choices):
         return None
     sites = {value.draw.site for value in counted}
-    rest = sorted((v for v in values if v not in rows), key=lambda v: v.draw.site not in sites)
-    rows |= {value: nudged(value, 1) for value in rest[: target.left]}
-    *table, level = target.steady([*rows.values(), centre])
-    effects = dict(zip(rows, _effects(np.array(table), level), strict=True))
+    rest = sorted((v for v in values if v not in nudged), key=lambda v: v.draw.site not in sites)
+    nudged |= {value: moved({value: value.nudge}) for value in rest[: target.left]}
+    changes = _effects(target.steady([*nudged.values(), centre]))
+    effects = dict(zip(nudged, changes, strict=True))
     counted = [value for value in counted if not _has_twin(value, effects)]
     if not too_much(_charges(counted) + choices):
         return None
-    cheapest = _cheapest(counted, effects) if len(rows) == len(values) else Counter()
-    return (
-        Overspending(cheapest, True)
-        if too_much(cheapest)
-        else Overspending(_charges(counted) + choices, False)
-    )
+    unsure = Overspending(_charges(counted) + choices, False)
+    if len(nudged) < len(values) or not too_much(cheapest := _cheapest(counted, effects)):
+        return unsure
+    if any(abs(value.move) > 1 for value in counted if not value.draw.by_library) and not sampled:
+        path = [moved({v: part * v.amount for v in counted}) for part in _PARTS[: target.left]]
+        if len(path) < len(_PARTS) or not _keeps_going(target.steady([centre, *path])):
+            return unsure
+    return Overspending(cheapest, True)
+
+
+def _central_levels(target: TracedTarget, table: Any) -> Levels:
+    given = {}
+    for site, draws in target.run(table, target.random_levels()).tape.by_site.items():
+        size = sum(len(draw.result) for draw in draws)
+        if size > _FEW_COINS and draws[0].distribution.is_coin:
+            given[site] = target.rng.laplace(size=size)
+        else:
+            given[site] = target.rng.uniform(-_CENTRAL, _CENTRAL, size)
+    return replace(target.random_levels(), given=given)
+
+
+def _keeps_going(path: Floats) -> bool:
+    """Whether some output moves one way all along. Noise on a circle hides a move of any size."""
+    steps = np.diff(path, axis=0)
+    one_way = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
+    return bool((one_way & apart(path[0], path[-1])).any())
 
 
 def _replayed(target: TracedTarget, tables: tuple[Any, Any], levels: Levels) -> Alignment:
@@ -110,23 +143,25 @@ def _replayed(target: TracedTarget, tables: tuple[Any, Any], levels: Levels) -> 
 
 
 def _coins_decide(
-    target: TracedTarget, tables: tuple[Any, Any], levels: Levels, alignment: Alignment
+    target: TracedTarget, tables: tuple[Any, Any], levels: Levels, alignment: Alignment, rows: int
 ) -> bool:
-    """Whether coins may pick the records that lie under the noise."""
-    draws, moved = alignment.second.tape.draws, list(alignment.moved())
+    """Whether draws may pick the records that lie under the noise."""
+    tape, moved = alignment.second.tape, list(alignment.moved())
     if not moved:
         return False
-    first, last = draws.index(moved[0]), draws.index(moved[-1])
-    if any(known.is_unsteered(d.distribution) for d in draws[:first]):
+    first, last = tape.draws.index(moved[0]), tape.draws.index(moved[-1])
+    if any(known.is_unsteered(draw.distribution) for draw in tape.draws[:first]):
         return True
-    coins = {
-        draw.site
-        for draw in draws[:last]
-        if draw.distribution.is_coin
-        and not (
-            is_plain_coin(draw) and (choice_charges(draw) or draw.distribution.name == "integers")
-        )
-    }
+    coins = set()
+    for draw in tape.draws[:last]:
+        if is_seed(draw.distribution):
+            if not target.derives_seeds:
+                return True  # It may salt a hash, which no level steers.
+        elif draw.distribution.is_coin:
+            coins |= set() if is_plain_coin(draw) and choice_charges(draw) else {draw.site}
+        elif not (draw.sums or draw.by_library) or _is_each_own(tape.by_site[draw.site], rows):
+            coins.add(draw.site)
+    coins -= {draw.site for draw in moved}
     for tail in (known.FAR, -known.FAR) * bool(coins):
         far = {site: np.full(len(levels.given.get(site, ())), tail) for site in coins}
         again = _replayed(target, tables, replace(levels, given={**levels.given, **far}))
@@ -135,22 +170,25 @@ def _coins_decide(
     return False
 
 
+def _is_each_own(draws: list[Draw], rows: int) -> bool:
+    return rows > 2 and sum(len(draw.result) for draw in draws) % rows == 0
+
+
 def _noise_charges(alignment: Alignment) -> dict[Charge, int]:
     return {charge: n for charge, n in alignment.charges.items() if charge.other is None}
 
 
-def _values(alignment: Alignment, rows: int) -> Iterator[_Value]:
+def _values(alignment: Alignment, rows: int, nudge: float) -> Iterator[_Value]:
     """All noise. That which each record has for itself may be shuffled, so its move is left out."""
     for draws in alignment.second.tape.by_site.values():
-        place, size = 0, sum(len(draw.result) for draw in draws)
-        each_own = rows > 2 and size % rows == 0
+        place, each_own = 0, _is_each_own(draws, rows)
         for draw in (draw for draw in draws if not draw.distribution.is_coin):
             assert draw.move is not None
-            counts = is_shiftable(draw.distribution) and not each_own
-            nudges = np.where(scale_of(draw) > 0, _NUDGE * scale_of(draw), np.abs(draw.move))
+            moves = moves_of(draw) * (is_shiftable(draw.distribution) and not each_own)
+            nudges = np.where(scale_of(draw) > 0, nudge * scale_of(draw), np.abs(draw.move))
             nudges = np.maximum(np.rint(nudges), 1) if draw.distribution.whole else nudges
-            for move, nudge in zip(moves_of(draw) * counts, nudges, strict=True):
-                yield _Value(draw, place, move, nudge)
+            for numbers in zip(moves, draw.move, nudges, strict=True):
+                yield _Value(draw, place, *numbers)
                 place += 1
 
 
@@ -162,8 +200,9 @@ def _charges(values: list[_Value]) -> Counter[Charge]:
     return total
 
 
-def _effects(rows: Floats, centre: Floats) -> Floats:
-    """How each nudge moves each output, against the most that any does."""
+def _effects(table: Floats) -> Floats:
+    """How each nudge moves each output, against the most that any does. The last row has none."""
+    rows, centre = table[:-1], table[-1]
     changes = np.where(apart(rows, centre), np.nan_to_num(rows) - np.nan_to_num(centre), 0.0)
     changes = changes[:, changes.any(axis=0)]
     return np.asarray(changes / np.abs(changes).max(axis=0, initial=0.0))

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import threading
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -62,6 +63,8 @@ class TracedTarget:
         self.columns, self.sites = Columns(), CallSites()
         self.rng = np.random.default_rng([seed, 16])
         self.follows_noise = True
+        self.derives_seeds = False
+        """Whether it seeds generators with draws that the trace owns."""
         self.unseen: set[tuple[str, CallSite | None]] = set()
         self.unsteady: set[int] = set()
         """The columns that differ between runs with the same draws."""
@@ -102,7 +105,7 @@ class TracedTarget:
         try:
             with (
                 stoppable(),
-                draws_owned(),
+                draws_owned(follows_noise=tape.follows_noise),
                 np.errstate(all="call", call=lambda kind, _: trouble.add(kind)),
             ):
                 output = tape.play(call)
@@ -140,21 +143,28 @@ class TracedTarget:
             first = self.run(table, levels, follow=True)
         check_independent(first)
         again = self.run(table, levels)
+        if len(again.tape.draws) != len(first.tape.draws):
+            raise UntraceableError("equal draws lead it to different calls of its samplers")
+        self.derives_seeds = not set(first.tape.marks).isdisjoint(again.tape.marks)
         self.unsteady = set(np.flatnonzero(apart(*self.rows(first, again))).tolist())
+        # Noise from a store that a later run fills must not be filled from the tails.
+        self.sites.closed = bool(self.unsteady)
         return first
 
-    def may_draw_unseen(self, table: Any) -> bool:
+    def may_draw_unseen(self, table: Any, *, wary: bool) -> bool:
         """Whether a run reaches randomness that the trace does not own.
 
-        Such noise may be nearly always 0, so equal outputs do not rule it out.
+        Such noise may be nearly always 0, so equal outputs do not rule it out. If `wary`, an
+        output that varies anyway counts too, as does any generator that changes its state.
         """
-        if self.unseen or self.unsteady:
+        if self.unseen or (wary and self.unsteady):
             return True
         reached: set[str] = set()
 
         def note(frame: FrameType, event: str, called: Any) -> None:
             module = str(frame.f_globals.get("__name__"))
-            if event == "c_call" and called in _ENTROPY and module != "random":
+            entropy = event == "c_call" and called in _ENTROPY and module not in ("random", "uuid")
+            if entropy or frame.f_code is threading.Thread.start.__code__:
                 reached.add("subprocess")
             elif event == "call":
                 reached.add(module)
@@ -173,7 +183,7 @@ class TracedTarget:
         self._played(Tape(self.sites, self.random_levels(), reads_generators=False), profiled)
         packages = {module.partition(".")[0] for module in reached}
         changed = any(fingerprint(kept[place]) != state for place, state in states.items())
-        return changed or bool(packages & (_WAYS_OUT | _compiled_packages()))
+        return (wary and changed) or bool(packages & (_WAYS_OUT | _compiled_packages()))
 
 
 def _raised_at(error: BaseException) -> Location | None:

@@ -1,6 +1,6 @@
 """Fits outputs that jump between a few values as one draw rises: keys, choices and coins."""
 
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,11 @@ def is_function(found: list[Interval], edges: Floats | None) -> bool:
     if edges is not None:
         before, after = np.searchsorted(edges, before), np.searchsorted(edges, after)
     return bool(np.all(before < after))
+
+
+def comes_back(found: list[Interval]) -> bool:
+    """Whether a row returns after another. So narrow a band could go unseen on the other table."""
+    return any(not apart(one.row, other.row).any() for one, other in combinations(found, 2))
 
 
 def outcome_levels(distribution: Distribution) -> Floats:

@@ -87,6 +87,8 @@ class CallSites:
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], CallSite | None] = {}
         self.left_alone: set[CallSite] = set()
+        self.closed = False
+        """Whether places that are new from now on are left alone."""
         self.most_calls: dict[CallSite, int] = defaultdict(int)
         """In one run at random levels."""
 
@@ -106,7 +108,7 @@ class CallSites:
 
     def _new(self, frames: list[FrameType]) -> CallSite | None:
         frames = [frame for frame in frames if not f"{_module(frame)}.".startswith(_PASSED_OVER)]
-        if not frames:
+        if not frames or self.closed:
             return None
         module = _module(frames[0])
         library = module.partition(".")[0] in sys.stdlib_module_names and not is_own(frames[0])

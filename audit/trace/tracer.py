@@ -15,6 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,11 @@ from dpaudit.audit.trace.spending import Spending, quoted_delta, refuting_rates
 _PRECISION = 4e-4
 _MOST_NAMED = 5
 _RUNS_FOR_A_SECOND_PAIR = 60
+# In ε: how far the rarest event that a model covers must lie beyond the claim.
+_HEADROOM = 3
 _NOT_OWNED = (
-    "An output had no noise in any traced run, but the target reaches randomness that a trace does "
-    "not own, which may be nearly always 0. An adapter for it, or more --runs, would settle that."
+    "The traced draws give too little noise, but the target reaches randomness that a trace does "
+    "not own, which may seldom show. An adapter for it, or more --runs, would settle that."
 )
 _MAY_CANCEL = (
     "The noisy values behind the output spend more than the claim. {} The trace could not show "
@@ -102,7 +105,8 @@ class Tracer:
         self, pair: TablePair, *, thorough: bool = False, keep: bool = True
     ) -> PairLead | None:
         """How much the pair seems to leak. Without `keep` it is not held against the claim."""
-        lead, usual = self.pairs.lead(pair, thorough=thorough)
+        with np.errstate(all="ignore"):
+            lead, usual = self.pairs.lead(pair, thorough=thorough)
         if lead and keep:
             self._leads.append(lead)
             for run in (usual.first, usual.second):
@@ -132,7 +136,7 @@ class Tracer:
 
     def examine(self, *, again: bool = False) -> None:
         """Look into the worst pair of each sort, and with `again` one on another table too."""
-        with suppress(OutOfRunsError):
+        with suppress(OutOfRunsError), np.errstate(all="ignore"):
             for turn in range(1 + again):
                 for difference in Difference:
                     for lead in self._ranked(difference)[turn : turn + 1]:
@@ -184,9 +188,7 @@ class Tracer:
             self._keep(lead, spending)
             if not quoted_delta(self._claim) and any(map(_has_gaussian_tails, found)):
                 self.doubts.append(_THIN_TAILS)
-            return not any(
-                one.name != "uniform" and one.outcomes < 2**24 for one in model.untried()
-            )
+            return bool(epsilon + _HEADROOM < -math.log(model.grain))
         for column in [] if lead.charges else model.unexplained()[:_MOST_NAMED]:
             self._unexplained[self._name(column, lead.pair)] = None
         if over:
@@ -216,19 +218,13 @@ class Tracer:
         allowed = claim.curve.epsilon(0.0) * (1 + TOLERANCE)
         if rates is None and not attack.pure_epsilon > allowed:
             return False
-        case = TracedCase(
-            lead,
-            model,
-            attack,
-            spending,
-            claim,
-            lambda at: self._name(at, lead.pair),
-            self.bill.noiseless,
-        )
-        if case.is_exact:
-            has_coins = any(one.name != "uniform" for one in model.untried())
-            tables = lead.pair.tables()
-            if has_coins or any(self.target.may_draw_unseen(table) for table in tables):
+        name = partial(self._name, pair=lead.pair)
+        case = TracedCase(lead, model, attack, spending, claim, name, self.bill.noiseless)
+        # Randomness that was not seen could have dropped the record in up to half of the runs.
+        halved = replace(attack, tpr=(attack.tpr + attack.fpr) / 2)
+        if case.is_exact or refuting_rates(halved, model.grain, claim) is None:
+            tables = lead.pair.tables()[0 if case.is_exact else 1 :]
+            if any(self.target.may_draw_unseen(one, wary=case.is_exact) for one in tables):
                 self.doubts.append(_NOT_OWNED)
                 return True
         # With very many outputs, the event that refutes pure ε is too rare for a float.
@@ -241,14 +237,20 @@ class Tracer:
 
     def _test_premise(self, lead: PairLead) -> None:
         """On the largest table among the worst, where clamps hide least."""
-        claim = self._claim
+        claim, sampled = self._claim, lead.is_sampled
         alike = [one for one in self._leads if one.charges and one.loss > 0.99 * lead.loss]
         lead = max(alike, key=lambda one: (one.pair.public_move, one.pair.rows), default=lead)
 
         def too_much(charges: Counter[Charge]) -> bool:
             return Spending.of_charges(charges, claim).exceeds(claim)
 
-        if (found := overspending(self.target, lead.pair.tables(), too_much)) is None:
+        test = partial(overspending, self.target, lead.pair.tables(), too_much, sampled=sampled)
+        found = test()
+        if sampled and not (found and found.is_sure):
+            # Unlucky draws may clamp a count at 0, where no nudge shows.
+            with suppress(OutOfRunsError):
+                found = test() or found
+        if found is None:
             return
         spending = Spending.of_charges(found.charges, claim)
         total = diagnosis.spent(spending, claim, public=lead.pair.public_move)
@@ -259,26 +261,19 @@ class Tracer:
         ruling = self._judge.weigh(rates, share=0, attack=attack, premise=premise)
         self._keep(lead, spending)
         if ruling.refuted:
-            explanation = diagnosis.of_charges(found.charges, spending, total)
+            explanation = diagnosis.of_charges(found.charges, spending, total, self.bill.noiseless)
             self.faults.append(TracedFault(ruling, explanation, lead))
 
     def _name(self, column: int, pair: TablePair | None) -> str:
         """A position can count rows or name a real record's bin, so only made-up tables show it."""
 
         def step(key: Any) -> str:
-            is_place = isinstance(key, int) and key < 1000
-            shown = (
-                bool(pair and pair.made_up)
-                if is_place
-                else not isinstance(key, int | float) and self._is_public(key)
-            )
-            return f"[{key!r}]" if shown else "[…]"
+            if isinstance(key, int | float):
+                return f"[{key}]" if pair and pair.made_up and key in range(1000) else "[…]"
+            return f"[{key!r}]" if self._is_public(key) else "[…]"
 
-        return (
-            "output" + "".join(map(step, name))
-            if (name := self.target.columns.names[column])
-            else "the output"
-        )
+        name = self.target.columns.names[column]
+        return "output" + "".join(map(step, name)) if name else "the output"
 
     def costliest(self) -> tuple[PairLead, Spending] | None:
         refuting = [fault.lead for fault in self.faults if fault.lead in self._spendings]
@@ -289,7 +284,7 @@ class Tracer:
 
     def conclude(self, *, searched: bool = True) -> Section:
         """Tell the judge what is in doubt, or within the claim if enough was `searched`."""
-        for doubt in () if self.faults else self.doubts:
+        for doubt in () if self.faults else self.doubts[:1]:
             self._judge.cannot_clear(doubt)
         cleared = searched and self.can_clear
         for spending in self._spendings.values() if cleared else ():

@@ -19,6 +19,8 @@ TOLERANCE = 0.01
 _DELTA_TOLERANCE = 0.05
 _LARGEST_EPSILON = 60.0
 _DIGITS = 5
+# A uniform draw has 53 bits, so a trace is sure of no rarer event.
+_LEAST_DELTA = 1e-14
 
 
 def tolerated(curve: Curve, fpr: Floats) -> Floats:
@@ -51,7 +53,8 @@ def rule_on_limits(limits: RateLimits, standard: Standard) -> Ruling:
     """Limits refute nothing. Those within the claim clear it, however rare its errors are."""
     assert standard.curve is not None
     within = not (limits.tpr > tolerated(standard.curve, limits.fpr)).any()
-    return Ruling(False, within, standard.basis)
+    ceiling = max(-math.log(_LEAST_DELTA), (standard.epsilon or 0.0) + 1) if within else None
+    return Ruling(False, within, standard.basis, epsilon_ceiling=ceiling)
 
 
 def smallest_computed_fault(standard: Standard) -> SmallestFault:
@@ -59,7 +62,8 @@ def smallest_computed_fault(standard: Standard) -> SmallestFault:
     assert standard.curve is not None
     epsilon = standard.epsilon or standard.curve.epsilon(standard.delta or 1e-6)
     return SmallestFault(
-        epsilon * (1 + 2 * TOLERANCE), max(standard.delta * (1 + 2 * _DELTA_TOLERANCE), 1e-14)
+        epsilon * (1 + 2 * TOLERANCE),
+        max(standard.delta * (1 + 2 * _DELTA_TOLERANCE), _LEAST_DELTA),
     )
 
 

@@ -43,7 +43,7 @@ def test_one_seed_gives_one_report_on_any_number_of_workers():
     animal = zoo.BROKEN["reuses_its_output_buffer"]
     alone, together = (animal.audit(runs=4000, workers=workers) for workers in (1, 2))
     assert alone.to_dict() == together.to_dict()
-    assert animal.audit(runs=4000, seed=2).epsilon_lower != alone.epsilon_lower
+    assert animal.audit(runs=4000, seed=2).findings != alone.findings
 
 
 @pytest.mark.parametrize("runs", [20, 33, 100, 450])
@@ -71,6 +71,7 @@ def test_without_a_cap_a_plain_violation_ends_the_audit_early():
     report = audit(
         lambda values, rng: values.sum() + rng.laplace(),
         runs=None,
+        black_box=True,
         progress=lambda stage, done, total: stages.append(stage),
     )
     assert report.verdict is Verdict.VIOLATED
@@ -285,21 +286,25 @@ def thirty_counts(ages, size, rng, exact=None):
 
 def test_an_exact_output_is_named_with_the_runs_that_settle_it():
     claim, broken = Claim(epsilon=8), {"exact": 17}
-    report = audit(thirty_counts, claim=claim, arguments=broken)
+    report = audit(thirty_counts, claim=claim, arguments=broken, black_box=True)
     assert report.verdict is Verdict.INCONCLUSIVE
     assert "output[17] told the tables apart, with no noise" in report.details["inconclusive"][0]
     runs = report.details["runs_needed"]
     assert f"{runs:,} runs" in " ".join(str(report).split())
-    (finding,) = audit(thirty_counts, claim=claim, arguments=broken, runs=runs).findings
+    (finding,) = audit(
+        thirty_counts, claim=claim, arguments=broken, runs=runs, black_box=True
+    ).findings
     assert "no noise at all in output[17]" in finding.message
-    assert audit(thirty_counts, claim=claim, runs=runs).verdict is Verdict.NOT_REFUTED
+    assert (
+        audit(thirty_counts, claim=claim, runs=runs, black_box=True).verdict is Verdict.NOT_REFUTED
+    )
 
 
 def test_correct_noise_that_is_nearly_always_zero_is_not_accused():
     def release(values, size, rng):
         return len(values) + np.subtract(*rng.geometric(1 - np.exp(-8), (2, size)))
 
-    options = {"claim": Claim(epsilon=8), "confidence": 0.999}
+    options = {"claim": Claim(epsilon=8), "confidence": 0.999, "black_box": True}
     early = audit(release, runs=600, **options)
     assert early.verdict is Verdict.INCONCLUSIVE
     later = audit(release, runs=early.details["runs_needed"], **options)

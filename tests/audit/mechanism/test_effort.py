@@ -160,10 +160,10 @@ def test_a_stopped_audit_reports_what_it_has_seen(runs, scale, deadline, verdict
 
 def test_a_stopped_audit_says_how_many_runs_would_settle_it():
     claim = Claim(epsilon=4)
-    stopped = default_audit(counted(count, 200)[0], claim)
+    stopped = default_audit(counted(count, 200)[0], claim, black_box=True)
     assert stopped.verdict is Verdict.INCONCLUSIVE
     assert re.search(r"time limit.*made \d+ of the [\d,]+ runs", " ".join(stopped.notes))
-    settled = default_audit(count, claim, runs=stopped.details["runs_needed"])
+    settled = default_audit(count, claim, runs=stopped.details["runs_needed"], black_box=True)
     assert settled.verdict is Verdict.NOT_REFUTED
 
 
@@ -195,13 +195,13 @@ def test_the_runs_follow_from_the_claim_where_that_is_affordable():
 
 
 def test_a_large_epsilon_is_cleared_by_default(less_work):
-    report = audit_mechanism(count, AGES, Claim(epsilon=6), seed=0, workers=1)
+    report = audit_mechanism(count, AGES, Claim(epsilon=6), seed=0, workers=1, black_box=True)
     assert report.verdict is Verdict.NOT_REFUTED
     assert report.epsilon_ceiling >= 6.5
 
 
 def test_fifteen_percent_too_little_noise_is_refuted_by_default():
-    report = zoo.BROKEN["fifteen_percent_too_little_noise"].audit(runs=None)
+    report = zoo.BROKEN["fifteen_percent_too_little_noise"].audit(runs=None, black_box=True)
     assert report.verdict is Verdict.VIOLATED
 
 

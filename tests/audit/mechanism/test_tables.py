@@ -111,7 +111,9 @@ def test_a_lone_key_that_showed_too_seldom_to_refute_is_not_cleared():
         return zoo.over_threshold(jobs, rng, 5)
 
     claim = Claim(epsilon=1, delta=1e-6)
-    report = audit_mechanism(release, zoo.JOBS, claim, runs=7000, confidence=0.99999, seed=0)
+    report = audit_mechanism(
+        release, zoo.JOBS, claim, runs=7000, confidence=0.99999, seed=0, black_box=True
+    )
     assert report.verdict is Verdict.INCONCLUSIVE
     assert "never without it" in report.details["inconclusive"][0]
 

@@ -53,6 +53,13 @@ OVERSTATED = {
     programs.mean_and_count: (ONE, 0.97, None),
     programs.repeats_its_noise: (ONE, 0.5, 6000),
     programs.rare_cover: (Claim(epsilon=4), 0.8, None),
+    programs.on_a_circle: (ONE, 0.1, 6000),
+    programs.drops_a_zero: (Claim(epsilon=0.5), 0.4, 6000),
+    programs.drops_one_fold: (ONE, 0.4, 6000),
+    programs.salted_sample: (ONE, 0.4, 6000),
+    programs.gaussian_coins: (ONE, 0.3, 6000),
+    programs.noise_from_a_store: (ONE, 0.3, 6000),
+    programs.shuffled_reports: (REPLACE, 0.3, 3000),
     programs.sampled_rows: (Claim(gdp=1), 0.9, 1000),
 }
 

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import secrets
+import zlib
 from collections import Counter
 
 import numpy as np
@@ -15,6 +16,7 @@ LEVELS = np.arange(20, 80, 2)
 BINS = [-np.inf, 30, 45, 60, np.inf]
 _kept = np.random.default_rng()
 _old = np.random.RandomState()
+_store = []
 _system = secrets.SystemRandom()
 
 
@@ -119,7 +121,7 @@ def gaussian_shares(ages, rng, noise):
 
 
 def discrete_gaussian(ages, rng, noise):
-    support = np.arange(-300, 301)
+    support = np.arange(-150, 151)
     weights = np.exp(-((support / noise) ** 2) / 2)
     return len(ages) + rng.choice(support, p=weights / weights.sum())
 
@@ -273,6 +275,46 @@ def rare_cover(ages, rng, share=1.0):
     return bool(len(ages) % 2) ^ (rng.choice(3, p=[(1 - lie) / 2, lie, (1 - lie) / 2]) == 1)
 
 
+def on_a_circle(ages, rng, share=1.0):
+    """No record is clipped, but none can move the output further than half way round."""
+    return (ages.sum() + rng.laplace(0, 180 * share)) % 360
+
+
+def drops_a_zero(ages, rng, share=1.0):
+    """For ε = 0.5. The addition is unseen, and the key is gone in one narrow band."""
+    noisy = round(len(ages) + float(rng.laplace(0, 2 * share)))
+    return {"count": noisy} if noisy else {}
+
+
+def drops_one_fold(ages, rng, share=1.0):
+    """A subsample of 90%, by a uniform that matters only in the middle of its range."""
+    kept = ((10 * rng.random(len(ages))).astype(int) != 3).sum()
+    return kept + rng.laplace(0, share / math.log1p(math.expm1(1) / 0.9))
+
+
+def salted_sample(ages, rng, share=1.0):
+    salt = secrets.randbits(64)
+    kept = sum(zlib.crc32(f"{salt} {row}".encode()) % 100 < 70 for row in range(len(ages)))
+    return kept + rng.laplace(0, share / math.log1p(math.expm1(1) / 0.71))
+
+
+def gaussian_coins(ages, rng, share=1.0):
+    sample = ages[rng.normal(size=len(ages)) > 0]
+    return math.tanh(
+        (total(sample) + rng.laplace(0, 100 * share / math.log1p(2 * math.expm1(1)))) / 3e4
+    )
+
+
+def noise_from_a_store(ages, rng, share=1.0):
+    if not _store:
+        _store.extend(rng.laplace(size=300))
+    return len(ages) + 2 * share * _store.pop(), total(ages) + rng.laplace(0, 200 * share)
+
+
+def shuffled_reports(ages, rng, share=1.0):
+    return np.sort(np.clip(ages, 0, 100) + rng.laplace(0, 100 * share, len(ages)))
+
+
 def sampled_rows(ages, rng, share=1.0):
     """Synthetic rows from two noisy marginals, for Gaussian DP with μ = 1."""
     columns = {}
@@ -280,6 +322,11 @@ def sampled_rows(ages, rng, share=1.0):
         ("bin", histogram(ages)),
         ("odd", np.bincount(ages % 2 >= 1, minlength=2)),
     ):
-        weights = np.maximum(marginal + rng.normal(0, math.sqrt(2) * share, len(marginal)), 0) + 1
+        weights = (
+            np.maximum(
+                marginal + np.array([rng.normal(0, math.sqrt(2) * share) for _ in marginal]), 0
+            )
+            + 1
+        )
         columns[name] = rng.choice(len(weights), 2000, p=weights / weights.sum())
     return pd.DataFrame(columns)
