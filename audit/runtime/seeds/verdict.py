@@ -43,6 +43,8 @@ _FEWEST_RUNS = 20
 _SECOND_PART = 1 / 3
 # Two audits of one fault give bounds on ε that are closer than this.
 _CLEARLY_MORE = 0.5
+# What an audit makes of noise that never varies. Only other seeds could tell the two apart.
+_LIKE_FIXED_NOISE = (Cause.NOISE, Cause.UNEXPLAINED)
 _WRITES_FILES = ("risk_table", "posteriors", "cache")
 
 
@@ -116,7 +118,10 @@ class _Audits:
         decided = trial.seeds_decide_all(fixed)
         if self._given.get("keep_seeds") and known:
             report = self._run(as_fresh, 1.0)
-            return self._accused(report) if decided else report
+            if not decided:
+                return report
+            others = tuple(one for one in report.findings if one.cause not in _LIKE_FIXED_NOISE)
+            return self._accused(replace(report, findings=others))
         if not decided:
             return self._compared(self._run(as_fresh, 1 - _SECOND_PART), known)
         report = self._with_secret_seeds(1.0)

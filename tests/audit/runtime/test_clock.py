@@ -228,7 +228,8 @@ def test_a_fixed_seed_that_was_proved_survives_the_clock():
     assert [finding.cause for finding in report.findings] == ["randomness"]
 
 
-def test_a_seed_that_is_kept_replaces_no_other_finding():
-    other = replace(audit(lambda: None), findings=(Finding(Cause.DOMAIN, "", "", Basis.CLAIM),))
+def test_a_seed_that_is_kept_replaces_only_the_finding_that_it_explains():
+    findings = tuple(Finding(cause, "", "", Basis.CLAIM) for cause in (Cause.NOISE, Cause.DOMAIN))
+    other = replace(audit(lambda: None), findings=findings)
     report = audit_with_fixed_seed(lambda: other, keep_seeds=True)
     assert [finding.cause for finding in report.findings] == ["domain", "randomness"]
