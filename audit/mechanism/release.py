@@ -63,7 +63,7 @@ def audit_release(
 
     The other arguments are those of `audit_mechanism`.
     """
-    release = Release.checked(script, data, claim, module, arguments, outputs, columns, neighbour)
+    release = ScriptAudit.checked(script, data, claim, module, arguments, outputs, columns, neighbour)
     audit = partial(
         audit_mechanism,
         claim=release.claim,
@@ -108,7 +108,7 @@ def replay_release(
     """
     saved = checked_report(report)
     assert saved.claim is not None
-    release = Release.checked(
+    release = ScriptAudit.checked(
         script, data, saved.claim, module, arguments, outputs, columns, neighbour
     )
     audit = partial(
@@ -127,7 +127,7 @@ def replay_release(
 
 
 @dataclass(frozen=True)
-class Release:
+class ScriptAudit:
     """A script, its files and its claim, with all checked that needs no run."""
 
     program: Program
@@ -149,7 +149,7 @@ class Release:
         outputs: Sequence[str],
         columns: Sequence[str] | None,
         neighbour: str | Path | None,
-    ) -> "Release":
+    ) -> "ScriptAudit":
         if not isinstance(data, str | Path):
             raise InputError("`data` must be the path of the file that the script reads.")
         if any(isinstance(one, str | Path) for one in (arguments, outputs, columns)):

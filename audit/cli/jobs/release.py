@@ -45,10 +45,10 @@ class ReleaseJob(AttackJob):
     missing_values: flags.MissingValues = False
 
     def audit(self, inputs: Inputs) -> Audit:
-        from dpaudit.audit.mechanism.release import Release, audit_release
+        from dpaudit.audit.mechanism.release import ScriptAudit, audit_release
 
         claim = self.required_claim(self.neighbours, self.unit)
-        Release.checked(claim=claim, **self._given())
+        ScriptAudit.checked(claim=claim, **self._given())
         audit = partial(
             audit_release,
             claim=claim,
