@@ -63,7 +63,9 @@ def audit_release(
 
     The other arguments are those of `audit_mechanism`.
     """
-    release = ScriptAudit.checked(script, data, claim, module, arguments, outputs, columns, neighbour)
+    release = ScriptAudit.checked(
+        script, data, claim, module, arguments, outputs, columns, neighbour
+    )
     audit = partial(
         audit_mechanism,
         claim=release.claim,

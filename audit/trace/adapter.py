@@ -91,6 +91,20 @@ def add_noise(value: Any, noise: Noise, scale: Any) -> Any:
     return draw.result.reshape(np.shape(value)).copy() if np.ndim(value) else float(draw.result[0])
 
 
+def add_laplace_within(value: float, scale: float, low: float, high: float) -> float:
+    """Laplace noise that is drawn again until the result lies in a range that holds `value`."""
+    draws = _caller()[0].draws
+    while not low <= (noisy := add_noise(value, "laplace", scale)) <= high:
+        if draws[-1].move is not None:
+            draws[-1].move[:] = 0  # A draw that is thrown away costs nothing.
+    if scale and (twin := draws[-1].recorded) and (move := draws[-1].move) is not None:
+        # The chance to be kept differs between the two values, which adds to the loss.
+        values = np.array([value, np.ravel(twin.location)[0]]).clip(low, high)
+        kept = -np.expm1((low - values) / scale) - np.expm1((values - high) / scale)
+        move += np.sign(move) * scale * abs(np.log(kept[0] / kept[1]))
+    return float(noisy)
+
+
 def select(weights: Any) -> int:
     """An index, with a chance in proportion to its weight."""
     tape, site = _caller()

@@ -84,6 +84,10 @@ def k_means(table):
     return models.KMeans(2, bounds=FEATURE_BOUNDS, **_private()).fit(_features(table))
 
 
+def k_means_centres(table):
+    return k_means(table).cluster_centers_
+
+
 def standard_scaler(table):
     return models.StandardScaler(bounds=FEATURE_BOUNDS, **_private()).fit(_features(table))
 

@@ -1,5 +1,7 @@
 """Statistics from OpenDP, each claiming ε = 1 for add-remove neighbours. See docs/libraries.md."""
 
+from functools import cache
+
 import opendp.prelude as dp
 
 dp.enable_features("contrib")
@@ -30,12 +32,13 @@ def mean(ages):
     return _HALF_TOTAL(ages) / max(_HALF_COUNT(ages), 1)
 
 
-def by_region(table):
-    """With the Polars API: a count and a sum of ages for each of some public regions."""
+@cache
+def _by_region():
+    """The search for the scale takes a second or more, and needs no data."""
     import polars as pl
 
     context = dp.Context.compositor(
-        pl.LazyFrame({"region": list(table["region"]), "age": list(table["age"])}, _SCHEMA),
+        pl.LazyFrame(schema=_SCHEMA),
         dp.unit_of(contributions=1),
         dp.loss_of(epsilon=1.0),
         split_evenly_over=1,
@@ -43,5 +46,12 @@ def by_region(table):
     )
     groups = context.query().group_by("region")
     query = groups.agg(dp.len(signed=True), pl.col("age").dp.sum((0, 100)))
-    keys = pl.DataFrame({"region": ["north", "south"]})
-    return query.with_keys(keys).release().collect().sort("region").to_dict(as_series=False)
+    return query.with_keys(pl.DataFrame({"region": ["north", "south"]})).resolve()
+
+
+def by_region(table):
+    """With the Polars API: a count and a sum of ages for each of some public regions."""
+    import polars as pl
+
+    records = pl.LazyFrame({name: list(table[name]) for name in _SCHEMA}, _SCHEMA)
+    return _by_region()(records).collect().sort("region").to_dict(as_series=False)

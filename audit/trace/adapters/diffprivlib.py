@@ -8,6 +8,7 @@ import numpy as np
 
 from dpaudit.audit.trace.adapter import (
     Noise,
+    add_laplace_within,
     add_noise,
     permute_and_flip,
     replaces,
@@ -75,26 +76,14 @@ for _name in ("LaplaceTruncated", "LaplaceFolded", "GeometricTruncated", "Geomet
     )
 
 
-def _laplace_within(value: float, scale: float, low: float, high: float) -> Any:
-    """Drawn again until it lies in the range."""
-    while (noisy := _noisy(value, "laplace", scale)) < low or noisy > high:
-        pass
-    return noisy
-
-
 @_mechanisms("LaplaceBoundedDomain")
 def _bounded_domain(mechanism: Any, value: Any) -> Any:
     if mechanism._scale is None:
         mechanism._scale = mechanism._find_scale()
-    low, high = mechanism.lower, mechanism.upper
-    return _laplace_within(max(min(value, high), low), mechanism._scale, low, high)
-
-
-@_mechanisms("LaplaceBoundedNoise")
-def _bounded_noise(mechanism: Any, value: Any) -> Any:
-    scale = mechanism.sensitivity / mechanism.epsilon
-    reach = scale and scale * np.log1p(np.expm1(mechanism.epsilon) / 2 / mechanism.delta)
-    return _laplace_within(value, scale, value - reach, value + reach)
+    low, high, scale = mechanism.lower, mechanism.upper, mechanism._scale
+    if np.isnan(value) or not (0 <= scale < np.inf and low < high):
+        return NotImplemented
+    return np.float64(add_laplace_within(max(min(value, high), low), scale, low, high))
 
 
 @_mechanisms("Snapping")
@@ -141,6 +130,6 @@ def _flipping(mechanism: Any, value: None) -> Any:
     return mechanism.candidates[index] if mechanism.candidates else index
 
 
-@_mechanisms("Bingham", "Staircase", "Uniform", "Vector")
+@_mechanisms("Bingham", "LaplaceBoundedNoise", "Staircase", "Uniform", "Vector")
 def _of_another_shape(mechanism: Any, value: Any) -> Any:
     return NotImplemented

@@ -47,7 +47,6 @@ DIFFPRIVLIB = {
     "LaplaceTruncated": (ONE | RANGE, 3),
     "LaplaceFolded": (ONE | RANGE, 1),
     "LaplaceBoundedDomain": (ONE | RANGE, -1),
-    "LaplaceBoundedNoise": ({**ONE, "delta": 0.3}, 3),
     "Snapping": (ONE | RANGE, 3),
     "Gaussian": ({**ONE, "delta": 0.01}, 3),
     "GaussianAnalytic": ({**ONE, "delta": 0.01}, 3),
@@ -72,6 +71,7 @@ def test_diffprivlib(name):
 def test_every_other_mechanism_of_diffprivlib_is_said_to_be_unseen():
     mechanisms = pytest.importorskip("diffprivlib.mechanisms")
     others = {
+        "LaplaceBoundedNoise": ({**ONE, "delta": 0.3}, 3),
         "Staircase": (ONE, 1),
         "Uniform": ({"delta": 0.1, "sensitivity": 1}, 1),
         "Bingham": (ONE, np.eye(2)),
@@ -85,6 +85,18 @@ def test_every_other_mechanism_of_diffprivlib_is_said_to_be_unseen():
     offered = {name for name, kind in vars(mechanisms).items() if hasattr(kind, "_check_all")}
     bases = {"DPMechanism", "ExponentialCategorical"}
     assert offered - bases <= {*DIFFPRIVLIB, *others, "TruncationAndFoldingMixin"}
+
+
+def test_a_bounded_domain_spends_its_epsilon_at_its_edge_however_many_draws_it_rejects():
+    """The library chooses the scale at which a move from the edge costs just that."""
+    mechanism = pytest.importorskip("diffprivlib.mechanisms").LaplaceBoundedDomain(**ONE, **RANGE)
+    sites, tapes = CallSites(), []
+    for value in (0, 2):
+        tapes.append(Tape(sites, Levels(0), tapes[0].by_site if tapes else None))
+        with draws_owned():
+            tapes[-1].play(lambda: [mechanism.randomise(value) for _ in range(10)])  # noqa: B023
+    assert len(tapes[1].draws) > 10
+    assert sum(draw.move[0] / draw.scale for draw in tapes[1].draws) == pytest.approx(10)
 
 
 def test_mechanisms_that_share_a_seed_leave_equal_marks():
