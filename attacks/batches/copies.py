@@ -41,7 +41,7 @@ class Overlap(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class FieldView:
     """One field of some records, such as their features or their labels, with a row for each."""
 
     values: Values
@@ -81,7 +81,7 @@ class Copies:
         return Copies(self.overlap, self.second, self.first, self.complete)
 
 
-def find_copies(first: Sequence[View], second: Sequence[View]) -> Copies:
+def find_copies(first: Sequence[FieldView], second: Sequence[FieldView]) -> Copies:
     """Each table is a list of views. Positions in the result may lie past a table's end."""
     pairs = [(one, other) for one in first for other in second]
     for one, other in pairs:
@@ -116,13 +116,13 @@ def _keys(values: Values) -> NDArray[np.void]:
     return np.ascontiguousarray(values + np.float32(0)).view(f"V{4 * values.shape[1]}").ravel()
 
 
-def _comparable(one: View, other: View) -> bool:
+def _comparable(one: FieldView, other: FieldView) -> bool:
     """A lone column of whole numbers is a label or an index."""
     width = one.values.shape[1]
     return width == other.values.shape[1] and (width > 1 or bool((one.values % 1).any()))
 
 
-def _in_order(part: View, whole: View) -> Copies | None:
+def _in_order(part: FieldView, whole: FieldView) -> Copies | None:
     """Finds a column of `whole` that, from some row on, rises and falls as one of `part` does."""
     if not (part.in_order and whole.in_order) or len(part.values) <= _FEWEST_TURNS:
         return None
@@ -155,7 +155,7 @@ def _is_telling(column: Values, matched_whole: bool) -> bool:
     return matched_whole and size(column) > 60 + len(column) / 100
 
 
-def _by_rows(few: View, many: View) -> Copies:
+def _by_rows(few: FieldView, many: FieldView) -> Copies:
     exact = _equal_rows(few, many)
     if exact.overlap is not Overlap.NONE and len(exact.first) > len(few.distinct[0]) / 2:
         return exact
@@ -165,7 +165,7 @@ def _by_rows(few: View, many: View) -> Copies:
     return max(found, key=lambda one: one.overlap)
 
 
-def _on_the_scale_of(many: View, few: View) -> View | None:
+def _on_the_scale_of(many: FieldView, few: FieldView) -> FieldView | None:
     """Undoes a rescaling exactly, if each column's values are evenly spaced, as ages are."""
     if len(few.values) < _FEWEST_TO_ALIGN:
         return None
@@ -184,7 +184,7 @@ def _on_the_scale_of(many: View, few: View) -> View | None:
         if not frequency[steps + shift].all():
             return None
         columns.append(targets[np.searchsorted(known, steps + shift)][places])
-    return View(np.stack(columns, axis=1), few.positions)
+    return FieldView(np.stack(columns, axis=1), few.positions)
 
 
 def _in_steps(levels: Values) -> Rows | None:
@@ -201,7 +201,7 @@ def _chance(matched: int, tried: int, own_matched: int, own_tried: int) -> float
     return float(special.bdtrc(matched - 1, tried, rate)) if matched else 1.0
 
 
-def _equal_rows(few: View, many: View) -> Copies:
+def _equal_rows(few: FieldView, many: FieldView) -> Copies:
     (keys, first, counts), (other_keys, other_first, other_counts) = few.distinct, many.distinct
     _, here, there = np.intersect1d(keys, other_keys, assume_unique=True, return_indices=True)
     recurring = int(other_counts[other_counts > 1].sum())
@@ -220,7 +220,7 @@ def _equal_rows(few: View, many: View) -> Copies:
     return Copies(Overlap.UNKNOWN if contained or chance < _SUSPECT else Overlap.NONE)
 
 
-def _near_rows(few: View, many: View) -> Copies:
+def _near_rows(few: FieldView, many: FieldView) -> Copies:
     """A copy lies much nearer to its original than to any other row."""
     rng = np.random.Generator(np.random.PCG64(0))
     tried = rng.permutation(few.distinct[1])[:_MOST_PAIRED]
@@ -285,7 +285,7 @@ def _aligned(rows: NDArray[np.float64], table: NDArray[np.float64]) -> NDArray[n
 
 
 def _paired(
-    few: View, many: View, here: Rows, there: Rows, *, tried: Rows, complete: bool
+    few: FieldView, many: FieldView, here: Rows, there: Rows, *, tried: Rows, complete: bool
 ) -> Copies:
     """Where the matches lie at one offset, the rows between them are taken to match as well."""
     first, second = few.places[here], many.places[there]

@@ -4,18 +4,22 @@ A loss that is divided by the batch's token count is such a case. Among random r
 to the others mostly cancel. In a crowd, which is copies of one row, they add up.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import cycle, product
 
 from dpaudit.attacks.gradients.canaries import Canary
-from dpaudit.attacks.gradients.effect import Ruler
-from dpaudit.attacks.gradients.step import Batch, Step, StepFailedError, Update
+from dpaudit.attacks.gradients.effect import EffectSearch
+from dpaudit.attacks.gradients.step import Batch, StepFailedError, Update
+from dpaudit.attacks.gradients.trials import StepTrials
 
 _CLEARLY = 1.2
-# Enough to meet a class of one row in ten, nine times in ten.
-_MOST_OTHERS = 22
+# Enough to meet a class of one row in ten, nine times in ten. So many crowds meet them all.
+_MOST_OTHERS, _CROWDS_WITH_OTHERS = 22, 4
+# Clipping hides what a record does to gradients that stay above the clip norm. Faint inputs mostly
+# have smaller ones.
+_FAINT = 0.1
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,16 @@ class Crowd:
     """A batch of `size` copies of one row."""
 
     row: int
+    scale: float
     size: int
 
     def __str__(self) -> str:
-        return f"{self.size} copies of row {self.row}"
+        row = Canary(self.row, "none" if self.scale == 1 else "scale", self.scale)
+        return f"{self.size} copies of {row}"
 
     @property
     def batch(self) -> Batch:
-        return Batch((self.row,) * self.size)
+        return Batch((self.row,) * self.size, scale=self.scale)
 
     @property
     def margin(self) -> float:
@@ -41,48 +47,47 @@ class Crowd:
 class CrowdSearch:
     """For a step whose noise cancels under one seed."""
 
-    def __init__(
-        self, step: Step, ruler: Ruler, seed: int, rows: Sequence[int], sizes: Sequence[int]
-    ) -> None:
-        self._step, self._ruler, self._seed = step, ruler, seed
-        self._rows, self._sizes = rows, sizes
+    def __init__(self, trials: StepTrials, found: EffectSearch) -> None:
+        self._trials, self._found, self._sizes = trials, found, trials.effort.crowds
+        own, plan = trials.base.rows, trials.plan
+        rows = list(dict.fromkeys([*own[:2], *plan.unusual]))[: len(self._sizes) + 2]
+        self._rows = list(zip(rows, cycle([1.0] if plan.tokens else [1.0, _FAINT]), strict=False))
 
-    def mixes_records(self, canary: Canary, change: Update, gap: float) -> bool:
-        """Whether its effect in some crowd differs from `change`, which seeds move by `gap`."""
-        share = 0.05 + 10 * gap / max(self._ruler.length(change), 1e-300)
-        first, middle = self._rows[0], self._sizes[len(self._sizes) // 2]
-        crowds = [Crowd(first, size) for size in self._sizes]
-        crowds += [Crowd(row, middle) for row in self._rows[1:]]
+    def mixes_records(self) -> bool:
+        """Whether the canary's effect in some crowd differs from that in the base batch."""
+        found, middle = self._found, self._sizes[len(self._sizes) // 2]
+        share = 0.05 + 10 * found.gap / max(found.units.length(found.change), 1e-300)
+        crowds = [Crowd(*self._rows[0], size) for size in self._sizes]
+        crowds += [Crowd(*row, middle) for row in self._rows[1:]]
         return any(
-            self._ruler.differ(change, other, crowd.margin - 1 + share)
+            found.units.differ(found.change, other, crowd.margin - 1 + share)
             for crowd in crowds
-            for _, other in self._changes(crowd, [canary])
+            for _, other in self._changes(crowd, [found.canary])
         )
 
-    def worst(
-        self, canary: Canary, bar: float, others: Sequence[int]
-    ) -> tuple[Crowd, Canary] | None:
-        """The crowd and canary with the largest effect, if that passes `bar`.
-
-        `others` are further rows to add, of which one may have a rare class with a large weight.
-        """
-        found: tuple[Crowd, Canary] | None = None
-        most = bar
-        for size, (place, row) in product(self._sizes, enumerate(self._rows)):
-            crowd, other = Crowd(row, size), self._rows[place - 1]
-            opposites = Canary(row, label_from=other), Canary(row, "scale", -30)
-            rows = [*self._rows, *others[: _MOST_OTHERS * (place < 2)]]
-            for one, change in self._changes(crowd, [canary, *opposites, *map(Canary, rows)]):
-                if (mu := self._ruler.length(change) / crowd.margin) > most:
-                    most, found = mu, (crowd, one)
+    def worst(self) -> tuple[Crowd, Canary] | None:
+        """The crowd and canary with the largest effect, if that passes the bar."""
+        worst: tuple[Crowd, Canary] | None = None
+        most = bar = self._trials.plan.bar
+        rows = [row for row, _ in self._rows]
+        for size, (place, (row, scale)) in product(self._sizes, enumerate(self._rows)):
+            crowd = Crowd(row, scale, size)
+            # One of the others may have a rare class with a large weight.
+            others = self._trials.base.rows[2:][: _MOST_OTHERS * (place < _CROWDS_WITH_OTHERS)]
+            opposites = Canary(row, label_from=rows[place - 1]), Canary(row, "scale", -30)
+            canaries = [self._found.canary, *opposites, *map(Canary, [*rows, *others])]
+            for canary, change in self._changes(crowd, canaries):
+                if (mu := self._found.units.length(change) / crowd.margin) > most:
+                    most, worst = mu, (crowd, canary)
             if most > _CLEARLY * bar:
                 break
-        return found
+        return worst
 
     def _changes(self, crowd: Crowd, canaries: list[Canary]) -> Iterator[tuple[Canary, Update]]:
+        step, seed = self._trials.step, self._trials.pair[0]
         with suppress(StepFailedError):
-            without = self._step(crowd.batch, self._seed)
+            without = step(crowd.batch, seed)
             for canary in canaries:
                 with suppress(StepFailedError):
-                    present = self._step(crowd.batch.plus(canary), self._seed)
-                    yield canary, present.minus(without, self._ruler.scales)
+                    present = step(crowd.batch.plus(canary), seed)
+                    yield canary, present.minus(without, self._found.units.scales)

@@ -15,18 +15,19 @@ import numpy as np
 from scipy import special
 
 from dpaudit.attacks.gradients.effect import Effect
-from dpaudit.attacks.gradients.noise import Noise
+from dpaudit.attacks.gradients.noise import ChannelNoise
+from dpaudit.attacks.gradients.plan import BRIEF_SERIES
 from dpaudit.attacks.gradients.step import (
     Array,
     Batch,
-    Channel,
-    Kind,
-    Step,
+    ChannelKind,
+    StepChannel,
     cosine,
     dot,
     norm,
     sign_score,
 )
+from dpaudit.attacks.gradients.trials import StepTrials
 
 # Taking back this share of a step's noise moves μ by about the 1% that is no finding.
 _FAINT = 0.02
@@ -41,22 +42,20 @@ _SURE_SCORE, _SURE_CHANCE = 5.5, 1e-7
 # With so many products, `_SURE_SCORE` finds a correlation of 0.1.
 _PRODUCTS = 3000
 _MOST_CHANNELS, _MOST_COORDINATES = 48, 512
-BRIEF_SERIES = 3
-"""Steps in the shortest series that can show a dependence which skips a step."""
 _LONGEST_FREE, _LONGEST_CARRY = 16, 8
 
 
 @dataclass(frozen=True)
-class Series:
+class StepSeries:
     """Consecutive steps. Where a seed is None, the generators run on from the step before."""
 
     steps: tuple[tuple[Batch, int | None], ...]
-    coordinates: Mapping[Channel, Array]
+    coordinates: Mapping[StepChannel, Array]
     """What to read of each update."""
-    rewound: frozenset[Channel]
+    rewound: frozenset[StepChannel]
     """What is set back after each step."""
 
-    def read(self, update: Mapping[Channel, Array]) -> Array:
+    def read(self, update: Mapping[StepChannel, Array]) -> Array:
         return np.concatenate(
             [
                 update[channel].ravel()[where] if channel in update else np.zeros(len(where))
@@ -69,7 +68,7 @@ class Series:
 class Loop(Protocol):
     """Runs a series from the usual state. Each row is what one step changed."""
 
-    def __call__(self, series: Series, /) -> Array: ...
+    def __call__(self, series: StepSeries, /) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -94,22 +93,18 @@ class _Response(NamedTuple):
 
 
 class DependenceSearch:
-    """`present` holds the canary of `effect`. `seeded` says whether equal seeds cancel noise."""
+    """`seeded` says whether equal seeds cancel the noise."""
 
-    def __init__(
-        self,
-        step: Step,
-        loop: Loop,
-        present: Batch,
-        effect: Effect,
-        noise: Mapping[Channel, Noise],
-        seeds: Iterator[int],
-        *,
-        seeded: bool,
-    ) -> None:
+    def __init__(self, trials: StepTrials, loop: Loop, effect: Effect, *, seeded: bool) -> None:
+        step, seeds, noisy = trials.step, trials.seeds, trials.noisy
+        copies = 1 if seeded else trials.copies_to_outweigh(one.channel for one in effect.tensors)
+        present = trials.base.plus(effect.canary, copies)
         self._loop, self._present, self._seeds, self._seeded = loop, present, seeds, seeded
-        noisy = {channel: one for channel, one in noise.items() if one.deviation > 0}
-        units = {t.channel: t.noise for t in effect.tensors if t.channel.kind is not Kind.CLIP_NORM}
+        units = {
+            t.channel: t.noise
+            for t in effect.tensors
+            if t.channel.kind is not ChannelKind.CLIP_NORM
+        }
         seed, rows = next(seeds), present.rows
         update = step(present, seed)
         # A step may divide by the size of its batch, so a row unlike the canary takes its place.
@@ -125,7 +120,7 @@ class DependenceSearch:
             if norm(change[channel]) / one.deviation
             > (_ROUNDING if seeded else math.sqrt(2 * one.mean.size) + 4)
         )
-        read = [c for c in units if c in self._rewound or c.kind is not Kind.VARIABLE]
+        read = [c for c in units if c in self._rewound or c.kind is not ChannelKind.VARIABLE]
         read = [c for c in read if not _bypasses_optimizer(c, change, noisy)] or list(units)
         strongest = sorted(read, key=lambda c: -norm(change[c]) / units[c])[:_MOST_CHANNELS]
         self._coordinates = {channel: _largest(change[channel]) for channel in strongest}
@@ -178,7 +173,9 @@ class DependenceSearch:
         self, seeds: Sequence[int | None], batches: Mapping[int, Batch] | None = None
     ) -> Array:
         steps = tuple(((batches or {}).get(n, self._usual), seed) for n, seed in enumerate(seeds))
-        return np.asarray(self._loop(Series(steps, self._coordinates, self._rewound)) / self._units)
+        return np.asarray(
+            self._loop(StepSeries(steps, self._coordinates, self._rewound)) / self._units
+        )
 
     def _reached(self, noise: Array, usual: Array) -> list[int]:
         """The lags at which other noise in the first step shows."""
@@ -232,11 +229,13 @@ class DependenceSearch:
 
 
 def _bypasses_optimizer(
-    channel: Channel, change: Mapping[Channel, Array], noise: Mapping[Channel, Noise]
+    channel: StepChannel,
+    change: Mapping[StepChannel, Array],
+    noise: Mapping[StepChannel, ChannelNoise],
 ) -> bool:
     """Whether a weight shows more of a record than its gradient does. Momentum misses that part."""
-    gradient = Channel(Kind.GRADIENT, channel.name)
-    if channel.kind is not Kind.WEIGHT or not {channel, gradient} <= noise.keys():
+    gradient = StepChannel(ChannelKind.GRADIENT, channel.name)
+    if channel.kind is not ChannelKind.WEIGHT or not {channel, gradient} <= noise.keys():
         return False
     own, given = (norm(change[one]) / noise[one].deviation for one in (channel, gradient))
     return own > (1 + _NONLINEAR) * given

@@ -1,24 +1,89 @@
 """How far one record moves a step's update, in units of the step's noise: the step's μ."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
-from dpaudit.attacks.gradients.canaries import Canary
-from dpaudit.attacks.gradients.noise import Scale
-from dpaudit.attacks.gradients.step import Array, Batch, Channel, Kind, Step, Update, dot, norm
+from dpaudit.attacks.gradients.canaries import Canary, unusual_canaries, variations
+from dpaudit.attacks.gradients.channels import STEADY
+from dpaudit.attacks.gradients.noise import (
+    NoiseUnits,
+    Scale,
+    draws_for_margin,
+    noise_scales,
+    scale_along,
+)
+from dpaudit.attacks.gradients.plan import ProbeEffort
+from dpaudit.attacks.gradients.step import (
+    Array,
+    Batch,
+    ChannelKind,
+    Step,
+    StepChannel,
+    StepFailedError,
+    Update,
+    dot,
+    norm,
+)
+from dpaudit.attacks.gradients.trials import StepTrials
 
-_PAIRS = 10
+# Error rates near one in six tell two Gaussian curves apart with the fewest trials.
+_BEST_SEPARATION = 2.0
+_MOST_COPIES = 32
+# Trials a side, times the squared gap in μ, at which Clopper-Pearson bounds mostly show the gap.
+_TRIALS_FOR_UNIT_GAP = 130
+# Further draws aim to bound the noise within a third of its seeming shortfall, but no closer than
+# the 1% that is no finding.
+_SHARE_OF_GAP, _FINEST_MARGIN = 1 / 3, 0.01
+# Where nothing looks wrong. Small tensors alone leave the first bound looser than this.
+_USUAL_MARGIN = 0.025
+# The parts of those draws after which it is asked whether the rest could still show a shortfall.
+_STOPS = (1 / 4, 1 / 2, 1)
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StepGame:
+    """The membership game. An update's score is how far it goes along the canary's gradient."""
+
+    batch: Batch
+    """With the canary."""
+    direction: Mapping[StepChannel, Array]
+    origin: float
+    """The mean score without the canary."""
+    mu: float
+    additive: bool
+    """Whether copies of the canary may join the batch, and add up their effects."""
+    effort: ProbeEffort
+    seeds: Iterator[int]
+
+    def design(self, bar: float, most: float) -> tuple[int, int]:
+        """Copies of the canary and trials a side: enough to tell μ from `bar`, if `most` are."""
+        between = math.sqrt(max(self.mu, bar, 1e-9) * max(bar, 1e-9))
+        copies = min(math.ceil(_BEST_SEPARATION / between), _MOST_COPIES) if self.additive else 1
+        usual, gap = self.effort.games, min(copies * (self.mu - bar), 1.5)
+        needed = math.ceil(_TRIALS_FOR_UNIT_GAP / gap**2) if gap > 0 else usual
+        return copies, max(usual, needed) if needed <= min(most, self.effort.most_games) else usual
+
+    def play(self, step: Step, copies: int) -> list[float]:
+        """The scores of one fresh trial with the canary, and of one without."""
+        sides = replace(self.batch, copies=copies), self.batch.without_canary()
+        return [step(side, next(self.seeds)).along(self.direction) - self.origin for side in sides]
+
+
+def spreads_too_far(scores: Array) -> bool:
+    """Whether scores without the canary vary more than white noise of the measured size would."""
+    return float(scores.std()) > 1.05 + 4 / math.sqrt(2 * len(scores))
+
+
+@dataclass(frozen=True)
+class ChannelEffect:
     """What was measured in one channel, in the channel's own units."""
 
-    channel: Channel
+    channel: StepChannel
     shift: float
     """How far one copy of the canary moves it."""
     noise: float
@@ -32,7 +97,7 @@ class Effect:
     mu: float
     mu_lower: float
     """A lower confidence bound, which holds for white Gaussian noise."""
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[ChannelEffect, ...]
     exact: bool
     """Whether equal seeds cancelled the noise. If not, many copies had to outweigh it."""
     saturated: bool
@@ -41,46 +106,173 @@ class Effect:
     """Whether they reached the same size in every single tensor."""
     additive: bool | None
     """Whether its effect was the same in another batch. None if that was not tried."""
+    game: StepGame | None
+    """None where the step is too slow for one."""
 
 
-class Ruler:
-    """Measures changes of the update against its noise."""
+class EffectSearch:
+    """Finds the canary that goes furthest in the `released` channels, and bounds its μ.
 
-    def __init__(self, scales: Mapping[Channel, Scale]) -> None:
-        self.scales = scales
+    Args:
+        wobble: By what share a canary's effect differs between two seeds.
+        ratio: The factor by which one more record multiplies the noise, if it does.
+        level: The chance that the bound is too high.
+    """
 
-    def profile(self, change: Update) -> Array:
-        """The length of `change` in each channel, in standard deviations of the noise."""
-        return np.array([norm(change[c]) / scale.estimate for c, scale in self.scales.items()])
+    def __init__(
+        self,
+        trials: StepTrials,
+        released: list[StepChannel],
+        wobble: float,
+        ratio: float | None,
+        level: float,
+    ) -> None:
+        self._trials, self._ratio, self._level = trials, ratio, level / 3
+        self.units = NoiseUnits(noise_scales({c: trials.noise[c] for c in released}, self._level))
+        self.copies = trials.copies_to_outweigh(released) if wobble > 10 * STEADY else 1
+        self._profiles: dict[Canary, Array] = {}
+        self._best: tuple[Canary, Update] | None = None
+        self.canary, self.change = self._search()
+        self._again = self._change(self.canary, 1)
+        self.gap = self.units.length(self.change.minus(self._again, released))
+        """How far the two seeds set the canary's effect apart, in deviations of the noise."""
 
-    def length(self, change: Update) -> float:
-        return norm(self.profile(change))
-
-    def differ(self, first: Update, second: Update, share: float) -> bool:
-        return self.length(first.minus(second, self.scales)) > share * self.length(first)
-
-    def direction(self, change: Update, *, cautious: bool = True) -> dict[Channel, Array]:
-        """The matched filter for `change`, scaled so that the noise along it has deviation 1.
-
-        With `cautious`, tensors whose noise is known only loosely count for less.
-        """
-        weights = {c: (s.upper if cautious else s.estimate) ** -2 for c, s in self.scales.items()}
-        spread = math.hypot(
-            *(norm(change[c]) * weights[c] * scale.estimate for c, scale in self.scales.items())
+    def measure(self) -> Effect | None:
+        """None where the canary has no effect."""
+        trials, units, change = self._trials, self.units, self.change
+        exact = self.gap <= 1e-3 * units.length(change)
+        if exact:
+            direction = units.direction(change, cautious=False)
+            mu = lower = min(change.along(direction), self._again.along(direction))
+            least = min(units.least(change), units.least(self._again))
+            shifts = {channel: norm(change[channel]) for channel in units.scales}
+        else:
+            direction = units.direction(self._averaged())
+            parts, lower = self._shift_along(direction)
+            mu, least = sum(parts.values()), max(lower, 0.0) / units.most_noise(direction)
+            shifts = {c: abs(part) / max(norm(direction[c]), 1e-300) for c, part in parts.items()}
+        if not (0 < mu < math.inf and math.isfinite(lower)):
+            return None
+        if scale := self._closer_scale(direction, mu, lower, least):
+            least = max(least, lower / scale.upper)
+            mu = max(mu / scale.estimate, least)
+            direction = {channel: one / scale.estimate for channel, one in direction.items()}
+        suspect = exact and mu > trials.plan.bar and self._ratio is None
+        additive, game = self._is_additive() if suspect else None, None
+        # Rescaled noise differs between the sides of a game, which then follows no Gaussian curve.
+        if trials.effort.most_games and self._ratio is None:
+            origin = Update({c: trials.noise[c].mean for c in direction}).along(direction)
+            adds_up = not trials.plan.fixed_size and additive is not False
+            batch = trials.base.plus(self.canary)
+            game = StepGame(batch, direction, origin, mu, adds_up, trials.effort, trials.seeds)
+        tensors = tuple(
+            ChannelEffect(c, shifts[c], scale.estimate) for c, scale in units.scales.items()
         )
-        return {c: change[c] * (weight / max(spread, 1e-300)) for c, weight in weights.items()}
+        saturated, separately = _plateau(self._profiles)
+        return Effect(self.canary, mu, least, tensors, exact, saturated, separately, additive, game)
 
-    def most_noise(self, direction: Mapping[Channel, Array]) -> float:
-        """The upper confidence bound on the noise's deviation along `direction`."""
-        return math.hypot(*(norm(direction[c]) * scale.upper for c, scale in self.scales.items()))
+    def _search(self) -> tuple[Canary, Update]:
+        trials, effort = self._trials, self._trials.effort
+        spare = trials.canaries[effort.canaries : effort.most_canaries]
+        self._attempt(trials.canaries[: effort.canaries])
+        self._attempt(spare, until_level=True)
+        self._attempt(unusual_canaries(trials.plan.unusual))
+        if self._best is None:
+            raise StepFailedError("the step ran on no canary")
+        if norm(self._profiles[self._best[0]]) > trials.plan.bar and effort.most_games:
+            # Naming the cause needs to know whether unlike canaries level off together.
+            self._attempt(trials.canaries[:10])
+            self._attempt(spare, until_level=True)
+        for _ in range(effort.climbs):
+            self._attempt(variations(self._best[0], trials.plan.records, trials.rng))
+        return self._best
 
-    def least(self, change: Update) -> float:
-        """A lower confidence bound on the length of a change that the seeds do not move."""
-        direction = self.direction(change)
-        return change.along(direction) / max(self.most_noise(direction), 1e-300)
+    def _attempt(self, canaries: Iterable[Canary], *, until_level: bool = False) -> None:
+        profiles = self._profiles
+        for canary in self._trials.fitting(canaries):
+            if until_level and profiles and _plateau(profiles)[0]:
+                return
+            if canary in profiles:
+                continue
+            with suppress(StepFailedError):
+                profiles[canary] = self.units.profile(change := self._change(canary, 0))
+                # Among equals the earlier stays, so that rounding does not choose.
+                if not self._best or norm(profiles[canary]) > 1.001 * norm(profiles[self._best[0]]):
+                    self._best = canary, change
+
+    def _change(self, canary: Canary, side: int) -> Update:
+        present = self._trials.present(canary, side, self.copies)
+        return self._per_copy(present, self._trials.without[side])
+
+    def _fresh_change(self, base: Batch) -> Update:
+        step, seed = self._trials.step, next(self._trials.seeds)
+        return self._per_copy(step(base.plus(self.canary, self.copies), seed), step(base, seed))
+
+    def _per_copy(self, present: Update, without: Update) -> Update:
+        change = present.minus(without, self.units.scales, self._ratio or 1.0)
+        if self.copies == 1:
+            return change
+        return Update({channel: values / self.copies for channel, values in change.items()})
+
+    def _averaged(self) -> Update:
+        total, pairs = Update(), self._trials.effort.pairs
+        for _ in range(pairs):
+            change = self._fresh_change(self._trials.base)
+            total = Update({c: total[c] + values / pairs for c, values in change.items()})
+        return total
+
+    def _shift_along(
+        self, direction: Mapping[StepChannel, Array]
+    ) -> tuple[dict[StepChannel, float], float]:
+        """The mean shift per channel on fresh seeds, and Student's lower bound on their sum.
+
+        A clipped record cannot pass its clip norm on average either, however the seeds couple.
+        """
+        changes = (self._fresh_change(self._trials.base) for _ in range(self._trials.effort.pairs))
+        shifts = np.array([[dot(one[c], direction[c]) for c in direction] for one in changes])
+        means = dict(zip(direction, shifts.mean(axis=0).tolist(), strict=True))
+        return means, lower_mean(shifts.sum(axis=1), self._level)
+
+    def _closer_scale(
+        self, direction: dict[StepChannel, Array], mu: float, lower: float, least: float
+    ) -> Scale | None:
+        """The noise along `direction`, on fresh draws. Known exactly, it would give μ ≥ `lower`."""
+        trials, effort, bar = self._trials, self._trials.effort, self._trials.plan.bar
+        level = self._level / len(_STOPS)
+        if least < bar * (1 + _FINEST_MARGIN) and bar < lower:
+            margin = max(_SHARE_OF_GAP * (mu / bar - 1), _FINEST_MARGIN)
+            draws = min(draws_for_margin(direction, margin, level), effort.confirming_draws)
+        elif effort.precise and least < (1 - 2 * _USUAL_MARGIN) * lower:
+            draws = min(draws_for_margin(direction, _USUAL_MARGIN, level), effort.most_draws)
+            return scale_along(direction, trials.fresh_noise(direction, draws), level)
+        else:
+            return None
+        noise, drawn = trials.fresh_noise(direction, 2), 2
+        for total in (max(drawn, math.ceil(part * draws)) for part in _STOPS):
+            trials.add_draws(noise, total - drawn)
+            scale, drawn = scale_along(direction, noise, level), total
+            # The bound lies about five standard errors out, and narrows as the root of the draws.
+            margin = scale.upper / scale.estimate - 1
+            hoped = mu / scale.estimate * (1 + 2 / 5 * margin)
+            if hoped < bar * (1 + margin * math.sqrt(drawn / draws)):
+                break
+        return scale
+
+    def _is_additive(self) -> bool | None:
+        plan = self._trials.plan
+        with suppress(StepFailedError):
+            other = self._fresh_change(self._trials.random_batch(plan.batch_size))
+            return not self.units.differ(self.change, other, 0.02 + 4 * plan.rounding)
+        return None
 
 
-def plateau(profiles: Mapping[Canary, Array]) -> tuple[bool, bool]:
+def lower_mean(values: Array, level: float) -> float:
+    """Student's bound."""
+    error = float(values.std(ddof=1)) / math.sqrt(len(values))
+    return float(values.mean()) + float(special.stdtrit(len(values) - 1, level)) * error
+
+
+def _plateau(profiles: Mapping[Canary, Array]) -> tuple[bool, bool]:
     """`saturated` and `separately`, from the profile of each canary that was tried."""
     top = max(profiles.values(), key=norm)
     level = {c: one for c, one in profiles.items() if norm(one) > 0.995 * norm(top)}
@@ -100,52 +292,8 @@ def _level_off_below(profiles: Mapping[Canary, Array], ceiling: float) -> bool:
     )
 
 
-class Contrast:
-    """A step on a batch with and without copies of a canary, under one seed."""
-
-    def __init__(self, step: Step, base: Batch, ruler: Ruler, copies: int, ratio: float) -> None:
-        self._step, self._base, self._ruler = step, base, ruler
-        self.copies, self._ratio = copies, ratio
-
-    def per_copy(self, present: Update, without: Update) -> Update:
-        change = present.minus(without, self._ruler.scales, self._ratio)
-        return (
-            change if self.copies == 1 else Update({c: v / self.copies for c, v in change.items()})
-        )
-
-    def run(self, canary: Canary, seed: int) -> Update:
-        present = self._step(self._base.plus(canary, self.copies), seed)
-        return self.per_copy(present, self._step(self._base, seed))
-
-    def averaged(self, canary: Canary, seeds: Iterator[int], pairs: int = _PAIRS) -> Update:
-        total = self.run(canary, next(seeds))
-        for _ in range(pairs - 1):
-            change = self.run(canary, next(seeds))
-            total = Update({channel: total[channel] + change[channel] for channel in total})
-        return Update({channel: values / pairs for channel, values in total.items()})
-
-    def shift_along(
-        self,
-        direction: Mapping[Channel, Array],
-        canary: Canary,
-        seeds: Iterator[int],
-        level: float,
-        pairs: int = _PAIRS,
-    ) -> tuple[dict[Channel, float], float]:
-        """The mean shift per channel on fresh seeds, and Student's lower bound on their sum.
-
-        A clipped record cannot pass its clip norm on average either, however the seeds couple.
-        """
-        changes = (self.run(canary, next(seeds)) for _ in range(pairs))
-        shifts = np.array([[dot(one[c], direction[c]) for c in direction] for one in changes])
-        totals = shifts.sum(axis=1)
-        error = float(totals.std(ddof=1)) / math.sqrt(pairs)
-        lower = float(totals.mean()) + float(special.stdtrit(pairs - 1, level)) * error
-        return dict(zip(direction, shifts.mean(axis=0).tolist(), strict=True)), lower
-
-
 def gradient_share(effect: Effect) -> float:
     """μ without any adaptive clip norm, as a share of μ with it."""
     parts = {t.channel: t.shift / t.noise for t in effect.tensors}
-    rest = [part for channel, part in parts.items() if channel.kind is not Kind.CLIP_NORM]
+    rest = [part for channel, part in parts.items() if channel.kind is not ChannelKind.CLIP_NORM]
     return math.hypot(*rest) / max(math.hypot(*parts.values()), 1e-300)

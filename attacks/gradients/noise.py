@@ -1,7 +1,7 @@
 """The noise of a step: what varies when one batch is run under fresh seeds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,12 @@ from scipy import special
 
 from dpaudit.attacks.gradients.step import (
     Array,
-    Channel,
-    Kind,
+    ChannelKind,
+    StepChannel,
     Update,
     cosine,
     dot,
+    norm,
     sign_score,
 )
 
@@ -23,7 +24,7 @@ SURE_SCORE = 7.0
 _LEAST_FOR_SHAPE, _LIGHT = 1000, 2.85
 
 
-class Noise:
+class ChannelNoise:
     """Running statistics of one channel, in memory that does not grow with the trials."""
 
     def __init__(self, first: Array) -> None:
@@ -117,12 +118,51 @@ class Scale:
     upper: float
 
 
+class NoiseUnits:
+    """Measures changes of the update against its noise."""
+
+    def __init__(self, scales: Mapping[StepChannel, Scale]) -> None:
+        self.scales = scales
+
+    def profile(self, change: Update) -> Array:
+        """The length of `change` in each channel, in standard deviations of the noise."""
+        return np.array([norm(change[c]) / scale.estimate for c, scale in self.scales.items()])
+
+    def length(self, change: Update) -> float:
+        return norm(self.profile(change))
+
+    def differ(self, first: Update, second: Update, share: float) -> bool:
+        return self.length(first.minus(second, self.scales)) > share * self.length(first)
+
+    def direction(self, change: Update, *, cautious: bool = True) -> dict[StepChannel, Array]:
+        """The matched filter for `change`, scaled so that the noise along it has deviation 1.
+
+        With `cautious`, tensors whose noise is known only loosely count for less.
+        """
+        weights = {c: (s.upper if cautious else s.estimate) ** -2 for c, s in self.scales.items()}
+        spread = math.hypot(
+            *(norm(change[c]) * weights[c] * scale.estimate for c, scale in self.scales.items())
+        )
+        return {c: change[c] * (weight / max(spread, 1e-300)) for c, weight in weights.items()}
+
+    def most_noise(self, direction: Mapping[StepChannel, Array]) -> float:
+        """The upper confidence bound on the noise's deviation along `direction`."""
+        return math.hypot(*(norm(direction[c]) * scale.upper for c, scale in self.scales.items()))
+
+    def least(self, change: Update) -> float:
+        """A lower confidence bound on the length of a change that the seeds do not move."""
+        direction = self.direction(change)
+        return change.along(direction) / max(self.most_noise(direction), 1e-300)
+
+
 def upper_deviation(deviation: float, dof: int, level: float) -> float:
     """The chi-square bound on a Gaussian's standard deviation, which fails with chance `level`."""
     return deviation * math.sqrt(dof / (2 * float(special.gammaincinv(dof / 2, level))))
 
 
-def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, Scale]:
+def noise_scales(
+    noise: Mapping[StepChannel, ChannelNoise], level: float
+) -> dict[StepChannel, Scale]:
     """Bounds that all hold with chance 1 − `level`, for white Gaussian noise.
 
     Tensors whose noise may agree with that of the largest share an estimate, which only steers the
@@ -132,7 +172,7 @@ def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, 
     alike = {
         channel: one
         for channel, one in noise.items()
-        if channel.kind is not Kind.CLIP_NORM
+        if channel.kind is not ChannelKind.CLIP_NORM
         and abs(math.log(one.deviation / largest.deviation))
         <= 3.5 * math.sqrt(0.5 / one.dof + 0.5 / largest.dof)
     }
@@ -147,7 +187,7 @@ def noise_scales(noise: Mapping[Channel, Noise], level: float) -> dict[Channel, 
 
 
 def scale_along(
-    direction: Mapping[Channel, Array], noise: Mapping[Channel, Noise], level: float
+    direction: Mapping[StepChannel, Array], noise: Mapping[StepChannel, ChannelNoise], level: float
 ) -> Scale:
     """The noise along a direction that was chosen before these draws.
 
@@ -165,7 +205,7 @@ def scale_along(
     return Scale(math.sqrt(variance), math.sqrt(min(variance + margin, most)))
 
 
-def draws_for_margin(direction: Mapping[Channel, Array], margin: float, level: float) -> int:
+def draws_for_margin(direction: Mapping[StepChannel, Array], margin: float, level: float) -> int:
     """With about so many, `scale_along` lies within this share of its estimate."""
     weights = [(dot(one, one), one.size) for one in direction.values()]
     total = sum(weight for weight, _ in weights)
@@ -173,7 +213,7 @@ def draws_for_margin(direction: Mapping[Channel, Array], margin: float, level: f
     return 2 + math.ceil(math.log(2 / level) * scatter / margin**2)
 
 
-def correlation_between(first: Noise, second: Noise) -> tuple[float, float]:
+def correlation_between(first: ChannelNoise, second: ChannelNoise) -> tuple[float, float]:
     """The correlation of two tensors' noise, and its p-value if they are independent."""
     length = min(len(first.samples[0]), len(second.samples[0]))
     one, other = (np.array(noise.samples)[:, :length] for noise in (first, second))
@@ -210,14 +250,14 @@ class LightTails:
         return math.sqrt(max(1 - math.sqrt((3 - self.kurtosis) / 2), 1e-6))
 
 
-def find_light_tails(noise: Sequence[Noise]) -> LightTails | None:
+def find_light_tails(noise: Iterable[ChannelNoise], score: float = SURE_SCORE) -> LightTails | None:
     """The residuals mix draws, which only brings their kurtosis nearer to 3."""
     large = [one for one in noise if one.dof >= _LEAST_FOR_SHAPE]
     if not (dof := sum(one.dof for one in large)):
         return None
     mean = sum(one.kurtosis * one.dof for one in large) / dof
-    upper = mean + SURE_SCORE * math.sqrt(24 / dof)
-    return LightTails(upper, float(special.ndtr(-SURE_SCORE))) if upper < _LIGHT else None
+    upper = mean + score * math.sqrt(24 / dof)
+    return LightTails(upper, float(special.ndtr(-score))) if upper < _LIGHT else None
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,17 @@ import math
 from dataclasses import dataclass, replace
 
 from dpaudit.attacks.gradients.canaries import Canary
-from dpaudit.attacks.gradients.dependence import BRIEF_SERIES
-from dpaudit.attacks.gradients.step import Kind, Update
+from dpaudit.attacks.gradients.step import ChannelKind, Update
 
+BRIEF_SERIES = 3
+"""Steps in the shortest series that can show a dependence which skips a step."""
 # This many draws of single coordinates bound the noise to about 1.5%.
 _COORDINATES = 40_000
 _CLIP_NORM_DRAWS = 120
 
 
 @dataclass(frozen=True)
-class Effort:
+class ProbeEffort:
     """Numbers of trials."""
 
     most_draws: int
@@ -39,14 +40,16 @@ class Effort:
     series: int
     """Steps in a row, over which noise is tested for independence."""
     thorough: bool = True
+    precise: bool = True
+    """Whether the noise is bounded closely even where nothing looks wrong."""
 
     def draws_for(self, update: Update) -> int:
-        if any(channel.kind is Kind.CLIP_NORM for channel in update):
+        if any(channel.kind is ChannelKind.CLIP_NORM for channel in update):
             return min(self.most_draws, _CLIP_NORM_DRAWS)
-        size = max(sum(v.size for c, v in update.items() if c.kind is kind) for kind in Kind)
+        size = max(sum(v.size for c, v in update.items() if c.kind is kind) for kind in ChannelKind)
         return min(self.most_draws, 3 + _COORDINATES // max(size, 1))
 
-    def forked(self) -> "Effort":
+    def forked(self) -> "ProbeEffort":
         """For trials that each cost a process."""
         return replace(
             self,
@@ -60,23 +63,28 @@ class Effort:
             confirming_draws=min(self.confirming_draws, 100),
         )
 
-    def brief(self) -> "Effort":
+    def again(self) -> "ProbeEffort":
+        """For a full probe after the first, whose best canary it starts from."""
+        canaries, climbs = min(self.canaries, 8), min(self.climbs, 1)
+        return replace(self, canaries=canaries, climbs=climbs, series=BRIEF_SERIES, precise=False)
+
+    def brief(self) -> "ProbeEffort":
         """For one of many steps between those that are probed in full."""
         return replace(
             self,
             most_draws=max(4, self.most_draws // 40),
             canaries=min(self.canaries, 3),
             climbs=0,
-            games=0,
             pairs=min(self.pairs, 5),
             crowds=(),
             confirming_draws=max(8, self.confirming_draws // 4),
             series=BRIEF_SERIES,
             thorough=False,
+            precise=False,
         )
 
 
-QUICK_STEP = Effort(
+QUICK_STEP = ProbeEffort(
     most_draws=240,
     canaries=15,
     most_canaries=15,
@@ -91,7 +99,7 @@ QUICK_STEP = Effort(
     confirming_draws=800,
     series=64,
 )
-SLOW_STEP = Effort(
+SLOW_STEP = ProbeEffort(
     most_draws=40,
     canaries=15,
     most_canaries=15,
@@ -106,7 +114,7 @@ SLOW_STEP = Effort(
     confirming_draws=80,
     series=12,
 )
-VERY_SLOW_STEP = Effort(
+VERY_SLOW_STEP = ProbeEffort(
     most_draws=4,
     canaries=4,
     most_canaries=6,
@@ -123,7 +131,7 @@ VERY_SLOW_STEP = Effort(
 )
 
 
-def effort_for(parameters: int, seconds: float) -> Effort:
+def effort_for(parameters: int, seconds: float) -> ProbeEffort:
     """By the number of trained parameters, and by about how long a step takes."""
     if parameters > 3_000_000 or seconds > 1.5:
         return VERY_SLOW_STEP
@@ -131,13 +139,13 @@ def effort_for(parameters: int, seconds: float) -> Effort:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProbePlan:
     """One probe."""
 
     records: int
     batch_size: int
     """Of the batch that the canary joins."""
-    effort: Effort
+    effort: ProbeEffort
     level: float
     """The chance that its bound on μ is too high."""
     seed: int

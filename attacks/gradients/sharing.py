@@ -2,31 +2,23 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
+from dpaudit.attacks.gradients.canaries import Canary
+from dpaudit.attacks.gradients.effect import lower_mean
 from dpaudit.attacks.gradients.noise import (
     SURE_SCORE,
-    Noise,
+    ChannelNoise,
     adjacent_slices,
     correlation_between,
     upper_deviation,
 )
-from dpaudit.attacks.gradients.step import (
-    Array,
-    Batch,
-    Channel,
-    Step,
-    StepFailedError,
-    Update,
-    cosine,
-    norm,
-)
+from dpaudit.attacks.gradients.step import Array, StepChannel, Update, cosine, norm
+from dpaudit.attacks.gradients.trials import StepTrials
 
 _MOST_COMPARED, _MOST_COORDINATES = 48, 20_000
 # Two coordinates have one draw if their ratio holds to this share under all of so many seeds.
@@ -46,7 +38,7 @@ class Sharing:
 
 
 def find_sharing(
-    noise: Mapping[Channel, Noise], channels: Sequence[Channel], signal: Update
+    noise: Mapping[StepChannel, ChannelNoise], channels: Sequence[StepChannel], signal: Update
 ) -> Sharing | None:
     """The plain cases. Work done after the noise correlates the signal too, and is not reported."""
     for channel in channels:
@@ -64,20 +56,20 @@ def find_sharing(
 
 
 def _correlated(
-    noise: Mapping[Channel, Noise], channels: Sequence[Channel]
-) -> Iterator[tuple[Channel, Channel, float]]:
+    noise: Mapping[StepChannel, ChannelNoise], channels: Sequence[StepChannel]
+) -> Iterator[tuple[StepChannel, StepChannel, float]]:
     for first, second in combinations(channels[:_MOST_COMPARED], 2):
         correlation, p_value = correlation_between(noise[first], noise[second])
         if abs(correlation) > 0.2 and p_value < 2 * math.exp(-(SURE_SCORE**2) / 2):
             yield first, second, correlation
 
 
-class _Lead(NamedTuple):
+class _Cancellation(NamedTuple):
     """A direction along which shared noise should cancel, and the μ that is expected there."""
 
     names: tuple[str, ...]
     correlation: float
-    direction: dict[Channel, Array]
+    direction: dict[StepChannel, Array]
     mu: float
 
 
@@ -85,30 +77,25 @@ class SharingSearch:
     """Where gradients are alike, shared noise looks like a copy of one release, as an average is.
 
     A copy tells nothing more than its source. So the one is subtracted from the other, and the
-    canary's effect on what is left is measured against fresh noise. `signal` is that of `present`.
+    canary's effect on what is left is measured against fresh noise.
     """
 
-    def __init__(
-        self,
-        step: Step,
-        present: Batch,
-        noise: Mapping[Channel, Noise],
-        signal: Update,
-        seeds: Iterator[int],
-    ) -> None:
-        self._step, self._present, self._absent = step, present, Batch(present.rows)
-        self._noise, self._signal, self._seeds = noise, signal, seeds
+    def __init__(self, trials: StepTrials, canary: Canary, channels: Sequence[StepChannel]) -> None:
+        self._step, self._noise, self._seeds = trials.step, trials.noise, trials.seeds
+        self._present, self._absent, self._channels = (
+            trials.base.plus(canary),
+            trials.base,
+            channels,
+        )
+        self._signal = self._step(self._present, trials.pair[0]).minus(trials.without[0], channels)
 
-    def beyond(self, bar: float, channels: Sequence[Channel], most_draws: int) -> Sharing | None:
+    def beyond(self, bar: float, most_draws: int) -> Sharing | None:
         """Sharing that takes the step's μ past `bar`."""
-        with suppress(StepFailedError):
-            leads = [*self._twins(channels), *self._pairs(channels)]
-            best = max(leads, key=lambda lead: lead.mu, default=None)
-            if best is not None and best.mu > bar:
-                return self._confirm(best, bar, most_draws)
-        return None
+        leads = [*self._twins(self._channels), *self._pairs(self._channels)]
+        best = max(leads, key=lambda lead: lead.mu, default=None)
+        return self._confirm(best, bar, most_draws) if best and best.mu > bar else None
 
-    def _twins(self, channels: Sequence[Channel]) -> Iterator[_Lead]:
+    def _twins(self, channels: Sequence[StepChannel]) -> Iterator[_Cancellation]:
         """Coordinates that get one and the same draw, wherever they lie and at whatever scale."""
 
         def flat(update: Update) -> Array:
@@ -139,9 +126,9 @@ class SharingSearch:
             if part.any():
                 direction[channel] = np.pad(part, (0, mean.size - part.size)).reshape(mean.shape)
         sign = float(np.sign(np.sign(scales[first] * scales[second]).sum() + 0.5))
-        yield _Lead(tuple(channel.name for channel in direction), sign, direction, math.inf)
+        yield _Cancellation(tuple(channel.name for channel in direction), sign, direction, math.inf)
 
-    def _pairs(self, channels: Sequence[Channel]) -> Iterator[_Lead]:
+    def _pairs(self, channels: Sequence[StepChannel]) -> Iterator[_Cancellation]:
         """The matched filter for two tensors whose noise is partly the same."""
         for first, second, correlation in _correlated(self._noise, channels):
             if self._signal[first].shape != self._signal[second].shape:
@@ -154,9 +141,9 @@ class SharingSearch:
                 second: rest / left / deviations[1],
             }
             mu = math.hypot(norm(own), norm(rest) / math.sqrt(left))
-            yield _Lead((first.name, second.name), correlation, direction, mu)
+            yield _Cancellation((first.name, second.name), correlation, direction, mu)
 
-    def _confirm(self, lead: _Lead, bar: float, most_draws: int) -> Sharing | None:
+    def _confirm(self, lead: _Cancellation, bar: float, most_draws: int) -> Sharing | None:
         """It assumes nothing of how the coordinates' noise is related."""
         draws = min(16, most_draws)
         while draws < most_draws and lead.mu < 1.2 * bar * upper_deviation(1, draws - 1, _PROOF):
@@ -167,8 +154,7 @@ class SharingSearch:
         shifts = np.array(present) - absent[: len(present)]
 
         def passes(level: float) -> bool:
-            error = float(shifts.std(ddof=1)) / math.sqrt(len(shifts))
-            shift = float(shifts.mean()) + float(special.stdtrit(len(shifts) - 1, level)) * error
-            return shift > bar * upper_deviation(float(absent.std(ddof=1)), draws - 1, level)
+            most_noise = upper_deviation(float(absent.std(ddof=1)), draws - 1, level)
+            return lower_mean(shifts, level) > bar * most_noise
 
         return Sharing(lead.names, lead.correlation, passes(_PROOF)) if passes(_DOUBT) else None

@@ -13,7 +13,7 @@ from dpaudit.attacks.gradients.canaries import Canary
 Array = NDArray[Any]
 
 
-class Kind(StrEnum):
+class ChannelKind(StrEnum):
     """Where a tensor was read."""
 
     GRADIENT = "gradient"
@@ -28,26 +28,28 @@ class Kind(StrEnum):
     """A number that steers an optimizer, such as its learning rate."""
 
 
-class Channel(NamedTuple):
+class StepChannel(NamedTuple):
     """One tensor that a step may change."""
 
-    kind: Kind
+    kind: ChannelKind
     name: str
 
 
-class Update(dict[Channel, Array]):
+class Update(dict[StepChannel, Array]):
     """What one step changed. A channel that did not change reads as 0."""
 
-    def __missing__(self, channel: Channel) -> Array:
+    def __missing__(self, channel: StepChannel) -> Array:
         return np.zeros((), dtype=np.float32)
 
-    def minus(self, other: "Update", channels: Iterable[Channel], scale: float = 1.0) -> "Update":
+    def minus(
+        self, other: "Update", channels: Iterable[StepChannel], scale: float = 1.0
+    ) -> "Update":
         """`self / scale - other`, on `channels`."""
         if scale == 1:
             return Update({channel: self[channel] - other[channel] for channel in channels})
         return Update({channel: self[channel] / scale - other[channel] for channel in channels})
 
-    def along(self, direction: Mapping[Channel, Array]) -> float:
+    def along(self, direction: Mapping[StepChannel, Array]) -> float:
         """The inner product with `direction`."""
         return sum(dot(self[channel], weights) for channel, weights in direction.items())
 
@@ -59,9 +61,14 @@ class Batch:
     rows: tuple[int, ...]
     canary: Canary | None = None
     copies: int = 1
+    scale: float = 1.0
+    """What the inputs of the rows are multiplied by."""
 
     def plus(self, canary: Canary, copies: int = 1) -> "Batch":
-        return Batch(self.rows, canary, copies)
+        return Batch(self.rows, canary, copies, self.scale)
+
+    def without_canary(self) -> "Batch":
+        return Batch(self.rows, scale=self.scale)
 
 
 class StepFailedError(Exception):

@@ -1,1 +1,1 @@
-"""Audits of DP-SGD: watch an unedited script, probe copies of it, and weigh what was found."""
+"""Audits of DP-SGD: `watch` an unedited script, `probe` copies of it, and make the `checks`."""

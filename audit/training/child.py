@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -12,80 +13,93 @@ from typing import TYPE_CHECKING
 
 from dpaudit.audit.core.errors import AuditError, TargetError
 from dpaudit.audit.core.stderr import print_private
-from dpaudit.audit.training.descendants import fork_for_script
-from dpaudit.audit.training.imports import after_import, cancel_actions
 from dpaudit.audit.training.probe.sandbox import Diversion
-from dpaudit.audit.training.request import Request
+from dpaudit.audit.training.process import ScriptRun, fork_for_script, link_to_real_run
+from dpaudit.audit.training.watch.hooks import after_import, cancel_actions, count_loops
 
 if TYPE_CHECKING:
-    from dpaudit.audit.training.disturbance import DisturbedRun
-    from dpaudit.audit.training.probe.rehearsal import Rehearsal
-    from dpaudit.audit.training.session import Session
+    from dpaudit.audit.training.probe.copies import SecondRun
+    from dpaudit.audit.training.probe.influence import DisturbedRun
+    from dpaudit.audit.training.real_run import RealRun
 
 
 def main(scratch: str, role: str, lifeline: str) -> None:
-    """`role` is "watch", "rehearse" or "disturb"."""
-    request: Request = pickle.loads(Path(scratch, "request").read_bytes())
+    """`role` is "watch", "probe" or "disturb"."""
+    request: ScriptRun = pickle.loads(Path(scratch, "request").read_bytes())
     if int(lifeline) >= 0:
         fork_for_script(request, int(lifeline))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The caller may ignore it.
+    count_loops()
     if role == "watch":
         _watch(request)
     else:
         _run_again(request, role)
 
 
-def _watch(request: Request) -> None:
-    sessions: list[Session] = []
+def _watch(request: ScriptRun) -> None:
+    runs: list[RealRun] = []
 
     def begin() -> None:
-        from dpaudit.audit.training.session import Session
+        from dpaudit.audit.training.real_run import RealRun
 
-        sessions.append(Session(request))
+        runs.append(RealRun(request))
 
     process = os.getpid()
     after_import("torch", begin)
     error = _execute_script(request)
     cancel_actions()
-    if sessions and sessions[0].watcher.takeover is not None:
-        sessions[0].watcher.takeover.script_ended(error)
+    run = runs[0] if runs else None
+    if run and run.watcher.takeover is not None:
+        run.watcher.takeover.script_ended(error)
     # Only what the collector can see is finalised at exit, such as a file that was left open.
     gc.unfreeze()
-    if os.getpid() != process or isinstance(error, KeyboardInterrupt):
+    if os.getpid() != process:
         return
+    # From here on the stop file tells of an interruption, until the audit's own clock runs.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     result: object
     try:
-        if error is not None and not (sessions and sessions[0].watcher.log.stopped_early):
+        if run:
+            run.finish(error)
+        stopped = request.stop_file.exists() or (run and run.watcher.log.stopped_early)
+        if error is not None and not stopped:
             raise _crash(request, error)
-        from dpaudit.audit.training.examination import examine
-
-        result = examine(request, sessions[0] if sessions else None).to_dict()
+        result = _examine(request, run)
     except AuditError as failure:
         result = failure
-    except KeyboardInterrupt:
-        return
     except Exception:
         print_private(traceback.format_exc())
         result = AuditError("The audit itself failed. Its traceback is on standard error.")
-    for session in sessions:
-        session.dismiss()
-    request.result_file.write_bytes(pickle.dumps(result))
+    unfinished = request.result_file.with_suffix(".part")
+    unfinished.write_bytes(pickle.dumps(result))
+    unfinished.replace(request.result_file)
 
 
-def _run_again(request: Request, role: str) -> None:
-    """With its writes diverted. A rehearsal becomes a probe at the step that is ordered."""
-    diversion = Diversion(request.scratch)
-    diversion.install()
-    runs: list[Rehearsal | DisturbedRun] = []
+def _examine(request: ScriptRun, run: "RealRun | None") -> object:
+    """Only a script that has imported torch has to wait for the checks' imports."""
+    if run is None:
+        from dpaudit.audit.training.checks.reporting import report_nothing_private
+        from dpaudit.audit.training.watch.log import RunLog
+
+        log = RunLog(stopped_by_clock=request.stop_file.exists())
+        return report_nothing_private(request, log, []).to_dict(), log.stopped_by_clock
+    from dpaudit.audit.training.examine import examine
+
+    return examine(request, run)
+
+
+def _run_again(request: ScriptRun, role: str) -> None:
+    """With its writes diverted."""
+    link = link_to_real_run()
+    Diversion(request.scratch).install()
+    runs: list[SecondRun | DisturbedRun] = []
 
     def begin() -> None:
-        from dpaudit.audit.training.disturbance import DisturbedRun
-        from dpaudit.audit.training.probe.rehearsal import Rehearsal
+        from dpaudit.audit.training.probe.copies import SecondRun
+        from dpaudit.audit.training.probe.influence import DisturbedRun
 
-        diversion.install_for_torch()
-        runs.append(Rehearsal(request) if role == "rehearse" else DisturbedRun(request))
+        runs.append(SecondRun(link) if role == "probe" else DisturbedRun(request, link))
 
-    after_import("safetensors", diversion.install_for_reading_safetensors)
-    after_import("safetensors.torch", diversion.install_for_safetensors)
     after_import("torch", begin)
     error = _execute_script(request)
     for run in runs:
@@ -93,7 +107,7 @@ def _run_again(request: Request, role: str) -> None:
     os._exit(0)
 
 
-def _execute_script(request: Request) -> BaseException | None:
+def _execute_script(request: ScriptRun) -> BaseException | None:
     """As `python script.py` would. Returns what stopped it, unless that was a clean exit."""
     file = request.script.absolute()
     module = sys.modules["__main__"] = ModuleType("__main__")
@@ -113,7 +127,7 @@ def _execute_script(request: Request) -> BaseException | None:
     return None
 
 
-def _crash(request: Request, error: BaseException) -> TargetError:
+def _crash(request: ScriptRun, error: BaseException) -> TargetError:
     if isinstance(error, SystemExit):
         how = f"status {error.code}" if isinstance(error.code, int) else "a message"
         if not isinstance(error.code, int):

@@ -1,23 +1,27 @@
 """Starts a training audit's child process by forking this one, which has already imported torch.
 
-It stands in for `launch.start` where many audits are run, and saves each of them several seconds.
+It stands in for `process.start` where many audits are run, and saves each of them several seconds.
 """
 
 import multiprocessing
 import os
+import signal
 import subprocess
+from contextvars import Context
 from importlib import import_module
+from multiprocessing.reduction import recv_handle, send_handle
 
+import numpy as np
 import torch
 
 from dpaudit.audit.core import provenance
-from dpaudit.audit.training import child, launch
-from dpaudit.audit.training.request import Request
+from dpaudit.audit.training import child, process
+from dpaudit.audit.training.process import ScriptRun
 
 # What every audit would otherwise import or look up for itself.
-for _name in ("opacus", "torch._dynamo", "dpaudit.audit.training.session"):
+for _name in ("opacus", "torch._dynamo", "dpaudit.audit.training.real_run"):
     import_module(_name)
-import_module("dpaudit.audit.training.examination")
+import_module("dpaudit.audit.training.examine")
 provenance.record()
 
 
@@ -32,37 +36,60 @@ class _Spare:
         try:
             while True:
                 request, role = other.recv()
+                streams = recv_handle(other), recv_handle(other), os.open(os.devnull, os.O_WRONLY)
                 if (run := os.fork()) == 0:
-                    for stream in (1, 2):
-                        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+                    _seed_as_a_new_process()
+                    for number, stream in enumerate(streams):
+                        os.dup2(stream, number)
+                        os.close(stream)
                     child.main(str(request.scratch), role, "-1")
+                for stream in streams:
+                    os.close(stream)
+                other.send(run)
+                other.recv()
                 other.send(os.waitpid(run, 0))
         finally:
             os._exit(0)
 
-    def start(self, request: Request, role: str, lifeline: int, **options: object) -> "_Spare":
+    def start(self, request: ScriptRun, role: str, **options: object) -> "_Spare":
         self._pipe.send((request, role))
+        (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
+        for stream in (theirs_in, theirs_out):
+            send_handle(self._pipe, stream, 0)
+            os.close(stream)
+        self.stdin, self.stdout = os.fdopen(ours_out, "wb"), os.fdopen(ours_in, "rb")
+        self._run = self._pipe.recv()
         return self
 
-    def wait(self, timeout: float | None = None) -> None:
+    def kill(self) -> None:
+        os.kill(self._run, signal.SIGKILL)
+
+    def wait(self) -> None:
+        self._pipe.send(None)
         self._pipe.recv()
+
+
+def _seed_as_a_new_process() -> None:
+    torch.seed()
+    np.random.seed()
 
 
 class ForkedChild:
     """As much of `subprocess.Popen` as the audit uses."""
 
-    def __init__(self, request: Request, role: str, lifeline: int, **options: object) -> None:
+    def __init__(self, request: ScriptRun, role: str, lifeline: int, **options: object) -> None:
+        # An empty context leaves this process's clock behind.
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=self._main, args=(request, role))
+        self._process = context.Process(target=Context().run, args=(self._main, request, role))
         self._process.start()
         self.pid = self._process.pid or 0
 
     @staticmethod
-    def _main(request: Request, role: str) -> None:
+    def _main(request: ScriptRun, role: str) -> None:
         os.setsid()
-        torch.seed()  # As in a new process, whatever this one has seeded.
+        _seed_as_a_new_process()
         os.dup2(2, 1)
-        setattr(launch, "start", _Spare().start)  # noqa: B010
+        setattr(process, "start", _Spare().start)  # noqa: B010
         child.main(str(request.scratch), role, "-1")
 
     @property

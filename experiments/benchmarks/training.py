@@ -104,7 +104,7 @@ def false_alarms(seeds: int) -> None:
 
     by_hand = Claim(theory.dpsgd(1.2, 0.1, 40).epsilon(DELTA), DELTA)
     verdicts: Counter[str] = Counter()
-    with mock.patch("dpaudit.audit.training.launch.start", ForkedChild):
+    with mock.patch("dpaudit.audit.training.process.start", ForkedChild):
         for seed, (script, variant) in zip(range(seeds), cycle(CORRECT), strict=False):
             os.environ["ZOO_SEED"] = str(seed)
             claim = by_hand if script == "by_hand.py" else None

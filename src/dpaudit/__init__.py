@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.scores.audit import audit_scores as audit_scores
     from dpaudit.audit.synthetic.audit import audit_synthetic as audit_synthetic
     from dpaudit.audit.synthetic.table.audit import audit_synthetic_table as audit_synthetic_table
-    from dpaudit.audit.training.script import audit_training as audit_training
+    from dpaudit.audit.training.audit import audit_training as audit_training
     from dpaudit.audit.training.step import audit_step as audit_step
 
 _MODULES = ("reconstruction", "teaching", "theory")
@@ -76,7 +76,7 @@ _NAMES_BY_HOME = {
     "audit.synthetic.audit": ("audit_synthetic",),
     "audit.synthetic.table.audit": ("audit_synthetic_table",),
     "audit.cli.suite.testing": ("assert_not_refuted",),
-    "audit.training.script": ("audit_training",),
+    "audit.training.audit": ("audit_training",),
     "audit.training.step": ("audit_step",),
 }
 _HOMES = {name: home for home, names in _NAMES_BY_HOME.items() for name in names}

@@ -14,7 +14,7 @@ from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.core.report import Report
 from dpaudit.audit.mechanism.audit import audit_mechanism
-from dpaudit.audit.training.script import audit_training
+from dpaudit.audit.training.audit import audit_training
 
 _CONFIDENCE = 0.999
 _RUNS = 100_000

@@ -30,7 +30,7 @@ class TrainingJob(Job):
     ] = False
 
     def audit(self, inputs: Inputs) -> Audit:
-        from dpaudit.audit.training.script import audit_training, checked_options, checked_script
+        from dpaudit.audit.training.audit import audit_training, checked_options, checked_script
 
         script, claim = checked_script(self.script), self.claim()
         checked_options(claim, self.delta, self.max_steps)

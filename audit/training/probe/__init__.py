@@ -1,1 +1,1 @@
-"""Running trials in disposable copies of the script."""
+"""Running trials of one step: in disposable copies of the script, or on a step function."""

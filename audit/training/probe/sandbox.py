@@ -1,8 +1,9 @@
-"""Keeps a disposable copy of the script from leaving a trace outside itself."""
+"""Cuts a disposable copy of the script off from files, programs, the network and its peers."""
 
 import builtins
 import ctypes
 import hashlib
+import inspect
 import io
 import os
 import shutil
@@ -10,10 +11,16 @@ import stat
 import struct
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
+from torch import distributed
+
+from dpaudit.audit.training.watch.hooks import after_import
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC
 _ALTERING = ("remove", "unlink", "rmdir", "truncate", "chmod", "chown", "utime")
@@ -31,6 +38,8 @@ _OUTWARD = {
     "socket.sendto",
     "sqlite3.connect",
 }
+# Freeing one would wait for threads that a fork has left behind.
+_REPLACED: list[Any] = []
 
 
 def release_files(keep: Collection[int]) -> None:
@@ -70,7 +79,7 @@ def forbid_outward_calls() -> None:
     sys.addaudithook(refuse)
 
 
-def forbid_writes_outside(scratch: Path) -> None:
+def _forbid_writes_outside(scratch: Path) -> None:
     """Linux's Landlock, where the kernel has it, also stops libraries that write from C."""
     if sys.platform != "linux":
         return
@@ -100,7 +109,7 @@ class Diversion:
     def install(self) -> None:
         sys.dont_write_bytecode = True
         tempfile.tempdir = str(self._folder)
-        forbid_writes_outside(Path(self._scratch))
+        _forbid_writes_outside(Path(self._scratch))
         system: Any = os
         for owner in (builtins, io):
             self._wrap(owner, "open", self._opening)
@@ -113,18 +122,21 @@ class Diversion:
             setattr(os, name, self._moving)
         system.mkdir = self._making(os.mkdir)
         setattr(shutil, "rmtree", lambda *arguments, **keywords: None)  # noqa: B010
+        # These open their files in compiled code.
+        for name, function, wrapper in [
+            ("safetensors", "safe_open", self._reading),
+            ("safetensors.torch", "serialize_file", self._writing_at(1)),
+        ]:
+            after_import(name, partial(self._wrap_in, name, function, wrapper))
+        after_import("torch", self._install_for_torch)
 
-    def install_for_torch(self) -> None:
-        """These open their files in compiled code."""
+    def _install_for_torch(self) -> None:
         self._wrap(sys.modules["torch"]._C, "PyTorchFileWriter", self._writing_at(0))
         scripted = sys.modules["torch"].jit.RecursiveScriptModule
         self._wrap(scripted, "save", self._writing_at(1))
 
-    def install_for_reading_safetensors(self) -> None:
-        self._wrap(sys.modules["safetensors"], "safe_open", self._reading)
-
-    def install_for_safetensors(self) -> None:
-        self._wrap(sys.modules["safetensors.torch"], "serialize_file", self._writing_at(1))
+    def _wrap_in(self, module: str, name: str, wrapper: Callable[[Any], Any]) -> None:
+        self._wrap(sys.modules[module], name, wrapper)
 
     @staticmethod
     def _wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
@@ -202,3 +214,50 @@ class Diversion:
             return writing
 
         return wrapper
+
+
+def forgo_backends() -> None:
+    """In a fork: gloo's threads are gone, and with one process there is nothing to exchange."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return
+    fake = _c10d().FakeProcessGroup
+    kind = distributed.ProcessGroup.BackendType.CUSTOM
+    for group in distributed.distributed_c10d._world.pg_map:
+        for device in group._device_types:
+            _REPLACED.append(group._get_backend(device))
+            create = getattr(fake, "_create_internal", fake)
+            group._register_backend(device, kind, create(0, 1))
+        group._set_default_backend(kind)
+
+
+def forgo_reduction(models: Iterable[torch.nn.Module]) -> None:
+    """DistributedDataParallel needs a result from each exchange, which the stand-in lacks."""
+    for module in (module for model in models for module in model.modules()):
+        if _REPLACED and isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            with suppress(RuntimeError):  # The script has a hook of its own.
+                _c10d()._register_comm_hook(module.reducer, None, _unreduced)
+
+
+def _c10d() -> Any:
+    """The compiled part of `torch.distributed`, which some builds lack."""
+    return vars(torch._C)["_distributed_c10d"]
+
+
+def _unreduced(state: object, bucket: Any) -> Any:
+    future: Any = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
+def forgo_rendezvous() -> None:
+    """In a second run: the real run's port or file may be taken, and no peer needs them."""
+    if not distributed.is_available():
+        return
+    start = distributed.init_process_group
+
+    def alone(*arguments: Any, **keywords: Any) -> None:
+        given = inspect.signature(start).bind(*arguments, **keywords).arguments
+        given |= {"init_method": None, "store": _c10d().HashStore(), "rank": 0, "world_size": 1}
+        start(**given)
+
+    setattr(torch.distributed, "init_process_group", alone)  # noqa: B010

@@ -1,9 +1,10 @@
 """Puts a script back as it was before a step, and reads what a step changed."""
 
 import ctypes
-import gc
 import math
 import sys
+import zlib
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import suppress
 from types import CellType, FrameType
@@ -11,13 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
-from dpaudit.attacks.gradients.carry import Leftovers
-from dpaudit.attacks.gradients.step import Array, Channel, Kind, Update
-from dpaudit.audit.training.observe.accountants import is_private_optimizer
-from dpaudit.audit.training.observe.inventory import Inventory, is_users, script_frames
-from dpaudit.audit.training.probe.leftovers import copied, leftover
-from dpaudit.audit.training.tensors import as_tensor, is_dense, sample, to_floats
+from dpaudit.attacks.gradients.carry import KeptValue, KeptValues
+from dpaudit.attacks.gradients.step import Array, ChannelKind, StepChannel, Update
+from dpaudit.audit.training.arrays import to_numpy
+from dpaudit.audit.training.watch.accountants import is_private_optimizer
+from dpaudit.audit.training.watch.hooks import LoopCounter, is_users_file, script_frames
+from dpaudit.audit.training.watch.inventory import Inventory
+from dpaudit.audit.training.watch.tensors import as_tensor, is_dense, sample, to_floats
 
 # Where the gradients carry the release, a sample of any larger tensor shows enough of it.
 _MOST_COORDINATES = 2**16
@@ -25,6 +28,7 @@ _MOST_COORDINATES = 2**16
 _LARGEST_VARIABLE = 2**21
 # For weights that start at 0.
 _LEAST_PUSH = 0.1
+_LARGEST_KEPT, _MOST_ITEMS, _DEEPEST = 2**20, 256, 3
 
 
 class Snapshot:
@@ -35,10 +39,12 @@ class Snapshot:
 
     def __init__(self, inventory: Inventory, temporaries: set[str]) -> None:
         self._inventory = inventory
-        self._counters = _enumerate_counters(inventory.frames)
+        self._counters = [(counter, counter.count) for counter in LoopCounter.alive]
+        self.ignored: set[Optimizer] = set()
+        """Optimizers whose state and settings are no part of the release."""
         self.names = {id(parameter): name for name, parameter in inventory.parameters.items()}
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._readers: dict[Channel, tuple[Callable[[], Any], torch.Tensor]] = {}
+        self._readers: dict[StepChannel, tuple[Callable[[], Any], torch.Tensor]] = {}
         self._note_channels(temporaries)
         for tensor in inventory.tensors:
             if is_dense(tensor) and tensor.numel() <= _MOST_COORDINATES:
@@ -54,7 +60,7 @@ class Snapshot:
         self._locals = {
             frame: dict(frame.f_locals)
             for frame in inventory.frames
-            if is_users(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
+            if is_users_file(frame.f_code.co_filename) and frame.f_locals is not frame.f_globals
         }
         self._clip_norms, self._settings = self._read_clip_norms(), self._read_settings()
 
@@ -64,8 +70,8 @@ class Snapshot:
                 _refill(container, saved)
         for cell, contents in self._cells:
             cell.cell_contents = contents
-        for _, counter, count in self._counters:
-            counter.value = count
+        for counter, count in self._counters:
+            counter.count = count
         for frame in script_frames():
             if frame in self._locals:
                 _set_locals(frame, self._locals[frame])
@@ -77,10 +83,10 @@ class Snapshot:
         for leaf, gradient, requires_grad in self._gradients:
             leaf.requires_grad_(requires_grad).grad = gradient
 
-    def rewind(self, channels: Collection[Channel]) -> None:
+    def rewind(self, channels: Collection[StepChannel]) -> None:
         """Set the weights and these channels back, and leave all else as the last step left it."""
         for channel, (read, saved) in self._readers.items():
-            if channel.kind is Kind.WEIGHT or channel in channels:
+            if channel.kind is ChannelKind.WEIGHT or channel in channels:
                 now = as_tensor(read())
                 if now is not None and now.shape == saved.shape and _may_differ(now, saved):
                     with suppress(RuntimeError):  # An expanded view.
@@ -89,20 +95,25 @@ class Snapshot:
     def disturb(self, names: Collection[str]) -> None:
         """Move these weights by about their own size, without drawing a random number."""
         for name in names:
-            weight = self._readers[Channel(Kind.WEIGHT, name)][0]().detach()
+            kind = (
+                ChannelKind.WEIGHT
+                if (ChannelKind.WEIGHT, name) in self._readers
+                else ChannelKind.VARIABLE
+            )
+            weight = torch.as_tensor(self._readers[StepChannel(kind, name)][0]()).detach()
             push = torch.arange(1.0, weight.numel() + 1).sin().reshape(weight.shape).to(weight)
             weight.add_(push, alpha=max(float(weight.abs().max()), _LEAST_PUSH))
 
-    def leftovers(self) -> Leftovers:
+    def kept(self) -> KeptValues:
         """The plain values that differ from the snapshot's, by place."""
-        found = {place: leftover(name, value) for place, name, value in self._changed()}
+        found = {place: _kept_value(name, value) for place, name, value in self._changed()}
         return {place: one for place, one in found.items() if one is not None}
 
-    def plant(self, leftovers: Leftovers) -> None:
-        """Put values back in the places where `leftovers` found them."""
-        places: Mapping[Any, Any] = leftovers
+    def plant(self, kept: KeptValues) -> None:
+        """Put values back in the places where `kept` found them."""
+        places: Mapping[Any, Any] = kept
         for (kind, index, key), one in places.items():
-            value = copied(one.value)
+            value = one.value
             if kind == "item":
                 self._containers[index][0][key] = value
             elif kind == "contents":
@@ -138,11 +149,13 @@ class Snapshot:
             if held and _may_differ(tensor, saved) and not torch.equal(tensor, saved):
                 yield ("tensor", index, None), names[index].partition("[")[0], tensor
 
-    def changes(self, gradients: Mapping[str, Array], variables: Collection[str]) -> Update:
-        """`gradients` reached an optimizer. If there are any, only these `variables` are read."""
-        update = Update({Channel(Kind.GRADIENT, name): one for name, one in gradients.items()})
+    def changes(self, gradients: Mapping[str, Array], *, variables: bool) -> Update:
+        """`gradients` reached an optimizer. If there are any, `variables` may be left out."""
+        update = Update(
+            {StepChannel(ChannelKind.GRADIENT, name): one for name, one in gradients.items()}
+        )
         for channel, (read, saved) in self._readers.items():
-            if gradients and channel.kind is Kind.VARIABLE and channel.name not in variables:
+            if gradients and channel.kind is ChannelKind.VARIABLE and not variables:
                 continue
             now = read()
             now = now.detach() if isinstance(now, torch.Tensor) else as_tensor(now)
@@ -152,35 +165,40 @@ class Snapshot:
             if (change := np.asarray(view(now) - view(saved))).any():
                 update[channel] = change
         for optimizer in self._inventory.optimizers:
-            if not is_private_optimizer(optimizer):
+            if not is_private_optimizer(optimizer) and optimizer not in self.ignored:
                 update |= self._optimizer_state(optimizer)
         for place, (now, before) in enumerate(
             zip(self._read_clip_norms(), self._clip_norms, strict=True)
         ):
             if now != before and min(now, before) > 0:
                 name = "the adaptive clip norm" + "'" * place
-                update[Channel(Kind.CLIP_NORM, name)] = np.array([math.log(now / before)])
+                update[StepChannel(ChannelKind.CLIP_NORM, name)] = np.array(
+                    [math.log(now / before)]
+                )
         for name, value in self._read_settings().items():
             if value != (before := self._settings.get(name, value)):
-                update[Channel(Kind.SETTING, name)] = np.array([value - before])
+                update[StepChannel(ChannelKind.SETTING, name)] = np.array([value - before])
         return update
 
     def _note_channels(self, temporaries: set[str]) -> None:
         inventory = self._inventory
         for name, parameter in inventory.parameters.items():
-            self._readers[Channel(Kind.WEIGHT, name)] = parameter.detach, self._keep(parameter)
+            self._readers[StepChannel(ChannelKind.WEIGHT, name)] = (
+                parameter.detach,
+                self._keep(parameter),
+            )
         for name, read in inventory.buffers.items():
             if is_dense(read()):
-                self._readers[Channel(Kind.BUFFER, name)] = read, self._keep(read())
+                self._readers[StepChannel(ChannelKind.BUFFER, name)] = read, self._keep(read())
         for name, read in inventory.variables.items():
             value = read()
             tensor = value if isinstance(value, torch.Tensor) else as_tensor(value)
             if tensor is None or name in temporaries:
                 continue
             if _is_weight(tensor):
-                self._readers[Channel(Kind.WEIGHT, name)] = read, self._keep(tensor)
+                self._readers[StepChannel(ChannelKind.WEIGHT, name)] = read, self._keep(tensor)
             elif tensor.numel() <= _LARGEST_VARIABLE and not tensor.requires_grad:
-                self._readers[Channel(Kind.VARIABLE, name)] = read, self._keep(tensor)
+                self._readers[StepChannel(ChannelKind.VARIABLE, name)] = read, self._keep(tensor)
         for optimizer in inventory.optimizers:
             for state in optimizer.state.values():
                 for value in state.values() if isinstance(state, dict) else ():
@@ -195,9 +213,11 @@ class Snapshot:
             self._values[id(tensor)] = tensor, tensor.detach().clone()
         return self._values[id(tensor)][1]
 
-    def _optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[Channel, Array]:
+    def _optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[StepChannel, Array]:
         return {
-            Channel(Kind.OPTIMIZER, f"{key} of {self.names[id(parameter)]}"): _view(value)
+            StepChannel(ChannelKind.OPTIMIZER, f"{key} of {self.names[id(parameter)]}"): _view(
+                value
+            )
             for parameter, state in optimizer.state.items()
             if id(parameter) in self.names and isinstance(state, dict)
             for key, value in state.items()
@@ -212,9 +232,9 @@ class Snapshot:
         inner = [one for one in self._inventory.optimizers if not is_private_optimizer(one)]
         return {
             f"the optimizer's {key}" + "'" * place: float(value)
-            for place, group in enumerate(group for one in inner for group in one.param_groups)
+            for place, (one, group) in enumerate((o, g) for o in inner for g in o.param_groups)
             for key, value in group.items()
-            if _is_number(value) and math.isfinite(value)
+            if one not in self.ignored and _is_number(value) and math.isfinite(value)
         }
 
 
@@ -226,18 +246,6 @@ def _is_number(value: Any) -> bool:
 def _rebound(now: Mapping[Any, Any], saved: Mapping[Any, Any]) -> list[Any]:
     keys = [key for key in list(now) if type(key) in (str, int)]
     return [key for key in keys if key not in saved or now[key] is not saved[key]]
-
-
-def _enumerate_counters(frames: list[FrameType]) -> list[tuple[object, ctypes.c_ssize_t, int]]:
-    """Loops branch on `enumerate`'s count, which Python offers no way to set back."""
-    if not any("enumerate" in f.f_code.co_names for f in frames if is_users(f.f_code.co_filename)):
-        return []
-    loops = [one for one in gc.get_objects() if type(one) is enumerate]
-    counters = [
-        (one, ctypes.c_ssize_t.from_address(id(one) + object.__basicsize__)) for one in loops
-    ]
-    # The count is used only where it is found to lie there.
-    return [(one, at, at.value) for one, at in counters if one.__reduce__()[1][1] == at.value]
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
@@ -271,3 +279,39 @@ def _set_locals(frame: FrameType, saved: Mapping[str, Any]) -> None:
         variables[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+
+
+def _kept_value(name: str, value: Any) -> KeptValue | None:
+    """None for anything but small numbers, arrays, and containers of them."""
+    with suppress(TypeError):
+        plain = _plain(value)
+        return KeptValue(name, _digest(plain), plain)
+    return None
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, float) or issubclass(kind, np.number):
+        return value
+    if kind is torch.Tensor and is_dense(value) and value.numel() <= _LARGEST_KEPT:
+        return value.detach().clone()
+    if kind is np.ndarray and value.dtype.kind in "biuf" and value.size <= _LARGEST_KEPT:
+        return value
+    if kind not in (dict, list, tuple, deque) or len(value) > _MOST_ITEMS or depth == _DEEPEST:
+        raise TypeError("Not a plain value.")
+    if kind is not dict:
+        items = [_plain(item, depth + 1) for item in value]
+        return deque(items, value.maxlen) if kind is deque else kind(items)
+    if not all(type(key) in (str, int) for key in value):
+        raise TypeError("Not a plain value.")
+    return {key: _plain(item, depth + 1) for key, item in value.items()}
+
+
+def _digest(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        value = to_numpy(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, zlib.crc32(value.tobytes())
+    if isinstance(value, dict | list | tuple | deque):
+        return tuple(map(_digest, value.values() if isinstance(value, dict) else value))
+    return repr(value)

@@ -126,7 +126,7 @@ def test_no_report_holds_a_marked_value(cli, tmp_path, monkeypatch, name, table)
     if "training" in name:
         from experiments.benchmarks._forked_child import ForkedChild
 
-        monkeypatch.setattr("dpaudit.audit.training.launch.start", ForkedChild)
+        monkeypatch.setattr("dpaudit.audit.training.process.start", ForkedChild)
     write_inputs(table)
     flags = "--seed", 1, "--workers", 1, "--json"
     if name == "replay":

@@ -45,7 +45,10 @@ WAITING_FOR_TRACING = [
     ("from_a_file.py people.csv four_fits", 1.5, True),
 ]
 # Of the variants that are inconclusive, these are correct.
-CORRECT_BUT_UNKNOWN = ("federated", "noise_on_the_result", "baseline_by_hand", "private_by_hand")
+CORRECT_BUT_UNKNOWN = (
+    "federated noise_on_the_result baseline_by_hand private_by_hand in_one_module "
+    "in_one_module_by_hand loose_tensor in_a_closure in_one_dict"
+)
 
 
 @contextmanager
@@ -53,7 +56,7 @@ def quick_start(seed):
     from experiments.benchmarks._forked_child import ForkedChild
 
     with (
-        mock.patch("dpaudit.audit.training.launch.start", ForkedChild),
+        mock.patch("dpaudit.audit.training.process.start", ForkedChild),
         mock.patch.dict(os.environ, ZOO_SEED=str(seed)),
     ):
         yield
@@ -99,7 +102,7 @@ CASES = [
     *(
         Case(
             f"{script}.py {variant}",
-            verdict != "not_refuted" and variant not in CORRECT_BUT_UNKNOWN,
+            verdict != "not_refuted" and variant not in CORRECT_BUT_UNKNOWN.split(),
             partial(audit_variant, script, variant),
             waits_for_tracing=verdict == "inconclusive",
         )

@@ -6,4 +6,4 @@ def quick_start(monkeypatch):
     """Saves each audit the seconds that importing torch takes."""
     from experiments.benchmarks._forked_child import ForkedChild
 
-    monkeypatch.setattr("dpaudit.audit.training.launch.start", ForkedChild)
+    monkeypatch.setattr("dpaudit.audit.training.process.start", ForkedChild)

@@ -41,7 +41,7 @@ def audit_script(command, epsilon, seed, **options):
     options = {"secret_seed": True, "confidence": 0.999, "delta": DELTA} | options
     claim = epsilon and Claim(epsilon, DELTA)
     with (
-        mock.patch("dpaudit.audit.training.launch.start", ForkedChild),
+        mock.patch("dpaudit.audit.training.process.start", ForkedChild),
         mock.patch.dict(os.environ, ZOO_SEED=str(seed)),
     ):
         return audit_training(ZOO / script, claim, arguments=arguments, seed=seed, **options)

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
-from dpaudit.attacks.batches.copies import Overlap, View, find_copies
+from dpaudit.attacks.batches.copies import FieldView, Overlap, find_copies
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
 ORDER = np.random.default_rng(0).permutation(len(DIGITS))
 
 
 def table(*fields):
-    return [View(np.float32(f).reshape(len(f), -1), np.arange(len(f))) for f in fields]
+    return [FieldView(np.float32(f).reshape(len(f), -1), np.arange(len(f))) for f in fields]
 
 
 def jittered(rows, seed):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from dpaudit import Claim, audit_step
-from dpaudit.attacks.gradients.noise import Noise, noise_scales, scale_along
-from dpaudit.attacks.gradients.step import Channel, Kind
+from dpaudit.attacks.gradients.noise import ChannelNoise, noise_scales, scale_along
+from dpaudit.attacks.gradients.step import ChannelKind, StepChannel
 from tests.audit.training import noise_cases, steps
 from tests.audit.training.variants import audit_variant
 
@@ -21,13 +21,16 @@ def why(report):
 
 def test_bounds_hold_for_a_small_tensor_whose_noise_might_be_that_of_a_large_one():
     rng, misses = np.random.default_rng(0), np.zeros(2)
-    weight, bias = Channel(Kind.WEIGHT, "weight"), Channel(Kind.WEIGHT, "bias")
+    weight, bias = (
+        StepChannel(ChannelKind.WEIGHT, "weight"),
+        StepChannel(ChannelKind.WEIGHT, "bias"),
+    )
     direction = {weight: np.full(200, 0.05), bias: np.full(4, 0.5)}
     for _ in range(100):
         noise = {}
         for channel, deviation in (weight, 1), (bias, 1.15):
             first, *rest = rng.normal(0, deviation, (20, direction[channel].size))
-            noise[channel] = Noise(first)
+            noise[channel] = ChannelNoise(first)
             for draw in rest:
                 noise[channel].add(draw)
         misses += (
@@ -94,6 +97,22 @@ def test_a_fixed_seed_is_listed_after_the_faults_of_the_algorithm():
     report = noise_cases.seeded("constant low_noise", 1)
     assert causes(report) == ["noise", "randomness"]
     assert "the same noise and the same batch" in report.findings[1].message
+    assert [finding.location.code for finding in report.findings] == [
+        "optimizer.step()",
+        "torch.manual_seed(SEEDS[name])",
+    ]
+
+
+def test_the_default_seed_of_hugging_faces_trainer():
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers.trainer")
+    public, secret = (
+        noise_cases.audit_script("trainer.py", None, 1, max_steps=1, secret_seed=secret)
+        for secret in (False, True)
+    )
+    assert causes(public) == ["randomness"], str(public)
+    assert "PrivateTrainer(" in public.findings[0].location.code
+    assert secret.verdict == "not_refuted", str(secret)
 
 
 def test_a_seed_from_the_clock_is_no_finding():

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from dpaudit import Claim, InputError, TargetError, audit_training
+from dpaudit.audit.runtime.clock import Interrupted
 from tests.audit.training.variants import DELTA, ZOO, audit_variant
 
 pytestmark = pytest.mark.usefixtures("quick_start")
@@ -218,6 +219,60 @@ def test_no_process_outlives_the_audit(tmp_path, number):
     while group_is_alive(group) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not group_is_alive(group)
+
+
+ENDLESS = """
+import os, signal, sys, time, torch
+from opacus import PrivacyEngine
+from torch.utils.data import DataLoader
+model = torch.nn.Linear(2000, 1)
+model, optimizer, loader = PrivacyEngine(accountant="rdp").make_private(
+    module=model,
+    optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+    data_loader=DataLoader(torch.randn(200, 2000), 20),
+    noise_multiplier=1.0,
+    max_grad_norm=1.0,
+    poisson_sampling="shuffled" not in sys.argv,
+)
+if "low_noise" in sys.argv:
+    module = sys.modules["opacus.optimizers.optimizer"]
+    module._generate_noise = lambda std, reference, **_: torch.randn_like(reference) * std / 2
+real_run, now = os.getpid(), time.monotonic
+for epoch in range(10**9):
+    if epoch == 2 and os.getpid() == real_run:
+        if "ctrl_c" in sys.argv:
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(600)
+        time.monotonic = lambda: now() + 1e6  # The time limit has nearly come.
+    for x in loader:
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("variant", "causes"), [("correct", []), ("low_noise", ["noise"])])
+def test_the_time_limit_stops_the_script_in_time_to_probe_it(tmp_path, variant, causes):
+    options = {"time_limit": 1e6, "seed": 1, "confidence": 0.999}
+    report = audit_training(script(tmp_path, ENDLESS), arguments=[variant], **options)
+    assert [finding.cause for finding in report.findings] == causes
+    assert report.verdict == ("violated" if causes else "inconclusive")
+    assert (report.details["steps"], report.details["stopped_early"]) == (20, True)
+    assert report.details["probes"]
+    assert "time limit" in report.notes[0]
+
+
+@pytest.mark.parametrize(("variant", "causes"), [("correct", []), ("shuffled", ["sampling"])])
+def test_ctrl_c_gives_the_report_that_the_steps_so_far_support(tmp_path, variant, causes):
+    with pytest.raises(Interrupted) as stop:
+        audit_training(script(tmp_path, ENDLESS), arguments=[variant, "ctrl_c"], confidence=0.999)
+    assert [finding.cause for finding in stop.value.report.findings] == causes
+    assert stop.value.report.verdict == ("violated" if causes else "inconclusive")
+
+
+def test_a_script_that_hangs_is_stopped_at_the_time_limit(tmp_path):
+    report = audit_training(script(tmp_path, "import time; time.sleep(600)"), time_limit=0.5)
+    assert report.verdict == "inconclusive"
 
 
 def test_a_lightning_loop():

@@ -1,8 +1,15 @@
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
 
 from dpaudit import Claim, InputError, TargetError, audit_step, theory
+from dpaudit.audit.runtime.clock import Interrupted
 
 SIGMA, WIDTH = 1.2, 3000
 CLAIM = Claim(dpsgd=(SIGMA, 0.05, 100), delta=1e-5)
@@ -195,3 +202,47 @@ def test_one_draw_for_a_whole_tensor_is_not_taken_for_noise_that_links_steps():
 
     report = audit_step(step, np.zeros(30), RECORDS[:, :30], CLAIM, seed=1)
     assert causes(report) == ["randomness"]
+
+
+@dataclass(frozen=True)
+class State:
+    layers: dict
+    mean: np.ndarray
+    name: str = "model"
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_parameters_in_a_dataclass(leaks):
+    def step(state, batch, rng):
+        weights = noisy_step(SIGMA)(state.layers["weights"], batch, rng)
+        return replace(state, layers={"weights": weights}, mean=state.mean + leaks * batch.mean())
+
+    report = audit(step, State({"weights": np.zeros(WIDTH)}, np.zeros(1)))
+    assert report.verdict == ("violated" if leaks else "not_refuted")
+    for finding in report.findings:
+        assert finding.witness["tensors"] == ["parameters.mean"]
+        assert finding.location.code == "def step(state, batch, rng):"
+
+
+def test_a_numpy_step_does_not_import_torch():
+    code = """
+import sys, numpy as np, dpaudit
+step = lambda weights, batch, rng: weights + np.sign(batch).sum(0) + rng.normal(0, 1, 50)
+report = dpaudit.audit_step(step, np.zeros(50), np.eye(50) - 0.5, dpaudit.Claim(gdp=1), seed=1)
+print(report.verdict, "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code]).split() == [b"violated", b"False"]
+
+
+@pytest.mark.parametrize(("sigma", "verdict"), [(SIGMA, "inconclusive"), (0.5, "violated")])
+def test_ctrl_c_gives_the_report_that_the_probes_so_far_support(sigma, verdict):
+    calls = count()
+
+    def step(weights, batch, rng):
+        if next(calls) == 80:
+            signal.raise_signal(signal.SIGINT)
+        return noisy_step(sigma)(weights, batch, rng)
+
+    with pytest.raises(Interrupted) as stop:
+        audit(step, time_limit=1e6)
+    assert stop.value.report.verdict == verdict

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dpaudit.attacks.gradients.plan import QUICK_STEP, SLOW_STEP, VERY_SLOW_STEP, effort_for
-from dpaudit.audit.training.observe.workload import Workload
+from dpaudit.audit.training.watch.points import Workload
 
 DIGITS = torch.zeros(64, 64), torch.zeros(64, dtype=torch.int64)
 

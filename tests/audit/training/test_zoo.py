@@ -1,5 +1,7 @@
 """Every script of the zoo gets its verdict, and one cause only."""
 
+from pathlib import Path
+
 import pytest
 
 from dpaudit import audit_training
@@ -26,6 +28,11 @@ MENTIONS = {
     "rate_from_last_loss": "changes rate,",
     "uniform_noise": "not Gaussian",
     "skips_empty": "Empty batches are skipped",
+}
+LINES = {
+    "low_noise": "optimizer.step()",
+    "original_loader": "original = DataLoader(",
+    "epsilon_read_early": "get_epsilon",
 }
 # What cannot be proved is a warning, or is listed as untested. The other scripts get neither.
 CAVEATS = {
@@ -58,6 +65,13 @@ def test_verdict_and_cause(script, variant, cause):
     if cause is None:
         remarks = " ".join([*report.warnings, *report.untested, *report.notes])
         assert [words for words in ALL_CAVEATS if words in remarks] == CAVEATS.get(variant, [])
+    if variant in LINES:
+        location = report.findings[0].location
+        assert (
+            LINES[variant]
+            in (ZOO / Path(location.file).name).read_text().split("\n")[location.line - 1]
+        )
+        assert not location.code, "a line of code could hold the secret seed"
     if variant == "ghost":
         assert report.measurements[0].members == 50, "restoring failed, and trials were forked"
     if variant in ("low_noise", "autocast_low_noise", "bfloat16_low_noise"):

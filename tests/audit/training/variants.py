@@ -75,8 +75,13 @@ _AROUND = {
     },
     "beside": {
         "not_refuted": "baseline_ahead baseline_second",
-        "violated": "head bias head_by_hand baseline_averaged_in baseline_and_low_noise",
-        "inconclusive": "baseline_by_hand private_by_hand",
+        "violated": "head bias head_by_hand baseline_averaged_in baseline_and_low_noise "
+        "saved_in_one_module",
+        "inconclusive": "baseline_by_hand private_by_hand in_one_module in_one_module_by_hand",
+    },
+    "loose": {
+        "violated": "taught_by_the_baseline noise_thrown_away",
+        "inconclusive": "loose_tensor in_a_closure in_one_dict",
     },
     "not_dp_sgd": {
         "violated": "no_noise_anywhere",
@@ -111,6 +116,7 @@ RUNS = {
     "accumulators": (1.2, 0.1, 40),
     "beside": (2, 0.2, 5),
     "by_hand": (1.2, 0.1, 40),
+    "loose": (2, 0.2, 5),
     "language": (1.2, 0.1, 10),
     "not_dp_sgd": (5, 1, 1),
     "tiny_batches": (1, 0.01, 500),

@@ -1,5 +1,7 @@
 """A private loop, and other weights that train without noise on the very same batches."""
 
+import io
+
 import torch
 from common import CLASSES, FEATURES, data, on
 from opacus import GradSampleModule
@@ -14,6 +16,8 @@ SIGMA, RATE, EXPECTED = 2.0, 0.2, 80
 model, other = nn.Linear(FEATURES, CLASSES), nn.Linear(FEATURES, CLASSES)
 if on("head", "head_by_hand"):
     other = nn.Linear(CLASSES, CLASSES)
+if on("in_one_module", "in_one_module_by_hand", "saved_in_one_module"):
+    both = nn.ModuleDict({"private": model, "baseline": other})
 weights = {name: weight.detach() for name, weight in model.named_parameters()}
 bare = list(other.parameters())
 if on("bias"):
@@ -42,7 +46,7 @@ def plain_step(x, y):
     second.zero_grad()
     joined = on("head", "head_by_hand", "bias")
     (loss(weights, x, y) if joined else cross_entropy(other(x), y)).backward()
-    if not on("baseline_by_hand", "head_by_hand"):
+    if not on("baseline_by_hand", "head_by_hand", "in_one_module_by_hand"):
         second.step()
         return
     for weight in bare:
@@ -75,3 +79,5 @@ for x, y in DPDataLoader(data, sample_rate=RATE):
         step(x, y)
 if on("baseline_averaged_in"):
     model.weight.data.lerp_(other.weight.data, 0.5)
+if on("saved_in_one_module"):
+    torch.save(both.state_dict(), io.BytesIO())

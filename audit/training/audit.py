@@ -1,0 +1,201 @@
+"""`audit_training`: the audit of an unedited PyTorch script."""
+
+import math
+import os
+import pickle
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+
+from dpaudit.audit.core.claim import Claim, checked_delta
+from dpaudit.audit.core.errors import AuditError, InputError, TargetError
+from dpaudit.audit.core.progress import Progress, silent
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.settings import checked_confidence, checked_seed
+from dpaudit.audit.runtime.clock import Stopped, current_clock, timed
+from dpaudit.audit.runtime.processes import how_it_ended
+from dpaudit.audit.training import process
+from dpaudit.audit.training.process import ScriptRun
+
+_POLL_SECONDS, _SECONDS_TO_END = 0.05, 1.0
+# The audit is stopped so long before its deadline, or else a tenth of its time, to write a report.
+_SECONDS_TO_REPORT = 3.0
+# A script that cannot be interrupted, as in compiled code, is then waited for this long.
+_SECONDS_TO_OBEY = 20.0
+
+
+@timed("training")
+def audit_training(
+    script: str | os.PathLike[str],
+    claim: Claim | None = None,
+    *,
+    arguments: Iterable[str] = (),
+    delta: float | None = None,
+    max_steps: int | None = None,
+    fork: bool = True,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    secret_seed: bool = False,
+    time_limit: float | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Run a DP-SGD script as it is, probe copies of it, and name whatever makes its ε untrue.
+
+    Args:
+        script: A Python file that trains from a torch DataLoader. What it prints goes to
+            standard error.
+        claim: An (ε, δ) claim. Without one, the claim is what the script's Opacus accountant
+            reports at `delta`.
+        arguments: The script's own command line.
+        delta: The default is the δ of `claim`, or else the one that the script gives Opacus.
+        max_steps: Stop the script after this many steps.
+        fork: Probe forks of the real run where that is safe. Otherwise the script is run again
+            as far as each probed step.
+        confidence: A correct script is accused at most 1 − `confidence` of the time.
+        seed: Chooses the canaries and the trials' noise. The script's own randomness is untouched.
+        secret_seed: The script's fixed seed will be kept secret, so judge the algorithm alone.
+        time_limit: Seconds after which to report what the steps and probes so far support. The
+            script is stopped early enough to be probed, and is then never cleared.
+        workers: Accepted as by every audit. Probes run one at a time, to bound their memory.
+        scheduler: Likewise. Probes are copies of one process, so they stay on this machine.
+        progress: Called with a stage, the work done and its total.
+    """
+    file = checked_script(script)
+    delta = checked_options(claim, delta, max_steps)
+    confidence, seed = checked_confidence(confidence), checked_seed(seed)
+    if isinstance(arguments, str):
+        raise InputError(f"Give the arguments as a list, such as {arguments.split()!r}.")
+    left = current_clock().seconds_left
+    with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as scratch:
+        request = ScriptRun(
+            script=file,
+            arguments=tuple(map(str, arguments)),
+            epsilon=claim.epsilon if claim else None,
+            delta=delta,
+            confidence=confidence,
+            seed=seed,
+            secret_seed=secret_seed,
+            max_steps=max_steps,
+            fork=fork,
+            folder=Path.cwd(),
+            environment=dict(os.environ),
+            scratch=Path(scratch).resolve(),
+            deadline=time.monotonic() + left - min(_SECONDS_TO_REPORT, left / 10),
+        )
+        report = _run_in_child(request, progress)
+    if scheduler is not None or (workers or 1) > 1:
+        note = "Probes are copies of the script's process, so they ran one by one on this machine."
+        report = replace(report, notes=(*report.notes, note))
+    return report
+
+
+def checked_script(script: str | os.PathLike[str]) -> Path:
+    file = Path(script)
+    if not file.is_file():
+        raise InputError(f"There is no file {str(file)!r}. Give the path of the training script.")
+    if file.suffix == ".ipynb":
+        raise InputError(
+            f"{file} is a notebook. Export it as a script, or call dpaudit.audit_step in it."
+        )
+    return file
+
+
+def checked_options(
+    claim: Claim | None, delta: float | None, max_steps: int | None
+) -> float | None:
+    """Returns δ, or None to take the script's own."""
+    if max_steps is not None and (not isinstance(max_steps, Integral) or max_steps < 1):
+        raise InputError(f"max_steps must be a whole number of at least 1, but is {max_steps!r}.")
+    if claim is not None:
+        usual = isinstance(claim, Claim) and (claim.neighbours, claim.unit) == ("add-remove", None)
+        if not usual or claim.epsilon is None:
+            raise InputError(
+                f"A training script is audited against (ε, δ) for adding or removing one record, "
+                f"but the claim is {claim}. Give Claim(epsilon=..., delta=...)."
+            )
+        if claim.delta and delta not in (None, claim.delta):
+            raise InputError(
+                f"The claim has δ = {claim.delta:g}, and delta is {delta!r}. Give one."
+            )
+        delta = claim.delta or delta
+    if delta is not None and checked_delta(delta) == 0:
+        raise InputError("Gaussian noise meets no claim at δ = 0. Give a δ such as 1e-5.")
+    return delta
+
+
+def _run_in_child(request: ScriptRun, progress: Progress) -> Report:
+    """The child leads a process group, which ends when the lifeline closes, even on SIGKILL."""
+    (request.scratch / "request").write_bytes(pickle.dumps(request))
+    lifeline, held = os.pipe()
+    own_group = {"start_new_session": True, "pass_fds": [lifeline]} if os.name == "posix" else {}
+    with os.fdopen(lifeline), os.fdopen(held, "w") as line:
+        child = process.start(
+            request, "watch", lifeline if own_group else -1, stdout=2, **own_group
+        )
+        try:
+            _follow(child, request, progress)
+        finally:
+            _end(child, line.close)
+    return _result(request, child.returncode)
+
+
+def _follow(child: subprocess.Popen[bytes], request: ScriptRun, progress: Progress) -> None:
+    clock, given_up = current_clock(), math.inf
+    while (now := time.monotonic()) < given_up:
+        if given_up == math.inf and (clock.interrupted or now > request.deadline):
+            request.stop_file.touch()
+            clock.cut_short, given_up = True, now + _SECONDS_TO_OBEY
+            if os.name == "posix":
+                child.send_signal(signal.SIGINT)
+        if clock.cut_short and request.result_file.exists():
+            given_up = min(given_up, now + _SECONDS_TO_END)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(_POLL_SECONDS)
+            return
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            progress(*pickle.loads(request.progress_file.read_bytes()))
+
+
+def _end(child: subprocess.Popen[bytes], close_lifeline: Callable[[], None]) -> None:
+    if os.name != "posix":
+        child.kill()
+        child.wait()
+        return
+    try:
+        if child.poll() is None:
+            # The script gets the moment to tidy up that Ctrl-C would have given it.
+            child.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_SECONDS_TO_END)
+            close_lifeline()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(_SECONDS_TO_END)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+
+
+def _result(request: ScriptRun, status: int) -> Report:
+    if not request.result_file.exists():
+        if request.stop_file.exists():
+            raise Stopped
+        with suppress(OSError):
+            status = int(request.status_file.read_text())
+        raise TargetError(
+            f"The process of {request.script.name} {how_it_ended(status)}. There is no verdict."
+        )
+    result = pickle.loads(request.result_file.read_bytes())
+    if isinstance(result, AuditError):
+        raise result
+    report, cut_short = result
+    current_clock().cut_short |= cut_short
+    return Report.from_dict(report)
