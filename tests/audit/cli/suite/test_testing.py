@@ -38,7 +38,7 @@ def test_a_failure_holds_the_finding_and_a_replay_that_works():
 
 def test_an_audit_that_could_not_have_failed_does_not_pass():
     with pytest.raises(AssertionError, match="INCONCLUSIVE"):
-        check(epsilon=20)
+        check(epsilon=20, black_box=True)  # Tracing would reach this ε.
 
 
 def test_a_report_without_a_verdict_does_not_pass():
