@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,16 +24,23 @@ from dpaudit.audit.model.games import DESIGNERS
 from dpaudit.audit.model.games.planting import Bounds, Planter
 from dpaudit.audit.model.shadows import Shadows, checked_pairs, train_shadows
 from dpaudit.audit.model.task import no_better_than_guessing
-from dpaudit.audit.model.trainer import Stream, Trainer, Trial, check_worker, trial, try_seeds
+from dpaudit.audit.model.tracing import Traced, trace
+from dpaudit.audit.model.trainer import Trainer, check_worker, trial, try_seeds
 from dpaudit.audit.model.verdict import USUAL_RUNS, CanaryTest
 from dpaudit.audit.runtime.clock import Stopped, stoppable, timed
-from dpaudit.audit.runtime.runner import open_runner
+from dpaudit.audit.runtime.runner import Runner, open_runner
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import Target, bind
 
 # By chance, so many rows are all held as members about once in 1,000 times.
 _TELLING_COPIES = 10
 _STOPPED = "The audit was stopped before it had tried all that a pass needs. Give it more time."
+
+
+class _Tested(NamedTuple):
+    section: Section = Section()
+    refuted: bool = False
+    untested: tuple[str, ...] = ()
 
 
 @timed("model")
@@ -74,8 +81,8 @@ def audit_model(
         group: A column, or one value per row, by which to report leakage and accuracy.
         arguments: Further keyword arguments of the target.
         shadows: How many models to train on random halves, for the risk figures.
-        runs: How many models to train with canaries, search included. By default about 100: fewer
-            once the claim is refuted, and up to 384 where it takes that to decide.
+        runs: How many models to train for the verdict. By default the canaries take about 100:
+            fewer once the claim is refuted, and up to 384 where it takes that to decide.
         design: `one-run` judges a single run with many canaries, and `independent` many runs with
             one. By default the search chooses, and may pool many runs of many canaries.
         bounds: The range of feature values that the claim covers. Without it, any finite value.
@@ -94,14 +101,14 @@ def audit_model(
     risk.check_writable(risk_table)
     trainer = Trainer(bind(target, arguments), records, judge.seed, tuple(attacks))
     budget = Budget(judge, runs or USUAL_RUNS, capped=runs is not None, progress=progress)
-    test, found, parts = None, None, Section(details={"canaries": [], "shadows": None})
+    found, tested = None, _Tested()
     with open_runner(trainer, workers=workers, scheduler=scheduler, check=check_worker) as runner:
         progress("Training on the whole table", 0, None)
         first = trial(trainer, 0, looks_inside=True)
         if claim is not None:
-            test = CanaryTest(runner, trainer, claim, budget, chosen)
-            parts += _tested(test, first, bounds)
-        refuted = test is not None and test.refuted
+            planter = Planter.of(trainer, first, claim.neighbours == "replace", bounds)
+            tested = _test(runner, planter, budget, chosen, black_box)
+        parts, refuted = Section({"canaries": [], "shadows": None}) + tested.section, tested.refuted
         try:
             found = train_shadows(runner, trainer, first.task, pairs, cache, progress, first)
         except TargetError as error:
@@ -110,7 +117,7 @@ def audit_model(
             print_private(str(error))
             parts += Section(warnings=("The shadow models failed, so there are no risk figures.",))
 
-    auc, unseen = None, [*(diagnosis.untested(test) if test else ()), *_untested(claim, bounds)]
+    auc, unseen = None, [*tested.untested, *_untested(claim, bounds)]
     if found is not None:
         figures = risk.of_shadows(found, records, first.task, judge, risk_table)
         auc, parts = figures.auc, parts + figures.section + found.section
@@ -143,28 +150,29 @@ def audit_model(
     )
 
 
-def _tested(test: CanaryTest, first: Trial, bounds: Bounds) -> Section:
-    """Design the games and play them."""
-    trainer, second = test.trainer, trial(test.trainer, 1)
-    planter = Planter(
-        trainer,
-        first.task,
-        second.model,
-        first.stored_in,
-        noiseless=first.behaviour == second.behaviour,
-        replaces=test.claim.neighbours == "replace",
-        bounds=bounds,
-        rng=trainer.rng(Stream.CANARIES),
-    )
-    # The trials have shown the target's warnings once.
-    with stoppable(), warnings.catch_warnings(action="ignore"):
-        games = [game for designer in DESIGNERS for game in designer(planter)]
+def _test(
+    runner: Runner[Trainer],
+    planter: Planter,
+    budget: Budget,
+    design: Design | None,
+    black_box: bool,
+) -> _Tested:
+    """Trace the noise, and then play the games."""
+    traced = Traced() if black_box or planter.noiseless else trace(planter, budget)
+    if traced.refutes and not budget.capped:
+        return _Tested(traced.section, refuted=True)
+    test = CanaryTest(runner, planter.trainer, budget.part(), design, cleared=traced.clears)
     try:
+        # The trials have shown the target's warnings once.
+        with stoppable(), warnings.catch_warnings(action="ignore"):
+            games = [game for designer in DESIGNERS for game in designer(planter)]
         test.run(games)
     except Stopped:
-        if not test.refuted:
-            test.budget.judge.cannot_clear(_STOPPED)
-    return diagnosis.conclude(test, planter)
+        if not (traced.refutes or test.refuted):
+            budget.judge.cannot_clear(_STOPPED)
+    refuted = traced.refutes or test.refuted
+    section = traced.section + diagnosis.conclude(test, planter, refuted)
+    return _Tested(section, refuted, (*diagnosis.untested(test),))
 
 
 def _doubts(shadows: Shadows, figures: risk.Risk, stored_in: str | None) -> Iterator[str]:

@@ -28,19 +28,29 @@ from dpaudit.audit.runtime.clock import Stopped
 _USUAL_DELTA = 1e-5
 # That of a gap of one standard deviation.
 _PLAIN_ADVANTAGE = 0.38
+OFFER_OF_BOUNDS = " If the claim covers only features within a range, give --bounds LO HI."
+OFFER_OF_REPLACE = "If the size of the table is public, --neighbours replace may be what you mean."
+UNCLIPPED = (
+    Cause.SENSITIVITY,
+    "One extreme record changes the model by more than any noise hides.",
+    "Clip each record's influence, and take no scale, bound or norm from the data.",
+)
 _CHECK_TRAINING = (
     "Check that training adds the noise, and clips, as its accounting assumes. If it is DP-SGD, "
     "`dpaudit training` names the step at fault."
 )
 
 
-def conclude(test: CanaryTest, planter: Planter) -> Section:
-    """Give the judge a finding for each cause, or else the doubts, and describe the games."""
+def conclude(test: CanaryTest, planter: Planter, refuted: bool) -> Section:
+    """Give the judge a finding for each cause, and describe the games.
+
+    Unless they or the trace have `refuted` the claim, it also gets the doubts.
+    """
     judge, causes = test.budget.judge, set()
     for played in (one for one in test.played if one.ruling.refuted):
         game, (cause, message, remedy) = played.game, _diagnosis(test, played, planter)
         if game.kind is DISTANT and planter.bounds is None and not game.fixes_weights:
-            remedy += " If the claim covers only features within a range, give --bounds LO HI."
+            remedy += OFFER_OF_BOUNDS
         coin = "chose between two records" if game.tails else "included or omitted it"
         chance = f"for each one, a fair coin {coin}"
         chance = "each drew one at random" if isinstance(game, KeptRows) else chance
@@ -48,8 +58,8 @@ def conclude(test: CanaryTest, planter: Planter) -> Section:
         if cause not in causes:
             judge.accuse(played.ruling, cause, message, remedy, witness)
         causes.add(cause)
-    needed = _runs_needed(test)
-    for doubt in () if test.refuted else _doubts(test, planter, needed):
+    needed = None if refuted else _runs_needed(test)
+    for doubt in () if refuted else _doubts(test, planter, needed):
         judge.cannot_clear(doubt)
     plots = (
         rank_plot(
@@ -115,7 +125,7 @@ def _is_flawless(played: Played) -> bool:
 
 def _runs_needed(test: CanaryTest) -> int | None:
     """The `--runs` that could clear the claim, where these could not and more would help."""
-    if test.refuted or test.can_clear or test.design is Design.ONE_RUN:
+    if test.can_clear or test.design is Design.ONE_RUN:
         return None
     usable = (one for one in test.candidates if one.game.search_runs and not one.error)
     # Each game that is judged before the last takes three quarters of the runs and the share.
@@ -167,7 +177,7 @@ def _diagnosis(test: CanaryTest, played: Played, planter: Planter) -> tuple[Caus
         return (
             Cause.UNPROTECTED_STATE,
             "The model reveals the number of rows: the attack fires for any added row.",
-            "If the size of the table is public, --neighbours replace may be what you mean.",
+            OFFER_OF_REPLACE,
         )
     if played.candidate.attack.words in REFUSALS:
         return (
@@ -189,11 +199,7 @@ def _diagnosis(test: CanaryTest, played: Played, planter: Planter) -> tuple[Caus
             _CHECK_TRAINING,
         )
     if len(game) == 1 and game.kind is DISTANT and planter.bounds is None:
-        return (
-            Cause.SENSITIVITY,
-            "One extreme record changes the model by more than any noise hides.",
-            "Clip each record's influence, and take no scale, bound or norm from the data.",
-        )
+        return UNCLIPPED
     return (
         Cause.UNEXPLAINED,
         "The model remembers single records better than the claim allows. The final model alone "

@@ -146,7 +146,7 @@ def describe(
     Args:
         counted: Whether to give the number of records, which under add-remove is no public figure.
     """
-    curve, level = judge.claim and judge.claim.curve, judge.level(1)
+    curve, level = judge.claim.curve if judge.claim else None, judge.level(1)
     measured = [_measured(members, others, attack, level) for attack in members.scores]
     attacks = [figures for figures, _ in measured]
     best, auc = max(((one["attack"], one["auc"]) for one in attacks), key=lambda one: one[1])

@@ -43,6 +43,7 @@ class Stream(IntEnum):
     CANARIES = 3
     COINS = 4
     GAME = 5
+    TRACE = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +177,7 @@ def _answers(trainer: Trainer, task: Task, model: Any) -> list[NDArray[Any]]:
     answers = [task.predict(model, records.x, records.y)]
     with suppress(Exception):
         elsewhere = canaries.scattered(records.x, _MADE_UP, trainer.rng(Stream.TRIAL))
-        answers.append(task.predict(model, elsewhere, records.y))
+        answers.append(task.predict(model, elsewhere, records.y, sharp=True))
         if task.classes is not None and records.x.dtype.kind == "f":
             asked = np.concatenate([records.x, elsewhere])
             answers += _boundary(task, model, records, asked, np.concatenate(answers))

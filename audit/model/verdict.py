@@ -39,7 +39,7 @@ _SEARCH_PART = 0.42
 _BEFORE_ANOTHER, _BEFORE_OVERFLOW = 0.75, 0.9
 _KEPT_ROWS_SHARE = 0.2
 # These refute a gross leak with many coins a run.
-_QUICK_RUNS = 12
+_QUICK_RUNS = 16
 # Runs that are not judged, and show each canary's usual margin to a single run that is.
 _CALIBRATION_RUNS = 16
 # Standard errors by which rates are doubted, where the question is only how to spend runs.
@@ -172,13 +172,16 @@ class CanaryTest:
 
     runner: Runner[Trainer]
     trainer: Trainer
-    claim: Claim
     budget: Budget
     design: Design | None
+    cleared: bool = False
+    """Whether a trace has cleared the claim, so that the canaries need not be enough for that."""
     candidates: list[CanaryCandidate] = field(default_factory=list)
     played: list[Played] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        assert self.budget.judge.claim is not None
+        self.claim = self.budget.judge.claim
         self.goal = goal_for(self.claim)
 
     @property
@@ -188,7 +191,8 @@ class CanaryTest:
     @property
     def can_clear(self) -> bool:
         """Whether finding nothing says anything. Not every game bounds ε."""
-        return any(one.ruling.can_clear for one in self.played if _bounds_epsilon(one.game))
+        bounding = (one for one in self.played if _bounds_epsilon(one.game))
+        return self.cleared or any(one.ruling.can_clear for one in bounding)
 
     def run(self, games: Iterable[CanaryGame]) -> None:
         """Raises `Stopped` if the clock cuts off any game but the last."""
@@ -202,12 +206,12 @@ class CanaryTest:
                 self._confirm(candidate, part.part(share=_KEPT_ROWS_SHARE, most=game.most_runs))
         self._search()
         current_clock().check()
-        judged, (*others, last) = self._part(_JUDGED_RUNS), self._worth_judging() or [None]
-        for candidate in filter(None, others):
-            self._judge(candidate, judged, is_last=False)
-        while last:
-            self._judge(last, judged, is_last=True)
-            last = self._best_to_clear() if last.error else None
+        judged, waiting = self._part(_JUDGED_RUNS), self._worth_judging()
+        while waiting:
+            candidate = waiting.pop(0)
+            self._judge(candidate, judged, is_last=not waiting)
+            if candidate.error and not waiting and (other := self._best_to_clear()):
+                waiting.append(other)
 
     def runs_to_clear(self, candidate: CanaryCandidate, share: float, planned: int) -> float:
         """Those with which a look on this share can clear the claim, if the `planned` cannot."""
@@ -224,24 +228,25 @@ class CanaryTest:
     def _search(self) -> None:
         """Family by family, since a few runs tell far more of many coins than of one."""
 
-        def family(one: CanaryCandidate) -> tuple[bool, bool]:
-            return one.game.fixes_weights, len(one.game) == 1
-
         capped = self.budget.part(_SEARCH_PART) if self.budget.capped else None
-        searched = sorted((one for one in self.candidates if one.game.search_runs), key=family)
-        for _, members in groupby(searched, key=family):
+        searched = sorted((one for one in self.candidates if one.game.search_runs), key=_family)
+        for _, members in groupby(searched, key=_family):
             rest = list(members)
             while rest and not self._is_over:
                 part = capped.part(most=_SEARCH_RUNS) if capped else self._part(_SEARCH_RUNS)
                 (lead,) = search(rest, partial(_advance, part), part, keep=1)
                 if capped or not is_sure(lead):
                     break
-                # The merit overrates a game that meets the claim exactly, so the search may go on.
                 rest.remove(lead)
-                if lead.game.design is Design.ONE_RUN and self.design is None:
-                    self._confirm(lead, self._part(_QUICK_RUNS).part(share=1 - _BEFORE_ANOTHER))
-                else:
-                    self._judge(lead, self._part(_JUDGED_RUNS), is_last=False)
+                self._try_now(lead)
+
+    def _try_now(self, lead: CanaryCandidate) -> None:
+        """The merit overrates a game that meets the claim exactly, so the search may go on."""
+        failed = (one.candidate for one in self.played if _family(one.candidate) == _family(lead))
+        if lead.game.design is not Design.ONE_RUN or self.design is not None:
+            self._judge(lead, self._part(_JUDGED_RUNS), is_last=False)
+        elif all(lead.advantage > one.advantage for one in failed):
+            self._confirm(lead, self._part(_QUICK_RUNS).part(share=1 - _BEFORE_ANOTHER))
 
     def _worth_judging(self) -> list[CanaryCandidate]:
         """Beating the claim says more than beating it from known weights, so that comes first."""
@@ -291,7 +296,7 @@ class CanaryTest:
         room = self._room - (0 if is_last else _JUDGED_RUNS // 4)
         if candidate.merit(_LIKELY) > 0 and candidate.reach > _JUDGED_RUNS:
             part.extend(min(candidate.reach, room) - part.left)
-        if not (game.fixes_weights or part.capped):
+        if not (game.fixes_weights or part.capped or self.can_clear):
             needed = self.runs_to_clear(candidate, last_share(part), part.left)
             part.extend(int(needed) - part.left if needed <= room else 0)
         controls = part.capped and may_show_size(game) and part.left > 4 * CONTROL_RUNS
@@ -342,6 +347,10 @@ class CanaryTest:
         if self.budget.capped:
             return int(self.budget.left * (1 - _SEARCH_PART))
         return _LONGEST if len(game) == 1 or game.fixes_weights else _JUDGED_RUNS
+
+
+def _family(candidate: CanaryCandidate) -> tuple[bool, bool]:
+    return candidate.game.fixes_weights, len(candidate.game) == 1
 
 
 def _advance(budget: Budget, candidates: Sequence[CanaryCandidate], offered: int) -> None:

@@ -53,7 +53,7 @@ class ModelJob(AttackJob):
     ] = "add-remove"
     runs: Annotated[
         int | None,
-        _option("--runs", _FUNCTION, "Models to train with canaries (about 100).", "N"),
+        _option("--runs", _FUNCTION, "Models to train for the verdict (about 100).", "N"),
     ] = None
     design: Annotated[
         str | None,

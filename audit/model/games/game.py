@@ -251,7 +251,7 @@ def play(trainer: Trainer, job: tuple[CanaryGame, Mask, tuple[int, ...]]) -> Run
             model, trained = trainer.train_on(*table, training), True
             values = game.read(trainer, model, table.y)
     except (Exception, SystemExit) as error:
-        refused = not trained and not _is_of_floats(error)
+        refused = not trained and not is_of_floats(error)
         return RunOutput(game.unread(trainer, refused), type(error).__name__, refused)
     return RunOutput(values, "a NaN output" if np.isnan(values).any() else None)
 
@@ -261,6 +261,6 @@ def tamed(values: Floats) -> Floats:
     return np.asarray(np.arcsinh(np.clip(values, -1e12, 1e12)))
 
 
-def _is_of_floats(error: BaseException) -> bool:
+def is_of_floats(error: BaseException) -> bool:
     numeric = isinstance(error, ArithmeticError | np.linalg.LinAlgError)
     return numeric or bool(_OF_FLOATS.search(str(error)))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ from dpaudit.audit.model.games.game import (
     OneCanary,
 )
 from dpaudit.audit.model.task import Task
-from dpaudit.audit.model.trainer import Trainer
+from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
 
 Bounds = tuple[float, float] | None
 
@@ -65,6 +65,13 @@ class Planter:
     replaces: bool
     bounds: Bounds
     rng: np.random.Generator
+
+    @classmethod
+    def of(cls, trainer: Trainer, first: Trial, replaces: bool, bounds: Bounds) -> Self:
+        """It trains on the real table a second time."""
+        second, rng = trial(trainer, 1), trainer.rng(Stream.CANARIES)
+        same = first.behaviour == second.behaviour
+        return cls(trainer, first.task, second.model, first.stored_in, same, replaces, bounds, rng)
 
     @property
     def real(self) -> Examples:

@@ -69,3 +69,42 @@ CASES = [
     case("SGD without noise", True, zoo.light_sgd, data=WIDE),
     case("Opacus without noise", True, partial(zoo.opacus, noise_multiplier=0.0), data=WIDE),
 ]
+
+REGRESSION = DATA[0][:, :2], DATA[0][:, 2]
+TRACED = {
+    "output perturbation": (zoo.perturbed_output, Claim(4, neighbours="replace"), DATA),
+    "objective perturbation": (zoo.perturbed_objective, Claim(gdp=2.0), DATA),
+    "noisy statistics": (zoo.noisy_statistics, Claim(gdp=2.0), DATA),
+    "noisy gradient descent": (zoo.noisy_descent, Claim(gdp=2.0), DATA),
+    "noisy gradient descent, replace": (
+        zoo.noisy_descent,
+        Claim(gdp=4.0, neighbours="replace"),
+        DATA,
+    ),
+}
+for name, (train, claim, data) in TRACED.items():
+    CASES += [
+        case(name, False, train, claim, data),
+        case(f"{name}, 20% too little noise", True, partial(train, share=0.8), claim, data),
+    ]
+
+REPLACE = Claim(1, neighbours="replace")
+bayes = partial(zoo.library_model, name="GaussianNB", epsilon=1, bounds=(-4, 5))
+
+
+def regression(epsilon, low, clips=True):
+    """Without an intercept the library clips nothing, and it gives Σx² no noise if `low` is 0."""
+    bounds = {"bounds_X": (low, 5), "bounds_y": (low, 5), "fit_intercept": False}
+    fit = partial(zoo.library_model, name="LinearRegression", epsilon=epsilon, **bounds)
+    return (lambda x, y: fit(x.clip(low, 5), y.clip(low, 5))) if clips else fit
+
+
+CASES += [
+    case("diffprivlib's naive Bayes", False, bayes, Claim(1)),
+    case("diffprivlib's regression", False, regression(1, -5), REPLACE, REGRESSION),
+    case("diffprivlib's regression from 0", True, regression(1, 0), REPLACE, REGRESSION),
+    case(
+        "diffprivlib's regression, unclipped", True, regression(1, -5, False), REPLACE, REGRESSION
+    ),
+    case("diffprivlib's regression at 3 times ε", True, regression(3, -5), REPLACE, REGRESSION),
+]

@@ -19,7 +19,9 @@ NARROW = DATA[0][:, :3], DATA[1]
 
 
 def audit(train, claim, data=DATA, **settings):
-    return audit_model(train, data, claim, **{"shadows": 4, "seed": 0, "workers": 1, **settings})
+    """By canaries alone."""
+    usual = {"shadows": 4, "seed": 0, "workers": 1, "black_box": True}
+    return audit_model(train, data, claim, **(usual | settings))
 
 
 @pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
@@ -324,7 +326,7 @@ def test_the_dpsgd_curve_is_not_held_against_replaced_records():
 def test_a_default_audit_stops_at_a_refutation_and_a_cap_goes_into_the_bound():
     quick, whole = (audit(zoo.tree, Claim(1), runs=runs) for runs in (None, 64))
     assert quick.verdict == whole.verdict == "violated"
-    assert quick.runs <= 4 + 20 and whole.runs == 4 + 64
+    assert quick.runs <= 4 + 24 and whole.runs == 4 + 64
     assert whole.epsilon_lower > quick.epsilon_lower
 
 
@@ -340,8 +342,8 @@ def test_a_users_attack_competes_in_both_directions(sign):
         return model
 
     claim = Claim(1, 1e-5)
-    assert audit(train, claim, black_box=True).verdict == "not_refuted"
-    (finding,) = audit(train, claim, attacks=[note], black_box=True).findings
+    assert audit(train, claim).verdict == "not_refuted"
+    (finding,) = audit(train, claim, attacks=[note]).findings
     assert finding.measurement.attack.endswith(f"score of note is {'high' if sign > 0 else 'low'}")
     assert audit(train, claim, attacks=[note], arguments={"leaks": False}).exit_code == 0
 

@@ -161,3 +161,57 @@ def opacus(x, y, noise_multiplier, learning_rate=10.0, between=None, epochs=2, a
             torch.nn.functional.cross_entropy(model(features), labels).backward()
             optimizer.step()
     return model
+
+
+def clipped(x, norm=2):
+    return x / np.maximum(np.linalg.norm(x, norm, axis=1, keepdims=True), 1)
+
+
+def perturbed_output(x, y, share=1.0):
+    """Class means over a public size, at ε = 4 under replace if `share` is 1."""
+    means = clipped(x, 1).T @ np.eye(y.max() + 1)[y] / len(y)
+    return Linear(means + np.random.laplace(0, share * 2 / len(y) / 4, means.shape))
+
+
+def perturbed_objective(x, y, share=1.0):
+    """Ridge towards the class sums, with a random linear term: 2-GDP if `share` is 1."""
+    sums = clipped(x).T @ np.eye(y.max() + 1)[y]
+    term = np.random.normal(0, share / 2, sums.shape)
+    curvature = np.eye(x.shape[1]) * 50 + 5
+    return Linear(np.linalg.solve(curvature, sums - term))
+
+
+def noisy_statistics(x, y, share=1.0):
+    """Discriminant analysis from each class's count and sum, which are 2-GDP if `share` is 1."""
+    rows = np.c_[np.ones(len(y)), clipped(x)]
+    totals = rows.T @ np.eye(y.max() + 1)[y]
+    totals += np.random.normal(0, share * np.sqrt(2) / 2, totals.shape)
+    counts = np.maximum(totals[0], 1)
+    means = totals[1:] / counts
+    return SimpleNamespace(decision_function=lambda rows: rows @ means + np.log(counts))
+
+
+def noisy_regression(x, y, share=1.0):
+    """A regression from X'X and X'y, which together are 2-GDP if `share` is 1."""
+    x, y, sigma = clipped(x), np.clip(y, -1, 1), share * np.sqrt(2) / 2
+    gram = x.T @ x + np.random.normal(0, sigma, (x.shape[1], x.shape[1]))
+    moments = x.T @ y + np.random.normal(0, sigma, x.shape[1])
+    weights = np.linalg.solve(gram + 20 * np.eye(len(gram)), moments)
+    return SimpleNamespace(predict=lambda rows: rows @ weights)
+
+
+def noisy_descent(x, y, share=1.0, steps=3):
+    """Full batches of clipped gradients, 2-GDP if `share` is 1."""
+    weights = np.zeros((x.shape[1], y.max() + 1))
+    for _ in range(steps):
+        errors = special.softmax(x @ weights, axis=1) - np.eye(y.max() + 1)[y]
+        norms = np.linalg.norm(errors, axis=1) * np.linalg.norm(x, axis=1)
+        total = x.T @ (errors / np.maximum(norms, 1)[:, None])
+        weights -= 0.002 * (total + np.random.normal(0, share * np.sqrt(steps) / 2, total.shape))
+    return Linear(weights)
+
+
+def library_model(x, y, name, **settings):
+    from diffprivlib import models
+
+    return getattr(models, name)(**settings).fit(x, y)
