@@ -121,9 +121,7 @@ class Distinguisher:
     fixed, and it needs only their tallies.
     """
 
-    def __init__(self, views: Sequence[View] = ()) -> None:
-        """Given `views` that are known to be the best, it fits no others."""
-        self._views = views
+    def __init__(self) -> None:
         self._paired = True
         self._sparse: list[Feature] = []
         self._pairings: list[Floats | float] = []
@@ -145,11 +143,10 @@ class Distinguisher:
         self.binnings, self.tallies, self._pairings = [], [], []
         scores = [feature for feature in features_of(self.sides) if feature.kind is Kind.SCORE]
         with np.errstate(all="ignore"):
-            features = [] if self._views else [f for f in self._ranked() if f not in scores]
+            features = [feature for feature in self._ranked() if feature not in scores]
             self._sparse = list(filter(self._is_sparse, features))[:_MOST_SPARSE]
-            singles = dict.fromkeys([*features[:_MOST_COLUMNS], *self._sparse, *scores])
-            for view in (*self._views, *map(Single, singles)):
-                self._add(view, self.sides)
+            for feature in dict.fromkeys([*features[:_MOST_COLUMNS], *self._sparse, *scores]):
+                self._add(Single(feature), self.sides)
             if features and min(side.runs for side in self.sides) >= _FEWEST_TO_FIT:
                 # A fitted view is measured on runs that it has not seen.
                 fitting, testing = (self._half(start) for start in (0, 1))

@@ -3,12 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Protocol
-
-from dpaudit.attacks.outputs.views import View
-
-if TYPE_CHECKING:  # Workers need no SciPy.
-    from dpaudit.audit.core.judge import Premise
+from typing import Any, Protocol
 
 
 class Game(Protocol):
@@ -72,7 +67,3 @@ class Games:
     simpler: Callable[[Game], Iterable[Game]] = lambda game: ()
     """Smaller forms of a game, smallest first."""
     channel: Channel = Channel.VALUES
-    views: Sequence[View] = ()
-    """Where the best views of the output are known, the attack fits no others."""
-    premise: "Premise | None" = None
-    """What games that are not the claim's neighbours are held against."""

@@ -54,11 +54,13 @@ class LoneKey:
         rate = (self.hits - math.sqrt(self.hits)) / self.candidate.runs
         return int(2 * _SPARE_RUNS * (trials_to_refute(curve, level, rate) or 0))
 
-    def doubt(self, fresh: Counts, curve: Curve, settling: int) -> str | None:
-        """Why fresh runs that did not refute the claim do not clear it either."""
-        hits, runs = self.hits + fresh.true_positives, self.candidate.runs + fresh.members
+    def doubt(self, curve: Curve, settling: int, fresh: Counts | None = None) -> str | None:
+        """Why the claim cannot be cleared, though no `fresh` runs have refuted it."""
+        hits, runs = self.hits, self.candidate.runs
+        if fresh:
+            hits, runs = hits + fresh.true_positives, runs + fresh.members
         suspect = refutes(curve, _SUSPICION, *np.array([[hits], [0], [runs]])).all()
-        if fresh.false_positives or not suspect:
+        if (fresh and fresh.false_positives) or not suspect:
             return None
         return (
             f"One output showed in {hits:,} of {runs:,} runs with a record, and never without it, "

@@ -114,14 +114,14 @@ class _Attempts:
     def __init__(self, sampler: Sampler, games: Games, describe: Describe, budget: Budget) -> None:
         assert budget.judge.claim is not None
         self._sampler, self._games, self._describe, self._budget = sampler, games, describe, budget
-        self._curve = (games.premise or budget.judge.claim).curve
-        self._goal = goal_for(self._curve if games.premise else budget.judge.claim)
+        self._curve, self._goal = budget.judge.claim.curve, goal_for(budget.judge.claim)
         self.latest: list[Confirmation] = []
         """Those of the last attempt that had any."""
         self._refuting: dict[bool, Confirmation] = {}
         """The last refutation by outputs, and the last by a failure."""
         self._unconfirmed: list[GameCandidate] = []
         self._doubt: str | None = None
+        """About a lone key."""
         self._saw_failure = self._has_lead = False
 
     @property
@@ -153,11 +153,11 @@ class _Attempts:
         key = find_lone_key(sampler, self._games.lone, self._goal, budget.part(_KEY_SEARCH))
         level = budget.judge.level(last_share(budget) * best_share * _KEY_SHARE)
         wanted = key.runs_to_refute(self._curve, level) if key else 0
+        self._doubt = key.doubt(self._curve, 2 * wanted) if key and wanted else None
         reserved = min(wanted, int(budget.left * _KEY_CONFIRMATION))
         leader = self._search(field, budget.part(most=budget.left - reserved), best_share)
         self._has_lead = leader.merit(CAREFUL) > 0
         found: list[Confirmation] = []
-        self._doubt = None
         if key and wanted and (key.is_rare or not leader.beats_claim()):
             spare = (budget.left - reserved) // 2 * key.is_clear
             reserved += spare + budget.extend(min(wanted - reserved, _KEY_EXTENSION * size))
@@ -207,7 +207,9 @@ class _Attempts:
     def _record(self, found: list[Confirmation], one: Confirmation | None) -> None:
         if one is not None:
             found.append(one)
-            self.latest, self._unconfirmed = found, []
+            # A failure that was seen stays a doubt until it has had fresh runs of its own.
+            others = () if one.candidate.fails_on_one_side else self._unconfirmed
+            self.latest, self._unconfirmed = found, [c for c in others if c.plainly_fails]
             if one.ruling.refuted:
                 self._refuting[one.candidate.fails_on_one_side] = one
         current_clock().check()
@@ -218,16 +220,13 @@ class _Attempts:
         attacks = [FrozenAttack(e, self._describe(e, candidate), own) for e, own in events.items()]
         # An earlier look would see no more than the attempt before, or could not refute.
         fewest = max(budget.left // 8, min(self._runs_to_refute(budget.share), budget.left) // 2)
-        premise = self._games.premise
-        return confirm_attacks(
-            self._sampler, budget, candidate, attacks, premise=premise, fewest=int(fewest)
-        )
+        return confirm_attacks(self._sampler, budget, candidate, attacks, fewest=int(fewest))
 
     def _confirm_key(self, key: LoneKey, budget: Budget, wanted: int) -> Confirmation | None:
         if (found := self._confirm(key.candidate, {key.event: 1.0}, budget)) is None:
             return None
         if not found.ruling.refuted:
-            self._doubt = key.doubt(found.counts, self._curve, 2 * wanted)
+            self._doubt = key.doubt(self._curve, 2 * wanted, found.counts)
         return replace(found, on_lone_key=key.is_rare)
 
     def _events(self, candidate: GameCandidate, budget: Budget) -> dict[Event, float]:

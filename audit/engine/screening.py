@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from dpaudit.attacks.outputs.distinguisher import Distinguisher, contrast
+from dpaudit.attacks.outputs.distinguisher import contrast
 from dpaudit.attacks.outputs.features import Sample
 from dpaudit.audit.engine.budget import Budget
 from dpaudit.audit.engine.candidate import GameCandidate
@@ -88,7 +88,7 @@ class Screening:
         return [self._candidate(g).screened(one) for g, one in zip(games, results, strict=True)]
 
     def _candidate(self, game: Game) -> GameCandidate:
-        return GameCandidate(game, self.goal, self.games.channel, Distinguisher(self.games.views))
+        return GameCandidate(game, self.goal, self.games.channel)
 
     def _unusual(self, most: int, runs: int) -> list[Game]:
         """Far-out games, and those at which the output changes its nature."""
