@@ -93,7 +93,7 @@ def counted(release, deadline=None):
 
 
 def default_audit(release, claim=PURE, **options):
-    options = {"confidence": 0.999, "seed": 0, "workers": 1} | options
+    options = {"confidence": 0.999, "seed": 0, "workers": 1, "black_box": True} | options
     return audit_mechanism(release, AGES, claim, **options)
 
 
@@ -116,11 +116,11 @@ GROSS = {
 }
 
 
-@pytest.mark.parametrize("runs", [None, 150])
+@pytest.mark.parametrize("options", [{}, {"runs": 150}, {"black_box": False}], ids=str)
 @pytest.mark.parametrize("name", GROSS)
-def test_a_gross_leak_is_refuted_and_explained_within_150_calls(name, runs):
+def test_a_gross_leak_is_refuted_and_explained_within_150_calls(name, options):
     release, calls = counted(GROSS[name][0])
-    report = default_audit(release, runs=runs)
+    report = default_audit(release, **options)
     assert [finding.cause for finding in report.findings] == [GROSS[name][1]]
     assert len(calls) == report.runs <= 150
 
@@ -160,10 +160,10 @@ def test_a_stopped_audit_reports_what_it_has_seen(runs, scale, deadline, verdict
 
 def test_a_stopped_audit_says_how_many_runs_would_settle_it():
     claim = Claim(epsilon=4)
-    stopped = default_audit(counted(count, 200)[0], claim, black_box=True)
+    stopped = default_audit(counted(count, 200)[0], claim)
     assert stopped.verdict is Verdict.INCONCLUSIVE
     assert re.search(r"time limit.*made \d+ of the [\d,]+ runs", " ".join(stopped.notes))
-    settled = default_audit(count, claim, runs=stopped.details["runs_needed"], black_box=True)
+    settled = default_audit(count, claim, runs=stopped.details["runs_needed"])
     assert settled.verdict is Verdict.NOT_REFUTED
 
 
