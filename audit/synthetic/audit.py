@@ -14,6 +14,7 @@ from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Report, Verdict
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.core.strict_json import to_plain
 from dpaudit.audit.engine.budget import check_runs
 from dpaudit.audit.engine.drawing import Subject, hushed
@@ -31,6 +32,7 @@ from dpaudit.audit.synthetic.games import SMALL, GameMaker, GameTable
 from dpaudit.audit.synthetic.leaks import Leak
 from dpaudit.audit.synthetic.sampling import SamplingAudit
 from dpaudit.audit.synthetic.synthesizer import OwnFits, Synthesizer
+from dpaudit.audit.synthetic.tracing import trace
 
 P = ParamSpec("P")
 
@@ -149,7 +151,8 @@ def audit_synthetic(
         earlier = own.count
         sampler.budget.spend(earlier, "fitting your table")
         budget = sampler.budget.part(most=sampler.budget.left - 1)  # That one is for utility.
-        section = SamplingAudit(sampler, budget, games).run()
+        traced, section = ([], Section()) if black_box else trace(synthesizer, games, budget)
+        section += SamplingAudit(sampler, budget, games).run(traced)
     section += own.utility(synthetic, holdout, label)
     return judge.report(
         "synthetic",

@@ -4,6 +4,7 @@ Attacks on typical rows of a large table are very loose (Annamalai, Ganev and De
 "What do you want from theory alone?", 2024), so most tables here are small and made up.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,6 +29,12 @@ _MOST_MADE_UP = 1000
 _EXPOSED = 3
 _BALANCED_COPIES = 24
 _MOST_BALANCED = 12
+_IDEAS = {
+    MadeUp.HIGH: "an outlier above every real value",
+    MadeUp.NEW: "a record of categories that no real row has",
+    MadeUp.LOW: "an outlier below every real value",
+    MadeUp.MISSING: "a record of missing values",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +78,11 @@ class TargetGame:
             values.built[self] = self._build(values)
         member, other = values.built[self]
         return member, other
+
+    def frames(self, values: Values) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """The tables themselves: without the target, then with it."""
+        member, other = self.tables(values)
+        return other.table, member.table
 
     def _build(self, values: Values) -> tuple[GameTable, GameTable]:
         others = self._others(values)
@@ -184,6 +196,23 @@ class GameMaker:
             games.append(self._among_real("a record of made-up values", self.stranger, _LARGE))
         return self._affordable(games)
 
+    def traced(self, scale: float) -> list[TargetGame]:
+        """Games in which noise of this scale neither empties a count nor vanishes in it.
+
+        The target's values are the rarer ones, or as common as those that it replaces, since
+        dividing counts by their sum would hide part of any other move.
+        """
+        least = SMALL / 4 if self.fewest <= SMALL else self.fewest / 2
+        copies = math.ceil(max(min(4 * scale, _LARGE), least))
+        crowd = (self._usual, copies * (1 if self.replaces else 3)), (self.other, copies)
+        targets = {
+            "a record that differs in every column": self.other,
+            _IDEAS[MadeUp.HIGH]: self.values.made_up(self.other, MadeUp.HIGH),
+            _IDEAS[MadeUp.LOW]: self.values.made_up(self.other, MadeUp.LOW),
+        }
+        rival = self._rival(self._usual)
+        return [TargetGame(idea, one, rival, crowd) for idea, one in targets.items() if one]
+
     def for_search(self, first: list[TargetGame]) -> Games:
         """All games, beginning with those that have already shown something."""
         core = [*first, self.odd_one(), self.odd_one(2), *self._crossings(1, 1)]
@@ -231,12 +260,7 @@ class GameMaker:
 
     def _made_up(self) -> Iterator[TargetGame]:
         """Each kind apart, so that a generator which refuses one kind still shows the others."""
-        for kind, idea in (
-            (MadeUp.HIGH, "an outlier above every real value"),
-            (MadeUp.NEW, "a record of categories that no real row has"),
-            (MadeUp.LOW, "an outlier below every real value"),
-            (MadeUp.MISSING, "a record of missing values"),
-        ):
+        for kind, idea in _IDEAS.items():
             if target := self.values.made_up(self.other, kind):
                 among = (
                     self._among_real if kind in (MadeUp.HIGH, MadeUp.LOW) else self._among_copies

@@ -1,14 +1,15 @@
 """Has the engine confirm each lead, or else search all games, and names what it refutes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from scipy.special import bdtrc
 
 from dpaudit.audit.core.judge import Premise
+from dpaudit.audit.core.report import Cause
 from dpaudit.audit.core.section import Section
-from dpaudit.audit.engine.budget import Budget
+from dpaudit.audit.engine.budget import FEWEST_RUNS, Budget
 from dpaudit.audit.engine.candidate import (
     Confirmation,
     FrozenAttack,
@@ -31,7 +32,9 @@ from dpaudit.audit.synthetic.summaries import (
     sensitivity,
     statistics_in,
 )
+from dpaudit.audit.trace.tracer import TracedFault
 
+_OF_NOISE = {Cause.NOISE: Leak.TOO_LITTLE_NOISE, Cause.COMPOSITION: Leak.BUDGET}
 # A lead's part of the share that is left, and its part where the runs allow for no second one.
 _LEAD_SHARE, _ONLY_LEAD_SHARE, _RUNS_FOR_ONE_LEAD = 0.3, 0.8, 300
 # A lead may add this many runs to the plan. Under a cap it gets at least these, for a good bound.
@@ -53,20 +56,24 @@ class SamplingAudit:
         self._claim, self._names = budget.judge.claim, games.values.names
         self._finder = LeadFinder(sampler, budget, games, goal_for(self._claim))
         self._premise: Premise | None = None
-        self._leaks: dict[Leak, tuple[Confirmation, Summaries, LeakDiagnosis]] = {}
+        self._leaks: dict[Leak, tuple[Confirmation, TargetGame, LeakDiagnosis]] = {}
         self._measured: dict[str, Summaries] = {}
 
-    def run(self) -> Section:
-        """Accuse the generator of each leak that is proved, and measure its sensitivity."""
+    def run(self, traced: Sequence[TracedFault]) -> Section:
+        """Accuse the generator of each leak that is proved, and measure its sensitivity.
+
+        Args:
+            traced: What the trace has refuted. Only a cap on runs then asks for more.
+        """
         judge = self._budget.judge
         try:
-            self._attack()
+            if self._budget.capped or not traced:
+                self._attack()
         except Stopped:
             judge.cannot_clear("The audit was stopped before it had searched all games.")
-        for leak in filter(self._leaks.__contains__, Leak):
-            found, outputs, diagnosis = self._leaks[leak]
-            witness = outputs.game.witness(outputs.values) | diagnosis.witness(self._names)
-            judge.accuse(found.ruling, *diagnosis.explain(self._names), witness)
+        self._accuse(traced)
+        if not self._budget.capped and (traced or self._leaks):
+            self._sampler.untested.add("Further faults, as the audit ended at the first.")
         spent = self._sampler.budget.spent
         fits = min(_OWN_FITS, int(spent * _OWN_PART), self._budget.left // 2)
         with suppress(Stopped):
@@ -74,6 +81,21 @@ class SamplingAudit:
                 own = self._finder.fit(self._games.own(), fits, "measuring sensitivity")
                 self._measured["your own"] = own
         return sensitivity(self._measured, judge.level(1))
+
+    def _accuse(self, traced: Sequence[TracedFault]) -> None:
+        """Counted rates assume less, so a fault that both show takes just its line from a trace."""
+        judge, values = self._budget.judge, self._games.values
+        line = traced[0].explanation.location if traced else None
+        for leak in filter(self._leaks.__contains__, Leak):
+            found, game, diagnosis = self._leaks[leak]
+            witness = game.witness(values) | diagnosis.witness(self._names)
+            where = line if leak in _OF_NOISE.values() else None
+            judge.accuse(found.ruling, *diagnosis.explain(self._names), witness, where)
+        for fault in () if self._leaks.keys() & _OF_NOISE.values() else traced:
+            why = fault.explanation
+            diagnosis = LeakDiagnosis(_OF_NOISE.get(why.cause, Leak.UNEXPLAINED))
+            witness = fault.lead.pair.game.witness(values) | diagnosis.witness(self._names)
+            judge.accuse(fault.ruling, why.cause, why.message, why.remedy, witness, why.location)
 
     def _attack(self) -> None:
         self._follow(self._finder.gross())
@@ -85,7 +107,8 @@ class SamplingAudit:
             self._follow(self._finder.gross())
         if not self._leaks:
             self._follow(self._finder.subtle())
-        if not self._leaks:
+        # A lead that has used up the runs is all that there is to judge by.
+        if not self._leaks and (self._budget.left >= FEWEST_RUNS or not self._measured):
             games = self._games.for_search(self._finder.promising)
             for found in attack_games(
                 self._sampler, [games], lambda event, _: describe(event, self._names), self._budget
@@ -135,7 +158,7 @@ class SamplingAudit:
         if not self._leaks:
             self._measured["worst case"] = outputs
         if found.ruling.refuted:
-            self._leaks.setdefault(diagnosis.leak, (found, outputs, diagnosis))
+            self._leaks.setdefault(diagnosis.leak, (found, outputs.game, diagnosis))
         return diagnosis
 
     def _doubt(self, found: Confirmation, fresh: Summaries, diagnosis: LeakDiagnosis) -> None:

@@ -25,20 +25,22 @@ COLUMNS = ["sex", "income"]
 COPIED = 0.02
 
 
-def marginals(categories: dict[Hashable, list[Any]] | None, table: pd.DataFrame) -> pd.DataFrame:
+def marginals(
+    categories: dict[Hashable, list[Any]] | None, table: pd.DataFrame, scale: float = 2.0
+) -> pd.DataFrame:
     """Noisy counts in everyday pandas, over public categories or else over those in the table."""
     columns = {}
     for name in COLUMNS:
         counts = table[name].value_counts()
         if categories is not None:
             counts = counts.reindex(categories[name], fill_value=0)
-        weights = np.maximum(counts.to_numpy() + np.random.laplace(0, 2, len(counts)), 1e-9)
+        weights = np.maximum(counts.to_numpy() + np.random.laplace(0, scale, len(counts)), 1e-9)
         columns[name] = np.random.choice(counts.index, 500, p=weights / weights.sum())
     return pd.DataFrame(columns)
 
 
 def verdicts(table: pd.DataFrame, seed: int, quick: bool) -> None:
-    """The first two run with no flags. The others get a fixed number of fits."""
+    """The first three run with no flags. The others get a fixed number of fits."""
     table = table[COLUMNS]
     domain: dict[Hashable, list[Any]] = {name: sorted(set(table[name])) for name in COLUMNS}
 
@@ -49,8 +51,9 @@ def verdicts(table: pd.DataFrame, seed: int, quick: bool) -> None:
         runs = 600 if quick else runs
         report = audit_synthetic(generate, table, claim, runs=runs, seed=seed)
         causes = "".join(f" ({finding.cause})" for finding in report.findings)
+        bound = "" if report.epsilon_lower is None else f", ε ≥ {report.epsilon_lower:.2f}"
         print(
-            f"{name}: {report.verdict}{causes}, ε ≥ {report.epsilon_lower:.2f}, {report.runs:,} "
+            f"{name}: {report.verdict}{causes}{bound}, {report.runs:,} "
             f"fits, {time.perf_counter() - started:.0f} s (target: {target})",
             flush=True,
         )
@@ -58,6 +61,8 @@ def verdicts(table: pd.DataFrame, seed: int, quick: bool) -> None:
     one = Claim(epsilon=1)
     line("Public categories", partial(marginals, domain), one, None, "not_refuted, under 60 s")
     line("Categories from the data", partial(marginals, None), one, None, "violated, under 60 s")
+    short = partial(marginals, domain, scale=1.6)
+    line("20% too little noise", short, one, None, "violated, in about 50 fits")
     for name, generator, runs, bound in (
         ("Laplace marginals", LaplaceMarginals(domain), 5000, ", ε ≥ 0.5"),
         ("Gaussian marginals", GaussianMarginals(domain), 2000, ""),

@@ -84,7 +84,7 @@ def _examples(tables: Comparison, table: Coded, label: int) -> _Examples:
     inputs = np.delete(np.where(ordered, table.positions, table.cells), label, axis=0)
     small = np.take_along_axis(counts, table.cells, axis=1) < _SMALL_GROUP * len(tables.real)
     groups = [at for at in tables.categorical if at != label]
-    return _Examples(inputs.T, truth[kept], small[groups].any(axis=0))
+    return _Examples(inputs.T, truth[kept], np.asarray(small[groups].any(axis=0)))
 
 
 def _numbers(model: Any, rows: _Examples) -> dict[str, float | None]:

@@ -15,6 +15,7 @@ from tests.audit.synthetic import notes, zoo
 EXAMPLES = Path(__file__).parents[3] / "examples"
 PUBLIC = {"sex": ["Female", "Male"], "income": ["<=50K", ">50K"]}
 ONE, REPLACE = Claim(epsilon=1), Claim(epsilon=1, neighbours="replace")
+GAUSSIAN = Claim(epsilon=1, delta=1e-5)
 WITH_DELTA = Claim(epsilon=1, delta=1e-6)
 
 
@@ -63,6 +64,16 @@ def broken(name, table, runs, claim=ONE):
     return case(name, True, getattr(zoo, name), table, runs, claim)
 
 
+def short_of_noise(share):
+    """A default audit, which the trace ends."""
+    laplace, gaussian = partial(zoo.marginals, epsilon=1 / share), zoo.gaussian_marginals
+    name = f"{share:.0%} of the noise"
+    yield case(f"marginals, {name}", True, laplace, people("colour", "age"), None)
+    yield case(
+        f"gaussian_marginals, {name}", True, partial(gaussian, share=share), TWO, None, GAUSSIAN
+    )
+
+
 def with_its_twin(generator, runs):
     name, twin = type(generator).__name__, generator.broken_twin()
     yield case(name, False, generator, CENSUS, 600, generator.claim)
@@ -78,6 +89,16 @@ CASES = [
     correct("stable_histogram", TWO, WITH_DELTA),
     correct("fixed_seed_for_sampling", TWO),
     correct("ignores_the_data", TWO),
+    correct("gaussian_marginals", TWO, GAUSSIAN),
+    correct("consistent_marginals", TWO),
+    correct("private_structure", THREE),
+    case(
+        "private_structure, noisy max",
+        False,
+        partial(zoo.private_structure, selection="noisy max"),
+        THREE,
+        600,
+    ),
     correct("text_from_a_vocabulary", SENTENCES),
     correct("text_from_templates", FILLED),
     case("marginals_public_domain", False, marginals_public_domain, CENSUS, 600),
@@ -111,6 +132,8 @@ CASES = [
         case(f"edits_text, {edit}", True, partial(zoo.edits_text, edit=edit), SENTENCES, 300)
         for edit in notes.EDITS
     ),
+    *short_of_noise(0.5),
+    *short_of_noise(0.8),
     *with_its_twin(LaplaceMarginals(PUBLIC), 5000),
     *with_its_twin(GaussianMarginals(PUBLIC), 2000),
     *with_its_twin(PateLabels(PUBLIC, label="income"), 2000),

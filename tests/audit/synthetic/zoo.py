@@ -1,6 +1,7 @@
 """Small generators that claim ε = 1, some rightly. Each works on the columns that it is given."""
 
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -144,6 +145,39 @@ def text_from_templates(table, rng):
     slots = rng.choice(notes.VOCABULARY[:25], (20, 4))
     texts = [notes.TEMPLATES[at].format(*words) for at, words in zip(chosen, slots, strict=True)]
     return pd.DataFrame({"note": texts})
+
+
+def gaussian_marginals(table, rng, share=1.0):
+    """(1, 1e-5)-DP with all of its noise: 3.731 is the analytic σ for a sensitivity of 1."""
+    sigma, columns = share * 3.731 * np.sqrt(table.shape[1]), {}
+    for name, column in table.items():
+        counts = _counts(column)
+        weights = np.maximum(counts + rng.normal(0, sigma, len(counts)), 1e-9)
+        columns[name] = _values(name, rng.choice(len(counts), ROWS, p=weights / weights.sum()), rng)
+    return pd.DataFrame(columns)
+
+
+def private_structure(table, rng, selection="exponential", epsilon=0.5):
+    """Half of the budget picks the pair of columns that agree most, and half pays for counts."""
+    cells = {name: np.minimum(_cells(column), 1) for name, column in table.items()}
+    pairs = [list(pair) for pair in combinations(table, 2)]
+    scores = np.array([np.sum(cells[a] == cells[b]) for a, b in pairs], dtype=float)
+    if selection == "exponential":
+        # A new record lowers no score, so the usual factor of 2 is not needed.
+        odds = np.exp(epsilon * (scores - scores.max()))
+        pair = pairs[rng.choice(len(pairs), p=odds / odds.sum())]
+    else:
+        pair = pairs[np.argmax(scores + rng.laplace(scale=1 / epsilon, size=len(pairs)))]
+    joint = _from_joint(table[pair], _noisy(_joint(table[pair]), 4, rng), rng)
+    return pd.DataFrame(joint | _columns(table.drop(columns=pair), rng, 4))[list(table)]
+
+
+def consistent_marginals(table, rng, share=1.0):
+    """Makes all noisy histograms add up to one total, and rounds them to whole rows."""
+    noisy = {n: _noisy(_counts(c), share * table.shape[1], rng) for n, c in table.items()}
+    total = np.mean([counts.sum() for counts in noisy.values()])
+    fitted = {n: np.rint(c + (total - c.sum()) / len(c)).clip(0) for n, c in noisy.items()}
+    return pd.DataFrame({n: _values(n, _draw(counts, rng), rng) for n, counts in fitted.items()})
 
 
 # Broken.
