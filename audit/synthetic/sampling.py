@@ -17,6 +17,7 @@ from dpaudit.audit.engine.candidate import (
     confirm_attacks,
 )
 from dpaudit.audit.engine.confirm import last_share
+from dpaudit.audit.engine.game import Games
 from dpaudit.audit.engine.goal import goal_for, trials_to_refute
 from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.engine.sampling import attack_games
@@ -110,6 +111,8 @@ class SamplingAudit:
         # A lead that has used up the runs is all that there is to judge by.
         if not self._leaks and (self._budget.left >= FEWEST_RUNS or not self._measured):
             games = self._games.for_search(self._finder.promising)
+            if self._budget.left < _RUNS_FOR_ONE_LEAD / 2:  # Too few to choose among games.
+                games = Games(games.core[:1])
             for found in attack_games(
                 self._sampler, [games], lambda event, _: describe(event, self._names), self._budget
             ):
