@@ -18,6 +18,7 @@ from dpaudit.audit.engine.game import Chain, Channel, Games
 from dpaudit.audit.engine.hanging import Watchdog
 from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.mechanism.climbing import Climb
+from dpaudit.audit.mechanism.diagnosis import SIZE_HINT
 from dpaudit.audit.mechanism.domain import Domain
 from dpaudit.audit.mechanism.masking import Vocabulary
 from dpaudit.audit.mechanism.plan import Setting
@@ -33,7 +34,7 @@ from dpaudit.audit.trace.tracer import TracedFault, Tracer
 from dpaudit.theory import ParameterError
 
 # With the sampling that follows, these keep a target of 10 ms within 10 s.
-_MOST_SCREENING, _MOST_EXAMINING, _SAMPLING_AFTER_A_PASS = 450, 300, 150
+_MOST_SCREENING, _MOST_EXAMINING, _SAMPLING_AFTER_A_PASS = 450, 400, 150
 _FEWEST_SCREENING, _FEWEST_EXAMINING = 24, 44
 # A slow target gets 50 calls in all, a few of which fall before and after this stage.
 _SLOW_SECONDS, _SLOW_RUNS, _SLOW_FIRST_LOOK, _SLOW_EXAMINING = 0.3, 46, 7, 28
@@ -44,7 +45,7 @@ _JUMP = 50
 # A record ten times as large, or a person with more rows, costs this much more if nothing caps it.
 _GROWTH = 3
 # Runs: the most that screening one pair takes, and those left to the rest of a capped audit.
-_LONGEST_STEP, _KEPT = 10, 3
+_LONGEST_STEP, _KEPT = 10, 5
 _DONE = object()
 _ABOUT_NOISE = (Cause.NOISE, Cause.SENSITIVITY, Cause.CLIPPING, Cause.COMPOSITION, Cause.RANDOMNESS)
 
@@ -145,11 +146,13 @@ class Tracing:
         }
         if not tracer.faults and len(tracer.bill.noisy_lines) == 1:
             lines[True] = next(iter(tracer.bill.noisy_lines))
+        counted = {f.cause for f in report.findings if f.measurement and not f.measurement.computed}
         findings = (
             replace(one, location=one.location or lines.get(one.cause in _ABOUT_NOISE))
             if one.witness.get("channel") == Channel.VALUES
             else one
             for one in report.findings
+            if not (one.measurement and one.measurement.computed and one.cause in counted)
         )
         return replace(report, findings=tuple(findings))
 
@@ -256,7 +259,7 @@ class Tracing:
         for fault in self._tracer.faults:
             if id(fault) not in self._explanations:
                 self._explanations[id(fault)] = fault.explanation
-                self._explanations[id(fault)] = self._refined(fault)
+                self._explanations[id(fault)] = self._hinted(self._refined(fault), fault.lead)
 
     def _further(self, runs: int) -> Iterator[Any]:
         """All kinds of pair in turn, so that a small budget reaches some of each."""
@@ -358,7 +361,7 @@ class Tracing:
         sized = lead.difference in (Difference.CHARGES, Difference.MOVES)
         if not (neighbours and sized and why.cause in (Cause.NOISE, Cause.COMPOSITION)):
             return why
-        if self._setting.given or self._is_slow or self._tracer.target.left < 3 * _LONGEST_STEP:
+        if self._setting.given or not self._has_spare_runs:
             return why
 
         def loss(record: Any) -> float:
@@ -368,7 +371,7 @@ class Tracing:
             return self._measured(pair)[0]
 
         def grows(near: Any, far: Any) -> bool:
-            return loss(far) > max(_GROWTH * loss(near), lead.loss / _GROWTH)
+            return 0 < _GROWTH * loss(near) < loss(far) and _GROWTH * loss(far) > lead.loss
 
         extreme, high = neighbours.records.extreme, neighbours.high
         sides = [grows(extreme(sign, reach=100), extreme(sign)) for sign in (1, -1)]
@@ -385,6 +388,26 @@ class Tracing:
             remedy = "Cap each person's rows, keys and total, and scale the noise to that cap."
             return Explanation(Cause.SENSITIVITY, message, remedy, why.location)
         return why
+
+    def _hinted(self, why: Explanation, lead: PairLead) -> Explanation:
+        """Where a record of zeros does as much harm, only the table's size shows."""
+        neighbours, game = self._setting.neighbours, lead.pair.game
+        fits = neighbours and not neighbours.replacing and isinstance(game, Edit)
+        if not (fits and neighbours and why.cause in _ABOUT_NOISE and self._has_spare_runs):
+            return why
+        zero = self._screen(
+            replace(game, second=(neighbours.records.constant(0),)), thorough=True, keep=False
+        )
+        alike = zero and zero.difference is lead.difference and 2 * zero.loss > lead.loss
+        return (
+            replace(why, remedy=f"{why.remedy} {SIZE_HINT}")
+            if alike and zero and zero.effect == lead.effect
+            else why
+        )
+
+    @property
+    def _has_spare_runs(self) -> bool:
+        return not self._is_slow and self._tracer.target.left >= 3 * _LONGEST_STEP
 
     def _witness(self, lead: PairLead) -> dict[str, Any]:
         recipe: Recipe = lead.pair.game

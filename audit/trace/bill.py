@@ -55,8 +55,10 @@ class Bill:
                 entry.made_up |= made_up
 
     @property
-    def noiseless(self) -> list[CallSite]:
-        return [site for site, e in self._entries.items() if any(not low for low, _ in e.scales)]
+    def noiseless(self) -> dict[CallSite, bool]:
+        """Those that drew at a scale of 0, and whether they did so on every table."""
+        zeros = {site: [not low for low, _ in one.scales] for site, one in self._entries.items()}
+        return {site: all(own) for site, own in zeros.items() if any(own)}
 
     @property
     def noisy_lines(self) -> set[Any]:
@@ -67,6 +69,7 @@ class Bill:
         spending: Spending | None,
         *,
         public: bool,
+        is_upper: bool,
         remark: str,
         delta: float | None,
         unseen: Sequence[str],
@@ -79,6 +82,7 @@ class Bill:
         allowed = self._claim.curve.epsilon(quoted)
         total = spending and _rounded(spending.epsilon, public)
         words = spent(spending, self._claim, public=public) if spending else "No total is known."
+        words = words.replace("It spends", "Its moves add up to") if is_upper else words
         words += f" New keys show with a chance of {delta:.2g}." if delta else ""
         caption = " ".join(
             [
@@ -91,6 +95,7 @@ class Bill:
         details = {
             "places": rows,
             "epsilon": total,
+            "is_upper_bound": is_upper,
             "claimed_epsilon": float(f"{allowed:.6g}"),
             "at_delta": quoted,
             "delta_of_new_keys": delta and float(f"{delta:.2g}"),

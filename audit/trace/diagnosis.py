@@ -58,8 +58,8 @@ class TracedCase:
     claim: Claim
     name: Callable[[int], str]
     """Of a column, as a report may hold it."""
-    noiseless: list[CallSite]
-    """Those that were seen to draw at a scale of 0."""
+    noiseless: dict[CallSite, bool]
+    """Those that were seen to draw at a scale of 0, and whether they did so on every table."""
 
     @property
     def _first(self) -> tuple[Readout, list[Law]]:
@@ -103,9 +103,15 @@ class TracedCase:
         if bare := [
             charge.site
             for charge in self.lead.charges
-            if charge.site in self.noiseless and charge.move > 1e5
+            if self.noiseless.get(charge.site) and charge.move > 1e5
         ]:
             return _of_bare_value(bare[0])
+        if isinstance(readout, Presence) and readout.cut > -np.inf:
+            message = (
+                f"The noise on {self._what} is cut off, so values near its ends rule out a table."
+            )
+            remedy = "Leave the noise as it is drawn. Clamp only the noisy value, to public bounds."
+            return Explanation(Cause.NOISE, message, remedy, site and site.location)
         if isinstance(readout, Presence) or absent:
             return self._of_keys(site)
         if self.is_exact and len(self.model.fits) == 2:
@@ -148,7 +154,9 @@ class TracedCase:
             return Explanation(Cause.DOMAIN, message, "Sort the keys, and keep the shape fixed.")
         message = f"One record changes {self._what}, which gets no noise."
         if self.noiseless:
-            site = self.noiseless[0]
+            site = max(self.noiseless, key=self.noiseless.__getitem__)
+            if not self.noiseless[site]:
+                return _of_scale(self._what, site.location)
             message += f" The noise at {site.line} has a scale of 0."
             return Explanation(Cause.NOISE, message, _ADD_NOISE, site.line)
         among_noisy = isinstance(
@@ -163,9 +171,7 @@ class TracedCase:
         lines = [law for law in laws if isinstance(law, Affine)]
         slopes = [abs(line.slope) for line in lines]
         if len(laws) == len(lines) == 2 and max(slopes) > 1.01 * min(slopes):
-            message = f"The scale of the noise on {what} depends on the data."
-            remedy = "Set the noise from public bounds alone, and divide by no true count."
-            return Explanation(Cause.SENSITIVITY, message, remedy, where)
+            return _of_scale(what, where)
         name = lines[0].distribution.name if lines else ""
         if name in ("uniform", "exponential", "geometric", "Gumbel"):
             message = f"The noise on {what} is {name}, so some outputs all but rule out a table."
@@ -205,6 +211,12 @@ class TracedCase:
         return Explanation(Cause.COMPOSITION, message, _SPLIT, site.location if site else where)
 
 
+def _of_scale(what: str, where: Location | None) -> Explanation:
+    message = f"The scale of the noise on {what} depends on the data."
+    remedy = "Set the noise from public bounds alone, and divide by no true count."
+    return Explanation(Cause.SENSITIVITY, message, remedy, where)
+
+
 def _of_bare_value(site: CallSite) -> Explanation:
     message = f"One record moves a value whose noise, at {site.line}, has a scale of 0."
     remedy = "Scale that noise to how far one record can move the value. Check its bounds."
@@ -212,7 +224,7 @@ def _of_bare_value(site: CallSite) -> Explanation:
 
 
 def of_charges(
-    charges: Counter[Charge], spending: Spending, total: str, noiseless: list[CallSite]
+    charges: Counter[Charge], spending: Spending, total: str, noiseless: dict[CallSite, bool]
 ) -> Explanation:
     """For noisy values that spend too much before they are processed further."""
     worst = max(charges, key=lambda charge: charge.move)

@@ -7,7 +7,7 @@ are made where a wrong law would have to fail.
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, product, zip_longest
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -33,9 +33,10 @@ _MOST_JUMPS, _MOST_OUTCOMES, _BANDS = 10, 200, 21
 
 @dataclass(frozen=True)
 class Presence:
-    """Whether an output is there at all."""
+    """Whether an output is there at all, and not below `cut`."""
 
     column: int
+    cut: float = -np.inf
 
 
 Readout = Hashable
@@ -49,6 +50,8 @@ class TableFit:
     runs: TableRuns
     wanted: Any
     parents: Any
+    ends: Sequence[Presence] = ()
+    """Past the value at which one of the tables' outputs stops."""
     laws: dict[Readout, Law] = field(default_factory=dict)
     sums: dict[Readout, Law] = field(default_factory=dict)
     """Laws in several draws, which have been checked in their own way."""
@@ -80,6 +83,9 @@ class TableFit:
                 self._steps[column] = draw
             if gaps[at]:
                 self._steps[Presence(column)] = draw
+        for end in self.ends:
+            if self.parents[end.column] >= 0:
+                self._steps[end] = int(self.parents[end.column])
 
     def _outcomes(self) -> dict[int, Floats]:
         """For each coin with few outcomes, a level for each. A shuffle turns place by place."""
@@ -205,8 +211,9 @@ class TableFit:
                 self.laws[readout] = stepped(found, self._steps[readout])
 
     def law(self, readout: Readout) -> Law | None:
-        if isinstance(readout, Presence) and readout.column in self._absent:
-            return Stepped.constant(float(not self._absent[readout.column]))
+        plain = isinstance(readout, Presence) and readout.cut == -np.inf
+        if plain and (column := cast(Presence, readout).column) in self._absent:
+            return Stepped.constant(float(not self._absent[column]))
         return self.laws.get(readout)
 
     def untried(self) -> set[known.Distribution]:
@@ -223,7 +230,7 @@ class TableFit:
 
 def _read(outputs: Floats, readout: Any) -> Floats:
     if isinstance(readout, Presence):
-        return 1.0 - np.isnan(outputs[:, readout.column])
+        return (outputs[:, readout.column] >= readout.cut).astype(float)
     return outputs[:, readout]
 
 
@@ -238,6 +245,19 @@ def settle(fits: Sequence[TableFit], moves: Floats, precision: float) -> None:
             break
     for _ in zip_longest(*(fit.checking() for fit in fits)):
         pass
+
+
+def unlike_ends(both: Sequence[TableRuns], wanted: Any) -> list[Presence]:
+    """Noise that is cut off ends at another value on each table."""
+    ladders = np.array([runs.outputs()[: len(runs.rungs), wanted] for runs in both])
+    is_number = both[0].target.columns.parts[wanted] == Part.NUMBER
+    found = []
+    for end, inner in ((0, 1), (-1, -2)):
+        stops = ~apart(ladders[:, end], ladders[:, inner]).all(axis=0)
+        cuts = ladders[:, end].mean(axis=0)
+        own = is_number & stops & apart(*ladders[:, end]) & ~np.isnan(cuts)
+        found += map(Presence, wanted[own].tolist(), cuts[own].tolist())
+    return found
 
 
 def differing(first: TableRuns, second: TableRuns) -> tuple[Any, Floats]:

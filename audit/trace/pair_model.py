@@ -9,8 +9,8 @@ import numpy as np
 from dpaudit.audit.trace import distributions as known
 from dpaudit.audit.trace.alignment import is_seed
 from dpaudit.audit.trace.distributions import FAR
-from dpaudit.audit.trace.fitting import Presence, Readout, TableFit, differing, settle
-from dpaudit.audit.trace.laws import Law
+from dpaudit.audit.trace.fitting import Presence, Readout, TableFit, differing, settle, unlike_ends
+from dpaudit.audit.trace.laws import Affine, Law
 from dpaudit.audit.trace.outputs import Part, apart
 from dpaudit.audit.trace.runs import TracedTarget
 from dpaudit.audit.trace.samples import TableRuns, padded
@@ -98,7 +98,7 @@ def fit_pair(target: TracedTarget, tables: Sequence[Any], precision: float) -> P
         separate = all(_has_own_draws(fit, others) for fit in model.fits)
     for fit in model.fits:
         fit.keep_what_fits()
-    model.is_whole = separate and not model.unexplained()
+    model.is_whole = separate and not model.unexplained() and not any(map(_ends_unread, fits))
     return model
 
 
@@ -116,7 +116,23 @@ def _fitted(both: Sequence[TableRuns], wanted: Any) -> list[TableFit]:
         twin = runs.spans == both[0].spans and (varying == both[0].varying()).all()
         twin = twin and varying[wanted].all() and not runs.unstable.any()
         parents.append(parents[0] if twin else runs.parents())
-    return [TableFit(runs, wanted, own) for runs, own in zip(both, parents, strict=True)]
+    ends = unlike_ends(both, wanted) if len(both) == 2 else []
+    return [TableFit(runs, wanted, own, ends) for runs, own in zip(both, parents, strict=True)]
+
+
+def _ends_unread(fit: TableFit) -> bool:
+    """Whether a line bends before a rung that did not show where it stops."""
+    ladder = fit.runs.outputs()[: len(fit.runs.rungs)]
+    for column, law in fit.laws.items():
+        if isinstance(column, int) and isinstance(law, Affine) and column not in fit.sums:
+            values, coin = ladder[:, column], fit.runs.distribution(law.draws[0]).is_coin
+            # A cast to integers is another line below 0, and a uniform runs out of bits.
+            bends = ((values < law.bottom) & (law.grid != 1)) | (values > law.top)
+            bends &= apart(values, np.clip(values, law.bottom, law.top))
+            stops = ~apart(values[[0, -1]], values[[1, -2]]) | (values[[0, -1]] == 0)
+            if not coin and (bends[[0, -1]] & ~stops).any():
+                return True
+    return False
 
 
 def _explains(fit: TableFit, column: int) -> bool:
@@ -139,6 +155,9 @@ def _add_sums(fits: Sequence[TableFit], columns: Any) -> bool:
     target = fits[0].runs.target
     numbers = columns[target.columns.parts[columns] == Part.NUMBER].tolist()
     more = [2 * fit.runs.size + SPARE_RUNS for fit in fits]
+    # Whole noise is mostly 0, so few runs would clear a clamp at 0.
+    if any(one.whole and not one.is_coin for one in fits[0].runs.distributions):
+        more = [max(runs, min(3 * runs, target.left // 4)) for runs in more]
     if not 0 < len(numbers) <= _MOST_SUMS or sum(more) > target.left:
         return False
     if all(fit.runs.size < 2 for fit in fits) and len(numbers) < 2:

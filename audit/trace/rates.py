@@ -27,6 +27,8 @@ _SCORES, _MOST_SCORES, _NEGLIGIBLE = 128, 1024, 1e-60
 # Beyond this many unlike readouts the attack leaves out the rest, or pools Gaussian ones.
 _MOST_KINDS = 300
 _TIE = 1e-3
+# The log ratio of an output that the other table never gives, short of the model's grain.
+_CONCLUSIVE = 30
 # Of a readout's move. With more doubt in its offsets, finding no attack says too little.
 _MOST_DOUBT = 0.025
 
@@ -61,9 +63,13 @@ class ModelAttack:
     is_best: bool
 
 
-def attacks(model: PairModel, largest_score: float) -> Iterator[ModelAttack]:
+def attacks(
+    model: PairModel, largest_score: float, *, noisy_only: bool = False
+) -> Iterator[ModelAttack]:
     """One for each order of the tables."""
     readouts = model.readouts()
+    if noisy_only:
+        readouts = {n: own for n, own in readouts.items() if any(law.draws for law in own)}
     is_sharp = all(map(_is_sharp, readouts.values()))
     readouts = _pooled({name: own for name, own in readouts.items() if _may_differ(own)})
     sides = np.repeat([0, 1], list(map(len, model.sides)))
@@ -79,14 +85,18 @@ def attacks(model: PairModel, largest_score: float) -> Iterator[ModelAttack]:
             if kind in known:
                 cells[name] = known[kind]
         is_best = len(cells) == len(readouts) and is_sharp
-        cells = _independent(cells, readouts)
-        times = Counter(map(id, cells.values()))
-        distinct = [(one, times[id(one)]) for one in known.values() if id(one) in times]
-        tails = np.column_stack([_summed(distinct, len(sides)), _all_at_top(distinct, len(sides))])
-        tpr, fpr = ((weights * own) @ tails for own in (is_member, ~is_member))
-        gain = sum(one.gain * n for one, n in distinct) if len(sides) == 2 else 0.0
-        chosen = {name: readouts[name] for name in cells}
-        yield ModelAttack(tpr, np.minimum(fpr, 1.0), chosen, cells, gain, is_best)
+        # A rare output that gives the record away may share its draw with a more telling one.
+        rare = {name for name, one in cells.items() if one.gain > _CONCLUSIVE}
+        for first in (set(), rare) if rare and len(rare) < len(cells) else (set(),):
+            kept = _independent(cells, readouts, first)
+            times = Counter(map(id, kept.values()))
+            distinct = [(one, times[id(one)]) for one in known.values() if id(one) in times]
+            rows = len(sides)
+            tails = np.column_stack([_summed(distinct, rows), _all_at_top(distinct, rows)])
+            tpr, fpr = ((weights * own) @ tails for own in (is_member, ~is_member))
+            gain = sum(one.gain * n for one, n in distinct) if rows == 2 else 0.0
+            chosen = {name: readouts[name] for name in kept}
+            yield ModelAttack(tpr, np.minimum(fpr, 1.0), chosen, kept, gain, is_best)
 
 
 def _may_differ(laws: list[Law]) -> bool:
@@ -178,11 +188,16 @@ def _cells(laws: list[Law], is_member: Any, weights: Floats, grain: float, large
     tails = _by_size(laws, is_member, mix) if lines else _by_value(laws, is_member, mix, grain)
     members, others = mix @ -np.diff(tails, append=0.0).clip(max=0.0)
     ratios = np.log(members + grain) - np.log(others + grain)
+    above = mix @ tails
+    # Past its peak a ratio falls only because the chances near the grain.
+    upper = np.flatnonzero(above[0] <= 0.5)
+    if len(upper):
+        peak = upper[np.argmax(ratios[upper])]
+        ratios[peak:] = ratios[peak]
     # The score must rise with the cell, or bounds on tails would not bound the sum's.
     ratios = np.minimum.accumulate(np.where(members > 1e3 * grain, ratios, np.inf)[::-1])[::-1]
     ratios = np.minimum(ratios, np.max(ratios, where=np.isfinite(ratios), initial=0.0))
     reach = min(max(ratios[-1], 1e-12), largest)
-    above = mix @ tails
     with np.errstate(divide="ignore"):
         gains = np.log(np.maximum(above[0] - grain, 0.0)) - np.log(above[1] + 1e3 * grain)
     top = int(np.argmax(gains >= gains.max() - _TIE * abs(gains.max())))
@@ -226,12 +241,12 @@ def _from_certainty(tails: Floats) -> Floats:
 
 
 def _independent(
-    cells: dict[Readout, Cells], readouts: dict[Readout, list[Law]]
+    cells: dict[Readout, Cells], readouts: dict[Readout, list[Law]], first: set[Readout]
 ) -> dict[Readout, Cells]:
     """The most telling readouts of which no two share a draw."""
     used: list[set[int]] = [set() for _ in next(iter(readouts.values()), ())]
     kept = {}
-    for name in sorted(cells, key=lambda name: -cells[name].merit):
+    for name in sorted(cells, key=lambda name: (name not in first, -cells[name].merit)):
         pairs = list(zip(used, readouts[name], strict=True))
         if all(own.isdisjoint(law.draws) for own, law in pairs):
             kept[name] = cells[name]

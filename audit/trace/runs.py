@@ -80,6 +80,8 @@ class TracedTarget:
         self, table: Any, levels: Levels, recorded: TracedRun | None = None, *, follow: bool = False
     ) -> TracedRun:
         """With `follow`, the tape sees additions. With `recorded`, it replays that run."""
+        if self.left <= 0:
+            raise OutOfRunsError
         twin = recorded and recorded.tape.by_site
         tape = Tape(self.sites, levels, twin, follows_noise=follow and self.follows_noise)
         run = self._played(tape, lambda: self.call(table))
@@ -98,8 +100,6 @@ class TracedTarget:
         return table
 
     def _played(self, tape: Tape, call: Callable[[], Any]) -> TracedRun:
-        if self.left <= 0:
-            raise OutOfRunsError
         self.spent += 1
         trouble: set[str] = set()
         try:
@@ -156,6 +156,7 @@ class TracedTarget:
 
         Such noise may be nearly always 0, so equal outputs do not rule it out. If `wary`, an
         output that varies anyway counts too, as does any generator that changes its state.
+        It takes one run, even beyond the most.
         """
         if self.unseen or (wary and self.unsteady):
             return True

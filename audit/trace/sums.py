@@ -141,6 +141,9 @@ def combinations(first: Sums, second: Sums) -> Iterator[tuple[list[int], Floats]
         return
     matrix: Any = np.array([first.fitted[column].weights for column in columns])
     move = np.array([second.fitted[c].offset - first.fitted[c].offset for c in columns])
+    if np.count_nonzero(matrix, axis=0).max() < 2:
+        return
+    move[np.abs(move) <= [2 * first.fitted[column].error for column in columns]] = 0
     sizes = np.linalg.norm(matrix, axis=1)
     matrix, move = matrix[:, matrix.any(axis=0)] / sizes[:, None], move / sizes
     inverse = np.linalg.pinv(matrix, rcond=_RANK)

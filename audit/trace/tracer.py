@@ -128,7 +128,17 @@ class Tracer:
         worst = [self._ranked(difference)[:1] for difference in Difference]
         settled = all(lead in self._settled for own in worst for lead in own)
         spends = any(spending.epsilon or spending.delta(0) for spending in self._spendings.values())
-        return settled and all(self._settled.values()) and spends
+        return settled and all(map(self._is_covered, self._settled)) and spends
+
+    def _is_covered(self, lead: PairLead) -> bool:
+        """On a short table a clamp may hide the law that a longer one shows."""
+        longer = (
+            o
+            for o in self._settled
+            if o.difference is lead.difference and o.pair.rows > lead.pair.rows + 1
+        )
+        clamps = lead.difference in (Difference.FIXED, Difference.MOVES)
+        return self._settled[lead] or (clamps and any(self._settled[other] for other in longer))
 
     @property
     def skipped_long_tables(self) -> bool:
@@ -163,7 +173,10 @@ class Tracer:
         best: dict[Any, PairLead] = {}
         for lead in own:
             best.setdefault(lead.pair.base, lead)
-        return list(best.values())
+        leads = list(best.values())
+        if difference is not Difference.CHARGES:
+            leads[1:] = sorted(leads[1:], key=lambda one: (not one.loss, -one.pair.rows))
+        return leads
 
     def _examined(self, lead: PairLead) -> bool:
         tables = lead.pair.tables()
@@ -183,6 +196,14 @@ class Tracer:
         for attack in sorted(found, key=lambda one: -one.pure_epsilon):
             assert spending is not None
             if self._refutes(lead, model, attack, spending):
+                # Where an exact output is in doubt, the noisy ones may be enough.
+                for noisy in (
+                    attacks(model, 5 + 2 * epsilon, noisy_only=True) if self.doubts else ()
+                ):
+                    if not self.has_refuted:
+                        self._refutes(
+                            lead, model, noisy, Spending.of_attacks([noisy], model, self._claim)
+                        )
                 return False
         if spending and model.is_whole and all(attack.is_best for attack in found):
             self._keep(lead, spending)
@@ -291,13 +312,17 @@ class Tracer:
             self._judge.weigh(spending.limits, share=0, attack="any test on the traced pairs")
         lead, spending = self.costliest() or (None, None)
         keys = [one for own, one in self._spendings.items() if own.difference is Difference.KEYS]
-        is_upper = spending and not self.faults and spending.exceeds(self._claim)
+        is_upper = bool(spending and not self.faults and spending.exceeds(self._claim))
         remark = "That is on the costliest pair that was traced."
         if is_upper:
-            remark = "That sum may overstate: it also counts noise that is only compared or pooled."
+            remark = "That may overstate, as it counts noise that is only compared or pooled."
+        elif not self.faults and not all(map(self._is_covered, self._settled)):
+            spending = spending if spending and spending.epsilon else None
+            remark = "Some pairs could not be added up, so the sampling attacks decide."
         return self.bill.section(
             spending,
             public=bool(lead and lead.pair.public_move),
+            is_upper=is_upper,
             remark=remark if spending else "The sampling attacks decide.",
             delta=max((one.delta(self._claim.epsilon or math.inf) for one in keys), default=None),
             unseen=sorted(set(self._unseen())),

@@ -21,14 +21,14 @@ ONE, REPLACE = Claim(epsilon=1), Claim(epsilon=1, neighbours="replace")
 PERSON, WITH_DELTA = Claim(epsilon=1, unit="person"), Claim(epsilon=1, delta=1e-6)
 
 
-def of_animal(name, animal, *, broken, waits=False):
-    return Case(name, broken, lambda seed: animal.audit(seed=seed), waits)
+def of_animal(name, animal, *, broken):
+    return Case(name, broken, lambda seed: animal.audit(seed=seed))
 
 
-def case(release, data, claim=ONE, *, broken=False, waits=False, runs=zoo.RUNS, **arguments):
+def case(release, data, claim=ONE, *, broken=False, runs=zoo.RUNS, **arguments):
     name = ", ".join([release.__name__, *(f"{key}={value}" for key, value in arguments.items())])
     animal = Animal(release, data, claim, options={"runs": runs, "arguments": arguments})
-    return of_animal(name, animal, broken=broken, waits=waits)
+    return of_animal(name, animal, broken=broken)
 
 
 def example(name):
@@ -45,12 +45,12 @@ CASES = [
     case(everyday.histogram_of_seen_values, AGES, broken=True, runs=4000),
     case(everyday.gaussian_sum, AGES, WITH_DELTA),
     *(
-        case(everyday.gaussian_sum, AGES, WITH_DELTA, broken=True, waits=True, share=share)
+        case(everyday.gaussian_sum, AGES, WITH_DELTA, broken=True, share=share)
         for share in (0.8, 0.95)
     ),
     case(zoo.over_threshold, zoo.JOBS, WITH_DELTA, broken=True, runs=None, threshold=7),
     *(
-        case(zoo.over_threshold, zoo.JOBS, WITH_DELTA, broken=True, waits=True, threshold=threshold)
+        case(zoo.over_threshold, zoo.JOBS, WITH_DELTA, broken=True, threshold=threshold)
         for threshold in (10, 13)
     ),
     case(everyday.distinct_occupations, JOBS, PERSON, runs=600),

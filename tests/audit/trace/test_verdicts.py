@@ -1,0 +1,213 @@
+"""Each program's true ε is known from its construction, so every figure has a truth to meet."""
+
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from dpaudit import Claim, Report, Verdict, audit_mechanism, replay
+from dpaudit.audit.mechanism import tracing
+from tests.audit.trace import cases, programs
+from tests.audit.trace.cases import AGES, EXCESS, audit
+
+EPSILONS = (0.1, 1, 8, 20)
+# The zoo has every program at every ε.
+RELEASES = [
+    *((cases.pure, programs.laplace_sum, epsilon) for epsilon in EPSILONS),
+    *((cases.gaussian, programs.gaussian_counts, epsilon) for epsilon in EPSILONS),
+    *zip(itertools.repeat(cases.pure), cases.PURE[1:], itertools.cycle(EPSILONS)),
+    (cases.gaussian, programs.gaussian_sum, 20),
+    (cases.gaussian, programs.gaussian_shares, 8),
+]
+
+
+@pytest.fixture
+def unsampled(monkeypatch):
+    """For a pass that the trace alone must give."""
+    monkeypatch.setattr("dpaudit.audit.mechanism.audit.attack_games", lambda *_: [])
+
+
+@pytest.mark.parametrize(
+    ("run", "release", "epsilon"), RELEASES, ids=lambda value: getattr(value, "__name__", value)
+)
+def test_three_percent_too_much_is_refuted_and_the_exact_twin_cleared(
+    run, release, epsilon, unsampled
+):
+    broken, correct = run(release, epsilon, EXCESS), run(release, epsilon, 1.0)
+    (finding,) = broken.findings
+    assert finding.basis == "claim" and finding.measurement.computed
+    assert finding.measurement.tpr > finding.measurement.allowed_tpr
+    assert epsilon * 1.01 < broken.epsilon_lower <= epsilon * EXCESS
+    assert finding.location.file == "tests/audit/trace/programs.py"
+    assert "rng." in finding.location.code or "random" in finding.location.code
+    assert correct.verdict is Verdict.NOT_REFUTED
+    assert correct.details["bill"]["epsilon"] == pytest.approx(epsilon, rel=0.01)
+
+
+@pytest.mark.parametrize("delta", [1e-5, 1e-10])
+def test_twice_the_delta_is_refuted_and_the_exact_twin_cleared(delta):
+    (finding,) = cases.lone_keys(delta, 2).findings
+    assert finding.cause == "domain" and "threshold" in finding.remedy
+    assert 1.9 * delta < finding.measurement.tpr <= 2 * delta
+    correct = cases.lone_keys(delta, 1)
+    assert correct.verdict is Verdict.NOT_REFUTED
+    assert correct.details["bill"]["delta_of_new_keys"] == pytest.approx(delta, rel=0.05)
+
+
+def test_discrete_gaussian_noise_by_choice():
+    claim, noise = Claim(1, 1e-6), programs.sigma(1, 1e-6)
+    assert audit(programs.discrete_gaussian, claim, noise=noise / 1.05).verdict == "violated"
+    assert audit(programs.discrete_gaussian, claim, runs=3000, noise=noise * 1.01).exit_code == 0
+
+
+@pytest.mark.parametrize("release", cases.OVERSTATED, ids=lambda release: release.__name__)
+def test_what_a_naive_sum_overstates_is_never_accused(release, unsampled):
+    claim = cases.OVERSTATED[release][0]
+    assert not audit(release, claim, runs=2500).findings
+
+
+@pytest.mark.parametrize("release", cases.OVERSTATED, ids=lambda release: release.__name__)
+def test_its_broken_twin_is_caught(release):
+    assert cases.overstated(release, broken=True).verdict is Verdict.VIOLATED
+
+
+@pytest.mark.parametrize("source", programs.SOURCES)
+def test_each_source_of_noise_is_owned(source):
+    def release(ages):
+        return len(ages) + programs.SOURCES[source](1 / 8.3)
+
+    report = audit(release, Claim(epsilon=8))
+    assert 8.2 < report.epsilon_lower <= 8.3
+
+
+@pytest.mark.parametrize("kind", ["normal", "randn_like", "Laplace"])
+def test_torch_s_noise_is_owned(kind):
+    import torch
+
+    def release(ages):
+        count = torch.tensor([float(len(ages))])
+        if kind == "Laplace":
+            return torch.distributions.Laplace(count, 1 / 8.3).sample()
+        sigma = programs.sigma(8.3, 1e-6)
+        return (
+            torch.normal(count, sigma)
+            if kind == "normal"
+            else count + sigma * torch.randn_like(count)
+        )
+
+    report = audit(release, Claim(8, 1e-6))
+    assert 8.2 < report.epsilon_lower <= 8.3
+    assert report.findings[0].location.file == "tests/audit/trace/test_verdicts.py"
+
+
+def test_a_record_is_found_that_is_in_every_count_at_once():
+    def release(table, rng):
+        tests = table.age < 25, table.hours > 50, table.job == "cook"
+        return [test.sum() + rng.laplace(0, 3 / 8.3) for test in tests]
+
+    table = pd.DataFrame({"age": AGES[:40], "hours": AGES[40:80], "job": cases.JOBS[:40]})
+    assert audit(release, Claim(epsilon=8), data=table).epsilon_lower > 8.2
+
+
+@pytest.mark.parametrize("edges", [lambda: (18, 37, 66, 91), lambda: np.arange(7) * 13 + 13])
+def test_a_record_is_found_on_the_edge_of_two_bins(edges):
+    def release(ages, rng):
+        bins = itertools.pairwise(edges())
+        return [
+            ((low <= ages) & (ages <= high)).sum() + rng.laplace(0, 1 / 8) for low, high in bins
+        ]
+
+    assert audit(release, Claim(epsilon=8)).epsilon_lower > 15.9
+
+
+def test_the_line_with_too_little_noise_is_named():
+    def release(ages, rng):
+        count = len(ages) + rng.laplace(0, 1 / 4)
+        return count, programs.total(ages) + rng.laplace(0, 100 / 4.5)
+
+    (finding,) = audit(release, Claim(epsilon=8)).findings
+    assert finding.cause == "composition"
+    assert finding.location.code.startswith("return count, programs.total")
+
+
+def test_an_output_without_noise_is_refuted_at_any_epsilon():
+    def release(ages, rng):
+        return {"total": programs.laplace_sum(ages, rng, 20), "rows": len(ages)}
+
+    (finding,) = audit(release, Claim(epsilon=20)).findings
+    assert "output['rows'], which gets no noise" in finding.message
+
+
+def test_noise_that_is_cut_off_is_refuted():
+    def release(ages, rng):
+        return len(ages) + np.clip(rng.laplace(0, 1 / 8), -2, 2)
+
+    (finding,) = audit(release, Claim(epsilon=8)).findings
+    assert "cut off" in finding.message
+    # The attack cuts halfway between the two tables' ends, at a noise of 1.5.
+    assert finding.measurement.tpr == pytest.approx(np.exp(-12) / 2, rel=0.02)
+
+
+def test_an_order_of_keys_from_the_data_is_to_be_sorted():
+    def release(ages, rng):
+        counts = {"young": (ages < 50).sum(), "old": (ages >= 50).sum()}
+        return {key: counts[key] + rng.laplace(0, 0.1) for key in sorted(counts, key=counts.get)}
+
+    (finding,) = audit(release, Claim(epsilon=10)).findings
+    assert finding.cause == "domain" and finding.remedy.startswith("Sort the keys")
+
+
+def test_pure_epsilon_is_refuted_where_its_event_is_too_rare_for_a_float():
+    def release(ages, rng):
+        return len(ages) + rng.laplace(0, 5000 / 1.03, 5000)
+
+    assert audit(release, Claim(epsilon=1)).verdict is Verdict.VIOLATED
+
+
+def test_many_gaussian_values_with_unlike_moves_are_added_up():
+    weights = np.linspace(1, 2, 2000) / np.linalg.norm(np.linspace(1, 2, 2000))
+
+    def release(ages, rng):
+        return len(ages) * weights + rng.normal(0, programs.sigma(1.03, 1e-6), 2000)
+
+    assert 1.02 < audit(release, Claim(1, 1e-6)).epsilon_lower <= 1.03
+
+
+@pytest.mark.parametrize("excess", [1.0, EXCESS])
+@pytest.mark.parametrize("release", [programs.thirty_counts, programs.rounded_and_clamped])
+def test_a_slow_target_gets_its_verdict_within_50_calls(release, excess, monkeypatch):
+    monkeypatch.setattr(tracing, "_SLOW_SECONDS", -1)
+    report = cases.pure(release, 8, excess)
+    assert report.verdict == ("violated" if excess > 1 else "not_refuted")
+    assert report.runs <= 50
+
+
+def test_the_runs_grow_with_neither_epsilon_nor_the_inverse_of_delta():
+    runs = {cases.pure(programs.laplace_sum, epsilon, EXCESS).runs for epsilon in (0.1, 20)}
+    assert len(runs) == len({cases.lone_keys(delta, 2).runs for delta in (1e-5, 1e-10)}) == 1
+
+
+def test_a_traced_finding_replays_and_its_fix_passes():
+    report = cases.pure(programs.thirty_counts, 8, EXCESS)
+    saved = Report.from_dict(report.to_dict())
+    assert saved.findings == report.findings
+
+    def again(epsilon):
+        arguments = {"epsilon": epsilon}
+        return replay(saved, programs.thirty_counts, AGES, arguments=arguments, seed=2, workers=1)
+
+    assert again(8 * EXCESS).findings[0].location == report.findings[0].location
+    assert again(8).verdict is Verdict.NOT_REFUTED
+
+
+def test_black_box_traces_nothing():
+    options = {"arguments": {"epsilon": 8}, "runs": 300, "seed": 1, "workers": 1}
+    report = audit_mechanism(programs.laplace_sum, AGES, Claim(8), black_box=True, **options)
+    assert report.verdict is Verdict.INCONCLUSIVE and "bill" not in report.details
+
+
+def test_gaussian_noise_never_clears_a_claim_without_delta():
+    report = audit(programs.gaussian_sum, Claim(epsilon=1), runs=1000, noise=30)
+    assert report.verdict is Verdict.INCONCLUSIVE
+    assert "Claim a δ" in report.details["inconclusive"][0]
