@@ -19,7 +19,7 @@ from dpaudit.audit.core.section import Section
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.engine.budget import Budget, check_runs
 from dpaudit.audit.model import diagnosis, risk
-from dpaudit.audit.model.dataset import Records, as_records
+from dpaudit.audit.model.dataset import Dataset, as_records
 from dpaudit.audit.model.games import DESIGNERS
 from dpaudit.audit.model.games.planting import Bounds, Planter
 from dpaudit.audit.model.shadows import Shadows, checked_pairs, train_shadows
@@ -175,7 +175,7 @@ def _test(
     return _Tested(section, refuted, (*diagnosis.untested(test),))
 
 
-def _doubts(shadows: Shadows, figures: risk.Risk, stored_in: str | None) -> Iterator[str]:
+def _doubts(shadows: Shadows, figures: risk.RiskFigures, stored_in: str | None) -> Iterator[str]:
     """Leaks that the shadows show, and the canaries did not."""
     members, others = (int(np.count_nonzero(side)) for side in shadows.held_by_membership)
     if members >= _TELLING_COPIES and not others:
@@ -192,7 +192,7 @@ def _doubts(shadows: Shadows, figures: risk.Risk, stored_in: str | None) -> Iter
 
 
 def _checked_design(
-    claim: Claim | None, design: str | None, bounds: Bounds, records: Records, attacks: Any
+    claim: Claim | None, design: str | None, bounds: Bounds, records: Dataset, attacks: Any
 ) -> Design | None:
     """Refuse settings under which canaries would not test the claim as it is meant."""
     if not isinstance(attacks, Sequence) or not all(map(callable, attacks)):

@@ -34,7 +34,7 @@ class Partition:
 
 
 @dataclass(frozen=True, eq=False)
-class Records:
+class Dataset:
     """Labelled records.
 
     Attributes:
@@ -55,7 +55,7 @@ class Records:
     def __len__(self) -> int:
         return len(self.y)
 
-    def take(self, kept: NDArray[np.bool_]) -> "Records":
+    def take(self, kept: NDArray[np.bool_]) -> "Dataset":
         groups = self.groups and replace(self.groups, codes=self.groups.codes[kept])
         return replace(
             self, x=self.x[kept], y=self.y[kept], positions=self.positions[kept], groups=groups
@@ -71,7 +71,7 @@ class Records:
         return [class_partition(self.y, self.label_names), *found] if classification else found
 
 
-def as_records(data: Any, label: str | None, group: Any = None) -> Records:
+def as_records(data: Any, label: str | None, group: Any = None) -> Dataset:
     """A table and the name of its label, or a pair `(x, y)`, whose arrays stay as they are."""
     features, labels = features_and_labels(data, label)
     values = group_values(group, data if label else features, len(labels))
@@ -87,7 +87,7 @@ def as_records(data: Any, label: str | None, group: Any = None) -> Records:
     if not known.all():
         warnings.append("Rows without a label were left out.")
     y, names = label_numbers(labels.fillna(labels[known].iloc[0]))
-    everything = Records(x, y, np.arange(len(y)), names, groups, (*notes,), (*warnings,), (*taken,))
+    everything = Dataset(x, y, np.arange(len(y)), names, groups, (*notes,), (*warnings,), (*taken,))
     return everything if known.all() else everything.take(known)
 
 

@@ -22,9 +22,9 @@ from dpaudit.audit.core.section import Section
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.data.tables import write_csv
 from dpaudit.audit.model import stored
-from dpaudit.audit.model.dataset import Partition, Records
+from dpaudit.audit.model.dataset import Dataset, Partition
 from dpaudit.audit.model.shadows import Shadows
-from dpaudit.audit.model.task import Task
+from dpaudit.audit.model.task import LearningTask
 from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
@@ -68,7 +68,7 @@ class Side:
         return np.sort(self.scores[attack][:, columns], axis=None).astype(np.float64)
 
 
-class Risk(NamedTuple):
+class RiskFigures(NamedTuple):
     """What the attacks on real records show."""
 
     best: str
@@ -79,8 +79,8 @@ class Risk(NamedTuple):
 
 
 def of_shadows(
-    shadows: Shadows, records: Records, task: Task, judge: Judge, table: str | Path | None
-) -> Risk:
+    shadows: Shadows, records: Dataset, task: LearningTask, judge: Judge, table: str | Path | None
+) -> RiskFigures:
     """Attack each pair of shadows in turn, with the others as the attacker's own."""
     pairs, classifies = shadows.pairs, task.classes is not None
     sides = _attack_each_pair(shadows, classifies)
@@ -140,7 +140,7 @@ def describe(
     judge: Judge,
     *,
     counted: bool,
-) -> Risk:
+) -> RiskFigures:
     """Each attack's figures, and the best one's by part.
 
     Args:
@@ -177,7 +177,9 @@ def describe(
         if any(one["tpr_at_fpr"][f"{fpr:g}"]["too_small"] for one in attacks)
     ]
     section = Section(details, (*grids,), plots, (_NOT_PRIVATE,), (*rough[:1],))
-    return Risk(best, auc, curve is not None and _beats(curve, members, others, level), section)
+    return RiskFigures(
+        best, auc, curve is not None and _beats(curve, members, others, level), section
+    )
 
 
 def check_writable(path: str | Path | None) -> None:

@@ -24,7 +24,7 @@ from dpaudit.audit.core.progress import Progress
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.core.storage import write_atomically
 from dpaudit.audit.model import stored
-from dpaudit.audit.model.task import Task
+from dpaudit.audit.model.task import LearningTask
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.runner import Runner
@@ -81,7 +81,7 @@ def checked_pairs(shadows: int) -> int:
 def train_shadows(
     runner: Runner[Trainer],
     trainer: Trainer,
-    task: Task,
+    task: LearningTask,
     pairs: int,
     cache: str | Path | None,
     progress: Progress,
@@ -136,7 +136,7 @@ def train_shadows(
 def _each_pair(
     runner: Runner[Trainer],
     trainer: Trainer,
-    job: tuple[Task, str | None],
+    job: tuple[LearningTask, str | None],
     pairs: int,
     stem: Path | None,
     cautions: set[str],
@@ -177,7 +177,7 @@ def _keep(file: Path, outputs: Outputs) -> None:
             entry.unlink()
 
 
-def _train_pairs(trainer: Trainer, job: tuple[Task, str | None, range]) -> Outputs:
+def _train_pairs(trainer: Trainer, job: tuple[LearningTask, str | None, range]) -> Outputs:
     task, stored_in, batch = job
     x, y = trainer.records.x, trainer.records.y
     halves = [_half(trainer, task, pair) for pair in batch]
@@ -210,7 +210,7 @@ def _train_pairs(trainer: Trainer, job: tuple[Task, str | None, range]) -> Outpu
         return np.array(fits, dtype=np.float32).reshape(len(batch), 2, -1, len(y))
 
 
-def _half(trainer: Trainer, task: Task, pair: int) -> Mask:
+def _half(trainer: Trainer, task: LearningTask, pair: int) -> Mask:
     y = trainer.records.y
     strata = np.zeros(len(y), np.intp) if task.classes is None else np.searchsorted(task.classes, y)
     return complementary_halves(strata, trainer.rng(Stream.HALVES, pair))

@@ -28,7 +28,7 @@ class Fit(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class LearningTask:
     """What the model predicts: one of `classes`, or else a number of about `scale`."""
 
     classes: NDArray[Any] | None
@@ -123,7 +123,9 @@ class Task:
         return np.array([place.get(label, len(self.classes)) for label in labels.tolist()])
 
 
-def no_better_than_guessing(task: Task, y: NDArray[Any], utility: NDArray[Any]) -> Iterator[str]:
+def no_better_than_guessing(
+    task: LearningTask, y: NDArray[Any], utility: NDArray[Any]
+) -> Iterator[str]:
     """A model that is asked in the wrong way seems to leak nothing."""
     if task.classes is None:
         useless = utility.mean() >= y.var()

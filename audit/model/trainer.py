@@ -17,8 +17,8 @@ from dpaudit.attacks.models.signals import Floats
 from dpaudit.audit.core import provenance
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.model import stored
-from dpaudit.audit.model.dataset import Records, as_records
-from dpaudit.audit.model.task import Fit, Task, refuse_nan
+from dpaudit.audit.model.dataset import Dataset, as_records
+from dpaudit.audit.model.task import Fit, LearningTask, refuse_nan
 from dpaudit.audit.runtime.clock import stoppable
 from dpaudit.audit.runtime.patching import Patch, Site
 from dpaudit.audit.runtime.seeding import reseed
@@ -51,7 +51,7 @@ class Trainer:
     """A training function with its data and the user's attacks. It travels to each worker once."""
 
     train: Target
-    records: Records
+    records: Dataset
     seed: int
     attacks: Sequence[Callable[[Any], float]] = ()
 
@@ -102,7 +102,7 @@ class Trial(NamedTuple):
     """A run on the user's own table."""
 
     model: Any
-    task: Task
+    task: LearningTask
     fit: Fit
     behaviour: str
     """A hash that tells one model from another."""
@@ -117,7 +117,7 @@ def trial(trainer: Trainer, number: int, *, looks_inside: bool = False) -> Trial
         with stoppable():
             model = trainer.train_on(records.x, records.y, trainer.sequence(Stream.TRIAL, number))
             place = _stored_in(trainer, model) if looks_inside else None
-            task = Task.of(model, records.x, records.y, records.label_names)
+            task = LearningTask.of(model, records.x, records.y, records.label_names)
             answers = _answers(trainer, task, model)
             fit = task.fit(answers[0], records.y)
     except AuditError:
@@ -147,7 +147,7 @@ def try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
     def output(train: Target, rows: Rows, rng: np.random.Generator) -> Any:
         with stoppable(), warnings.catch_warnings(action="ignore"):
             model = call(train, x[rows], y[rows], rng)
-            return Task.of(model, x, y, records.label_names).predict(model, x, y[rows])
+            return LearningTask.of(model, x, y, records.label_names).predict(model, x, y[rows])
 
     caller = Caller(given["claim"], len(records), output, counts_as_run=False)
     return SeedTrial(target, caller, given["seed"])
@@ -171,7 +171,7 @@ def _stored_in(trainer: Trainer, model: Any) -> str | None:
     return stored.likely_place(model, x, canaries.unique(x, _MADE_UP, rng))
 
 
-def _answers(trainer: Trainer, task: Task, model: Any) -> list[NDArray[Any]]:
+def _answers(trainer: Trainer, task: LearningTask, model: Any) -> list[NDArray[Any]]:
     """For the real rows, and then elsewhere: two trees agree on all their training rows."""
     records = trainer.records
     answers = [task.predict(model, records.x, records.y)]
@@ -185,7 +185,7 @@ def _answers(trainer: Trainer, task: Task, model: Any) -> list[NDArray[Any]]:
 
 
 def _boundary(
-    task: Task, model: Any, records: Records, x: NDArray[Any], answers: NDArray[Any]
+    task: LearningTask, model: Any, records: Dataset, x: NDArray[Any], answers: NDArray[Any]
 ) -> list[NDArray[Any]]:
     """Points where bare labels change. Noise moves them, even if it changes no label of `x`."""
     if not np.isin(answers, (0, -np.inf)).all():

@@ -34,9 +34,9 @@ from dpaudit.attacks.models.membership import ShadowPairs
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.model import risk
-from dpaudit.audit.model.dataset import Records
+from dpaudit.audit.model.dataset import Dataset
 from dpaudit.audit.model.shadows import Shadows
-from dpaudit.audit.model.task import Task
+from dpaudit.audit.model.task import LearningTask
 
 DELTA = 1e-5
 
@@ -193,9 +193,9 @@ def score(records: int) -> tuple[float, float]:
     halves = rng.integers(2, size=(32, records), dtype=np.uint8).astype(bool)
     margins[:, 0] += halves
     margins[:, 1] += ~halves
-    pairs, first, task = ShadowPairs(margins, halves), margins[:1], Task(np.zeros(1))
+    pairs, first, task = ShadowPairs(margins, halves), margins[:1], LearningTask(np.zeros(1))
     shadows = Shadows(pairs, first, np.zeros_like(first), np.ones((2, records)), 64, Section())
-    table = Records(np.empty((records, 0)), np.zeros(records, dtype=int), np.arange(records))
+    table = Dataset(np.empty((records, 0)), np.zeros(records, dtype=int), np.arange(records))
     _, seconds = timed(partial(risk.of_shadows, shadows, table, task, Judge(None), None))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds, peak / (1e9 if sys.platform == "darwin" else 1e6)

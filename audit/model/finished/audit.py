@@ -18,7 +18,7 @@ from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.report import Report
 from dpaudit.audit.model import risk, stored
 from dpaudit.audit.model.dataset import (
-    Records,
+    Dataset,
     as_records,
     features_and_labels,
     group_values,
@@ -33,7 +33,7 @@ from dpaudit.audit.model.finished.sides import (
     without_overlap,
 )
 from dpaudit.audit.model.shadows import checked_pairs, train_shadows
-from dpaudit.audit.model.task import Fit, Task, no_better_than_guessing, refuse_nan
+from dpaudit.audit.model.task import Fit, LearningTask, no_better_than_guessing, refuse_nan
 from dpaudit.audit.model.trainer import Trainer, check_worker
 from dpaudit.audit.runtime.clock import stoppable, timed
 from dpaudit.audit.runtime.exits import exits_refused
@@ -132,7 +132,7 @@ def audit_finished_model(
 
 def _observe(
     model: Any, members: Any, non_members: Any, label: str | None, group: Any, seed: int
-) -> tuple[Observation, Records, Task]:
+) -> tuple[Observation, Dataset, LearningTask]:
     arrays = stored.arrays_in(model)
     data, member = _joined(members, non_members, label)
     features, labels = features_and_labels(data, label)
@@ -196,7 +196,7 @@ def _unused_ids(
     def fit_without(names: list[Hashable]) -> float:
         try:
             records = as_records((features.drop(columns=names), labels), None)
-            task = Task.of(model, records.x, records.y, records.label_names)
+            task = LearningTask.of(model, records.x, records.y, records.label_names)
             answers = task.predict(model, records.x[:_ROWS_TRIED], records.y)
             return float(np.tanh(task.fit(answers, records.y[:_ROWS_TRIED]).margin).mean())
         except Exception:  # If no choice works, the audit itself reports the error.
@@ -216,9 +216,9 @@ def _joined(members: Any, non_members: Any, label: str | None) -> tuple[Any, Mas
     return (x, pd.concat([ours[1], theirs[1]], ignore_index=True)), member
 
 
-def _ask(model: Any, inputs: Any, records: Records, member: Mask) -> tuple[Task, Fit]:
+def _ask(model: Any, inputs: Any, records: Dataset, member: Mask) -> tuple[LearningTask, Fit]:
     try:
-        task = Task.of(model, inputs, records.y, records.label_names)
+        task = LearningTask.of(model, inputs, records.y, records.label_names)
         return task, task.fit(task.predict(model, inputs, records.y[member]), records.y)
     except AuditError:
         raise

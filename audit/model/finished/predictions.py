@@ -26,7 +26,7 @@ from dpaudit.audit.model.finished.sides import (
     rows_within_sides,
     without_overlap,
 )
-from dpaudit.audit.model.task import Task, no_better_than_guessing
+from dpaudit.audit.model.task import LearningTask, no_better_than_guessing
 from dpaudit.audit.runtime.clock import stoppable, timed
 
 OUTPUTS = ("probabilities", "logits", "values", "losses")
@@ -188,9 +188,9 @@ def _score(
         seen.notes.append("With --label, the stronger loss attack and accuracy are reported too.")
         return
     if kind == "values":
-        task = Task(None, scale=float(np.std(y[known])) or 1.0)
+        task = LearningTask(None, scale=float(np.std(y[known])) or 1.0)
     else:
-        task = Task(np.unique(y), names)
+        task = LearningTask(np.unique(y), names)
         values = task.by_class(weights, _places(predictions, weights, task))
     fit, ours = task.fit(values, y), seen.member & known
     _refuse_gaps(np.isnan(fit.margin) & known, "loss", seen.member, seen.positions)
@@ -237,7 +237,7 @@ def _checked_kind(
     return kind
 
 
-def _places(predictions: pd.DataFrame, weights: Floats, task: Task) -> NDArray[np.intp]:
+def _places(predictions: pd.DataFrame, weights: Floats, task: LearningTask) -> NDArray[np.intp]:
     """Each column's class: by a heading such as `p_cat`, by sorted order, or by its number."""
     assert task.classes is not None
     width, count = weights.shape[1], len(task.classes)

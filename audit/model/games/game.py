@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dpaudit.attacks.models.coins import CoinAttack, MarginAttack, thresholds
 from dpaudit.attacks.models.signals import Floats, Mask
 from dpaudit.audit.core.evidence import Counts, Design, Scores
-from dpaudit.audit.model.task import Task
+from dpaudit.audit.model.task import LearningTask
 from dpaudit.audit.model.trainer import Stream, Trainer
 
 REFUSALS = ("training ends in an error", "training ends without an error")
@@ -77,7 +77,7 @@ class CanaryGame(ABC):
     """
 
     kind: CanaryKind
-    task: Task
+    task: LearningTask
     base: BaseTable
     heads: Examples
     tails: Examples | None

@@ -21,7 +21,7 @@ from dpaudit.audit.model.games.game import (
     ManyCanaries,
     OneCanary,
 )
-from dpaudit.audit.model.task import Task
+from dpaudit.audit.model.task import LearningTask
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
 
 Bounds = tuple[float, float] | None
@@ -58,7 +58,7 @@ class Planter:
     """
 
     trainer: Trainer
-    task: Task
+    task: LearningTask
     model: Any
     stored_in: str | None
     noiseless: bool
