@@ -51,10 +51,10 @@ def _watch(request: ScriptRun) -> None:
     run = runs[0] if runs else None
     if run and run.watcher.takeover is not None:
         run.watcher.takeover.script_ended(error)
-    # Only what the collector can see is finalised at exit, such as a file that was left open.
-    gc.unfreeze()
     if os.getpid() != process:
+        gc.unfreeze()
         return
+    gc.freeze()  # The attacks run here, and the collector would walk the script's whole heap.
     # From here on the stop file tells of an interruption, until the audit's own clock runs.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     result: object
@@ -70,6 +70,8 @@ def _watch(request: ScriptRun) -> None:
     except Exception:
         print_private(traceback.format_exc())
         result = AuditError("The audit itself failed. Its traceback is on standard error.")
+    # Only what the collector can see is finalised at exit, such as a file that was left open.
+    gc.unfreeze()
     unfinished = request.result_file.with_suffix(".part")
     unfinished.write_bytes(pickle.dumps(result))
     unfinished.replace(request.result_file)
