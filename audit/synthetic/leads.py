@@ -146,8 +146,10 @@ class LeadFinder:
         choices = [outputs.best_event(feature, self.goal, CAREFUL) for feature in read]
         if best := max(choices, key=lambda choice: choice.merit, default=None):
             counts = Counts(round(best.tpr * fits), fits, round(best.fpr * fits), fits)
-            if self.goal.excess(counts, HOPEFUL) > 0:
-                yield Lead(outputs, best.event, best.tpr, max(best.fpr, 1 / fits), part=0.55)
+            # One that falls short of the claim gets no extra runs, but gives the best bound on ε.
+            if (excess := self.goal.excess(counts, HOPEFUL)) > -self.goal.bar * 0.6:
+                tpr = best.tpr if excess > 0 else 0.0
+                yield Lead(outputs, best.event, tpr, max(best.fpr, 1 / fits), part=0.55)
 
 
 def _scores(outputs: Summaries) -> list[Feature]:
