@@ -42,7 +42,6 @@ def replaces(module: str, name: str) -> Callable[[F], F]:
 
     def register(replacement: F) -> F:
         def make(original: Any) -> Any:
-            @wraps(original)
             def stand_in(*args: Any, **keywords: Any) -> Any:
                 tape = playing()
                 if tape is None or tape.site() is None:
@@ -51,7 +50,7 @@ def replaces(module: str, name: str) -> Callable[[F], F]:
                 return _followed(replacement(original, *args, **keywords), tape, before)
 
             ADAPTER_ENTRIES.add(stand_in.__code__)
-            return stand_in
+            return wraps(original)(stand_in)
 
         REPLACEMENTS[module, name] = make
         return replacement

@@ -122,7 +122,8 @@ class _Noise:
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return (np.array if np.ndim(self) else float), (_plain(self),)  # type: ignore[call-overload]
+        plain = _plain(self)
+        return (np.array if np.ndim(plain) else float), (plain,)
 
     def __repr__(self) -> str:
         return repr(_plain(self))
@@ -132,7 +133,7 @@ def _handles_ufuncs(value: Any) -> bool:
     return hasattr(value, "__array_ufunc__") and not isinstance(value, np.ndarray | _Noise)
 
 
-class _NoiseArray(_Noise, np.ndarray):  # type: ignore[misc]
+class _NoiseArray(_Noise, np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         part, origin = _plain(self)[key], self.origin
         if origin is None:

@@ -111,7 +111,7 @@ class TracedCase:
                 f"The noise on {self._what} is cut off, so values near its ends rule out a table."
             )
             remedy = "Leave the noise as it is drawn. Clamp only the noisy value, to public bounds."
-            return Explanation(Cause.NOISE, message, remedy, site and site.location)
+            return Explanation(Cause.NOISE, message, remedy, site.location if site else None)
         if isinstance(readout, Presence) or absent:
             return self._of_keys(site)
         if self.is_exact and len(self.model.fits) == 2:
@@ -167,7 +167,7 @@ class TracedCase:
         )
 
     def _of_noise(self, laws: list[Law], site: CallSite | None) -> Explanation:
-        where, what = site and site.location, self._what
+        where, what = site.location if site else None, self._what
         lines = [law for law in laws if isinstance(law, Affine)]
         slopes = [abs(line.slope) for line in lines]
         if len(laws) == len(lines) == 2 and max(slopes) > 1.01 * min(slopes):
@@ -197,11 +197,8 @@ class TracedCase:
         return bool((tpr - self.model.grain > allowed).any())
 
     def _of_many(self, total: str, where: Location | None) -> Explanation:
-        moves = [
-            laws[-1].offset - laws[0].offset
-            for laws in self.attack.readouts.values()
-            if move_of(laws)
-        ]  # type: ignore[union-attr]
+        lines: Any = [laws for laws in self.attack.readouts.values() if move_of(laws)]
+        moves = [laws[-1].offset - laws[0].offset for laws in lines]
         swapped = len(moves) == 2 and np.isclose(moves[0], -moves[1], rtol=0.02)
         if swapped and self.claim.neighbours == "replace":
             message = f"A replaced record leaves one count and joins another. {total}"

@@ -73,7 +73,7 @@ class TableFit:
             own = is_number & (runs.kinds[draws] == kind)
             self._lines += fit_lines(runs, followers[own], draws[own])
         lined = np.isin(followers, [column for one in self._lines for column in one.columns])
-        gaps = np.isnan(outputs[:, followers]).any(axis=0)
+        gaps: Any = np.isnan(outputs[:, followers]).any(axis=0)
         self._steps: dict[Readout, int] = {}
         for at in np.flatnonzero(~lined | gaps):
             column, draw = int(followers[at]), int(draws[at])
@@ -89,7 +89,7 @@ class TableFit:
 
     def _outcomes(self) -> dict[int, Floats]:
         """For each coin with few outcomes, a level for each. A shuffle turns place by place."""
-        runs, listed = self.runs, {}
+        runs, listed = self.runs, dict[int, Floats]()
         for kind, distribution in enumerate(runs.distributions):
             draws = [d for d in np.flatnonzero(runs.kinds == kind).tolist() if d not in runs.held]
             if distribution is known.SHUFFLE and len(draws) <= self._limit:
@@ -205,7 +205,7 @@ class TableFit:
             zip(self.wanted[steady].tolist(), gaps[0, steady].tolist(), strict=True)
         )
         for lines in self._lines:
-            self.laws |= lines.laws()
+            self.laws.update(lines.laws().items())
         for readout, found in self._intervals().items():
             if len(found) == self._jumps[readout] and not self.runs.unstable[self._steps[readout]]:
                 self.laws[readout] = stepped(found, self._steps[readout])
@@ -251,7 +251,7 @@ def unlike_ends(both: Sequence[TableRuns], wanted: Any) -> list[Presence]:
     """Noise that is cut off ends at another value on each table."""
     ladders = np.array([runs.outputs()[: len(runs.rungs), wanted] for runs in both])
     is_number = both[0].target.columns.parts[wanted] == Part.NUMBER
-    found = []
+    found: list[Presence] = []
     for end, inner in ((0, 1), (-1, -2)):
         stops = ~apart(ladders[:, end], ladders[:, inner]).all(axis=0)
         cuts = ladders[:, end].mean(axis=0)

@@ -43,7 +43,7 @@ class Holdings:
 
     def _add(self, value: Any, numbers: dict[float, None]) -> None:
         if isinstance(value, int | float | np.integer | np.floating):
-            numbers.update(dict.fromkeys([float(value)] if abs(value) < 1e15 else ()))
+            numbers.update(dict.fromkeys([float(value)] if -1e15 < value < 1e15 else ()))
         elif id(value) not in self._seen and len(self._seen) < _MOST_OBJECTS:
             self._seen[id(value)] = value
             self._enter(value, numbers)

@@ -124,11 +124,11 @@ class Lines:
         fits = (seen <= np.maximum(line + high, bottom + self.error)).all(axis=0)
         fits &= (seen + slack >= np.minimum(line + low, top - self.error)).all(axis=0)
         fits &= ~self.runs.unstable[self.draws] & np.isfinite(slope)
-        parts = (one[fits].tolist() for one in (self.columns, slope, low, high, self.grid))
-        ranges = (one[fits].tolist() for one in (bottom, top, self.draws))
+        numbers = np.array([slope, low, high, self.grid, bottom, top]).T[fits].tolist()
+        places = self.columns[fits].tolist(), self.draws[fits].tolist()
         return {
-            column: Affine(self.basis, *numbers, (draw,))
-            for column, *numbers, draw in zip(*parts, *ranges, strict=True)
+            column: Affine._make([self.basis, *own, (draw,)])
+            for column, draw, own in zip(*places, numbers, strict=True)
         }
 
 

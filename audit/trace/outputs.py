@@ -167,7 +167,7 @@ def _keyed_frame(frame: Any) -> Any:
     keys = list(zip(*(frame.iloc[:, place].tolist() for place in texts), strict=True))
     columns = [(place, label, column) for place, (label, column) in enumerate(frame.items())]
     if texts and len(set(map(repr, keys))) == len(keys):
-        numeric = {
+        numeric: dict[Any, Any] = {
             label: dict(zip(keys, column.tolist(), strict=True))
             for place, label, column in columns
             if place not in texts

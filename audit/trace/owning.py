@@ -36,7 +36,7 @@ def draws_owned(*, follows_noise: bool = False) -> Iterator[None]:
         if "torch" in sys.modules:
             from dpaudit.audit.trace.torch_samplers import OwnedDraws
 
-            stack.enter_context(OwnedDraws())
+            stack.enter_context(OwnedDraws())  # type: ignore[no-untyped-call]
         yield
 
 

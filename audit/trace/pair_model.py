@@ -73,7 +73,7 @@ def fit_pair(target: TracedTarget, tables: Sequence[Any], precision: float) -> P
     both = [TableRuns(target, table, rungs) for table in tables]
     differs, moves = differing(*both)
     parts = target.columns.parts
-    is_key = np.logical_or(*(np.isnan(runs.outputs()).all(axis=0) for runs in both))
+    is_key = np.array([np.isnan(runs.outputs()).all(axis=0) for runs in both]).any(axis=0)
     only_keys = bool(differs.any() and is_key[differs].all())
     varies = both[0].varying() | both[1].varying()
     if any(runs.free(coins=True) for runs in both) and not only_keys:

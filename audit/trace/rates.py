@@ -154,7 +154,7 @@ def _pooled(readouts: dict[Readout, list[Law]]) -> dict[Readout, list[Law]]:
     sums: list[Law] = []
     for side, own in enumerate(draws):
         offset, error = factors @ middles[side], np.abs(factors) @ errors[side]
-        slope, used = np.linalg.norm(factors * slopes[side]), tuple(draw for (draw,) in own)
+        slope, used = float(np.linalg.norm(factors * slopes[side])), tuple(draw for (draw,) in own)
         sums.append(
             Affine(GAUSSIAN, slope, offset - error, offset + error, 0, -np.inf, np.inf, used)
         )
@@ -168,7 +168,7 @@ def _kind(laws: list[Law]) -> Hashable:
     if len(lines) < len(laws):
         if lines:
             return id(laws)
-        return tuple(one.tobytes() for law in laws for one in law[:3])  # type: ignore[attr-defined]
+        return tuple(one.tobytes() for law in laws for one in map(np.asarray, law[:3]))
     first = lines[0]
     origin = round(first.low / first.grid) * first.grid if first.grid else first.low
     unit = 2.0 ** math.frexp((abs(lines[-1].low - first.low) or abs(first.slope)) / 2e4)[1]
@@ -256,7 +256,8 @@ def _independent(
 
 
 def _all_at_top(distinct: list[tuple[Cells, int]], rows: int) -> Floats:
-    return np.prod([np.ones(rows), *(one.tails[:, one.top] ** n for one, n in distinct)], axis=0)
+    chances = [one.tails[:, one.top] ** times for one, times in distinct]
+    return np.asarray(np.prod([np.ones(rows), *chances], axis=0))
 
 
 class _Scores(NamedTuple):

@@ -82,7 +82,7 @@ class TracedTarget:
         """With `follow`, the tape sees additions. With `recorded`, it replays that run."""
         if self.left <= 0:
             raise OutOfRunsError
-        twin = recorded and recorded.tape.by_site
+        twin = recorded.tape.by_site if recorded else None
         tape = Tape(self.sites, levels, twin, follows_noise=follow and self.follows_noise)
         run = self._played(tape, lambda: self.call(table))
         if not (levels.fill or levels.given):

@@ -23,7 +23,12 @@ from dpaudit.audit.trace.tape import CallSite, Tape, playing
 _NOT_SAMPLERS = ("seed", "get_state", "set_state", "spawn", "multivariate_normal")
 _FLOAT_BITS = 53
 _Generator, _RandomState = np.random.Generator, np.random.RandomState
-_SCRATCH = {_Generator: np.random.default_rng(0), _RandomState: _RandomState(0)}
+_SCRATCH: dict[type, Any] = {
+    _Generator: np.random.default_rng(0),
+    _RandomState: _RandomState(0),
+    random.Random: random.Random(0),
+    random.SystemRandom: random.Random(0),
+}
 
 
 @dataclass(slots=True)
@@ -153,7 +158,7 @@ def _shuffle(request: _Request, x: Any, axis: int = 0) -> Any:
     return None
 
 
-_NUMPY = {
+_NUMPY: dict[str, Callable[..., Any]] = {
     "laplace": _located(known.LAPLACE),
     "normal": _located(known.GAUSSIAN),
     "gumbel": _located(known.GUMBEL),
@@ -189,7 +194,7 @@ def _choices(
     return [population[place] for place in request.indices(known.choice(weights), k)]
 
 
-_RANDOM = {
+_RANDOM: dict[str, Callable[..., Any]] = {
     "random": _standard(known.UNIFORM),
     "getrandbits": lambda request, k: request.below(1 << k),
     "_randbelow": lambda request, n: request.below(n),
@@ -197,7 +202,6 @@ _RANDOM = {
     "expovariate": _expovariate,
     "choices": _choices,
 }
-_SCRATCH[random.Random] = _SCRATCH[random.SystemRandom] = random.Random(0)
 _MARKS = {kind: kind.random for kind in (_Generator, _RandomState, random.Random)}
 
 

@@ -85,7 +85,7 @@ class TableRuns:
         return self.target.rng.laplace(size=self.size)
 
     def distribution(self, draw: int) -> Distribution:
-        return self.distributions[self.kinds[draw]]
+        return self.distributions[int(self.kinds[draw])]
 
     def site(self, draw: int) -> CallSite:
         return next(site for site, span in self.spans.items() if span.start <= draw < span.stop)

@@ -1,7 +1,7 @@
 """Fits outputs that jump between a few values as one draw rises: keys, choices and coins."""
 
 from itertools import combinations, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,8 @@ def next_level(found: list[Interval], precision: float) -> float | None:
 
 def is_function(found: list[Interval], edges: Floats | None) -> bool:
     """Whether no level, and no outcome, gave two different rows."""
-    before, after = np.array([one.high for one in found[:-1]]), [one.low for one in found[1:]]
+    before: Any = np.array([one.high for one in found[:-1]])
+    after: Any = np.array([one.low for one in found[1:]])
     if edges is not None:
         before, after = np.searchsorted(edges, before), np.searchsorted(edges, after)
     return bool(np.all(before < after))

@@ -289,6 +289,13 @@ _NONE = np.empty(0)
 _GENERATOR, _BITS = np.random.Generator, np.random.PCG64
 # Not a context variable, since the target's own threads must see it.
 _playing: list[Tape] = []
+
+
+def _leave_alone() -> None:
+    """What a child process draws is never recorded, so it must show as noise that was not seen."""
+    for tape in _playing:
+        tape.busy = True
+
+
 if hasattr(os, "register_at_fork"):
-    # What a child draws is never recorded, so it must show as noise that was not seen.
-    os.register_at_fork(after_in_child=lambda: [setattr(t, "busy", True) for t in _playing])
+    os.register_at_fork(after_in_child=_leave_alone)

@@ -13,7 +13,7 @@ from dpaudit.audit.trace.distributions import Distribution
 from dpaudit.audit.trace.tape import playing
 
 
-class OwnedDraws(TorchDispatchMode):
+class OwnedDraws(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Sees every operator that torch marks as random, whichever function calls it."""
 
     @classmethod
@@ -39,7 +39,7 @@ class OwnedDraws(TorchDispatchMode):
             distribution, location, scale = described
             values = tape.draw(site, distribution, tuple(result.shape), location, scale).result
             if name == "randperm":
-                values = np.argsort(values, kind="stable")
+                values = np.argsort(values, kind="stable").astype(np.float64)
             return result.copy_(torch.from_numpy(values.reshape(result.shape).copy()))
 
 

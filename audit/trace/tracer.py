@@ -308,8 +308,8 @@ class Tracer:
         for doubt in () if self.faults else self.doubts[:1]:
             self._judge.cannot_clear(doubt)
         cleared = searched and self.can_clear
-        for spending in self._spendings.values() if cleared else ():
-            self._judge.weigh(spending.limits, share=0, attack="any test on the traced pairs")
+        for within in self._spendings.values() if cleared else ():
+            self._judge.weigh(within.limits, share=0, attack="any test on the traced pairs")
         lead, spending = self.costliest() or (None, None)
         keys = [one for own, one in self._spendings.items() if own.difference is Difference.KEYS]
         is_upper = bool(spending and not self.faults and spending.exceeds(self._claim))
