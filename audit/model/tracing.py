@@ -26,7 +26,7 @@ from dpaudit.audit.model.task import BATCH, outputs_of
 from dpaudit.audit.model.trainer import Stream, call
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.seeding import reseed
-from dpaudit.audit.trace.distributions import Choice
+from dpaudit.audit.trace.distributions import Weighted
 from dpaudit.audit.trace.runs import OutOfRunsError, TracedRun, UntraceableError
 from dpaudit.audit.trace.screening import Difference, PairLead, TablePair
 from dpaudit.audit.trace.tracer import TracedFault, Tracer
@@ -132,7 +132,9 @@ def _answers(train: Any, table: Examples, rng: np.random.Generator, read: Reader
 def _noisy_values(run: TracedRun, rows: int) -> int:
     """How many a run has. It gives up at once where a trace could not follow them."""
     draws = run.tape.draws
-    coins = [d for d in draws if d.distribution.is_coin and not isinstance(d.distribution, Choice)]
+    coins = [
+        d for d in draws if d.distribution.is_coin and not isinstance(d.distribution, Weighted)
+    ]
     if len(coins) == len(draws):
         raise UntraceableError("it draws none that the audit knows")
     if any(len(draw.result) == rows for draw in coins):

@@ -11,7 +11,7 @@ import numpy as np
 
 from dpaudit import theory
 from dpaudit.audit.trace import distributions as known
-from dpaudit.audit.trace.distributions import Choice, Distribution, is_unsteered
+from dpaudit.audit.trace.distributions import Distribution, Weighted, is_unsteered
 from dpaudit.audit.trace.outputs import apart
 from dpaudit.audit.trace.runs import TracedRun, TracedTarget
 from dpaudit.audit.trace.tape import CallSite, Draw
@@ -46,7 +46,7 @@ class Charge(NamedTuple):
         distribution, move = self.distribution, self.move
         if move >= _NO_PRIVACY:
             return no_privacy()
-        if isinstance(distribution, Choice) and isinstance(self.other, Choice):
+        if isinstance(distribution, Weighted) and isinstance(self.other, Weighted):
             return from_atoms(_losses(distribution, self.other), _losses(self.other, distribution))
         if not distribution.whole:
             return theory.gdp(move) if self.is_gaussian else theory.laplace(move)
@@ -60,7 +60,7 @@ class Charge(NamedTuple):
         )
 
 
-def _losses(first: Choice, second: Choice) -> AtomicLoss:
+def _losses(first: Weighted, second: Weighted) -> AtomicLoss:
     losses = np.log(first.probabilities + _LEAST_CHANCE) - np.log(
         second.probabilities + _LEAST_CHANCE
     )
@@ -102,7 +102,7 @@ def charges_of(draw: Draw, moves: Floats) -> Counter[Charge]:
 def choice_charges(draw: Draw) -> Counter[Charge]:
     assert draw.recorded is not None
     own, other = draw.distribution, draw.recorded.distribution
-    if not isinstance(own, Choice) or not isinstance(other, Choice) or own == other:
+    if not isinstance(own, Weighted) or not isinstance(other, Weighted) or own == other:
         return Counter()
     largest = float(np.abs(_losses(own, other).losses).max())
     return Counter(
@@ -186,7 +186,7 @@ class Alignment:
 
 def is_plain_coin(draw: Draw) -> bool:
     """One choice whose probabilities are seen, or a seed."""
-    if isinstance(draw.distribution, Choice):
+    if isinstance(draw.distribution, Weighted):
         return len(draw.result) == 1
     return is_seed(draw.distribution)
 

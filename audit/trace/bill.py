@@ -14,7 +14,7 @@ from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.render.figures import Grid, Plot, Series
 from dpaudit.audit.trace.alignment import scale_of
 from dpaudit.audit.trace.diagnosis import LARGEST_MOVE, figure, spent
-from dpaudit.audit.trace.distributions import Choice
+from dpaudit.audit.trace.distributions import Weighted
 from dpaudit.audit.trace.runs import TracedRun
 from dpaudit.audit.trace.spending import Spending, quoted_delta
 from dpaudit.audit.trace.tape import CallSite
@@ -25,7 +25,7 @@ _MOST_READ = 200
 
 
 @dataclass
-class _Entry:
+class _Place:
     distribution: str
     is_coin: bool
     scales: set[tuple[float, float]] = field(default_factory=set)
@@ -39,15 +39,15 @@ class Bill:
 
     def __init__(self, claim: Claim, may_show: Callable[[float], bool]) -> None:
         self._claim, self._may_show = claim, may_show
-        self._entries: dict[CallSite, _Entry] = {}
+        self._entries: dict[CallSite, _Place] = {}
         self.moves: dict[CallSite, float] = defaultdict(float)
         """The largest by a made-up record, in scales."""
 
     def note(self, run: TracedRun, *, made_up: bool) -> None:
         for site, draws in run.tape.by_site.items():
             kind = draws[0].distribution
-            coin = kind.is_coin and not isinstance(kind, Choice)
-            entry = self._entries.setdefault(site, _Entry(kind.name, coin))
+            coin = kind.is_coin and not isinstance(kind, Weighted)
+            entry = self._entries.setdefault(site, _Place(kind.name, coin))
             read = draws[:: 1 + len(draws) // _MOST_READ]
             scales = np.concatenate([scale_of(draw) * draw.gain for draw in read])
             if len(scales) and not kind.is_coin:
@@ -107,7 +107,7 @@ class Bill:
         return Section({"bill": details}, (grid,), _plots(rows, total, allowed))
 
     def _row(
-        self, site: CallSite, entry: _Entry, spending: Spending | None, public: bool
+        self, site: CallSite, entry: _Place, spending: Spending | None, public: bool
     ) -> dict[str, Any]:
         share = None
         if spending is not None:
@@ -127,7 +127,7 @@ class Bill:
             "epsilon": share,
         }
 
-    def _scale(self, site: CallSite, entry: _Entry) -> Any:
+    def _scale(self, site: CallSite, entry: _Place) -> Any:
         """A scale is shown only if it is the code's: one that follows the data is a statistic."""
         if len(entry.scales) != 1:
             return "varies" if entry.scales else None

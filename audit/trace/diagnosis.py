@@ -15,7 +15,7 @@ from dpaudit.audit.trace.alignment import Charge
 from dpaudit.audit.trace.distributions import GAUSSIAN
 from dpaudit.audit.trace.fitting import Presence, Readout
 from dpaudit.audit.trace.laws import Affine, Law, Stepped
-from dpaudit.audit.trace.outputs import Part
+from dpaudit.audit.trace.outputs import OutputPart
 from dpaudit.audit.trace.pair_model import PairModel
 from dpaudit.audit.trace.rates import ModelAttack
 from dpaudit.audit.trace.screening import PairLead
@@ -88,11 +88,11 @@ class TracedCase:
         parts = self.model.fits[0].runs.target.columns.parts
         wanted = set(parts[self.model.wanted].tolist())
         absent = any(isinstance(law, Stepped) and np.isnan(law.values).any() for law in laws)
-        if Part.ERROR in wanted:
+        if OutputPart.ERROR in wanted:
             message = "The target raises an exception on one table and not on its neighbour."
             remedy = "Make it return on every table, the empty one too. An error is an output."
             return Explanation(Cause.DOMAIN, message, remedy, self.lead.raised_at)
-        if Part.GAP in wanted:
+        if OutputPart.GAP in wanted:
             message = (
                 "One record makes a number of the output NaN or infinite, which no noise hides."
             )
@@ -149,7 +149,7 @@ class TracedCase:
             message = "Outputs share their noise, so a combination of them has none."
             remedy = "Draw fresh noise for each statistic."
             return Explanation(Cause.RANDOMNESS, message, remedy, self._any_site())
-        if parts[readout] == Part.LAYOUT:
+        if parts[readout] == OutputPart.LAYOUT:
             message = f"The order or the shape of {self._what} depends on the data."
             return Explanation(Cause.DOMAIN, message, "Sort the keys, and keep the shape fixed.")
         message = f"One record changes {self._what}, which gets no noise."

@@ -74,7 +74,7 @@ class Distribution:
 
 
 @dataclass(frozen=True)
-class Choice(Distribution):
+class Weighted(Distribution):
     """An index, drawn with given probabilities."""
 
     @cached_property
@@ -143,7 +143,7 @@ def discrete_gaussian(sigma: float) -> Distribution:
     return Distribution("discrete Gaussian", lambda levels: index(levels) - reach, (sigma,), True)
 
 
-def choice(weights: Any) -> Choice:
+def choice(weights: Any) -> Weighted:
     """An index, with a chance in proportion to its weight."""
     chances = np.asarray(weights, dtype=np.float64).ravel()
     chances = chances / chances.sum()
@@ -154,16 +154,19 @@ def choice(weights: Any) -> Choice:
         from_above = len(chances) - 1.0 - np.searchsorted(above, tail)
         return np.asarray(np.where(levels > 0, from_above, np.searchsorted(below, tail)))
 
-    return Choice("choice", value, (chances.tobytes(),), True, True, len(chances), UNIFORM.grain)
+    return Weighted("choice", value, (chances.tobytes(),), True, True, len(chances), UNIFORM.grain)
 
 
 def integers(count: int) -> Distribution:
     """A whole number below `count`, each as likely as the next."""
 
-    def value(levels: Floats) -> Floats:
-        return np.asarray(np.floor(UNIFORM.value(levels) * float(count)))
+    # Code that turns a wide integer into a float may round the very last ones to 1.
+    uniform = _uniform(51)
 
-    return Distribution("integers", value, (count,), True, True, count, UNIFORM.grain)
+    def value(levels: Floats) -> Floats:
+        return np.asarray(np.floor(uniform.value(levels) * float(count)))
+
+    return Distribution("integers", value, (count,), True, True, count, uniform.grain)
 
 
 @dataclass(frozen=True)

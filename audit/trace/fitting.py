@@ -15,7 +15,7 @@ from dpaudit.audit.trace import distributions as known
 from dpaudit.audit.trace.distributions import FAR
 from dpaudit.audit.trace.laws import Law, Stepped
 from dpaudit.audit.trace.lines import Lines, fit_lines
-from dpaudit.audit.trace.outputs import Part, apart
+from dpaudit.audit.trace.outputs import OutputPart, apart
 from dpaudit.audit.trace.samples import TableRuns, padded
 from dpaudit.audit.trace.steps import (
     Interval,
@@ -67,7 +67,7 @@ class TableFit:
         self._listed, self._swept = self._outcomes(), set[int]()
         followers = self.wanted[self.parents[self.wanted] >= 0]
         draws = self.parents[followers]
-        is_number = (parts[followers] == Part.NUMBER) & ~np.isin(draws, list(self._listed))
+        is_number = (parts[followers] == OutputPart.NUMBER) & ~np.isin(draws, list(self._listed))
         self._lines: list[Lines] = []
         for kind in np.unique(runs.kinds[draws[is_number]]):
             own = is_number & (runs.kinds[draws] == kind)
@@ -79,7 +79,7 @@ class TableFit:
             column, draw = int(followers[at]), int(draws[at])
             ladder = outputs[: len(runs.rungs), column]
             repeats = np.any(ladder[1:] == ladder[:-1]) or draw in self._listed
-            if not lined[at] and (repeats or parts[column] != Part.NUMBER):
+            if not lined[at] and (repeats or parts[column] != OutputPart.NUMBER):
                 self._steps[column] = draw
             if gaps[at]:
                 self._steps[Presence(column)] = draw
@@ -250,7 +250,7 @@ def settle(fits: Sequence[TableFit], moves: Floats, precision: float) -> None:
 def unlike_ends(both: Sequence[TableRuns], wanted: Any) -> list[Presence]:
     """Noise that is cut off ends at another value on each table."""
     ladders = np.array([runs.outputs()[: len(runs.rungs), wanted] for runs in both])
-    is_number = both[0].target.columns.parts[wanted] == Part.NUMBER
+    is_number = both[0].target.columns.parts[wanted] == OutputPart.NUMBER
     found: list[Presence] = []
     for end, inner in ((0, 1), (-1, -2)):
         stops = ~apart(ladders[:, end], ladders[:, inner]).all(axis=0)
@@ -266,7 +266,7 @@ def differing(first: TableRuns, second: TableRuns) -> tuple[Any, Floats]:
     one, other = first.outputs()[:rungs], second.outputs()[:rungs]
     differs = apart(one, other)
     # Where the keys differ, so must their order.
-    layout = first.target.columns.parts == Part.LAYOUT
+    layout = first.target.columns.parts == OutputPart.LAYOUT
     differs[np.ix_((np.isnan(one) != np.isnan(other)).any(axis=1), layout)] = False
     gaps = np.where(differs, np.nan_to_num(np.abs(one - other)), 0.0)
     return differs.any(axis=0), gaps.sum(axis=0) / np.maximum(differs.sum(axis=0), 1)

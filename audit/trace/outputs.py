@@ -27,7 +27,7 @@ _DEEPEST = 12
 _DOUBLE, _SINGLE = 1e-9, 1e-6
 
 
-class Part(enum.IntEnum):
+class OutputPart(enum.IntEnum):
     """What a column holds. All but numbers are checksums."""
 
     NUMBER = 0
@@ -44,8 +44,8 @@ class Columns:
 
     def __init__(self) -> None:
         self.names: list[Name] = []
-        self._parts: list[Part] = []
-        self._places: dict[tuple[Name, Part], int] = {}
+        self._parts: list[OutputPart] = []
+        self._places: dict[tuple[Name, OutputPart], int] = {}
         self._blocks: dict[Name, list[int]] = {}
         self._row: dict[int, float] = {}
 
@@ -64,7 +64,7 @@ class Columns:
 
     def failure(self, error: BaseException) -> Floats:
         """An exception is an output like any other."""
-        place = self._place((), Part.ERROR)
+        place = self._place((), OutputPart.ERROR)
         row = np.full(len(self.names), np.nan)
         row[place] = _checksum(type(error).__name__)
         return row
@@ -76,14 +76,14 @@ class Columns:
             line[: len(row)] = row
         return table
 
-    def _place(self, name: Name, part: Part) -> int:
+    def _place(self, name: Name, part: OutputPart) -> int:
         place = self._places.setdefault((name, part), len(self.names))
         if place == len(self.names):
             self.names.append(name)
             self._parts.append(part)
         return place
 
-    def _mark(self, name: Name, part: Part, value: Any) -> None:
+    def _mark(self, name: Name, part: OutputPart, value: Any) -> None:
         self._row[self._place(name, part)] = _checksum(value)
 
     def _read(self, name: Name, value: Any, depth: int) -> None:
@@ -91,11 +91,11 @@ class Columns:
             self._number(name, value)
         elif isinstance(value, str | bytes):
             wording, found = wording_and_numbers(value)
-            self._mark(name, Part.LABEL, wording)
+            self._mark(name, OutputPart.LABEL, wording)
             for place, number in enumerate(found):
                 self._number((*name, place), number)
         elif value is None or isinstance(value, enum.Enum):
-            self._mark(name, Part.LABEL, value)
+            self._mark(name, OutputPart.LABEL, value)
         elif isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
             self._number(name, seconds(value))
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -129,22 +129,26 @@ class Columns:
         self._entries(name, keys if unique else list(range(len(items))), items, depth)
 
     def _entries(self, name: Name, keys: list[Any], values: Iterable[Any], depth: int) -> None:
-        self._mark(name, Part.LAYOUT, keys)
+        self._mark(name, OutputPart.LAYOUT, keys)
         for key, value in zip(keys, values, strict=True):
             self._read((*name, key), value, depth)
 
     def _number(self, name: Name, value: Any) -> None:
         if -1e308 < value < 1e308:
-            self._row[self._place(name, Part.NUMBER)] = float(value)
+            self._row[self._place(name, OutputPart.NUMBER)] = float(value)
         else:
-            self._mark(name, Part.GAP, str(value))
+            self._mark(name, OutputPart.GAP, str(value))
 
     def _array(self, name: Name, array: Floats) -> None:
         values, places = np.asarray(array).ravel(), self._blocks.setdefault(name, [])
-        places += [self._place((*name, at), Part.NUMBER) for at in range(len(places), len(values))]
-        self._mark(name, Part.LAYOUT, array.shape)
+        places += [
+            self._place((*name, at), OutputPart.NUMBER) for at in range(len(places), len(values))
+        ]
+        self._mark(name, OutputPart.LAYOUT, array.shape)
         if not (finite := np.isfinite(values)).all():
-            self._mark(name, Part.GAP, (np.flatnonzero(~finite).tolist(), values[~finite].tolist()))
+            self._mark(
+                name, OutputPart.GAP, (np.flatnonzero(~finite).tolist(), values[~finite].tolist())
+            )
         self._arrays.append((places[: len(values)], np.where(finite, values, np.nan)))
 
 

@@ -11,7 +11,7 @@ from dpaudit.audit.trace.alignment import is_seed
 from dpaudit.audit.trace.distributions import FAR
 from dpaudit.audit.trace.fitting import Presence, Readout, TableFit, differing, settle, unlike_ends
 from dpaudit.audit.trace.laws import Affine, Law
-from dpaudit.audit.trace.outputs import Part, apart
+from dpaudit.audit.trace.outputs import OutputPart, apart
 from dpaudit.audit.trace.runs import TracedTarget
 from dpaudit.audit.trace.samples import TableRuns, padded
 from dpaudit.audit.trace.steps import Interval, intervals, is_function, next_level, outcome_levels
@@ -73,14 +73,14 @@ def fit_pair(target: TracedTarget, tables: Sequence[Any], precision: float) -> P
     both = [TableRuns(target, table, rungs) for table in tables]
     differs, moves = differing(*both)
     parts = target.columns.parts
-    is_key = np.array([np.isnan(runs.outputs()).all(axis=0) for runs in both]).any(axis=0)
+    is_key: Any = np.array([np.isnan(runs.outputs()).all(axis=0) for runs in both]).any(axis=0)
     only_keys = bool(differs.any() and is_key[differs].all())
     varies = both[0].varying() | both[1].varying()
     if any(runs.free(coins=True) for runs in both) and not only_keys:
-        differs |= varies & (parts != Part.LAYOUT) & (varies.sum() <= _MOST_BESIDE_COINS)
+        differs |= varies & (parts != OutputPart.LAYOUT) & (varies.sum() <= _MOST_BESIDE_COINS)
     if not only_keys:
         # So may the place of a threshold.
-        few = varies & (parts != Part.LAYOUT) & _takes_two_values(both[0].outputs())
+        few = varies & (parts != OutputPart.LAYOUT) & _takes_two_values(both[0].outputs())
         differs |= few & (few.sum() <= _MOST_SUMS)
     wanted = np.flatnonzero(differs)
     precision = _KEY_PRECISION if only_keys else precision / max(len(wanted), 1)
@@ -88,7 +88,7 @@ def fit_pair(target: TracedTarget, tables: Sequence[Any], precision: float) -> P
     settle(fits, moves, precision)
     model = PairModel(([fits[0]], [fits[1]]), wanted.tolist())
     parts, varies = target.columns.parts, both[0].varying() | both[1].varying()
-    others = np.flatnonzero(varies & (parts != Part.LAYOUT) & (not only_keys))
+    others = np.flatnonzero(varies & (parts != OutputPart.LAYOUT) & (not only_keys))
     separate = all(_has_own_draws(fit, others) for fit in fits)
     if not only_keys and (model.unexplained() or not separate):
         separate = _add_sums(fits, np.union1d(others, wanted))
@@ -110,12 +110,12 @@ def _takes_two_values(ladder: Floats) -> Any:
 
 def _fitted(both: Sequence[TableRuns], wanted: Any) -> list[TableFit]:
     """Draws may cancel at every rung, so an output is constant only if `parents` finds it so."""
-    parents = [both[0].parents()]
+    parents = [both[0].parents(wanted)]
     for runs in both[1:]:
         varying = runs.varying()
         twin = runs.spans == both[0].spans and (varying == both[0].varying()).all()
         twin = twin and varying[wanted].all() and not runs.unstable.any()
-        parents.append(parents[0] if twin else runs.parents())
+        parents.append(parents[0] if twin else runs.parents(wanted))
     ends = unlike_ends(both, wanted) if len(both) == 2 else []
     return [TableFit(runs, wanted, own, ends) for runs, own in zip(both, parents, strict=True)]
 
@@ -144,7 +144,7 @@ def _has_own_draws(fit: TableFit, others: Any) -> bool:
     """Whether no other output can give away the noise of a wanted one."""
     parts, varying = fit.runs.target.columns.parts, fit.runs.varying()
     others, parents = others[varying[others]], padded(fit.parents, len(parts), -1)
-    numbers = others[parts[others] == Part.NUMBER]
+    numbers = others[parts[others] == OutputPart.NUMBER]
     followers = np.bincount(parents[numbers] + 1, minlength=fit.runs.size + 1)
     own = parents[fit.wanted]
     return bool((parents[others] >= 0).all() and (followers[own[own >= 0] + 1] < 2).all())
@@ -153,7 +153,7 @@ def _has_own_draws(fit: TableFit, others: Any) -> bool:
 def _add_sums(fits: Sequence[TableFit], columns: Any) -> bool:
     """Whether all these outputs are sums, whose best combinations the attack then has."""
     target = fits[0].runs.target
-    numbers = columns[target.columns.parts[columns] == Part.NUMBER].tolist()
+    numbers = columns[target.columns.parts[columns] == OutputPart.NUMBER].tolist()
     more = [2 * fit.runs.size + SPARE_RUNS for fit in fits]
     # Whole noise is mostly 0, so few runs would clear a clamp at 0.
     if any(one.whole and not one.is_coin for one in fits[0].runs.distributions):

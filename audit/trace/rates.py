@@ -33,7 +33,7 @@ _CONCLUSIVE = 30
 _MOST_DOUBT = 0.025
 
 
-class Cells(NamedTuple):
+class ScoredCells(NamedTuple):
     """One readout's values in order of suspicion. There is a row for each branch of each table."""
 
     tails: Floats
@@ -57,7 +57,7 @@ class ModelAttack:
     fpr: Floats
     """At each threshold, without the model's grain."""
     readouts: dict[Readout, list[Law]]
-    cells: dict[Readout, Cells]
+    cells: dict[Readout, ScoredCells]
     pure_epsilon: float
     """That of all readouts being in their tails at once, however rare that is."""
     is_best: bool
@@ -77,7 +77,7 @@ def attacks(
     for member in (1, 0):
         is_member = sides == member
         weights = np.where(is_member, *np.array([(fit.least, fit.most) for fit in model.fits]).T)
-        known: dict[Hashable, Cells] = {}
+        known: dict[Hashable, ScoredCells] = {}
         cells = {}
         for name, laws in readouts.items():
             if (kind := kinds[name]) not in known and len(known) < _MOST_KINDS:
@@ -182,7 +182,9 @@ def _kind(laws: list[Law]) -> Hashable:
     )
 
 
-def _cells(laws: list[Law], is_member: Any, weights: Floats, grain: float, largest: float) -> Cells:
+def _cells(
+    laws: list[Law], is_member: Any, weights: Floats, grain: float, largest: float
+) -> ScoredCells:
     lines = [law for law in laws if isinstance(law, Affine)]
     mix = np.array([weights * is_member, weights * ~is_member])
     tails = _by_size(laws, is_member, mix) if lines else _by_value(laws, is_member, mix, grain)
@@ -202,7 +204,9 @@ def _cells(laws: list[Law], is_member: Any, weights: Floats, grain: float, large
         gains = np.log(np.maximum(above[0] - grain, 0.0)) - np.log(above[1] + 1e3 * grain)
     top = int(np.argmax(gains >= gains.max() - _TIE * abs(gains.max())))
     merit = float(((np.sqrt(members) - np.sqrt(others)) ** 2).sum())
-    return Cells(tails, above, ratios.clip(-reach, reach), top, max(float(gains[top]), 0.0), merit)
+    return ScoredCells(
+        tails, above, ratios.clip(-reach, reach), top, max(float(gains[top]), 0.0), merit
+    )
 
 
 def _by_value(laws: Sequence[Any], is_member: Any, mix: Floats, grain: float) -> Floats:
@@ -241,8 +245,8 @@ def _from_certainty(tails: Floats) -> Floats:
 
 
 def _independent(
-    cells: dict[Readout, Cells], readouts: dict[Readout, list[Law]], first: set[Readout]
-) -> dict[Readout, Cells]:
+    cells: dict[Readout, ScoredCells], readouts: dict[Readout, list[Law]], first: set[Readout]
+) -> dict[Readout, ScoredCells]:
     """The most telling readouts of which no two share a draw."""
     used: list[set[int]] = [set() for _ in next(iter(readouts.values()), ())]
     kept = {}
@@ -255,7 +259,7 @@ def _independent(
     return kept
 
 
-def _all_at_top(distinct: list[tuple[Cells, int]], rows: int) -> Floats:
+def _all_at_top(distinct: list[tuple[ScoredCells, int]], rows: int) -> Floats:
     chances = [one.tails[:, one.top] ** times for one, times in distinct]
     return np.asarray(np.prod([np.ones(rows), *chances], axis=0))
 
@@ -280,7 +284,7 @@ class _Scores(NamedTuple):
         return total.coarser(power + 1) if len(starts) > _MOST_SCORES else total
 
 
-def _summed(distinct: list[tuple[Cells, int]], rows: int) -> Floats:
+def _summed(distinct: list[tuple[ScoredCells, int]], rows: int) -> Floats:
     """The chance that the sum of the scores reaches each threshold."""
     order, waiting = count(), []
     for cells, times in distinct:

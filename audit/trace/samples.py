@@ -12,6 +12,8 @@ from dpaudit.audit.trace.runs import TracedRun, TracedTarget
 from dpaudit.audit.trace.tape import CallSite, Levels
 from dpaudit.theory.checks import Floats
 
+_FEW_DRAWS, _RUNS_FOR_ALL_CORNERS = 4, 100
+
 Held = Mapping[int, tuple[float, float]]
 """Draws that are kept within a range of levels."""
 
@@ -100,7 +102,7 @@ class TableRuns:
         outputs = self.outputs()
         return apart(outputs[1:], outputs[0]).any(axis=0)
 
-    def parents(self) -> Any:
+    def parents(self, wanted: Any) -> Any:
         """For each output, the one draw that it seems to follow, or −1.
 
         Each run puts the draws in the tail that one bit of their numbers names. An output that
@@ -109,14 +111,25 @@ class TableRuns:
         start, bits = len(self.levels), max(self.size - 1, 0).bit_length()
         for bit in range(bits):
             self.run(np.where(np.arange(self.size) >> bit & 1, FAR, -FAR))
+        if self.target.left > _RUNS_FOR_ALL_CORNERS or not self.varying()[wanted].all():
+            self._other_corners(bits)
         outputs = self.outputs()
-        low, high, coded = outputs[0], outputs[len(self.rungs) - 1], outputs[start:]
+        low, high, coded = outputs[0], outputs[len(self.rungs) - 1], outputs[start : start + bits]
         is_high = ~apart(coded, high)
         follows = (is_high != ~apart(coded, low)).all(axis=0) & self.varying()
         numbers = (is_high * 2 ** np.arange(bits)[:, None]).sum(axis=0)
         usable = np.append((self.kinds >= 0) & ~self.unstable, False)
         usable[list(self.held)] = False
         return np.where(follows & usable[np.minimum(numbers, self.size)], numbers, -1)
+
+    def _other_corners(self, bits: int) -> None:
+        """A rare branch may need one coin high and another low. A few coins meet in every way."""
+        numbers = np.arange(self.size)
+        corners = [1 - (numbers >> bit & 1) for bit in range(bits)]
+        if 2 < self.size <= _FEW_DRAWS and self.free(coins=True):
+            corners = [code >> numbers & 1 for code in range(1, 2**self.size - 1)]
+        for corner in corners:
+            self.run(np.where(corner, FAR, -FAR))
 
 
 def _spans(runs: list[TracedRun]) -> dict[CallSite, slice]:

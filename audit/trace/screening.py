@@ -11,7 +11,7 @@ import numpy as np
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.trace.alignment import Alignment, Charge, rough_epsilon
 from dpaudit.audit.trace.distributions import FAR, Distribution
-from dpaudit.audit.trace.outputs import Part, apart
+from dpaudit.audit.trace.outputs import OutputPart, apart
 from dpaudit.audit.trace.runs import TracedRun, TracedTarget, check_independent
 from dpaudit.audit.trace.tape import CallSite, Levels
 
@@ -154,21 +154,24 @@ class PairScreen:
             moves = np.fmax.reduce(np.where(differs, np.abs(first - second), 0.0)) / reach
         moved = differs.any(axis=0)
         lead.effect = hash(np.flatnonzero(moved).tobytes())
-        fixed = moved & ((parts != Part.NUMBER) | ~np.isfinite(moves))
+        fixed = moved & ((parts != OutputPart.NUMBER) | ~np.isfinite(moves))
         # Whole noise does not hide a fraction.
         fixed |= moved & ((first % 1 == 0).all(axis=0) != (second % 1 == 0).all(axis=0))
         lead.raised_at = next((run.raised_at for run in runs if run.raised_at), None)
         if any(run.spoilt for run in runs[::3]):
             lead.difference, lead.loss = Difference.MOVES, 0.0
-        elif moved[parts == Part.ERROR].any():
+        elif moved[parts == OutputPart.ERROR].any():
             lead.difference, lead.loss = (
                 Difference.FAILURE,
-                float(differs[:, parts == Part.ERROR].sum()),
+                float(differs[:, parts == OutputPart.ERROR].sum()),
             )
-        elif lacking[:, parts != Part.GAP].any() and not lacking[:, parts == Part.GAP].any():
+        elif (
+            lacking[:, parts != OutputPart.GAP].any()
+            and not lacking[:, parts == OutputPart.GAP].any()
+        ):
             lead.difference, lead.loss = Difference.KEYS, float(lacking.sum())
             # Of two new keys, that with the larger count shows more often.
-            values = np.abs(np.fmax(first, second))[lacking & (parts == Part.NUMBER)]
+            values = np.abs(np.fmax(first, second))[lacking & (parts == OutputPart.NUMBER)]
             lead.loss += np.log1p(values.max(initial=0.0)) / 100
         elif fixed.any():
             lead.difference, lead.loss = Difference.FIXED, float(differs[:, fixed].sum())

@@ -14,7 +14,7 @@ import numpy as np
 
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.sources import is_users
-from dpaudit.audit.trace.distributions import Choice, Distribution
+from dpaudit.audit.trace.distributions import Distribution, Weighted
 from dpaudit.theory.checks import Floats
 
 ADAPTER_ENTRIES: set[CodeType] = set()
@@ -228,7 +228,7 @@ class Tape:
             self.diverged = True
             return
         kinds = draw.distribution, twin.distribution
-        choices = all(isinstance(kind, Choice) for kind in kinds)
+        choices = all(isinstance(kind, Weighted) for kind in kinds)
         alike = kinds[0].outcomes == kinds[1].outcomes if choices else kinds[0] == kinds[1]
         if not alike or _differ(draw.scale, twin.scale):
             self.diverged = True

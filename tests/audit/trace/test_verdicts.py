@@ -17,6 +17,7 @@ RELEASES = [
     *((cases.pure, programs.laplace_sum, epsilon) for epsilon in EPSILONS),
     *((cases.gaussian, programs.gaussian_counts, epsilon) for epsilon in EPSILONS),
     *zip(itertools.repeat(cases.pure), cases.PURE[1:], itertools.cycle(EPSILONS)),
+    (cases.pure, programs.two_coins, 20),
     (cases.gaussian, programs.gaussian_sum, 20),
     (cases.gaussian, programs.gaussian_shares, 8),
 ]
