@@ -5,6 +5,7 @@ and can end as soon as it knows the fault. The last attempt has most of the runs
 """
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -41,6 +42,9 @@ _THOROUGH, _GROSS_ADVANTAGE = 10_000, 0.9
 # Of the share that is left, for an early attempt that expects to refute, and for any other.
 _EARLY_SHARE, _TOKEN_SHARE = 0.2, 0.02
 _FEWEST_RUNS = 8
+# Time in compiled code, in another program or in waiting is not counted when runs are planned. So
+# where the user sets no limit, an attempt that would take this long is left out.
+_LONGEST_ATTEMPT_SECONDS = 600
 _DIAGNOSIS_RUNS, _DIAGNOSIS_PART = 1200, 0.08
 _SEARCHING, _LEAST_SEARCHING = 0.45, 0.2
 # Trials beyond those that a perfect attack needs. They make up for one error.
@@ -81,8 +85,17 @@ def attack_games(
     growth = _GROWTH_IF_CAPPED if budget.capped else _GROWTH
     early = [runs for runs in _ATTEMPTS[:: 1 + budget.capped] if runs * growth <= each]
     unsettled, stopped = list(attempts) if each >= _FEWEST_RUNS else [], False
+    started = time.perf_counter()
     try:
         for runs in (*early, None):
+            pace = (time.perf_counter() - started) / max(left - budget.left, 1)
+            planned = sum(min(runs or each, one.runs_left) for one in unsettled)
+            if budget.left < left and _is_too_long(pace * planned, budget):
+                sampler.runner.notes.append(
+                    f"The target is slow, so the audit ended after {sampler.budget.spent:,} of the "
+                    f"{sampler.budget.runs:,} runs planned. Give --runs or --time-limit for more."
+                )
+                break
             for one in unsettled:
                 one.attempt(runs)
             if runs and not budget.capped:
@@ -108,6 +121,11 @@ def attack_games(
     return [found for one in attempts for found in one.results]
 
 
+def _is_too_long(seconds: float, budget: Budget) -> bool:
+    unlimited = not budget.capped and math.isinf(current_clock().deadline)
+    return unlimited and seconds > _LONGEST_ATTEMPT_SECONDS
+
+
 class _Attempts:
     """The attempts on one set of games, and what they have found."""
 
@@ -127,6 +145,10 @@ class _Attempts:
     @property
     def results(self) -> list[Confirmation]:
         return [self._refuting[fails] for fails in sorted(self._refuting)] or self.latest
+
+    @property
+    def runs_left(self) -> int:
+        return self._budget.left
 
     @property
     def is_gross(self) -> bool:

@@ -74,6 +74,14 @@ def test_a_seed_repeats_a_default_audit_on_a_slower_machine(monkeypatch, less_wo
     assert (quick.runs, quick.notes, *outcome(quick)) == (slow.runs, slow.notes, *outcome(slow))
 
 
+def test_a_target_that_waits_gets_a_verdict_within_minutes(monkeypatch):
+    waiting = slow_clock(monkeypatch, 1.0, count)
+    report = audit_mechanism(waiting, AGES, PURE, black_box=True, seed=3, workers=1)
+    assert report.verdict is Verdict.NOT_REFUTED
+    assert report.runs < 600
+    assert any("The target is slow" in note for note in report.notes)
+
+
 def test_a_seed_repeats_a_default_audit_on_any_number_of_workers(less_work):
     alone, together = (audit_mechanism(count, AGES, PURE, seed=3, workers=n) for n in (1, 2))
     assert alone.to_dict() == together.to_dict()
