@@ -122,7 +122,8 @@ class TracedTarget:
 
     def check(self, table: Any) -> TracedRun:
         """Try the trace on a table on which the target works, and return one run."""
-        modules = set(sys.modules)
+        with draws_owned():  # What the trace itself imports must not change the number of runs.
+            modules = set(sys.modules)
         levels = self.random_levels()
         first = self.run(table, levels, follow=True)
         if first.failed:
