@@ -11,7 +11,7 @@ def _counts(table, delta, regions):
         [dp.Metrics.COUNT], max_partitions_contributed=1, max_contributions_per_partition=1
     )
     extractors = dp.DataExtractors(lambda row: row[0], lambda row: row[1], lambda row: 0)
-    rows = list(enumerate(table["region"]))
+    rows = enumerate(table["region"])  # An empty list would make it raise.
     result = dp.DPEngine(accountant, dp.LocalBackend()).aggregate(
         rows, settings, extractors, regions
     )
