@@ -6,7 +6,10 @@ import secrets
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
+
+from dpaudit import Claim, audit_mechanism
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NEIGHBOURS = {"opendp": "add-remove", "pydp": "add-remove", "diffprivlib": "replace"}
@@ -27,8 +30,30 @@ def example(library, name):
 
 @pytest.mark.parametrize("name", ["count", "total", "mean"])
 @pytest.mark.parametrize("library", NEIGHBOURS)
-def test_a_librarys_correct_statistics_are_not_refuted(audit, library, name):
-    assert audit(*example(library, name)).code == 0
+def test_a_librarys_correct_statistics_spend_their_claim(audit, library, name):
+    outcome = audit(*example(library, name), "--json", "--runs", 600)
+    assert outcome.code == 0
+    assert outcome.json["details"]["bill"]["epsilon"] == pytest.approx(1, abs=0.002)
+
+
+@pytest.mark.parametrize("library", NEIGHBOURS)
+def test_a_claim_that_is_3_percent_too_low_is_refuted_at_its_line(audit, library):
+    outcome = audit(*example(library, "total"), "--json", "--runs", 200, "--epsilon", 0.97)
+    assert outcome.code == 1
+    assert outcome.json["findings"][0]["location"]["file"].endswith(f"with_{library}.py")
+
+
+def test_a_list_of_keys_in_the_datas_order_is_to_be_sorted():
+    def counts(table, rng):
+        keys = dict.fromkeys([*(key for key in table["key"] if key in ("a", "b")), "a", "b"])
+        return [(key, (table["key"] == key).sum() + rng.laplace()) for key in keys]
+
+    table = pd.DataFrame({"key": list("aab")})
+    for black_box in (False, True):
+        report = audit_mechanism(
+            counts, table, Claim(epsilon=1), runs=400, black_box=black_box, seed=1, workers=1
+        )
+        assert report.findings[0].remedy.startswith("Sort the keys")
 
 
 @pytest.fixture

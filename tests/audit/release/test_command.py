@@ -87,3 +87,11 @@ def test_a_script_that_reads_another_file_is_bad_input(release):
     outcome = release(scripts.COUNT.replace("people.csv", "copy.csv"))
     assert outcome.code == 2
     assert "never reads" in outcome.err
+
+
+def test_the_example_is_refuted_at_its_wrong_line(cli, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[3])
+    files = "examples/publish.py", "--data", "examples/data/patients.csv"
+    (finding,) = cli("release", *files, "--epsilon", 6, "--seed", 1, "--json").json["findings"]
+    assert finding["location"] == {"file": "examples/publish.py", "line": 15}
+    assert finding["code"].startswith("kilos")
