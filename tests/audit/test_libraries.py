@@ -38,7 +38,7 @@ def test_a_librarys_correct_statistics_spend_their_claim(audit, library, name):
 
 @pytest.mark.parametrize("library", NEIGHBOURS)
 def test_a_claim_that_is_3_percent_too_low_is_refuted_at_its_line(audit, library):
-    outcome = audit(*example(library, "total"), "--json", "--runs", 200, "--epsilon", 0.97)
+    outcome = audit(*example(library, "total"), "--json", "--epsilon", 0.97)
     assert outcome.code == 1
     assert outcome.json["findings"][0]["location"]["file"].endswith(f"with_{library}.py")
 
