@@ -34,7 +34,10 @@ from dpaudit.audit.trace.tracer import TracedFault, Tracer
 from dpaudit.theory import ParameterError
 
 # With the sampling that follows, these keep a target of 10 ms within 10 s.
-_MOST_SCREENING, _MOST_EXAMINING, _SAMPLING_AFTER_A_PASS = 450, 400, 150
+_MOST_SCREENING, _MOST_EXAMINING, _SAMPLING_AFTER_A_PASS = 420, 400, 150
+# After a pass, this part of the planned runs is about 3 s of counted work. Time that is spent in
+# compiled code or in waiting is not counted, and may not take longer than this.
+_SAMPLED_PART, _LONGEST_SAMPLING_SECONDS = 30, 30
 _FEWEST_SCREENING, _FEWEST_EXAMINING = 24, 44
 # A slow target gets 50 calls in all, a few of which fall before and after this stage.
 _SLOW_SECONDS, _SLOW_RUNS, _SLOW_FIRST_LOOK, _SLOW_EXAMINING = 0.3, 46, 7, 28
@@ -72,7 +75,7 @@ class Tracing:
             is_public=self._is_public,
         )
         self._active = bool(self._searches) and not (black_box or self._subject.is_program)
-        self._searched = self._is_slow = self._stopped = False
+        self._searched = self._is_slow = self._stopped = self._contradicted = False
         self._screened: dict[str, PairLead | None] = {}
         self._examining = _FEWEST_EXAMINING
         self._shown: tuple[Any, tuple[Any, Any]] = None, (None, None)
@@ -102,7 +105,10 @@ class Tracing:
             return None
         if self._tracer.skipped_long_tables:
             return budget
-        return budget.part(most=_SAMPLING_AFTER_A_PASS)
+        runs = budget.runs // _SAMPLED_PART
+        if runs * min(self._seconds) > _LONGEST_SAMPLING_SECONDS:
+            runs = 0
+        return budget.part(most=max(runs, _SAMPLING_AFTER_A_PASS))
 
     def follow_up(self, found: Sequence[Confirmation]) -> None:
         """A pass must also cover the pairs that sampling thinks most of."""
@@ -116,6 +122,9 @@ class Tracing:
 
     def accuse(self, sampled: Sequence[Confirmation]) -> None:
         """Of the faults that sampling has not shown too, since counted rates assume less."""
+        self._contradicted = any(
+            one.ruling.refuted for one in sampled if one.candidate.channel is Channel.VALUES
+        )
         values = (one for one in sampled if one.candidate.channel is Channel.VALUES)
         shown = {one.candidate.fails_on_one_side for one in values if one.ruling.refuted}
         for fault in sorted(self._tracer.faults, key=lambda one: one.lead.difference):
@@ -133,7 +142,7 @@ class Tracing:
         notes = Section(notes=tuple(self._notes))
         if not self._active:
             return notes
-        section = self._tracer.conclude(searched=self._searched)
+        section = self._tracer.conclude(searched=self._searched, contradicted=self._contradicted)
         lead, _ = self._tracer.costliest() or (None, None)
         return notes + section + Section({"strongest": self._witness(lead)} if lead else {})
 
@@ -327,13 +336,13 @@ class Tracing:
         if first != last:
             yield self._screen(chain.link(low), thorough=True)
 
-    def _measured(self, game: Edit) -> tuple[float, Hashable]:
-        lead = self._screen(game)
+    def _measured(self, game: Edit, *, keep: bool = True) -> tuple[float, Hashable]:
+        lead = self._screen(game, keep=keep)
         sized = lead and lead.difference in (Difference.CHARGES, Difference.MOVES)
         return (lead.loss, lead.effect) if lead and sized else (0.0, None)
 
     def _screen(self, game: Any, *, thorough: bool = False, keep: bool = True) -> PairLead | None:
-        if _key(game) in self._screened and not thorough:
+        if _key(game) in self._screened and keep and not thorough:
             return self._screened[_key(game)]
         domain = self._setting.domain
 
@@ -368,7 +377,7 @@ class Tracing:
             pair = neighbours.pair(
                 record, neighbours.ordinary, min(lead.pair.rows, neighbours.rows)
             )
-            return self._measured(pair)[0]
+            return self._measured(pair, keep=False)[0]
 
         def grows(near: Any, far: Any) -> bool:
             return 0 < _GROWTH * loss(near) < loss(far) and _GROWTH * loss(far) > lead.loss

@@ -40,6 +40,8 @@ from dpaudit.audit.trace.spending import Spending, quoted_delta, refuting_rates
 # Of ε, for the doubt that is left in where outputs jump. The judge's tolerance is 25 times this.
 _PRECISION = 4e-4
 _MOST_NAMED = 5
+# A leak in an eighth of the outputs is missed by so many replays about one time in eight.
+_MORE_REPLAYS = 16
 _RUNS_FOR_A_SECOND_PAIR = 60
 # In ε: how far the rarest event that a model covers must lie beyond the claim.
 _HEADROOM = 3
@@ -50,6 +52,10 @@ _NOT_OWNED = (
 _MAY_CANCEL = (
     "The noisy values behind the output spend more than the claim. {} The trace could not show "
     "that the output keeps enough of them. Release those values and audit that, or add noise."
+)
+_TOO_FEW_RUNS = (
+    "The moves under the noise add up to more than the claim, and the trace had too few runs to "
+    "tell whether the output shows that. Give more --runs."
 )
 _THIN_TAILS = "Gaussian noise gives no finite ε at δ = 0. Claim a δ, or use Laplace noise."
 
@@ -186,9 +192,20 @@ class Tracer:
             over = self._spendings[lead].exceeds(self._claim)
         if lead.difference is Difference.CHARGES and not over and self._is_a_shift(tables):
             return True
-        if over and lead.is_sampled:
-            self._test_premise(lead)
-            return False
+        try:
+            # Replay decides on a few values in fewer runs than it takes to fit their laws.
+            is_quicker = self.target.left < _RUNS_FOR_A_SECOND_PAIR and 1 < lead.charges.total() < 5
+            if over and (lead.is_sampled or is_quicker):
+                self._test_premise(lead)
+                if lead.is_sampled or self.has_refuted:
+                    return False
+            return self._fitted(lead, tables, over=over)
+        except OutOfRunsError:
+            self.doubts += [_TOO_FEW_RUNS] * over
+            raise
+
+    def _fitted(self, lead: PairLead, tables: tuple[Any, Any], *, over: bool) -> bool:
+        """Whether the laws of its outputs put it within the claim."""
         epsilon = self._claim.curve.epsilon(quoted_delta(self._claim))
         model = fit_pair(self.target, tables, _PRECISION * min(max(epsilon, 0.01), 5))
         found = list(attacks(model, 5 + 2 * epsilon)) if model.is_usable else []
@@ -223,9 +240,12 @@ class Tracer:
 
     def _is_a_shift(self, tables: tuple[Any, Any]) -> bool:
         """A replay changes one use of a draw. Shifting the draw itself shows any other."""
-        target, levels = self.target, self.target.random_levels()
-        first = target.run(tables[0], levels, follow=True)
-        alignment = Alignment.of(target, first, target.run(tables[1], levels, first, follow=True))
+        target = self.target
+        for _ in range(1 + _MORE_REPLAYS * (target.left > 2 * _RUNS_FOR_A_SECOND_PAIR)):
+            first = target.run(tables[0], levels := target.random_levels(), follow=True)
+            second = target.run(tables[1], levels, first, follow=True)
+            if not (alignment := Alignment.of(target, first, second)).holds:
+                break
         if not alignment.holds or any(charge.other for charge in alignment.charges):
             return alignment.holds
         shifted = target.run(tables[1], replace(levels, offsets=alignment.offsets()))
@@ -303,8 +323,11 @@ class Tracer:
         lead = max(leads, key=lambda one: self._spendings[one].epsilon, default=None)
         return (lead, self._spendings[lead]) if lead else None
 
-    def conclude(self, *, searched: bool = True) -> Section:
-        """Tell the judge what is in doubt, or within the claim if enough was `searched`."""
+    def conclude(self, *, searched: bool = True, contradicted: bool = False) -> Section:
+        """Tell the judge what is in doubt, or within the claim if enough was `searched`.
+
+        `contradicted` says that sampling has refuted the claim, so a total within it is wrong.
+        """
         for doubt in () if self.faults else self.doubts[:1]:
             self._judge.cannot_clear(doubt)
         cleared = searched and self.can_clear
@@ -316,6 +339,8 @@ class Tracer:
         remark = "That is on the costliest pair that was traced."
         if is_upper:
             remark = "That may overstate, as it counts noise that is only compared or pooled."
+        elif contradicted and not self.faults:
+            spending, remark = None, "The outputs leak more than the trace accounts for."
         elif not self.faults and not all(map(self._is_covered, self._settled)):
             spending = spending if spending and spending.epsilon else None
             remark = "Some pairs could not be added up, so the sampling attacks decide."
@@ -323,7 +348,7 @@ class Tracer:
             spending,
             public=bool(lead and lead.pair.public_move),
             is_upper=is_upper,
-            remark=remark if spending else "The sampling attacks decide.",
+            remark=remark if spending or contradicted else "The sampling attacks decide.",
             delta=max((one.delta(self._claim.epsilon or math.inf) for one in keys), default=None),
             unseen=sorted(set(self._unseen())),
             unexplained=list(self._unexplained),

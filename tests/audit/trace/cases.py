@@ -63,6 +63,13 @@ OVERSTATED = {
     programs.sampled_rows: (Claim(gdp=1), 0.9, 1000),
 }
 
+DISGUISED = {
+    programs.tells_its_error: ONE,
+    programs.kept_near_the_truth: ONE,
+    programs.clipped_gaussian: Claim(1, 1e-6),
+    programs.classical_gaussian: Claim(10, 1e-6),
+}
+
 
 def audit(release, claim, seed=1, *, data=AGES, runs=None, **arguments):
     options = {"seed": seed, "workers": 1, "confidence": 0.999, "runs": runs}
@@ -95,6 +102,7 @@ def _twins(name, run, excess):
 
 
 CASES = [
+    *(Case(one.__name__, True, partial(audit, one, claim)) for one, claim in DISGUISED.items()),
     *(
         case
         for run, releases in ((pure, PURE), (gaussian, GAUSSIAN))

@@ -131,6 +131,27 @@ def keys_over_threshold(jobs, rng, delta):
     return {job: round(n, 1) for job, n in noisy.items() if n > 1 + math.log(1 / (2 * delta))}
 
 
+# Each looks like a plain mechanism within its claim at most draws.
+
+
+def tells_its_error(ages, rng):
+    noisy = len(ages) + rng.laplace()
+    return noisy, abs(noisy - len(ages)) < 2
+
+
+def kept_near_the_truth(ages, rng):
+    return np.clip(len(ages) + rng.laplace(), len(ages) - 3, len(ages) + 3)
+
+
+def clipped_gaussian(ages, rng):
+    return len(ages) + sigma(1, 1e-6) * np.clip(rng.normal(), -2, 2)
+
+
+def classical_gaussian(ages, rng):
+    """The textbook formula holds only up to ε = 1. At 10 it gives 10.25."""
+    return len(ages) + rng.normal(0, math.sqrt(2 * math.log(1.25 / 1e-6)) / 10)
+
+
 # One count at ε = 1 / share, from each source of noise.
 
 SOURCES = {

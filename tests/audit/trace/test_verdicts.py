@@ -140,6 +140,23 @@ def test_an_output_without_noise_is_refuted_at_any_epsilon():
     assert "output['rows'], which gets no noise" in finding.message
 
 
+@pytest.mark.parametrize("release", cases.DISGUISED, ids=lambda release: release.__name__)
+def test_a_leak_behind_a_plain_mechanism_is_caught_and_billed_no_lower(release):
+    report = audit(release, claim := cases.DISGUISED[release])
+    total = report.details["bill"]["epsilon"]
+    assert report.verdict is Verdict.VIOLATED
+    assert not isinstance(total, float) or total > claim.epsilon
+
+
+def test_two_whole_numbers_of_a_slow_target_are_added_up(monkeypatch):
+    def release(ages, rng):
+        count = max(int(len(ages) + rng.laplace(0, 1)), 0)
+        return count, int(programs.total(ages) + rng.laplace(0, 100))
+
+    monkeypatch.setattr(tracing, "_SLOW_SECONDS", -1)
+    assert audit(release, Claim(epsilon=1), runs=200).exit_code != 0
+
+
 def test_noise_that_is_cut_off_is_refuted():
     def release(ages, rng):
         return len(ages) + np.clip(rng.laplace(0, 1 / 8), -2, 2)
