@@ -33,8 +33,8 @@ from dpaudit.theory.checks import Floats
 
 # Draws come from the middle half of their distributions, so a path that δ pays for is not taken.
 _CENTRAL = 0.69
-# In scales. Sampled counts need the larger, and smooth outputs bend less in the smaller.
-_NUDGE, _SAMPLED_NUDGE = 0.5, 1.0
+# In scales. A count that is rounded or sampled may not show less.
+_NUDGE = 1.0
 # A call site with more coins samples rows, which must reach every part of a model to show a nudge.
 _FEW_COINS = 8
 # Uneven parts of a move, through which an output that wraps round would hardly keep rising.
@@ -78,7 +78,7 @@ def overspending(
     rows = max(map(len, tables))
     if not alignment.holds or _coins_decide(target, tables, levels, alignment, rows):
         return None
-    values = list(_values(alignment, rows, _SAMPLED_NUDGE if sampled else _NUDGE))
+    values = list(_values(alignment, rows))
     plain = filter(is_plain_coin, alignment.second.tape.draws)
     choices = sum(map(choice_charges, plain), Counter[Charge]())
     if not too_much(_charges(values) + choices):
@@ -178,14 +178,14 @@ def _noise_charges(alignment: Alignment) -> dict[Charge, int]:
     return {charge: n for charge, n in alignment.charges.items() if charge.other is None}
 
 
-def _values(alignment: Alignment, rows: int, nudge: float) -> Iterator[_Value]:
+def _values(alignment: Alignment, rows: int) -> Iterator[_Value]:
     """All noise. That which each record has for itself may be shuffled, so its move is left out."""
     for draws in alignment.second.tape.by_site.values():
         place, each_own = 0, _is_each_own(draws, rows)
         for draw in (draw for draw in draws if not draw.distribution.is_coin):
             assert draw.move is not None
             moves = moves_of(draw) * (is_shiftable(draw.distribution) and not each_own)
-            nudges = np.where(scale_of(draw) > 0, nudge * scale_of(draw), np.abs(draw.move))
+            nudges = np.where(scale_of(draw) > 0, _NUDGE * scale_of(draw), np.abs(draw.move))
             nudges = np.maximum(np.rint(nudges), 1) if draw.distribution.whole else nudges
             for numbers in zip(moves, draw.move, nudges, strict=True):
                 yield _Value(draw, place, *numbers)

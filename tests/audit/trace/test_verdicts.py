@@ -154,7 +154,8 @@ def test_two_whole_numbers_of_a_slow_target_are_added_up(monkeypatch):
         return count, int(programs.total(ages) + rng.laplace(0, 100))
 
     monkeypatch.setattr(tracing, "_SLOW_SECONDS", -1)
-    assert audit(release, Claim(epsilon=1), runs=200).exit_code != 0
+    report = audit(release, Claim(epsilon=1))
+    assert report.verdict is Verdict.VIOLATED and report.runs <= 50
 
 
 def test_noise_that_is_cut_off_is_refuted():
