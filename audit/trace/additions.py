@@ -142,6 +142,12 @@ class _NoiseArray(_Noise, np.ndarray):
         gain = np.broadcast_to(gain, self.shape)[key] if np.ndim(gain) else gain
         return _marked(part, origin._replace(places=origin.places[key], gain=gain))
 
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        shaped, origin = _plain(self).reshape(*shape, **options), self.origin
+        if origin is None or np.ndim(origin.gain):
+            return shaped
+        return _marked(shaped, origin._replace(places=origin.places.reshape(*shape, **options)))
+
     def __setitem__(self, key: Any, value: Any) -> None:
         self.origin = None
         _plain(self)[key] = value

@@ -6,6 +6,7 @@ import secrets
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -88,3 +89,22 @@ def test_diffprivlibs_clamp_to_the_size_is_caught_and_replace_suggested(audit, s
 def test_a_mean_in_r(audit, argument, code):
     command = f"Rscript '{EXAMPLES}/languages/mean.R' {argument}"
     assert audit("--command", command, "--neighbours", "replace").code == code
+
+
+def test_noise_that_is_drawn_on_zero_and_reshaped_is_billed():
+    """As dpmm's MST draws it. The true ε is 2."""
+    dp = pytest.importorskip("opendp.prelude")
+    dp.enable_features("contrib")
+    laplace = dp.m.make_laplace(
+        dp.atom_domain(T=float, nan=False), dp.absolute_distance(T=float), 0.5
+    )
+
+    def synthesize(ages, rng):
+        counts = np.histogram(ages.clip(0, 99), 2, (0, 100))[0]
+        weights = (counts + np.array([laplace(0.0) for _ in counts]).reshape(2)).clip(1)
+        return rng.choice(2, 200, p=weights / weights.sum())
+
+    report = audit_mechanism(
+        synthesize, np.arange(100.0), Claim(epsilon=1), runs=600, seed=1, workers=1
+    )
+    assert report.details["bill"]["epsilon"] == pytest.approx(2, abs=0.01)
