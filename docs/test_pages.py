@@ -64,5 +64,5 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text()))
-    modules = [dpaudit, dpaudit.reconstruction, dpaudit.teaching, dpaudit.theory]
+    modules = [dpaudit, dpaudit.adapters, dpaudit.reconstruction, dpaudit.teaching, dpaudit.theory]
     assert {name for module in modules for name in module.__all__} <= listed

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dpaudit import adapters as adapters
     from dpaudit import reconstruction as reconstruction
     from dpaudit import teaching as teaching
     from dpaudit import theory as theory
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
     from dpaudit.audit.training.audit import audit_training as audit_training
     from dpaudit.audit.training.step import audit_step as audit_step
 
-_MODULES = ("reconstruction", "teaching", "theory")
+_MODULES = ("adapters", "reconstruction", "teaching", "theory")
 _NAMES_BY_HOME = {
     "attacks.models.batched_dpsgd": ("BatchedDpsgd",),
     "audit.accounting.accountant": ("CurveAccountant",),

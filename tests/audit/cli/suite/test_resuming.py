@@ -42,6 +42,7 @@ target = "release.py:count"
 data = "{0}.csv"
 epsilon = 1
 runs = 2000
+black-box = true
 """
 
 
@@ -120,6 +121,7 @@ SINGLE = [
     "2000",
 ]
 SINGLE += ["--confidence", "0.999999"]  # One test draws its own seed.
+SINGLE += ["--black-box"]  # Traced runs are not saved.
 SUITE = ["run", "suite.toml", "--seed", "3"]
 
 
