@@ -36,7 +36,8 @@ class Climb:
             if name in records.numeric:
                 values = [records.far(name, -1), middle[name], records.far(name, 1)]
             for value in values:
-                yield self._try(name, value)
+                self._try(name, value)
+                yield
 
     def edges(self, constants: Iterable[float]) -> Iterator[None]:
         """The code's own numbers, and then wherever a value passes from one bin to another."""
