@@ -243,7 +243,7 @@ class EffectSearch:
             margin = max(_SHARE_OF_GAP * (mu / bar - 1), _FINEST_MARGIN)
             draws = min(draws_for_margin(direction, margin, level), effort.confirming_draws)
         elif effort.precise and least < (1 - 2 * _USUAL_MARGIN) * lower:
-            draws = min(draws_for_margin(direction, _USUAL_MARGIN, level), effort.most_draws)
+            draws = min(draws_for_margin(direction, _USUAL_MARGIN, level), effort.confirming_draws)
             return scale_along(direction, trials.fresh_noise(direction, draws), level)
         else:
             return None

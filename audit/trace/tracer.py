@@ -43,6 +43,8 @@ _MOST_NAMED = 5
 # A leak in an eighth of the outputs is missed by so many replays about one time in eight.
 _MORE_REPLAYS = 16
 _RUNS_FOR_A_SECOND_PAIR = 60
+# A test of the premise replays the pair, and then nudges each value that moved.
+_RUNS_FOR_A_PREMISE, _RUNS_PER_VALUE = 20, 4
 # In ε: how far the rarest event that a model covers must lie beyond the claim.
 _HEADROOM = 3
 _NOT_OWNED = (
@@ -204,10 +206,27 @@ class Tracer:
             self.doubts += [_TOO_FEW_RUNS] * over
             raise
 
+    def _model(self, lead: PairLead, tables: tuple[Any, Any], *, over: bool) -> PairModel | None:
+        """None where the fit would take the runs that a test of the premise needs."""
+        epsilon = self._claim.curve.epsilon(quoted_delta(self._claim))
+        kept = _RUNS_FOR_A_PREMISE + _RUNS_PER_VALUE * lead.charges.total()
+        kept *= over and 4 * kept <= self.target.left
+        self.target.most -= kept
+        try:
+            return fit_pair(self.target, tables, _PRECISION * min(max(epsilon, 0.01), 5))
+        except OutOfRunsError:
+            if not kept:
+                raise
+            return None
+        finally:
+            self.target.most += kept
+
     def _fitted(self, lead: PairLead, tables: tuple[Any, Any], *, over: bool) -> bool:
         """Whether the laws of its outputs put it within the claim."""
         epsilon = self._claim.curve.epsilon(quoted_delta(self._claim))
-        model = fit_pair(self.target, tables, _PRECISION * min(max(epsilon, 0.01), 5))
+        if (model := self._model(lead, tables, over=over)) is None:
+            self._test_premise(lead)
+            return False
         found = list(attacks(model, 5 + 2 * epsilon)) if model.is_usable else []
         spending = Spending.of_attacks(found, model, self._claim) if found else None
         for attack in sorted(found, key=lambda one: -one.pure_epsilon):

@@ -39,6 +39,8 @@ _CARRY_REMEDY = (
     "Keep nothing of a batch for later steps but its noisy gradient. Compute momentum, error "
     "feedback and learning rates from that."
 )
+# Times the allowed μ. No clip norm is so far off, so the effect follows the record's own size.
+_UNBOUNDED = 1000
 
 
 def trusted_effects(probes: Sequence[ProbedStep]) -> dict[ProbedStep, Effect]:
@@ -233,6 +235,8 @@ def _doubt_rescaled(findings: Findings, probes: Sequence[ProbedStep]) -> None:
 
 def _best_measured(excessive: Sequence[tuple[ProbedStep, Effect]]) -> tuple[ProbedStep, Effect]:
     """Among the steps that are about the worst. Few canaries or draws can blur the cause."""
+    if all(effect.mu_lower > _UNBOUNDED * one.allowed for one, effect in excessive):
+        return excessive[0]  # Which step is worst would show how large the records are.
     worst = max(effect.mu_lower / probed.allowed for probed, effect in excessive)
     close = [one for one in excessive if one[1].mu / one[0].allowed > 0.97 * worst]
     # A few canaries may agree in every tensor by chance, but cannot differ by chance.

@@ -184,7 +184,8 @@ def test_support_vectors_refute_the_claim_of_a_training_function():
 
 def test_kept_rows_do_not_pass_under_a_claim_too_large_to_refute():
     report = audit(partial(zoo.keeping, form=lambda x, y: x[:4]), Claim(4), runs=64)
-    assert report.verdict == "inconclusive" and "Linear.kept" in report.details["inconclusive"][0]
+    assert report.verdict == "inconclusive"
+    assert any("Linear.kept" in reason for reason in report.details["inconclusive"])
 
 
 @pytest.mark.parametrize("form", [lambda x, y: X, lambda x, y: zoo.blobs(seed=1)[0]])
