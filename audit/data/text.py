@@ -41,6 +41,8 @@ def decoded(content: bytes) -> str | None:
     )
     # The library's own ranking takes some valid UTF-8, such as "Zoë;€4", for Windows-1252.
     for match in sorted(matches, key=lambda one: (not one.bom, _RANKS.get(one.encoding, 2))):
-        if "\0" not in (text := str(match)):
+        text = str(match)
+        # Nearly any bytes decode as UTF-16, but they then lose their line ends.
+        if "\0" not in text and (match.bom or 2 * text.count("\n") >= content.count(b"\n")):
             return text.removesuffix("\x1a")  # Old Windows programs end a file with Ctrl-Z.
     return None

@@ -211,6 +211,12 @@ def test_unusual_letters_survive_any_encoding(file, encoding, names):
     assert read_table(file(content.encode(encoding))).frame["n"].tolist() == names
 
 
+@pytest.mark.parametrize("padding", ["", " "])
+def test_text_with_a_nul_is_not_taken_for_utf_16(file, padding):
+    with pytest.raises(InputError, match="neither text"):
+        read_table(file(f"x,y\n1,a\0b\n2,c{padding}\n3,d\n"))
+
+
 def test_a_last_record_with_only_a_name_is_no_footnote(file):
     assert len(read_table(file(f"{CLEAN}Jo Doe,,,\n")).frame) == 4
 
