@@ -1,6 +1,7 @@
 """Each program's true ε is known from its construction, so every figure has a truth to meet."""
 
 import itertools
+import random
 
 import numpy as np
 import pandas as pd
@@ -62,12 +63,20 @@ def test_discrete_gaussian_noise_by_choice():
     assert audit(programs.discrete_gaussian, claim, runs=3000, noise=noise * 1.01).exit_code == 0
 
 
+@pytest.fixture
+def seeded_secrets(monkeypatch):
+    """No audit's seed reaches the salts that some programs take from the system."""
+    monkeypatch.setattr(random, "_urandom", random.Random(0).randbytes)
+
+
+@pytest.mark.usefixtures("seeded_secrets")
 @pytest.mark.parametrize("release", cases.OVERSTATED, ids=lambda release: release.__name__)
 def test_what_a_naive_sum_overstates_is_never_accused(release, unsampled):
     claim = cases.OVERSTATED[release][0]
     assert not audit(release, claim, runs=2500).findings
 
 
+@pytest.mark.usefixtures("seeded_secrets")
 @pytest.mark.parametrize("release", cases.OVERSTATED, ids=lambda release: release.__name__)
 def test_its_broken_twin_is_caught(release):
     assert cases.overstated(release, broken=True).verdict is Verdict.VIOLATED
