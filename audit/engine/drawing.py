@@ -2,7 +2,6 @@
 
 import copy
 import io
-import re
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -23,12 +22,10 @@ from dpaudit.audit.engine.hanging import Watchdog
 from dpaudit.audit.engine.user_attacks import Score, Summarised, UserAttack, checked_attacks
 from dpaudit.audit.runtime.external import CommandTarget
 from dpaudit.audit.runtime.seeding import reseed
-from dpaudit.audit.runtime.targets import open_parameters, unwrapped
+from dpaudit.audit.runtime.targets import open_parameters, overflows_a_float, unwrapped
 
 RAISES = "an exception"
 _OVERFLOW = Special(f"{RAISES} (OverflowError)")
-# Python raises OverflowError also for a cast to an integer type, which is within the claim.
-_OF_FLOATS = re.compile("float|range|Result too large")
 RUNNING_TIME = Feature((), Kind.MICROSECONDS)
 _AFTER_FAILED_BATCH = 64
 
@@ -285,7 +282,7 @@ def outcome(call: Callable[[], Any]) -> Any:
     except AuditError:
         raise
     except (Exception, SystemExit) as error:
-        cast = isinstance(error, OverflowError) and not _OF_FLOATS.search(str(error))
+        cast = isinstance(error, OverflowError) and not overflows_a_float(error)
         return Special(f"{RAISES} ({type(error).__name__}{' in a cast' * cast})")
 
 

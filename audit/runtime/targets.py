@@ -226,3 +226,8 @@ def _offer(module: ModuleType, name: str) -> str:
     if close := difflib.get_close_matches(name, names, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"It defines: {', '.join(names[:20])}." if names else "It defines no function."
+
+
+def overflows_a_float(error: OverflowError) -> bool:
+    """Python raises this error also for a cast to an integer type, which is within the claim."""
+    return re.search("float|range|Result too large", str(error)) is not None

@@ -18,6 +18,7 @@ from dpaudit.audit.core.errors import AuditError
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.runtime.clock import stoppable
 from dpaudit.audit.runtime.seeding import fingerprint, generators
+from dpaudit.audit.runtime.targets import overflows_a_float
 from dpaudit.audit.trace.adapter import REPLACEMENTS
 from dpaudit.audit.trace.outputs import Columns, apart
 from dpaudit.audit.trace.owning import draws_owned
@@ -27,8 +28,6 @@ from dpaudit.theory.checks import Floats
 # Their compiled code draws nothing but through the generators that a trace owns.
 _PLAIN_LIBRARIES = {"numpy", "pandas", "scipy", "pyarrow", "torch", "sklearn", "matplotlib", "PIL"}
 _WAYS_OUT = {"subprocess", "multiprocessing", "concurrent", "socket", "ssl", "sqlite3"}
-# Python raises OverflowError also for a cast to an integer type, which is within the claim.
-_OF_FLOATS = re.compile("float|range|Result too large")
 # Generators that move on in a traced run too: torch's, and the audit's own sources of seeds.
 _OURS = re.compile(r"^torch|\.entropy$|\.secrets\.")
 _ENTROPY = os.urandom, getattr(os, "getrandom", None)
@@ -114,7 +113,7 @@ class TracedTarget:
             raise
         except (Exception, SystemExit) as error:
             row, failed, line = self.columns.failure(error), True, _raised_at(error)
-            if isinstance(error, OverflowError) and _OF_FLOATS.search(str(error)):
+            if isinstance(error, OverflowError) and overflows_a_float(error):
                 trouble.add("overflow")
         self.unseen |= tape.unseen
         spoilt = "overflow" in trouble or {"underflow", "invalid value"} <= trouble

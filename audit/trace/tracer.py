@@ -206,9 +206,10 @@ class Tracer:
             self.doubts += [_TOO_FEW_RUNS] * over
             raise
 
-    def _model(self, lead: PairLead, tables: tuple[Any, Any], *, over: bool) -> PairModel | None:
+    def _model(
+        self, lead: PairLead, tables: tuple[Any, Any], epsilon: float, *, over: bool
+    ) -> PairModel | None:
         """None where the fit would take the runs that a test of the premise needs."""
-        epsilon = self._claim.curve.epsilon(quoted_delta(self._claim))
         kept = _RUNS_FOR_A_PREMISE + _RUNS_PER_VALUE * lead.charges.total()
         kept *= over and 4 * kept <= self.target.left
         self.target.most -= kept
@@ -224,7 +225,7 @@ class Tracer:
     def _fitted(self, lead: PairLead, tables: tuple[Any, Any], *, over: bool) -> bool:
         """Whether the laws of its outputs put it within the claim."""
         epsilon = self._claim.curve.epsilon(quoted_delta(self._claim))
-        if (model := self._model(lead, tables, over=over)) is None:
+        if (model := self._model(lead, tables, epsilon, over=over)) is None:
             self._test_premise(lead)
             return False
         found = list(attacks(model, 5 + 2 * epsilon)) if model.is_usable else []
