@@ -1,4 +1,4 @@
-"""Clopper-Pearson bounds on a rate, and the lower bound on ε that two of them give.
+"""Clopper-Pearson bounds on a rate, and the lower bounds on ε and μ that two of them give.
 
 `level` is always the chance that a one-sided bound is wrong. The bounds hold for independent
 trials of an attack that was fixed beforehand.
@@ -36,6 +36,12 @@ def epsilon_from_rates(tpr: ArrayLike, fpr: ArrayLike, delta: float) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = np.fmax((tpr - delta) / fpr, (1 - fpr - delta) / (1 - tpr))
     return np.asarray(np.log(np.fmax(ratio, 1.0)))
+
+
+def mu_from_rates(tpr: ArrayLike, fpr: ArrayLike) -> Floats:
+    """The least μ at which Gaussian DP allows this TPR at this FPR. It says nothing of ε."""
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.fmax(special.ndtri(tpr) - special.ndtri(fpr), 0.0))
 
 
 def _as_floats(*values: ArrayLike) -> tuple[Floats, ...]:

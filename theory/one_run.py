@@ -8,6 +8,7 @@ as `level`. Both look at the same count, so they can be used together at no cost
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import special
@@ -87,15 +88,31 @@ def rejects_epsilon(outcome: Guesses, epsilon: float, delta: float) -> bool:
 
 def epsilon_lower(outcomes: Iterable[Guesses], delta: float) -> tuple[float, Guesses]:
     """The largest ε that any of the outcomes refutes, and that outcome."""
+    return _largest_rejected(outcomes, partial(rejects_epsilon, delta=delta))
+
+
+def rejects_mu(outcome: Guesses, mu: float) -> bool:
+    """Whether the guesses refute μ-Gaussian DP."""
+    return rejects_curve(outcome, lambda tpr: float(special.ndtr(special.ndtri(tpr) - mu)))
+
+
+def mu_lower(outcomes: Iterable[Guesses]) -> float:
+    """The largest μ of Gaussian DP that any of the outcomes refutes."""
+    return _largest_rejected(outcomes, rejects_mu)[0]
+
+
+def _largest_rejected(
+    outcomes: Iterable[Guesses], rejects: Callable[[Guesses, float], bool]
+) -> tuple[float, Guesses]:
     ranked = sorted(outcomes, key=_cautious_log_odds, reverse=True)
     best, strongest = 0.0, ranked[0]
     for outcome in ranked:
-        if not rejects_epsilon(outcome, best, delta):
+        if not rejects(outcome, best):
             continue
         high = math.log(outcome.guesses / outcome.level) + 1
         while high - best > _EPSILON_TOLERANCE:
             middle = (best + high) / 2
-            if rejects_epsilon(outcome, middle, delta):
+            if rejects(outcome, middle):
                 best, strongest = middle, outcome
             else:
                 high = middle

@@ -110,6 +110,8 @@ class Rates:
     """At most this."""
     least_fpr: float
     """The least that the trace could have shown."""
+    advantage: float = 0.0
+    """The largest TPR - FPR at any threshold, if the trace knows of a larger one than here."""
 
     def __post_init__(self) -> None:
         if not (0 <= self.tpr <= 1 and 0 < self.least_fpr <= self.fpr <= 1):

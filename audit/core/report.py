@@ -13,6 +13,7 @@ from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.strict_json import to_plain
+from dpaudit.audit.core.tightness import Tightness
 from dpaudit.audit.render.document import Document, Fault, Lines
 from dpaudit.audit.render.figures import Grid, Plot
 from dpaudit.audit.render.text import percent
@@ -226,6 +227,8 @@ class Report(Publishable):
     """The most that a perfect attack could have shown with these trials."""
     runs: int
     auc: float | None = None
+    tightness: Tightness | None = None
+    """None where nothing was held against a curve that allows any advantage."""
     findings: tuple[Finding, ...] = ()
     measurements: tuple[Measurement, ...] = ()
     """The attacks that were judged, strongest first."""
@@ -266,7 +269,8 @@ class Report(Publishable):
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_dict`."""
         with reading_saved(data):
-            values = {f.name: data[f.name] for f in fields(cls)}
+            values = {f.name: data[f.name] for f in fields(cls) if f.name != "tightness"}
+            values["tightness"] = data.get("tightness") and Tightness.from_dict(data["tightness"])
             values["verdict"] = values["verdict"] and Verdict(values["verdict"])
             values["claim"] = values["claim"] and Claim.from_dict(values["claim"])
             values["findings"] = map(Finding.from_dict, values["findings"])
@@ -329,6 +333,8 @@ class Report(Publishable):
             at_delta = f" at δ = {self.delta:g}" if self.delta else ""
             perfect = f"With these trials, a perfect attack would have shown {ceiling}."
             yield "Measured", f"ε is at least {lower}{at_delta}. {perfect}"
+        if self.tightness is not None:
+            yield from self.tightness.lines(violated=self.verdict is Verdict.VIOLATED)
         if fault := self.details.get("smallest_fault"):
             yield "Power", wording.power(fault.get("epsilon"), fault.get("delta"), self.delta)
         if self.auc is not None:

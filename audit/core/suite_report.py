@@ -79,7 +79,7 @@ class SuiteReport(Publishable):
             "format": FORMAT,
             "audit": "suite",
             "verdict": self.verdict and self.verdict.value,
-            **dict.fromkeys(("claim", "epsilon_lower", "epsilon_ceiling", "auc")),
+            **dict.fromkeys(("claim", "epsilon_lower", "epsilon_ceiling", "auc", "tightness")),
             "confidence": self.confidence,
             "seed": self.seed,
             "runs": sum(report["runs"] for _, report in done),

@@ -11,6 +11,7 @@ from dpaudit.audit.core.judge.ruling import Ruling, Standard
 from dpaudit.audit.core.report import Basis, Measurement
 from dpaudit.theory import Curve
 from dpaudit.theory.checks import Floats
+from dpaudit.theory.intervals import mu_from_rates
 
 TOLERANCE = 0.01
 """Of ε. Code that spends exactly its claim has constants that were rounded by about this much."""
@@ -40,13 +41,14 @@ def rule_on_rates(rates: Rates, standard: Standard, attack: str) -> Ruling:
         attack, tpr, (tpr, tpr), fpr, (fpr, fpr), 0, 0, allowed, standard.description, True
     )
     refuted = bool(tpr > tolerated(standard.curve, np.array([fpr]))[0])
+    mu = None if standard.mu is None else float(mu_from_rates(min(tpr, 1 - 1e-16), fpr))
     if standard.basis is Basis.PREMISE:
-        return Ruling(refuted, False, standard.basis, measurement)
+        return Ruling(refuted, False, standard.basis, measurement, mu_lower=mu)
     lower, ceiling = (
         math.log(max((caught - standard.delta) / flagged, 1.0))
         for caught, flagged in ((tpr, fpr), (1.0, rates.least_fpr))
     )
-    return Ruling(refuted, False, standard.basis, measurement, lower, ceiling)
+    return Ruling(refuted, False, standard.basis, measurement, lower, ceiling, mu_lower=mu)
 
 
 def rule_on_limits(limits: RateLimits, standard: Standard) -> Ruling:

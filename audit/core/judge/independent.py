@@ -7,7 +7,7 @@ from dpaudit.audit.core.judge.power import SmallestFault, shortfall, smallest_fa
 from dpaudit.audit.core.judge.ruling import Ruling, Standard
 from dpaudit.audit.core.report import Basis, Measurement
 from dpaudit.theory.checks import Floats
-from dpaudit.theory.intervals import epsilon_from_rates, rate_lower, rate_upper
+from dpaudit.theory.intervals import epsilon_from_rates, mu_from_rates, rate_lower, rate_upper
 from dpaudit.theory.thresholds import RocBounds, roc_bounds
 
 # Rounding in the curve must not tip a tie against the target.
@@ -128,4 +128,5 @@ def _ruling(
         epsilon_lower=epsilon(seen),
         epsilon_ceiling=epsilon(perfect),
         shortfall=1.0 if on_premise else shortfall(standard, *_best(*perfect)),
+        mu_lower=None if standard.mu is None else float(mu_from_rates(*seen).max()),
     )

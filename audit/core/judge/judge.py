@@ -19,6 +19,7 @@ from dpaudit.audit.core.evidence import (
     Rates,
     Scores,
 )
+from dpaudit.audit.core.judge.advantage import Weighed, computed_advantage, tightness_of
 from dpaudit.audit.core.judge.computed import rule_on_limits, rule_on_rates, smallest_computed_fault
 from dpaudit.audit.core.judge.independent import rule_on_counts, rule_on_scores, smallest_fault_of
 from dpaudit.audit.core.judge.one_run import rule_on_one_run, smallest_fault_in_one_run
@@ -30,8 +31,7 @@ from dpaudit.audit.core.report import Basis, Cause, Finding, Measurement, Report
 from dpaudit.audit.core.roc_plot import measured_roc, roc_plot
 from dpaudit.audit.core.settings import checked_confidence, checked_seed
 from dpaudit.audit.core.strict_json import to_plain
-from dpaudit.audit.render.figures import Grid, Plot, Series
-from dpaudit.theory import Curve
+from dpaudit.audit.render.figures import Grid, Plot
 
 # More runs bring more looks and thresholds, each with a smaller share of the budget.
 _SPARE_RUNS = 1.5
@@ -64,7 +64,7 @@ class Judge:
         self._spent = 0.0
         self._rulings: list[Ruling] = []
         self._strongest: dict[str, Ruling] = {}
-        self._judged: dict[int, tuple[Curve | None, Series | None]] = {}
+        self._judged: dict[int, Weighed] = {}
         self._findings: list[Finding] = []
         self._doubts: list[str] = []
         self._traced: list[Ruling] = []
@@ -97,7 +97,8 @@ class Judge:
         self._spent += share
         standard = self._standard(premise)
         ruling = self._rule(evidence, standard, self.level(share), attack)
-        self._judged[id(ruling)] = standard.curve, measured_roc(evidence, self.level(1))
+        roc = measured_roc(evidence, self.level(1))
+        self._judged[id(ruling)] = Weighed(ruling, standard, roc, computed_advantage(evidence))
         self._rulings.append(ruling)
         if isinstance(evidence, RateLimits):
             self._traced.append(ruling)
@@ -116,8 +117,7 @@ class Judge:
 
     def illustrate(self, ruling: Ruling, whole: Scores | Sequence[Counts]) -> None:
         """Show the ROC behind a ruling, from scores or from growing counts. It decides nothing."""
-        curve, _ = self._judged[id(ruling)]
-        self._judged[id(ruling)] = curve, measured_roc(whole, self.level(1))
+        self._judged[id(ruling)].roc = measured_roc(whole, self.level(1))
 
     def accuse(
         self,
@@ -183,6 +183,7 @@ class Judge:
             epsilon_ceiling=_largest(ruling.epsilon_ceiling for ruling in self._rulings),
             runs=int(runs),
             auc=auc,
+            tightness=tightness_of([*self._judged.values()], self.claim, self.level(1)),
             findings=tuple(self._findings),
             measurements=(*(r.measurement for r in rulings if r.measurement), *(observed or ())),
             notes=tuple(notes),
@@ -198,7 +199,8 @@ class Judge:
         """The strongest attack that has error rates, against the curve that judged it."""
         if shown := next((ruling for ruling in rulings if ruling.measurement), None):
             assert shown.measurement is not None
-            yield roc_plot(*self._judged[id(shown)], shown.measurement)
+            weighed = self._judged[id(shown)]
+            yield roc_plot(weighed.standard.curve, weighed.roc, shown.measurement)
 
     def _verdict(self) -> Verdict:
         if any(ruling.refuted for ruling in self._rulings):
@@ -245,11 +247,13 @@ class Judge:
         return {"inconclusive": [*self._doubts, reason], **figure}
 
     def _standard(self, premise: Premise | None) -> Standard:
+        claim = self.claim
         if premise is not None:
-            return Standard(premise.curve, premise.description, Basis.PREMISE, self.delta)
-        if self.claim is None:
+            mu = claim.gdp if claim and claim.gdp and premise.curve is claim.curve else None
+            return Standard(premise.curve, premise.description, Basis.PREMISE, self.delta, mu=mu)
+        if claim is None:
             return Standard(None, None, Basis.CLAIM, self.delta)
-        return Standard(self.claim.curve, "the claim", Basis.CLAIM, self.delta, self.claim.epsilon)
+        return Standard(claim.curve, "the claim", Basis.CLAIM, self.delta, claim.epsilon, claim.gdp)
 
     def _rule(self, evidence: Evidence, standard: Standard, level: float, attack: str) -> Ruling:
         if isinstance(evidence, PValue):

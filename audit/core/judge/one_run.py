@@ -65,6 +65,7 @@ def rule_on_one_run(
         epsilon_lower=epsilon if on_claim else None,
         epsilon_ceiling=max(ceiling, epsilon) if on_claim else None,
         shortfall=_shortfall(standard, ceiling, could_refute) if on_claim else 1.0,
+        mu_lower=None if standard.mu is None else one_run.mu_lower(outcomes),
     )
 
 
@@ -121,10 +122,13 @@ def _test_of(standard: Standard) -> Callable[[Guesses], bool]:
         return lambda outcome: False
     if standard.epsilon is not None:
         return partial(one_run.rejects_epsilon, epsilon=standard.epsilon, delta=standard.delta)
-    deltas = standard.curve.delta(_PROFILE_EPSILONS)
-    least_fpr = one_run.least_fpr_of_profile(_PROFILE_EPSILONS, deltas)
+    if standard.mu is not None:
+        rejects = partial(one_run.rejects_mu, mu=standard.mu)
+    else:
+        deltas = standard.curve.delta(_PROFILE_EPSILONS)
+        least_fpr = one_run.least_fpr_of_profile(_PROFILE_EPSILONS, deltas)
+        rejects = partial(one_run.rejects_curve, least_fpr=least_fpr)
     epsilon = standard.curve.epsilon(standard.delta)
     return lambda outcome: (
-        one_run.p_value(outcome, epsilon, standard.delta) <= outcome.level
-        or one_run.rejects_curve(outcome, least_fpr)
+        one_run.p_value(outcome, epsilon, standard.delta) <= outcome.level or rejects(outcome)
     )

@@ -25,6 +25,8 @@ class Standard:
     delta: float
     epsilon: float | None = None
     """Set where the curve is that of plain (ε, δ)-DP."""
+    mu: float | None = None
+    """Set where the curve is that of a claim of Gaussian DP."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Ruling:
     epsilon_ceiling: float | None = None
     shortfall: float = 1.0
     """Against the claim: by what factor the trials must grow before they can clear it."""
+    mu_lower: float | None = None
+    """Against a claim of Gaussian DP: the largest μ that this evidence refutes."""
 
     @property
     def can_clear(self) -> bool:
