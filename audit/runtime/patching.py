@@ -1,13 +1,18 @@
 """Puts stand-ins in the place of libraries' functions while the target runs."""
 
+import ctypes
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache, wraps
 from types import ModuleType
 from typing import Any
 
 Site = tuple[Any, str, Callable[[Any], Any]]
 """A module or class, a name in it, and what makes the stand-in from the original."""
+Method = tuple[type, str, Any]
+_ABSENT = object()
 
 
 @contextmanager
@@ -19,6 +24,43 @@ def replaced(home: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(home, name, before)
+
+
+def write_methods(methods: list[Method]) -> None:
+    """NumPy's generators are C types, which refuse `setattr`.
+
+    Swapping the instances would miss any that the audit cannot reach, and a missed draw can make
+    correct code look as if it had no noise. So write to the type's dictionary, and tell Python.
+    """
+    spaces = {kind: gc.get_referents(vars(kind))[0] for kind in {kind for kind, _, _ in methods}}
+    for kind, name, value in methods:
+        if value is _ABSENT:
+            spaces[kind].pop(name, None)
+        else:
+            spaces[kind][name] = value
+    for kind in spaces:
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
+
+
+@contextmanager
+def replaced_methods(methods: list[Method]) -> Iterator[None]:
+    originals = [(kind, name, vars(kind).get(name, _ABSENT)) for kind, name, _ in methods]
+    try:
+        write_methods(methods)
+        yield
+    finally:
+        write_methods(originals)
+
+
+@cache
+def looked_up_afresh(bound: Any) -> Callable[..., Any]:
+    """For a function such as `np.random.laplace`, a method that was bound before any stand-in."""
+
+    @wraps(bound)
+    def method(*args: Any, **keywords: Any) -> Any:
+        return getattr(bound.__self__, bound.__name__)(*args, **keywords)
+
+    return method
 
 
 class Patch:

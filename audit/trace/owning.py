@@ -1,26 +1,28 @@
 """Puts the stand-ins and the adapters in place for the length of one run."""
 
-import ctypes
-import gc
 import importlib
 import pkgutil
 import random
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, reduce, wraps
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.runtime.patching import Patch, Site, replaced
+from dpaudit.audit.runtime.patching import (
+    Method,
+    Patch,
+    Site,
+    looked_up_afresh,
+    replaced,
+    replaced_methods,
+)
 from dpaudit.audit.trace import adapters, samplers
 from dpaudit.audit.trace.adapter import REPLACEMENTS
 from dpaudit.audit.trace.additions import gathering
-
-Method = tuple[type, str, Any]
-_ABSENT = object()
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def draws_owned(*, follows_noise: bool = False) -> Iterator[None]:
     methods, functions = _places(len(sys.modules), tuple(REPLACEMENTS.values()))
     with ExitStack() as stack:
         stack.enter_context(functions.applied())
-        stack.enter_context(_replaced(methods))
+        stack.enter_context(replaced_methods(methods))
         if follows_noise:
             stack.enter_context(replaced(np, "array", gathering(np.array)))
         if "torch" in sys.modules:
@@ -77,44 +79,8 @@ _last: dict[tuple[Any, ...], tuple[list[Method], Patch]] = {}
 
 
 def _bound_samplers() -> Iterator[Site]:
-    """Functions such as `np.random.laplace` are methods that were bound before any stand-in."""
     names = {name for _, name, _ in _generator_methods()}
     for module in (np.random, random, secrets):
         for name, value in vars(module).items():
             if hasattr(value, "__self__") and getattr(value, "__name__", None) in names:
-                yield module, name, _looked_up_afresh
-
-
-@cache
-def _looked_up_afresh(bound: Any) -> Callable[..., Any]:
-    @wraps(bound)
-    def sampler(*args: Any, **keywords: Any) -> Any:
-        return getattr(bound.__self__, bound.__name__)(*args, **keywords)
-
-    return sampler
-
-
-@contextmanager
-def _replaced(methods: list[Method]) -> Iterator[None]:
-    """NumPy's generators are C types, which refuse `setattr`.
-
-    Swapping the instances would miss any that the audit cannot reach, and a missed draw can make
-    correct code look as if it had no noise. So write to the type's dictionary, and tell Python.
-    """
-    spaces = {kind: gc.get_referents(vars(kind))[0] for kind in {kind for kind, _, _ in methods}}
-
-    def write(entries: list[Method]) -> None:
-        for kind, name, value in entries:
-            if value is _ABSENT:
-                spaces[kind].pop(name, None)
-            else:
-                spaces[kind][name] = value
-        for kind in spaces:
-            ctypes.pythonapi.PyType_Modified(ctypes.py_object(kind))
-
-    originals = [(kind, name, spaces[kind].get(name, _ABSENT)) for kind, name, _ in methods]
-    try:
-        write(methods)
-        yield
-    finally:
-        write(originals)
+                yield module, name, looked_up_afresh
