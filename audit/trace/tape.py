@@ -24,6 +24,7 @@ ADAPTER_ENTRIES: set[CodeType] = set()
 _SPARE_CALLS = 100
 _PASSED_OVER = (
     "dpaudit.audit.trace.",
+    "dpaudit.audit.runtime.patching.",
     "random.",
     "secrets.",
     "statistics.",
