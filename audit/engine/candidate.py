@@ -103,11 +103,11 @@ class GameCandidate:
     def plainly_fails(self) -> bool:
         return self.fails_on_one_side and self.beats_claim()
 
-    def merit(self, caution: float) -> float:
+    def merit(self, caution: float, margin: float = 0.0) -> float:
         """A plain failure ranks last, so that it hides no deeper fault."""
         if not self.runs or self.plainly_fails:
             return -math.inf
-        return self.best(caution).merit - self.goal.bar
+        return self.best(caution, margin).merit - self.goal.bar
 
     def is_batched(self, sampler: Sampler) -> bool:
         return sampler.pilot.batched and not self.singly and self.channel is not Channel.TIMING

@@ -47,6 +47,9 @@ _FEWEST_RUNS = 8
 _LONGEST_ATTEMPT_SECONDS = 600
 _DIAGNOSIS_RUNS, _DIAGNOSIS_PART = 1200, 0.08
 _SEARCHING, _LEAST_SEARCHING = 0.45, 0.2
+# A search's error falls with the root of its runs, and each run is lost to the verdict. The two
+# balance where it grows as the 2/3 power of the whole. Up to here, rare leaks need its full part.
+_AMPLE_RUNS = 5_000_000
 # Trials beyond those that a perfect attack needs. They make up for one error.
 _SPARE = 1.1
 # Standard errors by which a rate is doubted: for a long shot, and for the choice among events.
@@ -204,10 +207,13 @@ class _Attempts:
     def _search(self, field: list[GameCandidate], budget: Budget, share: float) -> GameCandidate:
         """The best candidate. Where runs are scarce, it leaves what a gross leak would need."""
         spare = 1 - self._runs_to_refute(budget.share * share) / max(budget.left, 1)
-        part = budget.part(min(spare, _SEARCHING) if spare >= _LEAST_SEARCHING else _SEARCHING)
+        usual = _SEARCHING / max(budget.left / _AMPLE_RUNS, 1) ** (1 / 3)
+        part = budget.part(min(spare, usual) if spare >= _LEAST_SEARCHING else usual)
         step = partial(advance, self._sampler, part)
-        leader = search(field, step, part, to_the_end=True)[0]
+        best = search(field, step, part, to_the_end=True)
         current_clock().check()
+        verdict = budget.part(share=share)
+        leader = max(best, key=lambda one: round(one.merit(CAREFUL, _margin(one, verdict)), 6))
         if not leader.runs:
             step([leader], 2)
         return leader
@@ -253,10 +259,7 @@ class _Attempts:
 
     def _events(self, candidate: GameCandidate, budget: Budget) -> dict[Event, float]:
         """The safest event, and perhaps a long shot that was seen too seldom to be sure of."""
-        # The judge will take a margin too, on its own number of runs.
-        margin = -float(ndtri(budget.judge.level(last_share(budget)) / 2))
-        margin *= min(1.0, math.sqrt(2 * candidate.runs / max(budget.left, 1)))
-        safe, bold = candidate.best(_CHOOSING, round(margin, 1)), candidate.best(_BOLD)
+        safe, bold = candidate.best(_CHOOSING, _margin(candidate, budget)), candidate.best(_BOLD)
         shot = candidate.distinguisher.own_value() if safe.merit <= self._goal.bar else None
         leads = bold.merit > max(self._goal.bar, safe.merit) + _LONG_SHOT_LEAD
         if shot is None and leads and bold.fpr < safe.fpr / 4:
@@ -299,6 +302,12 @@ class _Attempts:
                 "An attack seems to beat the claim, but its fresh runs were too few to prove that. "
                 f"About {4 * self._sampler.budget.spent:,} runs would settle it."
             )
+
+
+def _margin(candidate: GameCandidate, verdict: Budget) -> float:
+    """What the judge will take off on that budget's runs, in standard errors of the search."""
+    errors = -float(ndtri(verdict.judge.level(last_share(verdict)) / 2))
+    return round(errors * min(1.0, math.sqrt(2 * candidate.runs / max(verdict.left, 1))), 1)
 
 
 def _finalists(leader: GameCandidate, field: list[GameCandidate]) -> list[GameCandidate]:
