@@ -27,7 +27,7 @@ from dpaudit.audit.engine.game import Games
 from dpaudit.audit.engine.goal import goal_for, trials_to_clear, trials_to_refute
 from dpaudit.audit.engine.lone_keys import LoneKey, find_lone_key
 from dpaudit.audit.engine.sampler import Sampler, runs_to_clear
-from dpaudit.audit.engine.screening import Screening
+from dpaudit.audit.engine.screening import VAST, Screening
 from dpaudit.audit.engine.search import CAREFUL, HOPEFUL, search
 from dpaudit.audit.runtime.clock import Stopped, current_clock
 
@@ -213,7 +213,12 @@ class _Attempts:
         best = search(field, step, part, to_the_end=True)
         current_clock().check()
         verdict = budget.part(share=share)
-        leader = max(best, key=lambda one: round(one.merit(CAREFUL, _margin(one, verdict)), 6))
+
+        def promise(one: GameCandidate) -> tuple[float, float]:
+            # In a few runs a fair game may look perfect too, but its sides lie less far apart.
+            return round(one.merit(CAREFUL, _margin(one, verdict)), 6), min(one.strength, VAST)
+
+        leader = max(best, key=promise)
         if not leader.runs:
             step([leader], 2)
         return leader

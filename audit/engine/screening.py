@@ -18,6 +18,8 @@ from dpaudit.audit.engine.sampler import Sampler
 
 # A strength that hardly any noise at all could explain.
 _GROSS = 3.0
+VAST = 10 * _GROSS
+"""Greater strengths count as equal, so that the simplest of such games wins."""
 _LONG_TABLE = 2000
 # On each side. Two show a gross leak, and serve only where four would leave out some of the core.
 _FEWEST_RUNS, _USUAL_RUNS = 2, 4
@@ -133,7 +135,7 @@ def _chosen(entries: list[GameCandidate], core: int, places: int) -> list[GameCa
         one: "failure" if one.fails_on_one_side else f"{one.strength:.6g}" for one in entries
     }
     distinct = {effects[one]: one for one in reversed(entries)}.values()
-    ranked = sorted(entries, key=lambda one: (one not in distinct, -min(one.strength, 10 * _GROSS)))
+    ranked = sorted(entries, key=lambda one: (one not in distinct, -min(one.strength, VAST)))
     # Gross leaks are all found at once, so they leave room for faults of other kinds.
     surplus = [one for one in ranked if one.strength > _GROSS][max(2, places // 2) :]
     ranked = [one for one in ranked if one not in surplus] + surplus

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dpaudit.attacks.outputs.distinguisher import contrast
-from dpaudit.attacks.outputs.features import Sample, Sides
+from dpaudit.attacks.outputs.features import Sample, Sides, joined_sides
 from dpaudit.audit.engine.candidate import Confirmation
 from dpaudit.audit.engine.sampler import Sampler
 from dpaudit.audit.mechanism.neighbours import BEYOND, Neighbours
@@ -17,13 +17,18 @@ from dpaudit.audit.mechanism.recipes import Edit, Record
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.theory.intervals import rate_lower, rate_upper
 
-# On each side. The fewest do where the noise cancels, or where the attack hardly ever errs.
+# On each side. The fewest do for a plain effect, or for an attack that hardly ever errs. One that
+# never erred needs a run less.
 _FEWEST_RUNS, _RUNS = 3, 12
-_SURE_ADVANTAGE = 0.9
+_FEW_ERRORS = 0.1
 _DOUBT = 0.1
-# In units of the noise. A value ten times as far out gives 1.6 where the noise grows with it.
-_FAR_APART, _MUCH_WIDER = 4.0, 1.3
-_MANY_ROWS = 500, 5000
+# A value this many times another shows its effect even in a few runs that share no noise.
+_FURTHER = 100
+# In units of the noise, and as a ratio of noises. Chance seldom gives them to the fewest runs.
+_FAR_APART, _MUCH_WIDER = 8.0, 10.0
+# An effect within this factor of its limit gets more runs.
+_CLOSE = 1.6
+_MANY_ROWS = 400, 20_000
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,8 @@ class Probes:
         # The few records below may all happen to disturb one order, though others would not.
         if self.found.event.binning.view.features[0].is_key_order:
             return False
-        runs = _FEWEST_RUNS if seen.tpr - seen.fpr >= _SURE_ADVANTAGE else 2 * _RUNS
+        errors = 1 - seen.tpr + seen.fpr
+        runs = _FEWEST_RUNS - (not errors) if errors <= _FEW_ERRORS else 2 * _RUNS
         zero = neighbours.records.constant(0)
         for one, other in ((neighbours.high, neighbours.low), (zero, neighbours.ordinary)):
             sides = self._outputs(replace(game, first=(one,), second=(other,)), runs)
@@ -107,30 +113,35 @@ class Probes:
 
     def _further(self, record: Record, names: list[str], sign: int) -> tuple[bool, bool]:
         records = self.neighbours.records
+        start = {
+            n: max(records.far(n, sign), records.far(n, sign, BEYOND) / 10, key=abs) for n in names
+        }
 
         def at(factor: int) -> tuple[Record]:
-            far = {
-                n: records.numeric[n].allowed(factor * records.far(n, sign, BEYOND)) for n in names
-            }
+            far = {n: records.numeric[n].allowed(factor * start[n]) for n in names}
             return (records.changed(record, far),)
 
-        game = Edit(self.neighbours.rows, at(1), at(10))
+        game = Edit(self.neighbours.rows, at(1), at(_FURTHER))
         if repr(game) not in self._effects:
             self._effects[repr(game)] = self._effect(game)
         return self._effects[repr(game)]
 
     def _effect(self, game: Edit) -> tuple[bool, bool]:
         """Whether the output moves far, and whether its noise becomes much wider."""
-        for runs in (_FEWEST_RUNS, _RUNS):
-            sides = self._outputs(game, runs)
-            if sides is None or any(side.failure[1] > 0.5 for side in sides):
+        drawn: list[Sides] = []
+        moves = widens = 0.0
+        for runs in (_FEWEST_RUNS, _FEWEST_RUNS, _RUNS - 2 * _FEWEST_RUNS):
+            if (more := self._outputs(game, runs)) is None:
+                break
+            if any(side.failure[1] > 0.5 for side in more):
                 return False, False
-            found = contrast(sides)
+            drawn.append(more)
+            found = contrast(joined_sides(drawn))
             moves = np.abs(found.shift).max(initial=0) / _FAR_APART
-            widens = -found.spread.min(initial=0) / _MUCH_WIDER
-            # A few runs leave no doubt if they are far from both limits, or share their noise.
-            plain = self.sampler.pilot.repeatable if widens > 1 else moves > 10
-            if plain or max(moves, widens) < 0.5:
+            # The spread is the difference of two noises over their mean.
+            spread = -found.spread.min(initial=0)
+            widens = (2 + spread) / max(2 - spread, 1e-9) / _MUCH_WIDER
+            if not any(1 / _CLOSE < effect < _CLOSE for effect in (moves, widens)):
                 break
         return bool(moves > 1), bool(widens > 1)
 

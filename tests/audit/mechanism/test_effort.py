@@ -132,9 +132,7 @@ def test_a_gross_leak_is_refuted_and_explained_within_150_calls(name, options, m
     release, calls = counted(GROSS[name][0])
     report = default_audit(release, **options)
     assert [finding.cause for finding in report.findings] == [GROSS[name][1]]
-    # Noise that no seed pairs can take further probes for its cause, but not under a cap.
-    unpaired = not options and name in ("noise from the system", "a scale that explodes")
-    assert len(calls) == report.runs <= (200 if unpaired else 150)
+    assert len(calls) == report.runs <= 150
 
 
 def test_a_gross_leak_beside_a_failure_is_refuted_within_150_calls():
