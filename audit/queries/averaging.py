@@ -61,7 +61,7 @@ def audit_averaging(
         query_epsilon: What each answer is said to spend. It tells small noise from overspending.
         bounds: The least and the most that a number can be. Without them it can be any.
         row: The row to attack, counted from 0. By default the seed picks one.
-        runs: The most openings.
+        runs: Caps the openings. Those that the tests leave go into the best bound on ε.
         time_limit: The most seconds to spend, 120 by default.
     """
     judge, column = judge_of(claim, confidence, seed), read_column(data)
@@ -75,8 +75,9 @@ def audit_averaging(
             if one_row.prepare():
                 one_row.attack_quickly()
                 one_row.attack_fully()
-        one_row.conclude(one_row.faults())
         errors = _measure_errors(client, one_row.best_game or one_row.base)
+        one_row.attack_with_the_rest()
+        one_row.conclude(one_row.faults())
         # Retries on the real column may depend on its values, so they are not counted.
         openings, queries = budget.spent, client.queries
         if errors is not None:

@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,7 +20,7 @@ from dpaudit.audit.queries.candidates import CAUTION_OF_EVENT, Confirmed, best_c
 from dpaudit.audit.queries.client import Client
 from dpaudit.audit.queries.diagnosis import QueryTest, ServiceFault
 from dpaudit.audit.queries.survey import STAYS_SHUT, Freshness, Survey, stays_shut, survey
-from dpaudit.audit.runtime.clock import current_clock
+from dpaudit.audit.runtime.clock import Stopped, current_clock
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,12 @@ class _Allowance:
     queries: float
     """What it asks, unless the claim's ε needs more runs. The search gets two thirds as many."""
     runs: float
-    """The most that it takes of the runs left under a cap. The search takes half as much first."""
+    """The most that it takes of the runs left under a cap."""
     share: float
     """Of the share that is left."""
     most_runs: float = math.inf
+    searching: float = 0.5
+    """Under a cap the search goes first, and takes at most this part of `runs`."""
 
 
 _FEWEST_RUNS = 400
@@ -45,15 +48,17 @@ _MANY_ANSWERS = _Allowance(400_000, 0.33, 0.55)
 _ONE_ANSWER = _Allowance(200_000, 0.58, 0.5)
 _DECLARED = _Allowance(300_000, 0.28, 0.3)
 _PAID = _Allowance(800_000, 0.7, 0.7)
-# Of the runs left under a cap, the further part for an attack that is expected to win.
-_MORE_IF_HOPEFUL = 0.3
+# The game is known by then, and only its event is sought. A few runs stay for the user's column.
+_THE_REST = _Allowance(_MOST_QUERIES, 0.995, 1.0, searching=0.15)
+# Of the runs left under a cap, the further part and the most for an attack that should win.
+_MORE_IF_HOPEFUL, _MOST_IF_HOPEFUL = 0.3, 0.95
 # Fewer runs cannot tell whether answers share noise.
 _RUNS_FOR_DEPENDENCE = 1000
 _MORE = "Raise --runs or --time-limit, whichever ended the audit."
 
 
 class OneRow:
-    """Call `prepare`, `attack_quickly` and `attack_fully`, which may be stopped; then `conclude`.
+    """Call `prepare` and the attacks in their order, which may be stopped; then `conclude`.
 
     Args:
         unbounded: The row may hold any finite value.
@@ -74,6 +79,7 @@ class OneRow:
         self._games: dict[QueryTest, list[QueryGame]] = {QueryTest.ONE: [], QueryTest.MANY: []}
         """The tests that a pass needs."""
         self._doubts: list[str] = []
+        self._tested_declared = False
         # Without a claim nothing is refuted, but the search still needs something to aim at.
         self._claim = self._judge.claim or Claim(epsilon=1)
 
@@ -128,10 +134,23 @@ class OneRow:
             self._attack(one, self._games[one], _ONE_ANSWER)
         if self._query_epsilon is not None and not self._refuted(QueryTest.FAR):
             self._test_declared(self._query_epsilon)
+            self._tested_declared = not current_clock().cut_short
         if not self._refuted(*QueryTest):
             self._pursue_excess()
             if stays_shut(self.client):
                 self._doubts.append(STAYS_SHUT)
+
+    def attack_with_the_rest(self) -> None:
+        """Under a cap, play the best game on all runs that are left, if it has had fewer."""
+        budget, confirmed = self.client.budget, self.confirmed
+        tests = [test for test in confirmed if confirmed[test].ruling.epsilon_lower is not None]
+        if not (budget.capped and tests):
+            return
+        test = max(tests, key=lambda one: _bound(confirmed[one]))
+        best = confirmed[test]
+        if min(budget.left * (1 - _THE_REST.searching), _MOST_QUERIES / best.game.cost) > best.runs:
+            with suppress(Stopped):
+                self._attack(test, [best.game], _THE_REST)
 
     def faults(self) -> list[ServiceFault]:
         refuted = {test: found for test, found in self.confirmed.items() if found.ruling.refuted}
@@ -183,11 +202,11 @@ class OneRow:
 
         searched = runs(sum(game.cost for game in among) / len(among)) * 2 // 3
         thorough = allowance is not _QUICK
-        best = best_candidate(
-            client, among, goal, client.part(searched, allowance.runs / 2), thorough
-        )
+        searching = client.part(searched, allowance.runs * allowance.searching)
+        best = best_candidate(client, among, goal, searching, thorough)
         hopeful = best.merit(CAUTION_OF_EVENT) > 0
-        part = min(allowance.runs + _MORE_IF_HOPEFUL * (hopeful and thorough), 0.95)
+        more = min(allowance.runs + _MORE_IF_HOPEFUL, _MOST_IF_HOPEFUL) * (hopeful and thorough)
+        part = max(allowance.runs, more)
         found = best.confirm(client.part(runs(best.game.cost), part, allowance.share), premise)
         if rivals := [one for one in (found, self.confirmed.get(test)) if one]:
             self.confirmed[test] = max(rivals, key=_strength)
@@ -260,7 +279,7 @@ class OneRow:
                 "Each opening repeats the answers of earlier ones, whatever the data, so a cache "
                 "outlives `open`. Have the target create its own."
             )
-        declared = QueryTest.DECLARED in self.confirmed and not current_clock().cut_short
+        declared = QueryTest.DECLARED in self.confirmed and self._tested_declared
         if self._query_epsilon is not None and not declared:
             yield f"The audit ended before it had tested --query-epsilon. {_MORE}"
         if self._judge.claim is None:
@@ -310,6 +329,10 @@ class OneRow:
             return bool(np.any(composed.tpr(fpr) > claim.curve.tpr(fpr) * (1 + 1e-6)))
 
         return bisect.bisect_left(range(1, (game.length if game else 1) + 1), True, key=too_many)
+
+
+def _bound(found: Confirmed) -> tuple[bool, float]:
+    return found.ruling.refuted, found.ruling.epsilon_lower or 0.0
 
 
 def _strength(found: Confirmed) -> tuple[bool, int]:

@@ -28,7 +28,8 @@ class ServiceJob(CurveJob):
         ),
     ] = None
     runs: Annotated[
-        int | None, Option(metavar="N", min=1, help="The most times to open the service.")
+        int | None,
+        Option(metavar="N", min=1, help="Open the service up to N times, for the best bound."),
     ] = None
 
 

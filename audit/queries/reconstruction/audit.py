@@ -199,6 +199,7 @@ def _from_service(attacker: Attacker, one_row: OneRow, result: _Reconstruction) 
             complete = _reconstruct_live(attacker, one_row, result)
             if judge.claim:
                 one_row.attack_fully()
+                one_row.attack_with_the_rest()
     if not (complete or one_row.survey.obstacle):
         judge.cannot_clear(
             "The reconstruction did not get all its answers, so its figures may be too low. Raise "

@@ -46,13 +46,18 @@ def reconstruct(name, broken, service):
     return Case(f"reconstruct: {name}", broken, audit)
 
 
+def runs_for(service):
+    """A gross fault gets few, since the audit would spend them all on long games."""
+    return 20_000 if service in (*zoo.SUBTLE, zoo.seeded_by_query) else 3000
+
+
 def example(name):
     return load_target(f"examples/services/counts.py:{name}")
 
 
 CASES = [
     *(averaging(service.__name__, False, service) for service in zoo.CORRECT),
-    *(averaging(service.__name__, True, service) for service in zoo.BROKEN),
+    *(averaging(one.__name__, True, one, runs=runs_for(one)) for one in zoo.BROKEN),
     averaging("gaussian", False, zoo.gaussian, claim=Claim(1, 1e-5), query_epsilon=0.3),
     averaging("clipped_ages", False, zoo.clipped_ages, "age"),
     averaging("drops_odd_ages", False, zoo.drops_odd_ages, "age"),

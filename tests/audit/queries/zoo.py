@@ -253,3 +253,4 @@ BROKEN = {
     one_draw_of_noise: "randomness",
     clamped_for_ever: "composition",
 }
+SUBTLE = twice_too_generous, small_noise, forgets_the_noise_at_times
