@@ -51,7 +51,7 @@ def compose_parts(parts: Sequence[Part], tail: float = TAIL) -> Profile:
 
 def _profile(losses: Losses, tail: float) -> Profile:
     """The hull of the composition for one order of the neighbours."""
-    plan = Plan(losses, tail)
+    plan = LatticePlan(losses, tail)
     bounds = _basic_bound(losses)
     cap, spacing = math.inf, math.inf
     for _ in range(_MOST_LATTICES):
@@ -79,7 +79,7 @@ def _depth(total: LatticeSum, tail: float) -> float:
     return max(tail, 1e-7 * total.infinite)
 
 
-class Plan:
+class LatticePlan:
     """Chooses lattices for a composition from a rough first look at its losses.
 
     Nothing here bears on safety: any lattice gives valid bounds.

@@ -11,7 +11,7 @@ from dpaudit.theory import checks
 from dpaudit.theory.accounting import TAIL
 from dpaudit.theory.curve import Curve
 from dpaudit.theory.errors import ParameterError
-from dpaudit.theory.goal import Goal
+from dpaudit.theory.risk_limit import RiskLimit
 from dpaudit.theory.schedule import Phase
 from dpaudit.theory.sgd import LEAST_NOISE, MOST_NOISE, dpsgd, schedule_curve
 
@@ -28,7 +28,7 @@ class Calibration:
     parameter: float
     achieved: float
     curve: Curve
-    goal: Goal
+    goal: RiskLimit
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def calibrate(
     a ``tpr`` at an ``fpr``, or an ``epsilon`` at a ``delta``. With ``integer``, only whole
     numbers are tried, as for a number of steps.
     """
-    goal = Goal.of(advantage, fpr, tpr, epsilon, delta)
+    goal = RiskLimit.of(advantage, fpr, tpr, epsilon, delta)
     low, high = (checks.number("each end of the range", end, -math.inf) for end in (low, high))
     if integer:
         low, high = math.ceil(low), math.floor(high)
@@ -105,7 +105,7 @@ def calibrate_dpsgd(
     The goal is an ``advantage``, a ``tpr`` at an ``fpr``, or an ``epsilon`` at a ``delta``. The
     answer is 0 where a record is so seldom sampled that the goal holds without noise.
     """
-    goal = Goal.of(advantage, fpr, tpr, epsilon, delta)
+    goal = RiskLimit.of(advantage, fpr, tpr, epsilon, delta)
     rate, steps = checks.probability("sample_rate", sample_rate), checks.count("steps", steps)
     if goal.fpr == 0:
         raise ParameterError(
@@ -129,7 +129,7 @@ def calibrate_dpsgd(
     return NoiseCalibration(sigma, goal.measure(full(sigma)), full(sigma), goal, rate, steps)
 
 
-def _first_guess(goal: Goal, rate: float, steps: int) -> float:
+def _first_guess(goal: RiskLimit, rate: float, steps: int) -> float:
     """The central limit's answer, from μ² = q²·T·(e^(1/σ²) − 1). It is no guarantee."""
     if goal.fpr is not None:
         mu = special.ndtri(goal.limit) - special.ndtri(goal.fpr)
@@ -143,7 +143,7 @@ def _first_guess(goal: Goal, rate: float, steps: int) -> float:
 
 
 def _least_noise(
-    curve_at: Callable[[float], Curve], goal: Goal, sigma: float, stride: float
+    curve_at: Callable[[float], Curve], goal: RiskLimit, sigma: float, stride: float
 ) -> float:
     """Steps away from a guess in growing strides until the goal is bracketed, then narrows."""
     met = goal.met_by(curve_at(sigma))

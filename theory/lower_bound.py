@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dpaudit.theory import checks
-from dpaudit.theory.accounting import KNOT_DENSITY, TAIL, Plan
+from dpaudit.theory.accounting import KNOT_DENSITY, TAIL, LatticePlan
 from dpaudit.theory.checks import Floats
 from dpaudit.theory.closed_forms import GaussianCurve
 from dpaudit.theory.lattice import ROUNDING, LatticeSum, Term, ladder
@@ -52,7 +52,7 @@ def dpsgd_epsilon_lower(phases: Iterable[tuple[float, float, int]], delta: float
 def _attack_bound(phases: list[Phase], delta: float, upper: float) -> float:
     """The best bound from thresholds near ``upper``, which is where the best one lies."""
     steps = [(SampledGaussianLoss(sigma, rate), count) for sigma, rate, count in phases]
-    plan = Plan(steps, 1e-5 * delta)
+    plan = LatticePlan(steps, 1e-5 * delta)
     # One step whose loss passes this decides the test alone, so larger ones share its label.
     cap = plan.decisive_loss(upper)
     spacing = plan.spacing(cap)

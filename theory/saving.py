@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dpaudit.theory import checks
 from dpaudit.theory.calibration import NoiseCalibration, calibrate_dpsgd
 from dpaudit.theory.errors import ParameterError
-from dpaudit.theory.goal import Goal
+from dpaudit.theory.risk_limit import RiskLimit
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def epsilon_route(direct: NoiseCalibration, delta: float) -> EpsilonRoute | None
     return EpsilonRoute(epsilon, delta, noise, saving)
 
 
-def _implying_epsilon(goal: Goal, delta: float) -> float | None:
+def _implying_epsilon(goal: RiskLimit, delta: float) -> float | None:
     """The largest ε for which every (ε, δ)-DP mechanism meets the goal."""
     if goal.delta is not None or goal.slack < delta:
         return None

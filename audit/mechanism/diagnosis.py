@@ -25,7 +25,7 @@ SIZE_HINT = (
 )
 LARGEST_RATIO = 20
 """Of a shift to its noise. Error rates show no more, and beyond them it would measure the data."""
-_TOLERANCE = 1.04
+_LEAST_STRAIN = 1.04
 _FEWEST_STEPS = 5
 
 
@@ -294,7 +294,7 @@ class Case:
     @cached_property
     def _tolerated(self) -> float:
         """The most strain that chance may give to noise which is just enough."""
-        return _TOLERANCE * (1 + 4 / math.sqrt(self.found.sides[0].runs))
+        return _LEAST_STRAIN * (1 + 4 / math.sqrt(self.found.sides[0].runs))
 
     def _order_from_data(self) -> Diagnosis | None:
         feature, seen = self.found.event.binning.view.features[0], self.found.seen
@@ -313,7 +313,7 @@ class Case:
             return None
         strains = [noise.strain(self.claim) for noise in moved]
         power = 2 if moved[0].shape == "Gaussian" else 1
-        if max(strains) > self._tolerated or sum(s**power for s in strains) < _TOLERANCE:
+        if max(strains) > self._tolerated or sum(s**power for s in strains) < _LEAST_STRAIN:
             return None
         names = self.names.listed([noise.feature for noise in moved])
         if self.claim.neighbours == "replace" and symptoms.is_transfer(moved):
@@ -356,7 +356,7 @@ class Case:
 
     def _more_noise(self, strain: float) -> str:
         if self.tells_shift:
-            return f"{times(strain)} as much" if strain >= _TOLERANCE + 0.01 else "a little more"
+            return f"{times(strain)} as much" if strain >= _LEAST_STRAIN + 0.01 else "a little more"
         # The bound on ε is in the report anyway.
         least = (self.found.ruling.epsilon_lower or 0.0) / (self.claim.epsilon or math.inf)
         return f"at least {math.floor(10 * least) / 10:g} times as much" if least > 1.1 else "more"

@@ -40,7 +40,7 @@ _REPEAT_ONE_IN = 10
 
 
 @dataclass
-class _Entry:
+class _PendingTask:
     """A task on its way: saved earlier, with a worker, or still to be run here."""
 
     task: Any
@@ -79,7 +79,7 @@ class Runner(Generic[Shared]):
         prefix = _hash(self._journal.next_batch(), function) if self._journal and saved else None
         games: Counter[str | None] = Counter()
         entries = (self._entry(prefix, number, task, games) for number, task in enumerate(tasks))
-        waiting: deque[_Entry] = deque()
+        waiting: deque[_PendingTask] = deque()
         try:
             while True:
                 others = self._ready_workers()
@@ -116,7 +116,7 @@ class Runner(Generic[Shared]):
 
     def _entry(
         self, prefix: str | None, number: int, task: Any, games: Counter[str | None]
-    ) -> _Entry:
+    ) -> _PendingTask:
         key = _hash(prefix, number, task) if prefix else None
         journal = self._journal
         saved = journal.get(key) if key and journal and journal.resumed else None
@@ -124,10 +124,10 @@ class Runner(Generic[Shared]):
             # Each game's first task is repeated, since a change may show on one pair alone.
             games[game := _hash(game_of(task))] += 1
             if game is None or games[game] % _REPEAT_ONE_IN == 1:
-                return _Entry(task, key, expected=saved)
-        return _Entry(task, key, saved)
+                return _PendingTask(task, key, expected=saved)
+        return _PendingTask(task, key, saved)
 
-    def _finish(self, function: Callable[[Shared, Any], Any], entry: _Entry) -> Any:
+    def _finish(self, function: Callable[[Shared, Any], Any], entry: _PendingTask) -> Any:
         if entry.saved is not None:
             return entry.saved[0]
         problem = None
@@ -149,7 +149,7 @@ class Runner(Generic[Shared]):
             self._work_alone(str(problem))
         return self._save(entry, result, seconds)
 
-    def _save(self, entry: _Entry, result: Any, seconds: float) -> Any:
+    def _save(self, entry: _PendingTask, result: Any, seconds: float) -> Any:
         if entry.expected is not None:
             if not same_result(entry.expected[0], pickle.loads(cloudpickle.dumps(result))):
                 raise StaleWork

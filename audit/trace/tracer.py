@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.evidence import Bound
-from dpaudit.audit.core.judge import TOLERANCE, Judge, Premise, Ruling
+from dpaudit.audit.core.judge import EPSILON_TOLERANCE, Judge, Premise, Ruling
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.trace import diagnosis
 from dpaudit.audit.trace.alignment import Alignment, Charge
@@ -276,7 +276,7 @@ class Tracer:
     ) -> bool:
         claim = self._claim
         rates = refuting_rates(attack, model.grain, claim)
-        allowed = claim.curve.epsilon(0.0) * (1 + TOLERANCE)
+        allowed = claim.curve.epsilon(0.0) * (1 + EPSILON_TOLERANCE)
         if rates is None and not attack.pure_epsilon > allowed:
             return False
         name = partial(self._name, pair=lead.pair)

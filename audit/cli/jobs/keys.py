@@ -11,7 +11,7 @@ from dpaudit.audit.core.provenance import without_folders, without_seeds
 
 
 @dataclass(frozen=True)
-class Key:
+class SuiteKey:
     """One field of a job."""
 
     field: str
@@ -34,12 +34,12 @@ class Key:
         return self.default is MISSING
 
 
-def keys_of(job_type: type[Job]) -> list[Key]:
+def keys_of(job_type: type[Job]) -> list[SuiteKey]:
     """The job's own fields, and then those that all jobs share."""
     hints = get_type_hints(job_type, include_extras=True)
     shared = {field.name for field in fields(AttackJob)}
     return [
-        Key(field.name, _flag(field.name, hints[field.name]), hints[field.name], field.default)
+        SuiteKey(field.name, _flag(field.name, hints[field.name]), hints[field.name], field.default)
         for field in sorted(fields(job_type), key=lambda field: field.name in shared)
     ]
 

@@ -12,7 +12,7 @@ from typing import Any, Union, get_args, get_origin
 from dpaudit.audit.cli.jobs import JOBS
 from dpaudit.audit.cli.jobs.flags import GUARANTEE
 from dpaudit.audit.cli.jobs.job import Job
-from dpaudit.audit.cli.jobs.keys import Key, keys_of
+from dpaudit.audit.cli.jobs.keys import SuiteKey, keys_of
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.report import FORMAT
 from dpaudit.audit.data.text import read_text
@@ -145,7 +145,7 @@ def _spelling(key: str) -> str:
     return key.strip().lower().replace("_", "-")
 
 
-def _value(key: Key, value: Any) -> Any:
+def _value(key: SuiteKey, value: Any) -> Any:
     if key.name == "arg" and isinstance(value, dict):
         value = [f"{name}={argument!r}" for name, argument in value.items()]
     if key.flag is None and isinstance(value, list):  # A script's own arguments.

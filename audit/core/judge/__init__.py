@@ -1,12 +1,12 @@
 """The only place where a verdict is made."""
 
 from dpaudit.audit.core.judge.amending import with_doubt, with_finding
-from dpaudit.audit.core.judge.computed import TOLERANCE, tolerated
+from dpaudit.audit.core.judge.computed import EPSILON_TOLERANCE, tolerated
 from dpaudit.audit.core.judge.judge import Judge, look_share
 from dpaudit.audit.core.judge.ruling import Premise, Ruling
 
 __all__ = [
-    "TOLERANCE",
+    "EPSILON_TOLERANCE",
     "Judge",
     "Premise",
     "Ruling",

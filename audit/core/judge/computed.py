@@ -13,7 +13,7 @@ from dpaudit.theory import Curve
 from dpaudit.theory.checks import Floats
 from dpaudit.theory.intervals import mu_from_rates
 
-TOLERANCE = 0.01
+EPSILON_TOLERANCE = 0.01
 """Of ε. Code that spends exactly its claim has constants that were rounded by about this much."""
 
 # A threshold that is rounded to one decimal moves δ by this much.
@@ -29,7 +29,7 @@ def tolerated(curve: Curve, fpr: Floats) -> Floats:
     allowed, delta = curve.tpr(fpr), curve.tpr(0.0)
     with np.errstate(all="ignore"):
         epsilon = np.nan_to_num(np.log((allowed - delta) / fpr)).clip(0, _LARGEST_EPSILON)
-    wider = np.minimum(fpr * np.exp(TOLERANCE * epsilon), 1.0)
+    wider = np.minimum(fpr * np.exp(EPSILON_TOLERANCE * epsilon), 1.0)
     return np.asarray(curve.tpr(wider) * (1 + 1e-9) + _DELTA_TOLERANCE * delta)
 
 
@@ -64,7 +64,7 @@ def smallest_computed_fault(standard: Standard) -> SmallestFault:
     assert standard.curve is not None
     epsilon = standard.epsilon or standard.curve.epsilon(standard.delta or 1e-6)
     return SmallestFault(
-        epsilon * (1 + 2 * TOLERANCE),
+        epsilon * (1 + 2 * EPSILON_TOLERANCE),
         max(standard.delta * (1 + 2 * _DELTA_TOLERANCE), _LEAST_DELTA),
     )
 

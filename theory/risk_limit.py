@@ -9,7 +9,7 @@ from dpaudit.theory.errors import ParameterError
 
 
 @dataclass(frozen=True)
-class Goal:
+class RiskLimit:
     """A limit on the TPR at ``fpr``, on ε at ``delta``, or, with neither, on the advantage."""
 
     limit: float
@@ -24,7 +24,7 @@ class Goal:
         tpr: float | None,
         epsilon: float | None,
         delta: float | None,
-    ) -> "Goal":
+    ) -> "RiskLimit":
         """The one goal that these arguments state."""
         match advantage, fpr, tpr, epsilon, delta:
             case limit, None, None, None, None if limit is not None:
