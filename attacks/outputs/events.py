@@ -12,19 +12,20 @@ from numpy.typing import NDArray
 from dpaudit.attacks.outputs.features import (
     Floats,
     Kind,
-    Mask,
     Sample,
     Sides,
     Special,
-    listed,
+    listing,
     resolution,
-    shown,
+    shortened,
 )
 from dpaudit.attacks.outputs.views import Single, View, described
 
 Tally = NDArray[np.int64]
 Merit = Callable[[Floats, Floats], Floats]
 """How good an attack with this TPR and FPR would be. Higher is better."""
+Hides = Callable[[Any], object]
+"""Whether a text or a flag must stay out of a report."""
 
 _MOST_ATOMS = 40
 _MOST_ENDS = 24
@@ -170,25 +171,21 @@ class Event:
         """The exact value that it asks for, if any."""
         return self.binning.atom_in(self.start) if self.stop == self.start + 1 else None
 
-    def describe(self, mask: Mask, *, in_full: bool = False) -> str:
-        """In words, such as "output above a threshold", or in full "output above 412".
-
-        A threshold is as private as the statistic beside it, so the full words are for no report.
-        """
+    def in_full(self) -> str:
+        """Such as "output above 412". A threshold is private, so this is for no report."""
         view = self.binning.view
-        return self.condition_on(
-            described(view, listed(view.features, mask)), mask, in_full=in_full
-        )
+        names = listing(dict.fromkeys(feature.describe() for feature in view.features), 3)
+        return self.condition_on(described(view, names), lambda _: False, in_full=True)
 
-    def condition_on(self, name: str, mask: Mask, *, in_full: bool = False) -> str:
-        """The same, for a view that goes by `name`."""
+    def condition_on(self, name: str, hides: Hides, *, in_full: bool = False) -> str:
+        """Such as "output above a threshold", for a view that goes by `name`."""
         verb = "is" if self.inside else "is not"
         if self.is_absence and self.binning.kind is Kind.LABEL:
             return f"{name} {verb} an ordinary value"
         if self.is_absence:
             return f"{name} is {'absent' if self.inside else 'present'}"
         if self.atom is not None:
-            value = self._exactly(self.atom, mask, in_full)
+            value = self._exactly(self.atom, hides, in_full)
             return f"{name} {verb} {value or 'one particular value'}"
         ends = {"above": self.start - 1, "below": self.stop - 1}
         ends = {relation: at for relation, at in ends.items() if 0 <= at < len(self.binning.cuts)}
@@ -200,15 +197,15 @@ class Event:
             span = "between two thresholds" if len(ends) == 2 else f"{next(iter(ends))} a threshold"
         return f"{name} {span}" if self.inside else f"anything but {name} {span}"
 
-    def _exactly(self, value: float, mask: Mask, in_full: bool) -> str | None:
+    def _exactly(self, value: float, hides: Hides, in_full: bool) -> str | None:
         if self.binning.kind is Kind.FLAG:
-            return None if mask(bool(value)) else str(bool(value))
+            return None if hides(bool(value)) else str(bool(value))
         if self.binning.kind is not Kind.LABEL:
             return f"exactly {value:.7g}" if in_full else None
         label = self.binning.labels.get(value)
         if isinstance(label, Special):
-            return label.words if label.failed or not mask(label.words) else None
-        return None if label is None or mask(label) else shown(label, mask)
+            return label.words if label.failed or not hides(label.words) else None
+        return None if label is None or hides(label) else shortened(label)
 
     def _end(self, index: int, relation: str) -> str:
         cut, atoms = float(self.binning.cuts[index]), self.binning.atoms

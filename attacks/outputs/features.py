@@ -1,7 +1,7 @@
 """Outputs of any shape, as named columns of numbers."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
@@ -10,8 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-Mask = Callable[[Any], str | None]
-"""Gives words to show in place of a value that must stay out of a report, or else None."""
 
 MOST_FEATURES = 2048
 _LARGEST_SINGLE = float(np.finfo(np.float32).max)
@@ -75,31 +73,29 @@ class Feature(NamedTuple):
     path: Path
     kind: Kind
 
-    def place(self, mask: Mask) -> str:
-        """The place alone, such as `output['total']`."""
-        return "output" + "".join(_step(step, mask) for step in self.path)
+    @property
+    def place(self) -> str:
+        """Such as `output['total']`. Its keys may come from records, so it is for no report."""
+        return "output" + "".join(map(step_words, self.path))
 
-    def describe(self, mask: Mask) -> str:
+    def describe(self, place: str | None = None) -> str:
+        """What is read there, with the place in full or by another name."""
         if self.kind is Kind.SCORE:
             return f"the score of the attack {self.path[0]}"
-        return _WORDS.get(self.kind, "{}").format(self.place(mask))
+        return _WORDS.get(self.kind, "{}").format(place or self.place)
 
     @property
     def is_key_order(self) -> bool:
         return self.path[-1:] == (KEY_ORDER,)
 
 
-def _step(step: Key | int | str, mask: Mask) -> str:
+def step_words(step: Key | int | str) -> str:
     if isinstance(step, Key):
-        return f"[{shown(step.value, mask)}]"
+        return f"[{shortened(step.value)}]"
     return step if isinstance(step, str) else f"[{step}]"
 
 
-def shown(value: Any, mask: Mask) -> str:
-    """A key or a text as a report may show it."""
-    hidden = mask(value)
-    if hidden is not None:
-        return f"<{hidden}>"
+def shortened(value: Any) -> str:
     text = repr(value)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -110,11 +106,6 @@ def listing(names: Iterable[str], most: int) -> str:
     if len(few) > most:
         few[most - 1 :] = [f"{len(few) - most + 1:,} more"]
     return " and ".join(filter(None, (", ".join(few[:-1]), few[-1])))
-
-
-def listed(features: Sequence[Feature], mask: Mask) -> str:
-    """A few features by name, and how many more there are."""
-    return listing(dict.fromkeys(feature.describe(mask) for feature in features), 3)
 
 
 class Special(NamedTuple):

@@ -25,6 +25,7 @@ SIZE_HINT = (
 )
 LARGEST_RATIO = 20
 """Of a shift to its noise. Error rates show no more, and beyond them it would measure the data."""
+# Noise that is just enough seldom measures as more strained than this.
 _LEAST_STRAIN = 1.04
 _FEWEST_STEPS = 5
 

@@ -32,13 +32,14 @@ from dpaudit.audit.mechanism.diagnosis import (
     Diagnosis,
     times,
 )
-from dpaudit.audit.mechanism.masking import Names, Vocabulary, unmasked
+from dpaudit.audit.mechanism.masking import Names, Vocabulary
 from dpaudit.audit.mechanism.plan import Setting
 from dpaudit.audit.mechanism.probes import Probes
 from dpaudit.audit.mechanism.recipes import Moves, Recipe
 from dpaudit.audit.mechanism.symptoms import MeasuredNoise
 from dpaudit.audit.mechanism.witness import Witnesses
 from dpaudit.audit.render.figures import Plot
+from dpaudit.audit.render.text import percent
 from dpaudit.audit.runtime.clock import Stopped
 
 _UNREAD = {
@@ -141,10 +142,10 @@ class Reporter:
     def _tell_in_full(self, found: Confirmation) -> None:
         names = self._names(found)
         tables = _recipe(found.game).describe(self.setting.domain)
-        lines = [f"The witness is {tables}. Then {found.event.describe(unmasked, in_full=True)}."]
+        lines = [f"The witness is {tables}. Then {found.event.in_full()}."]
         if noise := self._most_exposed(found):
             lines.append(
-                f"It moves {noise.feature.place(unmasked)} by {abs(noise.shift):,.4g}, and the "
+                f"It moves {noise.feature.place} by {abs(noise.shift):,.4g}, and the "
                 f"noise there has a scale of {noise.scale:,.3g} (deviation {noise.deviation:,.3g})."
             )
         lines += [f"{shown} stands for {true}." for true, shown in names.withheld.items()]
@@ -153,7 +154,7 @@ class Reporter:
     def witness(self, found: Confirmation) -> dict[str, Any]:
         """The pair as a recipe, and the event in words."""
         seen, recipe = found.seen, _recipe(found.game)
-        rates = (_percent(seen.tpr), _percent(seen.fpr))[:: -1 if found.event.likelier else 1]
+        rates = (percent(seen.tpr), percent(seen.fpr))[:: -1 if found.event.likelier else 1]
         tables = self._witnesses.describe(recipe)
         read = found.event.binning.view.features[0]
         return {
@@ -242,7 +243,3 @@ def _by_channel(refuting: list[Confirmation]) -> Iterator[tuple[Confirmation, Ch
 def _recipe(game: Game) -> Recipe:
     assert isinstance(game, Recipe)
     return game
-
-
-def _percent(rate: float) -> str:
-    return f"{100 * rate:.0f}%" if rate >= 0.095 else f"{100 * rate:.2g}%"

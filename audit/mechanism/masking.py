@@ -26,6 +26,7 @@ from dpaudit.attacks.outputs.features import (
     Sides,
     features_of,
     listing,
+    step_words,
 )
 from dpaudit.attacks.outputs.views import View, described
 from dpaudit.audit.core.sources import imported_files
@@ -41,10 +42,6 @@ _LISTED = 3
 _ALIKE, _CHANCE = 1.5, 5.0
 # The source of a program is far shorter. A longer file that its command names is a binary or data.
 _LONGEST_SOURCE = 1 << 20
-
-
-def unmasked(value: Any) -> None:
-    """The mask for standard error, which hides nothing."""
 
 
 @dataclass(frozen=True)
@@ -138,15 +135,13 @@ class Names:
     def place(self, feature: Feature) -> str:
         """Such as `output['total']`, or `output[<a value of region>]`."""
         name = "output" + "".join(self._step(feature, at) for at in range(len(feature.path)))
-        if name != feature.place(unmasked):
-            self.withheld[feature.place(unmasked)] = name
+        if name != feature.place:
+            self.withheld[feature.place] = name
         return name
 
     def feature(self, feature: Feature) -> str:
         """The place, and what is read there."""
-        if feature.kind is Kind.SCORE:
-            return feature.describe(unmasked)
-        return feature._replace(path=()).describe(unmasked).replace("output", self.place(feature))
+        return feature.describe(None if feature.kind is Kind.SCORE else self.place(feature))
 
     def listed(self, features: Sequence[Feature]) -> str:
         """A few by name. How many more there are could be the number of records."""
@@ -163,7 +158,7 @@ class Names:
         """What an attack asks. A text or flag that real rows lead to is a statistic of them."""
         return event.condition_on(
             self.view(event.binning.view),
-            lambda value: None if self.made_up and self.vocabulary.is_public(value) else _HIDDEN,
+            lambda value: not (self.made_up and self.vocabulary.is_public(value)),
         )
 
     def _step(self, feature: Feature, at: int) -> str:
@@ -180,7 +175,7 @@ class Names:
         if self._is_one_of_many(feature, at):
             return "[<a cell>]"
         if isinstance(step, Key) and words.is_public(step.value):
-            return Feature((step,), feature.kind).place(unmasked).removeprefix("output")
+            return step_words(step)
         steps = self._fixed_steps(feature.path[:at])
         if isinstance(step, Key):
             return f"[<key {steps.index(step)}>]" if step in steps else f"[{_HIDDEN}]"

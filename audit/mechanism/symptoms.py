@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
 
 from dpaudit.attacks.outputs.features import Feature, Floats, Kind, Sides, features_of, resolution
 from dpaudit.audit.core.claim import Claim
+from dpaudit.theory.intervals import mu_from_rates
 
 _MOST_RUNS, _EARLY_RUNS = 20_000, 200
 _SIGNIFICANT = 4.0
@@ -223,4 +223,4 @@ def is_transfer(moved: list[MeasuredNoise]) -> bool:
 def _gaussian_separation(claim: Claim) -> float:
     """The largest shift, in standard deviations, that Gaussian noise may have under the claim."""
     fpr = np.geomspace(1e-9, 0.5, 60)
-    return float((ndtri(np.minimum(claim.curve.tpr(fpr), 1 - 1e-16)) - ndtri(fpr)).min())
+    return float(mu_from_rates(claim.curve.tpr(fpr), fpr).min())

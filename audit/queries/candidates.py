@@ -80,7 +80,7 @@ class QueryCandidate:
         # The judge shows one ruling per name, and an attack may face several curves.
         game = f"against {premise.description}, {self.game}" if premise else self.game
         attacks = [
-            (f"{game}: {event.condition_on(name, lambda _: None)}", 1 - _SHARE_OF_SCORES),
+            (f"{game}: {event.condition_on(name, lambda _: False)}", 1 - _SHARE_OF_SCORES),
             (f"{game}: a score from the {usual}", _SHARE_OF_SCORES),
         ]
         # Five looks are enough, since the quick try has come first.

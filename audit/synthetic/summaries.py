@@ -133,7 +133,7 @@ def describe(event: Event, names: Sequence[Hashable]) -> str:
 
     def words(feature: Feature) -> str:
         if feature.kind is Kind.SCORE:
-            return feature.describe(str)
+            return feature.describe()
         whole = "what the generator returns" if feature.kind is Kind.LABEL else "the whole summary"
         return next((one.describe(names) for one in statistics_in([feature])), whole)
 

@@ -2,7 +2,7 @@
 
 from dpaudit.audit.core.judge.amending import with_doubt, with_finding
 from dpaudit.audit.core.judge.computed import EPSILON_TOLERANCE, tolerated
-from dpaudit.audit.core.judge.judge import Judge, look_share
+from dpaudit.audit.core.judge.judge import Judge
 from dpaudit.audit.core.judge.ruling import Premise, Ruling
 
 __all__ = [
@@ -10,7 +10,6 @@ __all__ = [
     "Judge",
     "Premise",
     "Ruling",
-    "look_share",
     "tolerated",
     "with_doubt",
     "with_finding",

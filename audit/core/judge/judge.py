@@ -278,11 +278,6 @@ class Judge:
         raise ValueError("Observational scores support no ruling. Report them as `observed`.")
 
 
-def look_share(look: int) -> float:
-    """The part of a share for look 1, 2, 3… at growing counts. All of them sum to 1."""
-    return 6 / (math.pi * look) ** 2
-
-
 def _strength(ruling: Ruling) -> tuple[bool, float, float]:
     """Orders rulings: refutations, then the bound on ε, then nearness to the curve."""
     seen = ruling.measurement

@@ -18,7 +18,7 @@ from dpaudit.attacks.outputs.flatten import flatten
 
 def read(output):
     sample = flatten([output])
-    return {f.describe(lambda value: None): c[0] for f, c in sample.columns.items() if c[0] == c[0]}
+    return {f.describe(): c[0] for f, c in sample.columns.items() if c[0] == c[0]}
 
 
 @dataclass(slots=True)
@@ -82,7 +82,7 @@ def test_the_order_of_keys_is_one_label_that_names_no_key(keys):
     orders = list(itertools.islice(itertools.permutations(keys), 200))
     sample = flatten([dict.fromkeys(order, 1) for order in orders])
     varying = [f for f, column in sample.columns.items() if np.ptp(column)]
-    assert [feature.describe(lambda value: None) for feature in varying] == ["output.keys()"]
+    assert [feature.describe() for feature in varying] == ["output.keys()"]
     assert len(set(sample.column(varying[0]))) == len(orders)
     assert not any("'" in label.words for label in sample.labels.values())
 

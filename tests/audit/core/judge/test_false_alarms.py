@@ -7,7 +7,7 @@ import pytest
 
 from dpaudit import Claim, Verdict, audit_scores
 from dpaudit.audit.core.evidence import Counts
-from dpaudit.audit.core.judge import Judge, look_share
+from dpaudit.audit.core.judge import Judge
 
 CONFIDENCE = 0.8
 REPEATS = 200
@@ -88,6 +88,6 @@ def test_repeated_looks_at_several_attacks_stay_within_the_budget():
                 n = 50 * 2**look
                 fresh = Counts(rng.binomial(n, tpr), n, rng.binomial(n, fpr), n)
                 counts = fresh if counts is None else counts + fresh
-                judge.weigh(counts, share=look_share(look) / 2, attack=attack)
+                judge.weigh(counts, share=3 / (np.pi * look) ** 2, attack=attack)
         alarms += judge.report("test", runs=0, untested=[]).verdict is Verdict.VIOLATED
     assert alarms <= (1 - CONFIDENCE) * REPEATS
