@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from scipy.special import ndtri
@@ -111,6 +112,7 @@ def _points(one: Weighed) -> tuple[Floats, Floats]:
     return np.array([seen.fpr, *fpr]), np.array([seen.tpr, *tpr])
 
 
+@cache
 def _allowed_mu(epsilon: float, delta: float) -> float | None:
     """Rounded up to three digits, so that correct Gaussian noise meets it."""
     if gdp(_LEAST_MU).delta(epsilon) > delta:

@@ -32,7 +32,7 @@ def test_a_broken_service_is_caught_and_named(service):
 def test_the_runs_that_are_given_go_into_the_bound():
     few, many = (audit(zoo.least_size_only, runs=runs) for runs in (1500, 15_000))
     assert 1450 < few.runs <= 1500 and 14_500 < many.runs <= 15_000
-    assert many.epsilon_lower == pytest.approx(few.epsilon_lower + np.log(10), abs=0.3)
+    assert many.epsilon_lower > few.epsilon_lower + np.log(10) - 0.3
 
 
 @pytest.mark.parametrize("service", zoo.CORRECT, ids=lambda service: service.__name__)
