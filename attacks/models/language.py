@@ -1,41 +1,154 @@
-"""Membership attacks on a causal language model, from its probability of each token of a text."""
+"""Asks a language model from Hugging Face about texts, and turns its answers into scores."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from dpaudit.attacks.models.signals import Floats
+Floats = NDArray[np.float64]
+Tokens = list[int]
 
 _LEAST_LIKELY = 0.2
 _LONGEST_WINDOW = 1024
 # Logits take this many tokens times the vocabulary.
-_TOKENS_PER_BATCH = 1024
+_TOKENS_PER_BATCH = 512
+# Where Opacus, DistributedDataParallel and torch.compile keep the model. PEFT's acts as one.
+_WRAPPED_IN = ("_module", "module", "_orig_mod")
+
+
+class Answer(NamedTuple):
+    """For each token of a text. A causal model says nothing of the first, which gets 0 and no."""
+
+    log_probabilities: Floats
+    is_likeliest: NDArray[np.bool_]
+
+
+class LanguageModel:
+    """A causal or masked model, in any wrapper, with its tokenizer. It must be in eval mode."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        while name := next((name for name in _WRAPPED_IN if name in model._modules), None):
+            model = model._modules[name]
+        self.model, self.tokenizer = model, tokenizer
+        config = getattr(model, "config", None)
+        if getattr(config, "is_encoder_decoder", False):
+            raise TypeError("An encoder-decoder model gives no probability to a text alone.")
+        context = getattr(config, "max_position_embeddings", None) or _LONGEST_WINDOW
+        self.context: int = min(context, _LONGEST_WINDOW)
+        generates = not hasattr(model, "can_generate") or model.can_generate()
+        self.mask: int | None = None if generates else tokenizer.mask_token_id
+
+    def encode(self, text: str, *, special: bool = False) -> Tokens:
+        """No tokens where the tokenizer refuses the text, as one without an unknown token may."""
+        try:
+            return list(
+                self.tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+            )
+        except Exception:  # The tokenizers library raises nothing narrower.
+            return []
+
+    def start_of(self, text: str) -> int:
+        """How many special tokens the tokenizer puts before the text."""
+        bare, whole = self.encode(text), self.encode(text, special=True)
+        return next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), 0)
+
+    def knows(self, text: str) -> bool:
+        """Whether the tokenizer can spell the text."""
+        tokens = self.encode(text)
+        return bool(tokens) and self.tokenizer.unk_token_id not in tokens
+
+    def rare_words(self, texts: Sequence[str]) -> Iterator[str]:
+        """Words that are one token each, the rarest in `texts` first.
+
+        Among equals the last token comes first, since vocabularies are sorted by frequency.
+        """
+        counts = Counter(chain.from_iterable(map(self.encode, texts)))
+        tokens = set(self.tokenizer.get_vocab().values()) - set(self.tokenizer.all_special_ids)
+        for token in sorted(tokens, key=lambda token: (counts[token], -token)):
+            word = self.tokenizer.decode([token]).strip()
+            is_plain = word.isprintable() and "\ufffd" not in word and len(word.split()) == 1
+            if is_plain and self.encode(f"{word} {word}")[-1:] == [token]:
+                yield word
+
+    def answers(self, sequences: Sequence[Tokens]) -> Iterator[Answer]:
+        """Each token given those before it, or for a masked model given every second token."""
+        size = max(1, _TOKENS_PER_BATCH // max([1, *map(len, sequences)]))
+        for first in range(0, len(sequences), size):
+            batch = sequences[first : first + size]
+            found = zip(batch, *self._answers(batch), strict=True)
+            yield from (Answer(logs[: len(one)], top[: len(one)]) for one, logs, top in found)
+
+    def mean_state(self, sequences: Sequence[Tokens]) -> Floats | None:
+        """The mean of what the output layer is given, or None where there is no such layer."""
+        if self._head is None:
+            return None
+        states = []
+        with self._head.register_forward_pre_hook(lambda _, given: states.append(given[0])):
+            self._answers(sequences)
+        return np.asarray(states[0].flatten(0, -2).double().mean(0).cpu().numpy())
+
+    def output_weights(self, tokens: Tokens, state: Floats) -> float:
+        """The tokens' own rows of the output layer, along `state`. Training on a token adds it."""
+        return float(self._head.weight.detach()[tokens].double().sum(0).cpu().numpy() @ state)
+
+    @property
+    def _head(self) -> Any:
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        return head if isinstance(head, torch.nn.Linear) else None
+
+    @torch.no_grad()
+    def _answers(self, batch: Sequence[Tokens]) -> tuple[Floats, NDArray[np.bool_]]:
+        device = next(self.model.parameters()).device
+        # Padding on the right cannot reach earlier tokens.
+        rows = [torch.tensor(one or [0], device=device) for one in batch]
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        places = torch.arange(tokens.shape[1], device=device)
+        shown = places < torch.tensor([len(row) for row in rows], device=device)[:, None]
+        logs, top = torch.zeros(tokens.shape, device=device), torch.zeros_like(shown)
+        for asked, logits in self._predictions(tokens, shown.long()):
+            chosen = logits.gather(2, tokens[:, asked, None])[..., 0]
+            logs[:, asked] = chosen - logits.logsumexp(2)
+            top[:, asked] = logits.argmax(2) == tokens[:, asked]
+        return logs.double().cpu().numpy(), top.cpu().numpy()
+
+    def _predictions(
+        self, tokens: torch.Tensor, shown: torch.Tensor
+    ) -> Iterator[tuple[slice, torch.Tensor]]:
+        if self.mask is None:
+            yield slice(1, None), self._logits(tokens, shown)[:, :-1]
+            return
+        for asked in (slice(0, None, 2), slice(1, None, 2)):
+            masked = tokens.clone()
+            masked[:, asked] = self.mask
+            yield asked, self._logits(masked, shown)[:, asked]
+
+    def _logits(self, tokens: torch.Tensor, shown: torch.Tensor) -> torch.Tensor:
+        output = self.model(input_ids=tokens, attention_mask=shown)
+        logits: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
+        if logits.ndim != 3 or logits.shape[2] <= tokens.max():
+            raise TypeError("The model predicts no tokens. Give one with a language-model head.")
+        return logits[:, -tokens.shape[1] :].float()  # Prompt tuning puts tokens of its own first.
 
 
 def token_log_probabilities(model: Any, tokenizer: Any, texts: Sequence[str]) -> Iterator[Floats]:
-    """For each text, the log-probability of each token given those before it.
+    """For each text, the log-probability of each token.
 
     A text beyond the model's context is read in windows, so that none of it goes unscored.
     """
-    context = getattr(model.config, "max_position_embeddings", None) or _LONGEST_WINDOW
-    width = min(context, _LONGEST_WINDOW)
-    start = next(
-        (t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None), None
-    )
-    waiting: list[list[list[int]]] = []
-    for number, text in enumerate(texts):
-        tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        tokens = tokens if start is None else [start, *tokens]
-        waiting.append([tokens[at : at + width] for at in range(0, len(tokens) - 1, width - 1)])
-        windows = [window for one in waiting for window in one]
-        if sum(map(len, windows)) >= _TOKENS_PER_BATCH or number == len(texts) - 1:
-            scored = _score(model, windows)
-            for one in waiting:
-                yield np.concatenate([np.empty(0), *(next(scored) for _ in one)])
-            waiting = []
+    reader = LanguageModel(model, tokenizer)
+    starts = [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None]
+    windows = []
+    for text in texts:
+        tokens, width = starts[:1] + reader.encode(text), reader.context
+        windows.append([tokens[at : at + width] for at in range(0, len(tokens) - 1, width - 1)])
+    answers = reader.answers([*chain.from_iterable(windows)])
+    for own in windows:
+        yield np.concatenate([np.empty(0), *(next(answers).log_probabilities[1:] for _ in own)])
 
 
 def scores(
@@ -61,18 +174,3 @@ def scores(
         gain = totals - np.array([tokens.sum() for tokens in reference])
         found["loss against the reference"] = gain / [len(text) for text in encoded]
     return found
-
-
-def _score(model: Any, windows: list[list[int]]) -> Iterator[Floats]:
-    size = max(1, _TOKENS_PER_BATCH // max(map(len, windows), default=1))
-    for first in range(0, len(windows), size):
-        batch = [torch.tensor(window) for window in windows[first : first + size]]
-        # Padding on the right cannot reach earlier tokens.
-        tokens = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True).to(model.device)
-        lengths = torch.tensor([len(window) for window in batch], device=model.device)
-        mask = torch.arange(tokens.shape[1], device=model.device) < lengths[:, None]
-        with torch.no_grad():
-            logits = model(input_ids=tokens, attention_mask=mask.long()).logits[:, :-1].float()
-            chosen = logits.gather(2, tokens[:, 1:, None])[..., 0] - logits.logsumexp(2)
-        for row, window in zip(chosen.double().cpu().numpy(), batch, strict=True):
-            yield row[: len(window) - 1]

@@ -22,6 +22,7 @@ from dpaudit.audit.model import diagnosis, risk
 from dpaudit.audit.model.dataset import Dataset, as_records
 from dpaudit.audit.model.games import DESIGNERS
 from dpaudit.audit.model.games.planting import Bounds, Planter
+from dpaudit.audit.model.language.records import takes_texts
 from dpaudit.audit.model.shadows import Shadows, checked_pairs, train_shadows
 from dpaudit.audit.model.task import no_better_than_guessing
 from dpaudit.audit.model.tracing import Traced, trace
@@ -29,6 +30,7 @@ from dpaudit.audit.model.trainer import Trainer, check_worker, trial, try_seeds
 from dpaudit.audit.model.verdict import USUAL_RUNS, CanaryTest
 from dpaudit.audit.runtime.clock import Stopped, stoppable, timed
 from dpaudit.audit.runtime.runner import Runner, open_runner
+from dpaudit.audit.runtime.seeds.trial import SeedTrial
 from dpaudit.audit.runtime.seeds.verdict import with_fixed_seeds_judged
 from dpaudit.audit.runtime.targets import Target, bind
 
@@ -43,8 +45,16 @@ class _Tested(NamedTuple):
     untested: tuple[str, ...] = ()
 
 
+def _try_seeds(target: Target, given: Mapping[str, Any]) -> SeedTrial:
+    if takes_texts(target, given["data"], given["label"]):
+        from dpaudit.audit.model.language.audit import try_text_seeds  # It loads torch.
+
+        return try_text_seeds(target, given)
+    return try_seeds(target, given)
+
+
 @timed("model")
-@with_fixed_seeds_judged(try_seeds)
+@with_fixed_seeds_judged(_try_seeds)
 def audit_model(
     target: Target,
     data: Any,
@@ -74,8 +84,9 @@ def audit_model(
 
     Args:
         target: `train(x, y)` on NumPy arrays. It returns a torch module, or anything with
-            `predict_proba` or `predict`. With a parameter `rng` it gets a NumPy generator.
-        data: A DataFrame, or a pair `(x, y)`.
+            `predict_proba` or `predict`. With a parameter `rng` it gets a NumPy generator. Or
+            `train(texts)`, which returns a Hugging Face `(model, tokenizer)`.
+        data: A DataFrame, or a pair `(x, y)`; or texts, as a list or a column of a DataFrame.
         claim: Without one, the report has risk figures and no verdict.
         label: The DataFrame's column to predict.
         group: A column, or one value per row, by which to report leakage and accuracy.
@@ -95,6 +106,10 @@ def audit_model(
         time_limit: Seconds after which to report what the runs so far support.
     """
     judge = Judge(claim, confidence=confidence, seed=seed)
+    if takes_texts(bind(target, arguments), data, label):
+        from dpaudit.audit.model.language.audit import audit_language_model
+
+        return audit_language_model(target, data, judge, runs, design, workers, scheduler, progress)
     records, pairs = as_records(data, label, group), checked_pairs(shadows)
     check_runs(runs, fewest=1)
     chosen = _checked_design(claim, design, bounds, records, attacks)

@@ -94,7 +94,7 @@ class Trainer:
 def call(train: Target, x: NDArray[Any], y: NDArray[Any], rng: np.random.Generator) -> Any:
     """The one way in which a training function is called."""
     offered = {"rng": rng} if "rng" in open_parameters(train) else {}
-    with _REMEMBERED_CALIBRATION.applied():
+    with REMEMBERED_CALIBRATION.applied():
         return train(x.copy(), y.copy(), **offered)
 
 
@@ -222,4 +222,4 @@ def _remembering(original: Callable[..., float]) -> Callable[..., float]:
     return remembered
 
 
-_REMEMBERED_CALIBRATION = Patch(_calibration_sites)
+REMEMBERED_CALIBRATION = Patch(_calibration_sites)

@@ -219,7 +219,7 @@ class CanaryTest:
         if coins == 1:
             return 2 * trials_to_clear(judge, share)
         fewest = max(planned, 1) * coins
-        return float(np.ceil(_coins_to_clear(self.claim, judge.confidence, share, fewest) / coins))
+        return float(np.ceil(coins_to_clear(self.claim, judge.confidence, share, fewest) / coins))
 
     @property
     def _is_over(self) -> bool:
@@ -364,7 +364,7 @@ def _advance(budget: Budget, candidates: Sequence[CanaryCandidate], offered: int
 
 
 @lru_cache
-def _coins_to_clear(claim: Claim, confidence: float, share: float, fewest: int) -> float:
+def coins_to_clear(claim: Claim, confidence: float, share: float, fewest: int) -> float:
     """Asks a judge about perfect guesses at ever more coins. For a curve it gives no factor."""
     half = fewest / 2
     while half <= max(_MOST_COINS, fewest / 2):

@@ -28,8 +28,8 @@ class ModelJob(AttackJob):
     target: Annotated[
         str | None,
         Argument(
-            help="FILE.py:NAME of train(x, y); a saved model; or a Hugging Face name or folder. "
-            "Without it, --members and --non-members are predictions."
+            help="FILE.py:NAME of train(x, y) or train(texts); a saved model; or a Hugging Face "
+            "name or folder. Without it, --members and --non-members are predictions."
         ),
     ] = None
     label: Annotated[str | None, _option("--label", None, "The column to predict.", "C")] = None
@@ -45,9 +45,9 @@ class ModelJob(AttackJob):
     ] = None
     arg: flags.Arguments = None
 
-    data: Annotated[Path | None, _option("--data", _FUNCTION, "The table to train on.", "FILE")] = (
-        None
-    )
+    data: Annotated[
+        Path | None, _option("--data", _FUNCTION, "The table or texts to train on.", "FILE")
+    ] = None
     neighbours: Annotated[
         str, _option("--neighbours", _FUNCTION, "What the claim covers.", "add-remove|replace")
     ] = "add-remove"
@@ -116,14 +116,19 @@ class ModelJob(AttackJob):
     def _function(self, target: str, inputs: Inputs) -> Audit:
         from dpaudit.audit.model.audit import audit_model
         from dpaudit.audit.model.finished.loading import read_data
+        from dpaudit.audit.model.language.records import read_texts, takes_texts
 
         if self.data is None or ":" not in target:
             raise InputError(
-                "A training function, given as FILE.py:NAME, needs --data FILE and --label COLUMN. "
-                "A finished model needs --members and --non-members."
+                "A training function, given as FILE.py:NAME, needs --data FILE, and for a table "
+                "--label COLUMN. A finished model needs --members and --non-members."
             )
         self._refuse("a training function", *_OF_SAVED, "reference", "outputs")
         train = self._callable(target)
+        settings = {"runs": self.runs, "design": self.design, "keep_seeds": self.keep_seeds}
+        if takes_texts(train, self.data, self.label):
+            self._refuse("train(texts)", "label", "group", "bounds", "cache", "risk_table")
+            return partial(audit_model, train, read_texts(self.data, self._text)[0], **settings)
         data, (label, group) = read_data(
             self.data, self.column, (self.label, self.group), inputs.warnings
         )
@@ -133,10 +138,8 @@ class ModelJob(AttackJob):
             data,
             label=label,
             group=group,
-            runs=self.runs,
-            design=self.design,
             bounds=self.bounds,
-            keep_seeds=self.keep_seeds,
+            **settings,
             **self._shadow_settings(),
         )
 
@@ -154,12 +157,11 @@ class ModelJob(AttackJob):
 
     def _language(self, target: str) -> Audit:
         from dpaudit.audit.model.finished.audit import audit_finished_model
-        from dpaudit.audit.model.finished.loading import read_texts
+        from dpaudit.audit.model.language.records import read_texts
 
         self._refuse("a language model", *_OF_FUNCTION, *_OF_SAVED, "label", "outputs", "arg")
-        column = self.column[0] if self.column else None
         texts, groups = zip(
-            *(read_texts(f, column, self.group) for f in self._files()), strict=True
+            *(read_texts(f, self._text, self.group) for f in self._files()), strict=True
         )
         group = groups if self.group else None
         return partial(audit_finished_model, target, *texts, group=group, reference=self.reference)
@@ -170,6 +172,12 @@ class ModelJob(AttackJob):
         sides, names = self._sides(inputs)
         self._refuse("predictions", *_OF_FUNCTION, *_OF_SAVED, "reference", "arg")
         return partial(audit_predictions, *sides, outputs=self.outputs, **names)
+
+    @property
+    def _text(self) -> str | None:
+        if self.column and len(self.column) > 1:
+            raise InputError("A record is one text. Give --column once.")
+        return self.column[0] if self.column else None
 
     def _files(self) -> tuple[Path, Path]:
         if self.members is None or self.non_members is None:

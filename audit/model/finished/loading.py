@@ -6,11 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from dpaudit.audit.core.errors import InputError, TargetError
 from dpaudit.audit.data.tables import read_arrays, read_table
-from dpaudit.audit.data.text import read_text
 from dpaudit.audit.runtime.targets import failure
 
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -62,16 +59,6 @@ def read_data(
     features = [name for name in dict.fromkeys(map(table.column, columns)) if name != label]
     groups = None if group is None else table.frame[group]
     return table.frame[features + [label] * (label is not None)], [label, groups]
-
-
-def read_texts(path: Path, column: str | None, group: str | None) -> tuple[list[str], Any]:
-    """The lines of a .txt file, or a table's column of texts; and their groups."""
-    if path.suffix.lower() == ".txt" and column is None and group is None:
-        return [line for line in read_text(path).split("\n") if line.strip()], None
-    table = read_table(path)
-    only = str(table.frame.columns[0]) if table.frame.shape[1] == 1 else "text"
-    texts: pd.Series = table.frame[table.column(column or only)]
-    return texts.tolist(), None if group is None else table.frame[table.column(group)]
 
 
 def _arrays(path: Path) -> dict[str, Any] | None:
