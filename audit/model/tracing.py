@@ -27,9 +27,10 @@ from dpaudit.audit.model.trainer import Stream, call
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.runtime.seeding import reseed
 from dpaudit.audit.trace.distributions import Weighted
+from dpaudit.audit.trace.examination import TracedFault
 from dpaudit.audit.trace.runs import OutOfRunsError, TracedRun, UntraceableError
 from dpaudit.audit.trace.screening import Difference, PairLead, TablePair
-from dpaudit.audit.trace.tracer import TracedFault, Tracer
+from dpaudit.audit.trace.tracer import Tracer
 
 Reader = Callable[[Any], Floats]
 
@@ -41,7 +42,6 @@ _PART_OF_A_CAP = 1 / 3
 _SPARE_POINTS, _MOST_POINTS = 8, 400
 # A record far beyond the data costs this much more than one within it, if nothing clips it.
 _GROWTH = 30
-_SIZED = (Difference.CHARGES, Difference.MOVES)
 _USES_SIZE = (
     "One more record changes the model even where all noisy values stay the same. If that is as "
     "the function uses the number of rows, a trace can bill it under --neighbours replace."
@@ -68,7 +68,7 @@ def trace(planter: Planter, budget: Budget) -> Traced:
 
     most = int(budget.left * _PART_OF_A_CAP) if budget.capped else sys.maxsize
     tracer = Tracer(answers, budget.judge, holder=(trainer.train, rng), runs=most)
-    pairs, leads = list(_pairs(planter)), list[PairLead | None]()
+    pairs, leads = list(_pairs(planter, replacing=planter.replaces)), list[PairLead | None]()
     try:
         with suppress(OutOfRunsError, Stopped), warnings.catch_warnings(action="ignore"):
             values = _noisy_values(tracer.start(planter.real), len(x))
@@ -79,6 +79,10 @@ def trace(planter: Planter, budget: Budget) -> Traced:
             tracer.target.most = min(most, tracer.target.spent + runs)
             if any(lead and lead.loss for lead in leads):
                 tracer.examine()
+            if not (planter.replaces or tracer.faults) and tracer.may_use_size:
+                runs = _SIMPLE_FIT_RUNS + _RUNS_PER_VALUE * min(values, _MOST_VALUES)
+                tracer.target.most = min(most, tracer.target.spent + runs)
+                tracer.examine_replacements(_pairs(planter, replacing=True))
     except UntraceableError as error:
         note = f"The noise was not traced, since {error}. Canaries decide."
         return Traced(Section(notes=(note,)))
@@ -86,13 +90,9 @@ def trace(planter: Planter, budget: Budget) -> Traced:
         _accuse(fault, leads[0], planter, budget)
     searched = len(leads) == len(pairs)
     section = tracer.conclude(searched=searched) if leads else Section()
-    if not (tracer.faults or planter.replaces) and any(map(_moves_beside_noise, leads)):
+    if not (tracer.faults or planter.replaces) and tracer.may_use_size:
         section += Section(notes=(_USES_SIZE,))
     return Traced(section, bool(tracer.faults), searched and tracer.can_clear)
-
-
-def _moves_beside_noise(lead: PairLead | None) -> bool:
-    return lead is not None and lead.difference is Difference.MOVES and lead.loss > 0
 
 
 def _reader(planter: Planter) -> Reader:
@@ -142,7 +142,7 @@ def _noisy_values(run: TracedRun, rows: int) -> int:
     return sum(len(draw.result) for draw in draws) - sum(len(draw.result) for draw in coins)
 
 
-def _pairs(planter: Planter) -> Iterator[TablePair]:
+def _pairs(planter: Planter, *, replacing: bool) -> Iterator[TablePair]:
     """Records within the data's range come first, and then ones that any clipping must cut."""
     real, bounds, classifies = planter.real, planter.bounds, planter.task.classes is not None
     near = planter.canaries(SCATTERED, 1, FAR_REACH)
@@ -156,7 +156,8 @@ def _pairs(planter: Planter) -> Iterator[TablePair]:
     outer = corners(_ends(real.x, bounds), labels if classifies or bounds else _ends(real.y, None))
     changes: list[tuple[Examples | None, Examples, bool]]
     rest, changes = real, [(None, near, False), *((None, one, True) for one in outer[:4])]
-    if planter.replaces:
+    steps = 1 + (replacing and not planter.replaces)
+    if replacing:
         # A far record saturates a classifier, so that only a nearer one pulls in opposite ways.
         rest = real.take(np.arange(len(real.y)) != planter.spare[0])
         changes = [
@@ -167,7 +168,7 @@ def _pairs(planter: Planter) -> Iterator[TablePair]:
         tables = partial(_tables, rest, old, new)
         made_up = is_outer and planter.has_floats and (classifies or not bounds)
         is_far = is_outer and planter.has_floats and not bounds
-        yield TablePair(tables, id(old), len(real.y), is_far, public_move=made_up)
+        yield TablePair(tables, id(old), len(real.y), is_far, public_move=made_up, steps=steps)
 
 
 def _tables(rest: Examples, old: Examples | None, new: Examples) -> tuple[Examples, Examples]:
@@ -186,7 +187,7 @@ def _ends(values: NDArray[Any], bounds: Bounds) -> tuple[Any, Any]:
 def _accuse(fault: TracedFault, near: PairLead | None, planter: Planter, budget: Budget) -> None:
     why, lead, is_far = fault.explanation, fault.lead, fault.lead.pair.game
     cause, message, remedy = why.cause, why.message, why.remedy
-    sized = near and near.difference is lead.difference and lead.difference in _SIZED
+    sized = near and near.difference is lead.difference and lead.is_sized
     if is_far and near and sized and cause is not Cause.DOMAIN and lead.loss > _GROWTH * near.loss:
         cause, message, remedy = UNCLIPPED
     if is_far and cause in (Cause.SENSITIVITY, Cause.DOMAIN):
@@ -194,6 +195,8 @@ def _accuse(fault: TracedFault, near: PairLead | None, planter: Planter, budget:
     if not planter.replaces and lead.difference is not Difference.CHARGES:
         remedy += f" {OFFER_OF_REPLACE}"
     record = "a record far beyond the range of the data" if is_far else "an extreme record"
-    change = "in the place of another" if planter.replaces else "and without it"
+    change = (
+        "in the place of another" if planter.replaces or lead.pair.steps > 1 else "and without it"
+    )
     witness = {"summary": f"Your table with {record} {change}, under the same draws of noise"}
     budget.judge.accuse(fault.ruling, cause, message, remedy, witness, why.location)

@@ -14,7 +14,6 @@ from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.progress import Progress, silent
 from dpaudit.audit.core.provenance import record
 from dpaudit.audit.core.report import Report, Verdict
-from dpaudit.audit.core.section import Section
 from dpaudit.audit.core.strict_json import to_plain
 from dpaudit.audit.engine.budget import check_runs
 from dpaudit.audit.engine.drawing import Subject, hushed
@@ -32,7 +31,7 @@ from dpaudit.audit.synthetic.games import SMALL, GameMaker, GameTable
 from dpaudit.audit.synthetic.leaks import Leak
 from dpaudit.audit.synthetic.sampling import SamplingAudit
 from dpaudit.audit.synthetic.synthesizer import OwnFits, Synthesizer
-from dpaudit.audit.synthetic.tracing import trace
+from dpaudit.audit.synthetic.tracing import GeneratorTrace, trace
 
 P = ParamSpec("P")
 
@@ -151,8 +150,11 @@ def audit_synthetic(
         earlier = own.count
         sampler.budget.spend(earlier, "fitting your table")
         budget = sampler.budget.part(most=sampler.budget.left - 1)  # That one is for utility.
-        traced, section = ([], Section()) if black_box else trace(synthesizer, games, budget)
-        section += SamplingAudit(sampler, budget, games).run(traced)
+        faults, section, suffices = (
+            GeneratorTrace() if black_box else trace(synthesizer, games, budget)
+        )
+        if budget.capped or not suffices:
+            section += SamplingAudit(sampler, budget, games).run(faults)
     section += own.utility(synthetic, holdout, label)
     return judge.report(
         "synthetic",

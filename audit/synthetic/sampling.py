@@ -33,7 +33,7 @@ from dpaudit.audit.synthetic.summaries import (
     sensitivity,
     statistics_in,
 )
-from dpaudit.audit.trace.tracer import TracedFault
+from dpaudit.audit.trace.examination import TracedFault
 
 _OF_NOISE = {Cause.NOISE: Leak.TOO_LITTLE_NOISE, Cause.COMPOSITION: Leak.BUDGET}
 # A lead's part of the share that is left, and its part where the runs allow for no second one.

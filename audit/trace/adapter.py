@@ -9,17 +9,19 @@ must return what the library would, from the distribution that the library reall
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import wraps
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.trace import distributions
 from dpaudit.audit.trace.additions import followed
-from dpaudit.audit.trace.tape import ADAPTER_ENTRIES, CallSite, Tape, playing
+from dpaudit.audit.trace.tape import ADAPTER_ENTRIES, CallSite, Tape, generator_at, playing
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 Noise = Literal["laplace", "gaussian", "discrete laplace", "discrete gaussian"]
 
 REPLACEMENTS: dict[tuple[str, str], Callable[[Any], Any]] = {}
@@ -109,6 +111,36 @@ def select(weights: Any) -> int:
     tape, site = _caller()
     with tape.paused():
         return int(tape.draw(site, distributions.choice(weights), (), by_library=True).result[0])
+
+
+def select_between(ends: Any, weights: Any) -> float:
+    """A uniform number between two of the rising `ends`. Each gap has a weight."""
+    tape, site = _caller()
+    law = distributions.piecewise(*(np.asarray(one, np.float64) for one in (ends, weights)))
+    with tape.paused():
+        return float(tape.draw(site, law, (), by_library=True).result[0])
+
+
+def account(
+    name: str,
+    inputs: Any,
+    sample: Callable[[np.random.Generator], T],
+    epsilon: Callable[[Any], float],
+) -> T:
+    """What `sample` gives, for a mechanism whose pure ε against other `inputs` can be worked out.
+
+    That goes into the bill, and decides no verdict.
+    """
+    tape, site = _caller()
+    with tape.paused():
+        draw = tape.draw(site, distributions.Accounted(name, np.asarray), (), by_library=True)
+        if draw.recorded and draw.recorded.accounted:
+            others, output = draw.recorded.accounted
+            draw.move = np.array([epsilon(others)])
+        else:
+            output = sample(generator_at(draw.result))
+        draw.accounted = deepcopy(inputs), output
+    return cast(T, deepcopy(output))
 
 
 def permute_and_flip(scores: Any) -> int:

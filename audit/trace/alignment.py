@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,10 +11,10 @@ import numpy as np
 
 from dpaudit import theory
 from dpaudit.audit.trace import distributions as known
-from dpaudit.audit.trace.distributions import Distribution, Weighted, is_unsteered
+from dpaudit.audit.trace.distributions import Accounted, Distribution, Weighted, is_unsteered
 from dpaudit.audit.trace.outputs import apart
 from dpaudit.audit.trace.runs import TracedRun, TracedTarget
-from dpaudit.audit.trace.tape import CallSite, Draw
+from dpaudit.audit.trace.tape import CallSite, Draw, Levels
 from dpaudit.theory.checks import Floats
 from dpaudit.theory.losses import AtomicLoss
 from dpaudit.theory.mechanisms import discrete_laplace, from_atoms
@@ -48,6 +48,8 @@ class Charge(NamedTuple):
             return no_privacy()
         if isinstance(distribution, Weighted) and isinstance(self.other, Weighted):
             return from_atoms(_losses(distribution, self.other), _losses(self.other, distribution))
+        if isinstance(distribution, Accounted):
+            return theory.approximate_dp(move, 0.0)
         if not distribution.whole:
             return theory.gdp(move) if self.is_gaussian else theory.laplace(move)
         (scale,) = distribution.parameters
@@ -86,6 +88,7 @@ def moves_of(draw: Draw) -> Floats:
         moves = np.where(draw.move == 0, 0.0, draw.move / scale_of(draw))
         bare = draw.distribution.whole & (np.abs(draw.move - np.rint(draw.move)) > 1e-9)
     bare |= (draw.move != 0) & (not is_shiftable(draw.distribution))
+    bare &= not isinstance(draw.distribution, Accounted)
     return np.where(
         bare, _NO_PRIVACY, np.nan_to_num(moves, nan=_NO_PRIVACY).clip(-_NO_PRIVACY, _NO_PRIVACY)
     )
@@ -104,6 +107,7 @@ def choice_charges(draw: Draw) -> Counter[Charge]:
     own, other = draw.distribution, draw.recorded.distribution
     if not isinstance(own, Weighted) or not isinstance(other, Weighted) or own == other:
         return Counter()
+    own, other = own.beside(other), other.beside(own)
     largest = float(np.abs(_losses(own, other).losses).max())
     return Counter(
         {Charge(draw.site, own, largest, other): len(draw.result)} if largest > 1e-9 else {}
@@ -137,13 +141,23 @@ class Alignment:
 
     first: TracedRun
     second: TracedRun
+    has_same_draws: bool
     holds: bool
     """Whether both made the same draws and gave the same outputs."""
 
     @classmethod
-    def of(cls, target: TracedTarget, first: TracedRun, second: TracedRun) -> "Alignment":
-        matched = len(first.tape.draws) == len(second.tape.draws) and not second.tape.diverged
-        return cls(first, second, matched and not apart(*target.rows(first, second)).any())
+    def replayed(
+        cls,
+        target: TracedTarget,
+        tables: Sequence[Any],
+        levels: Levels,
+        first: TracedRun | None = None,
+    ) -> "Alignment":
+        """`first` is the run on the first table, if that has been made."""
+        first = first or target.run(tables[0], levels, follow=True)
+        second = target.run(tables[1], levels, first.tape.by_site, follow=True)
+        same = len(first.tape.draws) == len(second.tape.draws) and not second.tape.diverged
+        return cls(first, second, same, same and not apart(*target.rows(first, second)).any())
 
     def moved(self) -> Iterator[Draw]:
         draws = self.second.tape.draws
@@ -179,9 +193,13 @@ class Alignment:
         )
 
     def offsets(self) -> dict[CallSite, Floats]:
-        """What, added to the neighbour's draws, should give the first table's outputs."""
-        sites = {draw.site for draw in self.moved()}
-        return {site: -_joined(d.move for d in self.second.tape.by_site[site]) for site in sites}
+        """What, added to the neighbour's draws, should give the first table's outputs.
+
+        A library that is given the value shows its noise to nobody, so that needs no shift.
+        """
+        by_site = self.second.tape.by_site
+        sites = {draw.site for draw in self.moved() if draw.sums or not draw.by_library}
+        return {site: -np.concatenate([draw.move for draw in by_site[site]]) for site in sites}
 
 
 def is_plain_coin(draw: Draw) -> bool:
@@ -193,7 +211,3 @@ def is_plain_coin(draw: Draw) -> bool:
 
 def is_seed(distribution: Distribution) -> bool:
     return _FEWEST_SEEDS <= distribution.outcomes < math.inf and distribution.name == "integers"
-
-
-def _joined(arrays: Iterable[Any]) -> Floats:
-    return np.concatenate(list(arrays))

@@ -14,8 +14,9 @@ from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.render.figures import Grid, Plot, Series
 from dpaudit.audit.trace.alignment import scale_of
 from dpaudit.audit.trace.diagnosis import LARGEST_MOVE, figure, spent
-from dpaudit.audit.trace.distributions import Weighted
+from dpaudit.audit.trace.distributions import Accounted, Weighted
 from dpaudit.audit.trace.runs import TracedRun
+from dpaudit.audit.trace.screening import TablePair
 from dpaudit.audit.trace.spending import Spending, quoted_delta
 from dpaudit.audit.trace.tape import CallSite
 
@@ -50,7 +51,7 @@ class Bill:
             entry = self._entries.setdefault(site, _Place(kind.name, coin))
             read = draws[:: 1 + len(draws) // _MOST_READ]
             scales = np.concatenate([scale_of(draw) * draw.gain for draw in read])
-            if len(scales) and not kind.is_coin:
+            if len(scales) and not (kind.is_coin or isinstance(kind, Accounted)):
                 entry.scales.add((float(f"{scales.min():.9g}"), float(f"{scales.max():.9g}")))
                 entry.made_up |= made_up
 
@@ -67,21 +68,24 @@ class Bill:
     def section(
         self,
         spending: Spending | None,
+        pair: TablePair | None,
         *,
-        public: bool,
         is_upper: bool,
         remark: str,
         delta: float | None,
         unseen: Sequence[str],
         unexplained: Sequence[str],
     ) -> Section:
-        """`spending` is that of the costliest pair, and `public` says whether it is made up."""
+        """`spending` is that of the costliest `pair`."""
+        public, steps = (pair.public_move, pair.steps) if pair else (False, 1)
         rows = [self._row(site, entry, spending, public) for site, entry in self._entries.items()]
         rows.sort(key=lambda row: -_size(row["epsilon"]))
         quoted = quoted_delta(self._claim)
-        allowed = self._claim.curve.epsilon(quoted)
+        allowed = self._claim.curve.group(steps).epsilon(quoted)
         total = spending and _rounded(spending.epsilon, public)
-        words = spent(spending, self._claim, public=public) if spending else "No total is known."
+        words = "No total is known."
+        if spending:
+            words = spent(spending, self._claim, public=public, steps=steps)
         words = words.replace("It spends", "Its moves add up to") if is_upper else words
         words += f" New keys show with a chance of {delta:.2g}." if delta else ""
         caption = " ".join(
@@ -157,7 +161,7 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
     def text(value: Any) -> str:
         return "" if value is None else f"{value:g}" if isinstance(value, float) else value
 
-    unit = " scales" * (row["distribution"] != "choice" and row["largest_move"] is not None)
+    unit = " scales" * (row["scale"] is not None and row["largest_move"] is not None)
     move = text(row["largest_move"]) + unit
     return _place(row), row["distribution"], text(row["scale"]), move, text(row["epsilon"])
 

@@ -76,6 +76,16 @@ class TracedCase:
         """Whether it reads an output that no draw reaches."""
         return not any(law.draws for law in self._first[1])
 
+    @property
+    def exact_values(self) -> list[float]:
+        """What it reads on each table, if that is one number that no draw reaches."""
+        readout, laws = self._first
+        parts = self.model.fits[0].runs.target.columns.parts
+        if not (isinstance(readout, int) and parts[readout] == OutputPart.NUMBER and self.is_exact):
+            return []
+        values = [float(law.values[0]) for law in laws if isinstance(law, Stepped)]
+        return values if len(laws) == len(values) == 2 and np.isfinite(values).all() else []
+
     def words(self) -> str:
         count = len(self.attack.readouts)
         if count == 1 or self.is_exact:
@@ -172,6 +182,8 @@ class TracedCase:
         slopes = [abs(line.slope) for line in lines]
         if len(laws) == len(lines) == 2 and max(slopes) > 1.01 * min(slopes):
             return _of_scale(what, where)
+        if lines and len(lines) < len(laws):
+            return _of_skipped_noise(what, where, always=len(laws) == 2)
         name = lines[0].distribution.name if lines else ""
         if name in ("uniform", "exponential", "geometric", "Gumbel"):
             message = f"The noise on {what} is {name}, so some outputs all but rule out a table."
@@ -182,6 +194,13 @@ class TracedCase:
         total = spent(self.spending, self.claim, public=self.lead.pair.public_move)
         if not self._first_is_enough():
             return self._of_many(total, where)
+        if _rules_out(laws):
+            message = f"At times {what} takes a value that it never takes on the neighbour. {total}"
+            remedy = (
+                "If a noisy test guards an exact answer, raise its threshold until a table on the "
+                "edge passes with a chance of at most δ. Or else add noise to the answer."
+            )
+            return Explanation(Cause.NOISE, message, remedy, where)
         move = move_of(laws)
         shown = self.lead.pair.public_move and 0 < move <= LARGEST_MOVE
         moves = f"One record moves it by {move:.3g} times its noise's scale. " * shown
@@ -206,6 +225,21 @@ class TracedCase:
         site = costliest(self.spending)
         message = f"Each noisy output is within the claim, but one record moves several. {total}"
         return Explanation(Cause.COMPOSITION, message, _SPLIT, site.location if site else where)
+
+
+def _rules_out(laws: list[Law]) -> bool:
+    """Whether each table has a few values, and one has a value that the other lacks."""
+    values = [frozenset(law.values.tolist()) for law in laws if isinstance(law, Stepped)]
+    return len(values) == len(laws) == 2 and values[0] != values[1]
+
+
+def _of_skipped_noise(what: str, where: Location | None, *, always: bool) -> Explanation:
+    if not always:
+        message = f"In some runs {what} gets no noise, and its exact value rules out a table."
+        return Explanation(Cause.NOISE, message, "Add the noise on every path.", where)
+    message = f"A branch on the true data decides whether {what} gets noise."
+    remedy = "Add the noise on every path, to empty cells too, and branch only on noisy values."
+    return Explanation(Cause.SENSITIVITY, message, remedy, where)
 
 
 def _of_scale(what: str, where: Location | None) -> Explanation:
@@ -238,20 +272,20 @@ def costliest(spending: Spending) -> CallSite | None:
     return max(spending.weights, key=spending.weights.__getitem__, default=None)
 
 
-def spent(spending: Spending, claim: Claim, *, public: bool) -> str:
+def spent(spending: Spending, claim: Claim, *, public: bool, steps: int = 1) -> str:
     """The total beside the claim, as a sentence."""
     delta = quoted_delta(claim)
-    allowed = figure(claim.curve.epsilon(delta))
+    allowed = figure(claim.curve.group(steps).epsilon(delta))
     at = f", at δ = {delta:g}" * bool(delta)
+    at += ", when one record is removed and another added" * (steps > 1)
     if np.isinf(spending.epsilon):
         return f"No finite ε covers it{at}."
     return f"It spends ε = {figure(spending.epsilon, public=public)} of {allowed}{at}."
 
 
 def _callers(site: CallSite | None) -> str:
-    return (
-        f" The noise is asked for at {site.user_lines[1]}." if site and site.user_lines[1:] else ""
-    )
+    outer = [line for line in site.user_lines if line != site.location] if site else []
+    return f" The noise is asked for at {outer[0]}." if outer else ""
 
 
 def _size(spans: dict[CallSite, slice], site: CallSite) -> int:

@@ -85,6 +85,25 @@ class Weighted(Distribution):
         chances = self.probabilities
         return _level(np.cumsum(chances)[:-1], np.cumsum(chances[::-1])[-2::-1])
 
+    def beside(self, other: "Weighted") -> "Weighted":
+        """The same, over outcomes that it has in common with `other`."""
+        return self
+
+
+@dataclass(frozen=True)
+class Piecewise(Weighted):
+    """A number that is uniform within a gap, which is drawn with given probabilities."""
+
+    @cached_property
+    def ends(self) -> Floats:
+        return np.frombuffer(self.parameters[1])
+
+    def beside(self, other: Weighted) -> Weighted:
+        assert isinstance(other, Piecewise)
+        ends = np.union1d(self.ends, other.ends)
+        densities = np.concatenate([[0.0], self.probabilities / np.diff(self.ends), [0.0]])
+        return choice(densities[np.searchsorted(self.ends, ends[:-1], "right")] * np.diff(ends))
+
 
 def _gaussian(levels: Floats) -> Floats:
     return np.asarray(np.copysign(special.ndtri_exp(-np.abs(levels) - _LN2), levels))
@@ -157,6 +176,22 @@ def choice(weights: Any) -> Weighted:
     return Weighted("choice", value, (chances.tobytes(),), True, True, len(chances), UNIFORM.grain)
 
 
+def piecewise(ends: Floats, weights: Floats) -> Piecewise:
+    """A number between two of the rising `ends`. Each gap has a weight."""
+    wide = np.diff(ends) > 0
+    ends, chances = np.append(ends[0], ends[1:][wide]), weights[wide] / weights[wide].sum()
+    below, above = np.cumsum([0, *chances]), np.cumsum([0, *chances[::-1]])
+
+    def value(levels: Floats) -> Floats:
+        tail = np.exp(-np.abs(levels)) / 2
+        return np.where(
+            levels > 0, np.interp(tail, above, ends[::-1]), np.interp(tail, below, ends)
+        )
+
+    parameters = chances.tobytes(), ends.tobytes()
+    return Piecewise("choice", value, parameters, is_coin=True, grain=UNIFORM.grain)
+
+
 def integers(count: int) -> Distribution:
     """A whole number below `count`, each as likely as the next."""
 
@@ -177,6 +212,11 @@ class Opaque(Distribution):
 def opaque(name: str, arguments: int) -> Opaque:
     """`arguments` is a checksum of those that the sampler was given."""
     return Opaque(name, lambda levels: levels, (arguments,), is_coin=True)
+
+
+@dataclass(frozen=True)
+class Accounted(Opaque):
+    """A library's mechanism, whose adapter works out the pure ε between two inputs."""
 
 
 def is_unsteered(distribution: Distribution) -> bool:

@@ -115,7 +115,10 @@ class Lines:
     def laws(self) -> dict[int, Affine]:
         """Those that foretell the output of every run."""
         (low, high), slope = self._offsets(), self.slope
-        bottom, top = self.cuts[0] - self.grid, self.cuts[1]
+        # A line that holds out to the end of its draw has no outputs beyond that.
+        ends = self.basis.value(np.array([-known.FAR, known.FAR]))
+        beyond = 4 * self.error * np.isin(self.reached, ends) * (self.grid == 0)
+        bottom, top = self.cuts[0] - self.grid - beyond[0], self.cuts[1] + beyond[1]
         line = slope * self.basis.value(self.runs.levels_of(self.draws))
         seen = np.clip(
             np.nan_to_num(self.runs.outputs()[:, self.columns], nan=-np.inf), bottom, top

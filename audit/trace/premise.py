@@ -7,7 +7,7 @@ noise, and no other draw can take its place.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
@@ -26,9 +26,9 @@ from dpaudit.audit.trace.alignment import (
     moves_of,
     scale_of,
 )
-from dpaudit.audit.trace.outputs import apart
-from dpaudit.audit.trace.runs import TracedTarget
-from dpaudit.audit.trace.tape import Draw, Levels
+from dpaudit.audit.trace.outputs import OutputPart, apart
+from dpaudit.audit.trace.runs import TracedRun, TracedTarget
+from dpaudit.audit.trace.tape import CallSite, Draw, Levels
 from dpaudit.theory.checks import Floats
 
 # Draws come from the middle half of their distributions, so a path that δ pays for is not taken.
@@ -74,49 +74,97 @@ def overspending(
 ) -> Overspending | None:
     """None where the values that count are within the claim, or where none can be counted."""
     levels = _central_levels(target, tables[0])
-    alignment = _replayed(target, tables, levels)
+    alignment = Alignment.replayed(target, tables, levels)
     rows = max(map(len, tables))
     if not alignment.holds or _coins_decide(target, tables, levels, alignment, rows):
         return None
     values = list(_values(alignment, rows))
-    plain = filter(is_plain_coin, alignment.second.tape.draws)
-    choices = sum(map(choice_charges, plain), Counter[Charge]())
+    choices = _choices(alignment, rows)
     if not too_much(_charges(values) + choices):
         return None
-
-    def moved(amounts: Mapping[_Value, float]) -> Floats:
-        offsets = {value.draw.site: np.zeros(len(values)) for value in amounts}
-        for value, amount in amounts.items():
-            offsets[value.draw.site][value.place] = amount
-        return target.run(tables[0], replace(levels, offsets=offsets)).row
-
-    nudged: dict[_Value, Floats] = {}
-    counted, centre = [], alignment.first.row
-    largest = sorted((value for value in values if value.move), key=lambda v: -abs(v.move))
-    for value in largest[: target.left // 2]:
-        nudged[value] = moved({value: value.nudge})
-        three = target.steady([nudged[value], centre, moved({value: -value.nudge})])
-        # A comparison has two outcomes, and an unreleased value one.
-        if all(apart(*two).any() for two in combinations(three, 2)):
-            counted.append(value)
+    nudges = _Nudges(target, tables[0], levels, alignment.first, len(values))
+    choices = nudges.released(choices)
+    moved = sorted((value for value in values if value.move), key=lambda v: -abs(v.move))
+    counted = list(filter(nudges.shows_as_a_number, moved[: target.left // 2]))
     if not too_much(_charges(counted) + choices):
         return None
     sites = {value.draw.site for value in counted}
-    rest = sorted((v for v in values if v not in nudged), key=lambda v: v.draw.site not in sites)
-    nudged |= {value: moved({value: value.nudge}) for value in rest[: target.left]}
-    changes = _effects(target.steady([*nudged.values(), centre]))
-    effects = dict(zip(nudged, changes, strict=True))
+    effects = nudges.effects(sorted(values, key=lambda value: value.draw.site not in sites))
     counted = [value for value in counted if not _has_twin(value, effects)]
     if not too_much(_charges(counted) + choices):
         return None
     unsure = Overspending(_charges(counted) + choices, False)
-    if len(nudged) < len(values) or not too_much(cheapest := _cheapest(counted, effects)):
+    if len(effects) < len(values) or not too_much(
+        cheapest := _cheapest(counted, effects) + choices
+    ):
         return unsure
-    if any(abs(value.move) > 1 for value in counted if not value.draw.by_library) and not sampled:
-        path = [moved({v: part * v.amount for v in counted}) for part in _PARTS[: target.left]]
-        if len(path) < len(_PARTS) or not _keeps_going(target.steady([centre, *path])):
-            return unsure
+    may_wrap = any(abs(value.move) > 1 for value in counted if not value.draw.by_library)
+    if may_wrap and not sampled and not nudges.keeps_going(counted):
+        return unsure
     return Overspending(cheapest, True)
+
+
+@dataclass
+class _Nudges:
+    """Runs on the first table in which some noisy values are moved."""
+
+    target: TracedTarget
+    table: Any
+    levels: Levels
+    centre: TracedRun
+    size: int
+    """How many noisy values there are."""
+    _up: dict[_Value, Floats] = field(default_factory=dict)
+
+    def _moved(self, amounts: Mapping[_Value, float]) -> Floats:
+        offsets = {value.draw.site: np.zeros(self.size) for value in amounts}
+        for value, amount in amounts.items():
+            offsets[value.draw.site][value.place] = amount
+        return self.target.run(self.table, replace(self.levels, offsets=offsets)).row
+
+    def _numbers(self, *rows: Floats) -> Floats:
+        """After the centre's. Labels and layouts are checksums, which have no size."""
+        table = self.target.steady([self.centre.row, *rows])
+        return table[:, self.target.columns.parts == OutputPart.NUMBER]
+
+    def released(self, choices: Counter[Charge]) -> Counter[Charge]:
+        """The choices at those places where other outcomes change the outputs."""
+
+        def matters(site: CallSite, tail: float) -> bool:
+            size = sum(len(draw.result) for draw in self.centre.tape.by_site[site])
+            levels = replace(self.levels, given={**self.levels.given, site: np.full(size, tail)})
+            run = self.target.run(self.table, levels)
+            return bool(apart(*self.target.rows(self.centre, run)).any())
+
+        sites = dict.fromkeys(charge.site for charge in choices)
+        kept = {site for site in sites if matters(site, known.FAR) or matters(site, -known.FAR)}
+        return Counter({charge: times for charge, times in choices.items() if charge.site in kept})
+
+    def shows_as_a_number(self, value: _Value) -> bool:
+        """A comparison has two outcomes, and an unreleased value one."""
+        self._up[value] = self._moved({value: value.nudge})
+        three = self._numbers(self._up[value], self._moved({value: -value.nudge}))
+        return all(apart(*two).any() for two in combinations(three, 2))
+
+    def effects(self, values: list[_Value]) -> dict[_Value, Floats]:
+        """How each moves each output, against the most that any does, as far as the runs go."""
+        for value in [value for value in values if value not in self._up][: self.target.left]:
+            self._up[value] = self._moved({value: value.nudge})
+        table = self._numbers(*self._up.values())
+        centre, rows = table[0], table[1:]
+        changes = np.where(apart(rows, centre), np.nan_to_num(rows) - np.nan_to_num(centre), 0.0)
+        changes = changes[:, changes.any(axis=0)]
+        return dict(zip(self._up, changes / np.abs(changes).max(axis=0, initial=0.0), strict=True))
+
+    def keeps_going(self, counted: list[_Value]) -> bool:
+        """Whether some output moves one way all along. Noise on a circle hides any move."""
+        if self.target.left < len(_PARTS):
+            return False
+        moves = ({value: part * value.amount for value in counted} for part in _PARTS)
+        path = self._numbers(*map(self._moved, moves))
+        steps = np.diff(path, axis=0)
+        one_way = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
+        return bool((one_way & apart(path[0], path[-1])).any())
 
 
 def _central_levels(target: TracedTarget, table: Any) -> Levels:
@@ -130,16 +178,11 @@ def _central_levels(target: TracedTarget, table: Any) -> Levels:
     return replace(target.random_levels(), given=given)
 
 
-def _keeps_going(path: Floats) -> bool:
-    """Whether some output moves one way all along. Noise on a circle hides a move of any size."""
-    steps = np.diff(path, axis=0)
-    one_way = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
-    return bool((one_way & apart(path[0], path[-1])).any())
-
-
-def _replayed(target: TracedTarget, tables: tuple[Any, Any], levels: Levels) -> Alignment:
-    first = target.run(tables[0], levels, follow=True)
-    return Alignment.of(target, first, target.run(tables[1], levels, first, follow=True))
+def _choices(alignment: Alignment, rows: int) -> Counter[Charge]:
+    """But for those that each record makes for itself, which may be shuffled or pooled."""
+    by_site = alignment.second.tape.by_site.values()
+    draws = (draw for own in by_site if not _is_each_own(own, rows) for draw in own)
+    return sum(map(choice_charges, filter(is_plain_coin, draws)), Counter[Charge]())
 
 
 def _coins_decide(
@@ -164,7 +207,7 @@ def _coins_decide(
     coins -= {draw.site for draw in moved}
     for tail in (known.FAR, -known.FAR) * bool(coins):
         far = {site: np.full(len(levels.given.get(site, ())), tail) for site in coins}
-        again = _replayed(target, tables, replace(levels, given={**levels.given, **far}))
+        again = Alignment.replayed(target, tables, replace(levels, given={**levels.given, **far}))
         if _noise_charges(again) != _noise_charges(alignment):
             return True
     return False
@@ -198,14 +241,6 @@ def _charges(values: list[_Value]) -> Counter[Charge]:
         if value.move:
             total.update(charges_of(value.draw, np.array([value.move])))
     return total
-
-
-def _effects(table: Floats) -> Floats:
-    """How each nudge moves each output, against the most that any does. The last row has none."""
-    rows, centre = table[:-1], table[-1]
-    changes = np.where(apart(rows, centre), np.nan_to_num(rows) - np.nan_to_num(centre), 0.0)
-    changes = changes[:, changes.any(axis=0)]
-    return np.asarray(changes / np.abs(changes).max(axis=0, initial=0.0))
 
 
 def _has_twin(value: _Value, effects: dict[_Value, Floats]) -> bool:

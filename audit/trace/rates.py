@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ _SCORES, _MOST_SCORES, _NEGLIGIBLE = 128, 1024, 1e-60
 # Beyond this many unlike readouts the attack leaves out the rest, or pools Gaussian ones.
 _MOST_KINDS = 300
 _TIE = 1e-3
+# Of an exact value: a little more than floating point may move it. Of a chance: its rounding error.
+_ATOM, _EPSILON = 4e-9, 1e-15
 # The log ratio of an output that the other table never gives, short of the model's grain.
 _CONCLUSIVE = 30
 # Of a readout's move. With more doubt in its offsets, finding no attack says too little.
@@ -66,7 +68,7 @@ class ModelAttack:
 def attacks(
     model: PairModel, largest_score: float, *, noisy_only: bool = False
 ) -> Iterator[ModelAttack]:
-    """One for each order of the tables."""
+    """One for each order of the tables, and another where thresholds may not be the best."""
     readouts = model.readouts()
     if noisy_only:
         readouts = {n: own for n, own in readouts.items() if any(law.draws for law in own)}
@@ -74,14 +76,16 @@ def attacks(
     readouts = _pooled({name: own for name, own in readouts.items() if _may_differ(own)})
     sides = np.repeat([0, 1], list(map(len, model.sides)))
     kinds = {name: _kind(laws) for name, laws in readouts.items()}
-    for member in (1, 0):
+    for by_ratio, member in product({False, any(map(_is_uneven, readouts.values()))}, (1, 0)):
         is_member = sides == member
         weights = np.where(is_member, *np.array([(fit.least, fit.most) for fit in model.fits]).T)
         known: dict[Hashable, ScoredCells] = {}
         cells = {}
         for name, laws in readouts.items():
             if (kind := kinds[name]) not in known and len(known) < _MOST_KINDS:
-                known[kind] = _cells(laws, is_member, weights, model.grain, largest_score)
+                mix = np.array([weights * is_member, weights * ~is_member])
+                tails = _tails(laws, is_member, mix, model.grain, by_ratio=by_ratio)
+                known[kind] = _cells(tails, mix, model.grain, largest_score)
             if kind in known:
                 cells[name] = known[kind]
         is_best = len(cells) == len(readouts) and is_sharp
@@ -92,7 +96,8 @@ def attacks(
             times = Counter(map(id, kept.values()))
             distinct = [(one, times[id(one)]) for one in known.values() if id(one) in times]
             rows = len(sides)
-            tails = np.column_stack([_summed(distinct, rows), _all_at_top(distinct, rows)])
+            alone = [one.tails for one in islice(kept.values(), 1)]
+            tails = np.column_stack([_summed(distinct, rows), _all_at_top(distinct, rows), *alone])
             tpr, fpr = ((weights * own) @ tails for own in (is_member, ~is_member))
             gain = sum(one.gain * n for one, n in distinct) if rows == 2 else 0.0
             chosen = {name: readouts[name] for name in kept}
@@ -182,12 +187,22 @@ def _kind(laws: list[Law]) -> Hashable:
     )
 
 
-def _cells(
-    laws: list[Law], is_member: Any, weights: Floats, grain: float, largest: float
-) -> ScoredCells:
+def _is_uneven(laws: list[Law]) -> bool:
+    """Whether its ratio may rise and fall, as that of one line that is shifted never does."""
     lines = [law for law in laws if isinstance(law, Affine)]
-    mix = np.array([weights * is_member, weights * ~is_member])
-    tails = _by_size(laws, is_member, mix) if lines else _by_value(laws, is_member, mix, grain)
+    shapes = {(law.distribution, f"{law.slope:.3g}") for law in lines}
+    return bool(lines) and (len(laws) > 2 or len(lines) < 2 or len(shapes) > 1)
+
+
+def _tails(laws: list[Law], is_member: Any, mix: Floats, grain: float, *, by_ratio: bool) -> Floats:
+    if not any(isinstance(law, Affine) for law in laws):
+        return _by_value(laws, is_member, mix, grain)
+    if by_ratio and _is_uneven(laws):
+        return _by_ratio(laws, is_member, mix, grain)
+    return _by_size(laws, is_member, mix)
+
+
+def _cells(tails: Floats, mix: Floats, grain: float, largest: float) -> ScoredCells:
     members, others = mix @ -np.diff(tails, append=0.0).clip(max=0.0)
     ratios = np.log(members + grain) - np.log(others + grain)
     above = mix @ tails
@@ -197,7 +212,10 @@ def _cells(
         peak = upper[np.argmax(ratios[upper])]
         ratios[peak:] = ratios[peak]
     # The score must rise with the cell, or bounds on tails would not bound the sum's.
-    ratios = np.minimum.accumulate(np.where(members > 1e3 * grain, ratios, np.inf)[::-1])[::-1]
+    # A cell without members takes the next one's score, unless it lies before all that have some.
+    filled = members > 1e3 * grain
+    ratios = np.where(filled | ~filled.cumsum().astype(bool), ratios, np.inf)
+    ratios = np.minimum.accumulate(ratios[::-1])[::-1]
     ratios = np.minimum(ratios, np.max(ratios, where=np.isfinite(ratios), initial=0.0))
     reach = min(max(ratios[-1], 1e-12), largest)
     with np.errstate(divide="ignore"):
@@ -220,7 +238,8 @@ def _by_value(laws: Sequence[Any], is_member: Any, mix: Floats, grain: float) ->
     return _from_certainty(np.cumsum(ordered[:, ::-1], axis=1)[:, ::-1])
 
 
-def _by_size(laws: list[Law], is_member: Any, mix: Floats) -> Floats:
+def _cuts(laws: list[Law]) -> tuple[Floats, list[float]]:
+    """Values that part a readout into cells, and the middle of each law."""
     marks, middles = [], []
     for law in laws:
         if isinstance(law, Affine):
@@ -230,7 +249,39 @@ def _by_size(laws: list[Law], is_member: Any, mix: Floats) -> Floats:
         else:
             middles.append(np.nan_to_num(law.values, nan=-1e300) @ law.low)
     between = np.linspace(max(min(middles), -1e299), max(middles), 18)
-    cuts = np.unique(np.concatenate([*marks, between]))
+    return np.unique(np.concatenate([*marks, between])), middles
+
+
+def _by_ratio(laws: list[Law], is_member: Any, mix: Floats, grain: float) -> Floats:
+    """Cells from anywhere on the line. An exact value among noisy ones has a cell of its own."""
+    cuts = _cuts(laws)[0]
+    cuts = cuts[:: 1 + len(cuts) // _MOST_SCORES]
+    for value in (v for law in laws if isinstance(law, Stepped) for v in law.values):
+        if np.isfinite(value):
+            room = _ATOM * max(abs(value), 1.0)
+            cuts = np.union1d(cuts[np.abs(cuts - value) > room], [value - room, value + room])
+    least, most = (
+        np.array([[1.0, *law.beyond(cuts, 1, at_most=at_most), 0.0] for law in laws])
+        for at_most in (False, True)
+    )
+    members, others = mix @ -np.diff(least + most).clip(max=0.0)
+    ranks = np.argsort(np.argsort((members + grain) / (others + grain), kind="stable"))
+    # The cells from each rank on form stretches, whose chances are differences of tails.
+    edges = np.diff(
+        (ranks >= np.arange(len(ranks))[:, None]).astype(float), prepend=0.0, append=0.0
+    )
+    starts, ends, rounding = (
+        edges.clip(min=0.0).T,
+        edges.clip(max=0.0).T,
+        _EPSILON * np.abs(edges).T,
+    )
+    lower = np.maximum.accumulate((least @ (starts - rounding) + most @ ends)[:, ::-1], axis=1)
+    upper = np.minimum.accumulate(most @ (starts + rounding) + least @ ends, axis=1)
+    return _from_certainty(np.where(is_member[:, None], lower[:, ::-1], upper).clip(min=0.0))
+
+
+def _by_size(laws: list[Law], is_member: Any, mix: Floats) -> Floats:
+    cuts, middles = _cuts(laws)
     sign = -1 if (mix[0] / mix[0].sum() - mix[1] / mix[1].sum()) @ middles < 0 else 1
     tails = [
         law.beyond(cuts[::sign], sign, at_most=not own)

@@ -1,12 +1,14 @@
 """Runs a target with its draws owned, and checks that the draws decide its outputs."""
 
+import math
 import os
 import re
 import sys
 import threading
+import time
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import FrameType, ModuleType
@@ -22,7 +24,7 @@ from dpaudit.audit.runtime.targets import overflows_a_float
 from dpaudit.audit.trace.adapter import REPLACEMENTS
 from dpaudit.audit.trace.outputs import Columns, apart
 from dpaudit.audit.trace.owning import draws_owned
-from dpaudit.audit.trace.tape import CallSite, CallSites, Levels, Tape, is_own
+from dpaudit.audit.trace.tape import CallSite, CallSites, Draw, Levels, Tape, is_own
 from dpaudit.theory.checks import Floats
 
 # Their compiled code draws nothing but through the generators that a trace owns.
@@ -30,6 +32,7 @@ _PLAIN_LIBRARIES = {"numpy", "pandas", "scipy", "pyarrow", "torch", "sklearn", "
 _WAYS_OUT = {"subprocess", "multiprocessing", "concurrent", "socket", "ssl", "sqlite3"}
 # Generators that move on in a traced run too: torch's, and the audit's own sources of seeds.
 _OURS = re.compile(r"^torch|\.entropy$|\.secrets\.")
+_SLOW_SECONDS = 0.3
 _ENTROPY = os.urandom, getattr(os, "getrandom", None)
 
 
@@ -64,6 +67,11 @@ class TracedTarget:
         self.follows_noise = True
         self.derives_seeds = False
         """Whether it seeds generators with draws that the trace owns."""
+        self.shares_state = False
+        """Whether it draws twice from one state of a generator. The tape hides that."""
+        self.fastest = math.inf
+        """The seconds of its quickest call."""
+        self.is_slow = False
         self.unseen: set[tuple[str, CallSite | None]] = set()
         self.unsteady: set[int] = set()
         """The columns that differ between runs with the same draws."""
@@ -76,17 +84,20 @@ class TracedTarget:
         return Levels(int(self.rng.integers(2**62)))
 
     def run(
-        self, table: Any, levels: Levels, recorded: TracedRun | None = None, *, follow: bool = False
+        self,
+        table: Any,
+        levels: Levels,
+        recorded: Mapping[CallSite, list[Draw]] | None = None,
+        *,
+        follow: bool = False,
     ) -> TracedRun:
-        """With `follow`, the tape sees additions. With `recorded`, it replays that run."""
+        """With `follow`, the tape sees additions. It replays the draws that are `recorded`."""
         if self.left <= 0:
             raise OutOfRunsError
-        twin = recorded.tape.by_site if recorded else None
-        tape = Tape(self.sites, levels, twin, follows_noise=follow and self.follows_noise)
+        tape = Tape(self.sites, levels, recorded, follows_noise=follow and self.follows_noise)
         run = self._played(tape, lambda: self.call(table))
-        if not (levels.fill or levels.given):
-            for site, draws in tape.by_site.items():
-                self.sites.most_calls[site] = max(self.sites.most_calls[site], len(draws))
+        for site, draws in () if levels.fill or levels.given else tape.by_site.items():
+            self.sites.most_calls[site] = max(self.sites.most_calls[site], len(draws))
         return run
 
     def rows(self, *runs: TracedRun) -> Floats:
@@ -101,6 +112,7 @@ class TracedTarget:
     def _played(self, tape: Tape, call: Callable[[], Any]) -> TracedRun:
         self.spent += 1
         trouble: set[str] = set()
+        started = time.perf_counter()
         try:
             with (
                 stoppable(),
@@ -108,6 +120,7 @@ class TracedTarget:
                 np.errstate(all="call", call=lambda kind, _: trouble.add(kind)),
             ):
                 output = tape.play(call)
+            self.fastest = min(self.fastest, time.perf_counter() - started)
             row, failed, line = self.columns.read(output), False, None
         except AuditError:
             raise
@@ -141,7 +154,7 @@ class TracedTarget:
             # Coins with a fixed seed are constants of the code.
             self.sites.left_alone |= fixed
             first = self.run(table, levels, follow=True)
-        check_independent(first)
+        self.check_independent(first)
         again = self.run(table, levels)
         if len(again.tape.draws) != len(first.tape.draws):
             raise UntraceableError("equal draws lead it to different calls of its samplers")
@@ -149,7 +162,15 @@ class TracedTarget:
         self.unsteady = set(np.flatnonzero(apart(*self.rows(first, again))).tolist())
         # Noise from a store that a later run fills must not be filled from the tails.
         self.sites.closed = bool(self.unsteady)
+        self.is_slow = self.fastest > _SLOW_SECONDS
         return first
+
+    def check_independent(self, run: TracedRun) -> None:
+        """For a run at random levels. The tape makes all draws independent, as most really are."""
+        marks = Counter(mark for _, mark in run.tape.marks)
+        if repeated := [site for site, mark in run.tape.marks if marks[mark] > 1]:
+            self.shares_state = True
+            self.unseen.add(("numbers from a generator's state that was used before", repeated[-1]))
 
     def may_draw_unseen(self, table: Any, *, wary: bool) -> bool:
         """Whether a run reaches randomness that the trace does not own.
@@ -190,12 +211,6 @@ class TracedTarget:
 def _raised_at(error: BaseException) -> Location | None:
     own = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_own(frame)]
     return Location.of(own[-1][0].f_code.co_filename, own[-1][1]) if own else None
-
-
-def check_independent(run: TracedRun) -> None:
-    """For a run at random levels. The tape makes all draws independent, as most really are."""
-    if max(Counter(mark for _, mark in run.tape.marks).values(), default=1) > 1:
-        raise UntraceableError("it draws twice from the same state of a generator")
 
 
 def _named_modules(frame: FrameType) -> set[str]:

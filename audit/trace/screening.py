@@ -1,21 +1,24 @@
 """A first look at a pair of tables, in one to four runs, which says how much it seems to leak."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dpaudit.audit.core.location import Location
-from dpaudit.audit.trace.alignment import Alignment, Charge, rough_epsilon
+from dpaudit.audit.trace.alignment import Alignment, Charge, is_shiftable, rough_epsilon
 from dpaudit.audit.trace.distributions import FAR, Distribution
 from dpaudit.audit.trace.outputs import OutputPart, apart
-from dpaudit.audit.trace.runs import TracedRun, TracedTarget, check_independent
+from dpaudit.audit.trace.runs import TracedRun, TracedTarget
 from dpaudit.audit.trace.tape import CallSite, Levels
 
 _KEPT_RUNS, _MANY_OUTPUTS = 24, 100
+# In scales of the noise. Each is tried only if the one before has not swollen the target's work.
+_FAR_REACHES, _SWOLLEN = (500, 4000, 32_000, 250_000), 4
 
 
 def _middle(site: CallSite, distribution: Distribution) -> float:
@@ -29,6 +32,17 @@ def _one_tail(site: CallSite, distribution: Distribution) -> float:
 
 def _other_tail(site: CallSite, distribution: Distribution) -> float:
     return -_one_tail(site, distribution)
+
+
+def _far(reach: float, site: CallSite, distribution: Distribution) -> float:
+    if not is_shiftable(distribution):
+        return _middle(site, distribution)
+    return reach * abs(reach) / 2 if distribution.name.endswith("Gaussian") else reach
+
+
+def _work(run: TracedRun) -> int:
+    drawn = sum(len(draw.result) for draw in run.tape.draws)
+    return _MANY_OUTPUTS + drawn + int(np.isfinite(run.row).sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +59,8 @@ class TablePair:
     """Whether neither table has one of the user's rows."""
     public_move: bool = False
     """Whether the records that differ hold no number of the user's."""
+    steps: int = 1
+    """It is 2 for a record that is replaced, under a claim about adding or removing one."""
 
 
 class Difference(IntEnum):
@@ -76,12 +92,24 @@ class PairLead:
     """Whether its outputs are many, and drawn with coins from what the noise left."""
     has_coins: bool = False
     """Whether coins kept the replay from bounding its loss."""
+    sites: frozenset[CallSite] = frozenset()
+    """Those that drew."""
+
+    @property
+    def charged(self) -> frozenset[CallSite]:
+        return frozenset(charge.site for charge in self.charges)
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether its loss says how far values moved."""
+        return self.difference in (Difference.CHARGES, Difference.MOVES)
 
 
 class PairScreen:
     """All pairs meet the same draws, so their losses can be compared."""
 
-    def __init__(self, target: TracedTarget, *, pure: bool) -> None:
+    def __init__(self, target: TracedTarget, *, pure: bool, sampled: bool) -> None:
+        self.sampled = sampled
         self._target, self._pure, self._seed = target, pure, target.random_levels().seed
         self._kept: OrderedDict[Hashable, TracedRun] = OrderedDict()
 
@@ -89,16 +117,20 @@ class PairScreen:
         """None where floats overflowed. A `thorough` look also replays with the draws far out."""
         tables = pair.tables()
         usual = self._aligned(pair, tables, None)
-        check_independent(usual.second)
+        self._target.check_independent(usual.second)
         lead = PairLead(pair, Difference.CHARGES, 0.0, usual.charges if usual.holds else Counter())
         alignments = [usual]
         has_coins = any(draw.distribution.is_coin for draw in usual.second.tape.draws)
-        lead.is_sampled = has_coins and len(usual.second.row) > _MANY_OUTPUTS + pair.rows
-        if usual.is_bound and (thorough or has_coins):
+        many = len(usual.second.row) > _MANY_OUTPUTS + pair.rows
+        lead.is_sampled = self.sampled or (has_coins and many)
+        thorough |= has_coins and not self._target.is_slow
+        if usual.is_bound and thorough:
             alignments += [self._aligned(pair, tables, fill) for fill in (_one_tail, _other_tail)]
         if usual.first.spoilt or usual.second.spoilt:
             return None, usual
         sound = [one for one in alignments if not (one.first.spoilt or one.second.spoilt)]
+        runs = [run for one in sound for run in (one.first, one.second)]
+        lead.sites = frozenset(site for run in runs for site in run.tape.by_site)
         if usual.is_bound and all(one.is_bound for one in sound):
             losses = [rough_epsilon(one.charges, pure=self._pure) for one in sound]
             lead.loss, lead.charges = max(losses), sound[int(np.argmax(losses))].charges
@@ -108,11 +140,33 @@ class PairScreen:
             )
         else:
             lead.has_coins = has_coins
-            same_draws = not usual.second.tape.diverged and len(usual.first.tape.draws) == len(
-                usual.second.tape.draws
-            )
-            self._compare(lead, tables, usual, brief=same_draws and not (thorough or has_coins))
+            if self.sampled:  # Any change of the draws changes all rows, so a look tells nothing.
+                lead.difference, lead.loss = Difference.MOVES, self.replayed_loss(lead)
+            else:
+                self._compare(lead, tables, usual, brief=usual.has_same_draws and not thorough)
         return lead, usual
+
+    def replayed_loss(self, lead: PairLead) -> float:
+        """Of its charges alone."""
+        return rough_epsilon(lead.charges, pure=self._pure)
+
+    def far_out(self, pair: TablePair) -> Iterator[Alignment]:
+        """Replays with the noisy values ever farther out, as a much larger table would put them."""
+        target, tables = self._target, pair.tables()
+        usual = self._first(pair, tables[0], None)
+        if not any(is_shiftable(draw.distribution) for draw in usual.tape.draws):
+            return
+        both = [[sign * reach for reach in _FAR_REACHES] for sign in (1, -1)]
+        sides = [[_FAR_REACHES[1]]] if target.is_slow else both
+        for reaches in sides:
+            for reach in reaches:
+                far = Alignment.replayed(
+                    target, tables, Levels(self._seed, fill=partial(_far, reach))
+                )
+                if not (far.first.spoilt or far.second.spoilt):
+                    yield far
+                if _work(far.first) > _SWOLLEN * _work(usual):
+                    break
 
     def nature(self, table: Any) -> Hashable:
         """Which outputs are there and noisy. A cut at a true count changes that."""
@@ -130,8 +184,7 @@ class PairScreen:
 
     def _aligned(self, pair: TablePair, tables: tuple[Any, Any], fill: Any) -> Alignment:
         first = self._first(pair, tables[0], fill)
-        second = self._target.run(tables[1], Levels(self._seed, fill=fill), first, follow=True)
-        return Alignment.of(self._target, first, second)
+        return Alignment.replayed(self._target, tables, Levels(self._seed, fill=fill), first)
 
     def _compare(
         self, lead: PairLead, tables: tuple[Any, Any], usual: Alignment, *, brief: bool
@@ -178,4 +231,4 @@ class PairScreen:
         else:
             lead.difference = Difference.MOVES
             lead.loss = float(np.linalg.norm(moves[moved], 1 if self._pure else 2))
-            lead.loss = max(lead.loss, rough_epsilon(lead.charges, pure=self._pure))
+            lead.loss = max(lead.loss, self.replayed_loss(lead))

@@ -15,6 +15,7 @@ from dpaudit.audit.trace.laws import Affine, Law
 from dpaudit.audit.trace.pair_model import PairModel
 from dpaudit.audit.trace.rates import ModelAttack
 from dpaudit.audit.trace.tape import CallSite
+from dpaudit.theory import Curve
 from dpaudit.theory.checks import Floats
 
 _USUAL_DELTA = 1e-6
@@ -53,7 +54,7 @@ class Spending:
     def of_attacks(cls, found: Sequence[ModelAttack], model: PairModel, claim: Claim) -> "Spending":
         delta, grain = quoted_delta(claim), model.grain
         rates = [_beyond_grain(attack, grain) for attack in found]
-        epsilons = [_epsilon(attack, grain, delta) for attack in found]
+        epsilons = [_epsilon(attack, grain, claim) for attack in found]
         tpr, fpr = map(np.concatenate, zip(*rates, strict=True))
         spending, attack = cls(RateLimits(tpr, fpr), max(epsilons)), found[int(np.argmax(epsilons))]
         for name, laws in attack.readouts.items():
@@ -63,24 +64,28 @@ class Spending:
                 spending.moves[site] = max(spending.moves[site], move_of(laws))
         return spending
 
-    def exceeds(self, claim: Claim) -> bool:
-        beyond = self.limits.tpr > tolerated(claim.curve, self.limits.fpr)
+    def exceeds(self, claim: Claim, steps: int = 1) -> bool:
+        """For tables that are so many neighbours apart."""
+        beyond = self.limits.tpr > tolerated(claim.curve.group(steps), self.limits.fpr)
         return bool(beyond.any()) or (math.isinf(self.epsilon) and not quoted_delta(claim))
 
     def delta(self, epsilon: float) -> float:
         gaps = self.limits.tpr - math.exp(min(epsilon, _NO_PRIVACY)) * self.limits.fpr
         return float(gaps.max(initial=0.0))
 
-    def best_rates(self, claim: Claim) -> Rates | None:
-        return _best(self.limits.tpr, self.limits.fpr, claim, 1e-25)
+    def best_rates(self, claim: Claim, steps: int) -> Rates | None:
+        return _best(self.limits.tpr, self.limits.fpr, claim.curve.group(steps), claim.delta, 1e-25)
 
 
 def _beyond_grain(attack: ModelAttack, grain: float) -> tuple[Floats, Floats]:
     return np.maximum(attack.tpr - grain, 0.0), np.minimum(attack.fpr + grain, 1.0)
 
 
-def _epsilon(attack: ModelAttack, grain: float, delta: float) -> float:
-    if np.any((attack.tpr > 1.05 * delta + 1e6 * grain) & (attack.fpr < grain)):
+def _epsilon(attack: ModelAttack, grain: float, claim: Claim) -> float:
+    """Infinite where an event that the other table never gives is too likely for the claim."""
+    delta = quoted_delta(claim)
+    allowed = max(1.05 * delta + 1e6 * grain, 3 * claim.curve.tpr(grain) * (not delta))
+    if np.any((attack.tpr > allowed) & (attack.fpr < grain)):
         return math.inf
     tpr, fpr = _beyond_grain(attack, grain)
     with np.errstate(all="ignore"):
@@ -90,20 +95,20 @@ def _epsilon(attack: ModelAttack, grain: float, delta: float) -> float:
 
 def refuting_rates(attack: ModelAttack, grain: float, claim: Claim) -> Rates | None:
     """At the threshold that shows the largest ε, if any beats the claim."""
-    return _best(*_beyond_grain(attack, grain), claim, grain)
+    return _best(*_beyond_grain(attack, grain), claim.curve, claim.delta, grain)
 
 
-def _best(tpr: Floats, fpr: Floats, claim: Claim, least: float) -> Rates | None:
+def _best(tpr: Floats, fpr: Floats, curve: Curve, delta: float, least: float) -> Rates | None:
     fpr = np.maximum(fpr, least)
     tpr = np.minimum(tpr, 1 - least)
-    beats = tpr > tolerated(claim.curve, fpr) * (1 + 2e-4)  # The judge rounds both rates.
+    beats = tpr > tolerated(curve, fpr) * (1 + 2e-4)  # The judge rounds both rates.
     if not beats.any():
         return None
     beats &= (tpr > _MATERIAL) | ~(beats & (tpr > _MATERIAL)).any()
     with np.errstate(all="ignore"):
-        shown = np.where(beats, np.log(np.fmax((tpr - claim.delta) / fpr, 1.0)), -1.0)
+        shown = np.where(beats, np.log(np.fmax((tpr - delta) / fpr, 1.0)), -1.0)
     at = int(np.argmax(np.where(shown >= 0.998 * shown.max(), tpr, -1.0)))
-    return Rates(float(tpr[at]), float(fpr[at]), least)
+    return Rates(float(tpr[at]), float(fpr[at]), least, float((tpr - fpr).max()))
 
 
 def site_of(model: PairModel, laws: list[Law]) -> CallSite | None:

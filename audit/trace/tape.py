@@ -78,6 +78,8 @@ class Draw:
     """How far the value under the noise lies from its twin's, in the units of `result`."""
     gain: float = 1.0
     """What the target multiplied it by before adding it."""
+    accounted: tuple[Any, Any] | None = None
+    """The inputs and the output, where an adapter works out the loss."""
     sums: list[tuple[Any, Any, Any]] = field(default_factory=list)
     """The gain, the other operand and the result of each addition that it was seen in."""
 
@@ -290,6 +292,11 @@ _NONE = np.empty(0)
 _GENERATOR, _BITS = np.random.Generator, np.random.PCG64
 # Not a context variable, since the target's own threads must see it.
 _playing: list[Tape] = []
+
+
+def generator_at(level: Floats) -> np.random.Generator:
+    """For a sampler that can be repeated and not steered."""
+    return _GENERATOR(_BITS(level.view(np.uint32)))
 
 
 def _leave_alone() -> None:

@@ -43,6 +43,34 @@ def median(ages):
     return tools.median(ages, bounds=AGES, **_private())
 
 
+def quartiles(ages):
+    return tools.quantile(ages, [0.25, 0.75], bounds=AGES, **_private())
+
+
+def ninetieth_percentile(ages):
+    return tools.percentile(ages, 90, bounds=AGES, **_private())
+
+
+def _with_gaps(ages):
+    return np.where(ages < 18, np.nan, ages)
+
+
+def total_of_known(ages):
+    return tools.nansum(_with_gaps(ages), bounds=AGES, **_private())
+
+
+def mean_of_known(ages):
+    return tools.nanmean(_with_gaps(ages), bounds=AGES, **_private())
+
+
+def variance_of_known(ages):
+    return tools.nanvar(_with_gaps(ages), bounds=AGES, **_private())
+
+
+def deviation_of_known(ages):
+    return tools.nanstd(_with_gaps(ages), bounds=AGES, **_private())
+
+
 def histogram(ages):
     return tools.histogram(ages, bins=5, range=AGES, **_private())[0]
 
@@ -50,6 +78,11 @@ def histogram(ages):
 def joint_histogram(table):
     ranges = np.transpose(FEATURE_BOUNDS)
     return tools.histogram2d(*_features(table).T, bins=3, range=ranges, **_private())[0]
+
+
+def histogram_of_rows(table):
+    ranges = np.transpose(FEATURE_BOUNDS)
+    return tools.histogramdd(_features(table), bins=3, range=ranges, **_private())[0]
 
 
 def _features(table):
@@ -73,6 +106,13 @@ def naive_bayes(table):
 def logistic_regression(table):
     model = models.LogisticRegression(data_norm=1.5, **_private())
     return model.fit(_scaled(table), _labels(table))
+
+
+def logistic_weights(table):
+    """Two public records keep both classes in every table."""
+    x, y = np.vstack([_scaled(table), np.zeros((2, 2))]), np.append(_labels(table), CLASSES)
+    model = models.LogisticRegression(data_norm=1.5, **_private()).fit(x, y)
+    return model.coef_, model.intercept_
 
 
 def linear_regression(table):
@@ -105,4 +145,4 @@ def random_forest(table):
 
 
 def principal_components(table):
-    return models.PCA(1, centered=True, data_norm=1.5, **_private()).fit(_scaled(table))
+    return models.PCA(1, centered=True, data_norm=1.5, **_private()).fit(_scaled(table).clip(-1, 1))

@@ -78,6 +78,22 @@ def test_private_selection_is_not_accused(generate, claim):
     assert audit(generate, THREE, claim, runs=350).verdict == "not_refuted"
 
 
+@pytest.mark.parametrize(("epsilon", "verdict"), [(8, "not_refuted"), (8.5, "violated")])
+def test_a_slow_generator_gets_its_verdict_within_50_fits(epsilon, verdict, monkeypatch):
+    monkeypatch.setattr("dpaudit.audit.trace.runs._SLOW_SECONDS", -1)
+    report = audit(partial(zoo.marginals, epsilon=epsilon), TWO, Claim(epsilon=8))
+    assert (report.verdict, report.runs <= 50) == (verdict, True)
+
+
+def test_a_slow_generator_that_copies_a_strange_row_is_not_cleared(monkeypatch):
+    def generate(table, rng):
+        strange = table[~table["colour"].isin(zoo.CATEGORIES["colour"])]
+        return pd.concat([zoo.marginals(table, rng), strange])
+
+    monkeypatch.setattr("dpaudit.audit.trace.runs._SLOW_SECONDS", -1)
+    assert audit(generate, TWO).verdict == "violated"
+
+
 def test_a_black_box_is_not_traced():
     report = audit(partial(zoo.marginals, epsilon=1.25), TWO, runs=300, black_box=True)
     assert (report.verdict, "bill" in report.details) == ("not_refuted", False)

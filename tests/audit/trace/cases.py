@@ -61,13 +61,26 @@ OVERSTATED = {
     programs.noise_from_a_store: (ONE, 0.3, 6000),
     programs.shuffled_reports: (REPLACE, 0.3, 3000),
     programs.sampled_rows: (Claim(gdp=1), 0.9, 1000),
+    programs.choice_never_released: (ONE, 0.9, 6000),
+    programs.rows_from_two_counts: (ONE, 0.8, None),
+    programs.touched_by_the_size: (ONE, 0.7, None),
 }
+FAR_BRANCHES = (
+    programs.second_count,
+    programs.second_count_far_out,
+    programs.second_count_unseen,
+    programs.finer_for_a_large_total,
+)
 
 DISGUISED = {
     programs.tells_its_error: ONE,
     programs.kept_near_the_truth: ONE,
     programs.clipped_gaussian: Claim(1, 1e-6),
     programs.classical_gaussian: Claim(10, 1e-6),
+    programs.rarely_exact: ONE,
+    programs.rarely_thin: ONE,
+    programs.exact_beside_gaussian: Claim(1, 1e-6),
+    programs.behind_a_noisy_max: ONE,
 }
 
 
@@ -96,6 +109,10 @@ def overstated(release, broken, seed=1):
     return audit(release, claim, seed, runs=runs, share=share if broken else 1.0)
 
 
+def far_branch(release, excess, seed=1):
+    return audit(release, ONE, seed, share=1 / excess)
+
+
 def _twins(name, run, excess):
     yield Case(name, False, partial(run, 1.0))
     yield Case(f"{name}, {math.floor(100 * excess - 99.5)}% over", True, partial(run, excess))
@@ -116,6 +133,11 @@ CASES = [
         case
         for delta in (1e-5, 1e-10)
         for case in _twins(f"keys_over_threshold, δ = {delta}", partial(lone_keys, delta), 2)
+    ),
+    *(
+        case
+        for release in FAR_BRANCHES
+        for case in _twins(release.__name__, partial(far_branch, release), EXCESS)
     ),
     *(
         Case(

@@ -152,6 +152,48 @@ def classical_gaussian(ages, rng):
     return len(ages) + rng.normal(0, math.sqrt(2 * math.log(1.25 / 1e-6)) / 10)
 
 
+def rarely_exact(ages, rng):
+    return len(ages) + (rng.laplace() if rng.random() > 1e-4 else 0)
+
+
+def rarely_thin(ages, rng):
+    """The ratio peaks in the middle, at ε = 1.22."""
+    return len(ages) + rng.laplace(0, 0.01 if rng.random() < 0.0025 else 1)
+
+
+def exact_beside_gaussian(ages, rng):
+    return len(ages) + rng.normal(0, 5), int((ages > 60).sum())
+
+
+def behind_a_noisy_max(ages, rng):
+    """The young pay ε = 0.5 for a choice among ten, and the old 1.1 for a count."""
+    choice = np.argmax((ages < 20).sum() + rng.laplace(0, 2, 10))
+    return int(choice), (ages > 50).sum() + rng.laplace(0, 1 / 1.1)
+
+
+# Each takes a path that only a long table leads to, and spends ε = 1 / share there.
+
+
+def second_count(ages, rng, share=1.0, beyond=1000):
+    first = len(ages) + rng.laplace(0, 2)
+    return first, len(ages) + rng.laplace(0, 1 / (1 / share - 0.5)) if first > beyond else 0.0
+
+
+def second_count_far_out(ages, rng, share=1.0):
+    return second_count(ages, rng, share, 100_000)
+
+
+def second_count_unseen(ages, rng, share=1.0):
+    """The cast hides the addition."""
+    first = len(ages) + float(rng.laplace(0, 2))
+    return first, len(ages) + float(rng.laplace(0, 1 / (1 / share - 0.5))) if first > 3000 else 0.0
+
+
+def finer_for_a_large_total(ages, rng, share=1.0):
+    noisy = total(ages) + rng.laplace(0, 200)
+    return noisy, len(ages) + rng.laplace(0, 1 / (1 / share - 0.5) if noisy > 1e6 else 4)
+
+
 # One count at ε = 1 / share, from each source of noise.
 
 SOURCES = {
@@ -334,6 +376,24 @@ def noise_from_a_store(ages, rng, share=1.0):
 
 def shuffled_reports(ages, rng, share=1.0):
     return np.sort(np.clip(ages, 0, 100) + rng.laplace(0, 100 * share, len(ages)))
+
+
+def choice_never_released(ages, rng, share=1.0):
+    weights = np.exp([0, 5 * min(len(ages), 1)])
+    _for_the_log = rng.choice(2, p=weights / weights.sum())
+    return math.tanh((len(ages) + rng.laplace(0, share)) / 300)
+
+
+def rows_from_two_counts(ages, rng, share=1.0):
+    noisy = np.array([(ages > 40).sum(), (ages <= 40).sum()]) + rng.laplace(0, share, 2)
+    weights = np.maximum(noisy, 1e-9)
+    return rng.choice(2, 1000, p=weights / weights.sum())
+
+
+def touched_by_the_size(ages, rng, share=1.0):
+    """The size comes in after the noise, which hides it, so that no replay holds."""
+    noisy = histogram(ages) + rng.laplace(0, 1.1 * share, 4) + len(ages) / 1000
+    return np.arcsinh(noisy / 20)
 
 
 def sampled_rows(ages, rng, share=1.0):

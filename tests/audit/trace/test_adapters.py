@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from dpaudit.audit.trace.alignment import Alignment
 from dpaudit.audit.trace.owning import draws_owned
+from dpaudit.audit.trace.runs import TracedTarget
 from dpaudit.audit.trace.tape import CallSites, Levels, Tape
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -74,7 +76,6 @@ def test_every_other_mechanism_of_diffprivlib_is_said_to_be_unseen():
         "LaplaceBoundedNoise": ({**ONE, "delta": 0.3}, 3),
         "Staircase": (ONE, 1),
         "Uniform": ({"delta": 0.1, "sensitivity": 1}, 1),
-        "Bingham": (ONE, np.eye(2)),
         "Vector": ({"epsilon": 1, "function_sensitivity": 1, "dimension": 2}, abs),
         "Exponential": (SCORES | {"measure": [1, 1, 1, 2]}, None),
     }
@@ -83,7 +84,7 @@ def test_every_other_mechanism_of_diffprivlib_is_said_to_be_unseen():
         _, tape = traced(lambda: mechanism.randomise(value))  # noqa: B023
         assert [what for what, _ in tape.unseen] == [f"diffprivlib's {name}"]
     offered = {name for name, kind in vars(mechanisms).items() if hasattr(kind, "_check_all")}
-    bases = {"DPMechanism", "ExponentialCategorical"}
+    bases = {"DPMechanism", "ExponentialCategorical", "Bingham"}
     assert offered - bases <= {*DIFFPRIVLIB, *others, "TruncationAndFoldingMixin"}
 
 
@@ -97,6 +98,51 @@ def test_a_bounded_domain_spends_its_epsilon_at_its_edge_however_many_draws_it_r
             tapes[-1].play(lambda: [mechanism.randomise(value) for _ in range(10)])  # noqa: B023
     assert len(tapes[1].draws) > 10
     assert sum(draw.move[0] / draw.scale for draw in tapes[1].draws) == pytest.approx(10)
+
+
+def replayed_charges(call, first, second):
+    target = TracedTarget(call, None, seed=0, runs=2)
+    alignment = Alignment.replayed(target, (first, second), Levels(0))
+    assert alignment.holds and not target.unseen
+    return [charge.move for charge in alignment.charges]
+
+
+def quantile(values):
+    tools = pytest.importorskip("diffprivlib.tools")
+    from diffprivlib import BudgetAccountant
+
+    return tools.median(np.array(values), 2.0, bounds=(0, 10), accountant=BudgetAccountant())
+
+
+def test_diffprivlibs_quantile():
+    assert_alike(lambda: float(quantile([1, 1, 2, 7, 30])), 400)
+    # With one record, both gaps weigh the same. With two, the middle one weighs e times more.
+    densities = np.exp([-1, 0, -1]) / (np.exp([-1, 0, -1]) @ [2, 1, 7])
+    truth = np.abs(np.log(densities * 10)).max()
+    assert replayed_charges(quantile, [2], [2, 3]) == [pytest.approx(truth)]
+
+
+def test_the_loss_of_a_private_axis_is_that_of_the_library_s_own_samples():
+    bingham = pytest.importorskip("diffprivlib.mechanisms").Bingham(epsilon=2, random_state=0)
+    tables = np.zeros((2, 2)), np.diag([1.0, 0.0])
+    # The first table gives a uniform angle, and the second is rarest along its other axis.
+    rare = np.mean([abs(bingham.randomise(tables[1])[0]) < np.sin(0.2) for _ in range(2000)])
+    counted = np.log(0.4 / np.pi / rare)
+    assert replayed_charges(lambda table: bingham.randomise(table), *tables) == [
+        pytest.approx(counted, abs=0.25)
+    ]
+
+
+@pytest.mark.parametrize("epsilon", [1, 3])
+def test_logistic_regression_gets_a_bill_for_most_of_its_epsilon(epsilon):
+    models = pytest.importorskip("diffprivlib.models")
+
+    def fit(last):
+        x = np.array([[0.5, 0], [0, 0.5], last])
+        return models.LogisticRegression(epsilon=epsilon, data_norm=1).fit(x, [0, 1, 1]).coef_
+
+    (spent,) = replayed_charges(fit, [1, 0], [-1, 0])
+    assert 0.7 * epsilon < spent <= epsilon
 
 
 def test_mechanisms_that_share_a_seed_leave_equal_marks():

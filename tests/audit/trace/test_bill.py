@@ -8,7 +8,7 @@ import pytest
 from dpaudit import Claim, Verdict
 from dpaudit.audit.trace import adapter
 from tests.audit.trace.cases import AGES, audit
-from tests.audit.trace.programs import total
+from tests.audit.trace.programs import repeats_its_noise, total
 
 
 def count_and_total(ages, rng):
@@ -52,6 +52,13 @@ def test_noise_that_was_not_seen_is_listed_and_left_to_sampling():
     report = audit(release, Claim(epsilon=8), runs=500)
     assert report.verdict is Verdict.INCONCLUSIVE
     assert "output['unseen']" in report.details["bill"]["unseen"][0]
+
+
+def test_draws_from_one_state_get_a_bill_and_no_verdict():
+    report = audit(repeats_its_noise, Claim(epsilon=8), runs=500)
+    bill = report.details["bill"]
+    assert (report.verdict, bill["epsilon"]) == ("inconclusive", 2)
+    assert "state that was used before" in bill["unseen"][0]
 
 
 def test_an_output_that_no_draw_explains_is_listed():

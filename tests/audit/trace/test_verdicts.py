@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from dpaudit import Claim, Report, Verdict, audit_mechanism, replay
-from dpaudit.audit.mechanism import tracing
+from dpaudit.audit.runtime.clock import current_clock
+from dpaudit.audit.trace import runs as traced_runs
 from tests.audit.trace import cases, programs
 from tests.audit.trace.cases import AGES, EXCESS, audit
 
@@ -19,6 +20,7 @@ RELEASES = [
     *((cases.gaussian, programs.gaussian_counts, epsilon) for epsilon in EPSILONS),
     *zip(itertools.repeat(cases.pure), cases.PURE[1:], itertools.cycle(EPSILONS)),
     (cases.pure, programs.two_coins, 20),
+    (cases.pure, programs.signed_exponential, 20),
     (cases.gaussian, programs.gaussian_sum, 20),
     (cases.gaussian, programs.gaussian_shares, 8),
 ]
@@ -147,6 +149,24 @@ def test_an_output_without_noise_is_refuted_at_any_epsilon():
 
     (finding,) = audit(release, Claim(epsilon=20)).findings
     assert "output['rows'], which gets no noise" in finding.message
+    assert finding.location.code.startswith('return {"total"')
+
+
+def test_the_line_that_computes_an_output_without_noise_is_named():
+    def release(ages, rng):
+        count = len(ages) + rng.laplace(0, 2)
+        old = int((ages > 60).sum())
+        return {"count": count, "old": old, "sum": programs.laplace_sum(ages, rng, 0.5)}
+
+    assert audit(release, cases.ONE).findings[0].location.code.startswith("old = ")
+
+
+def test_noise_that_empty_cells_go_without_is_told_from_too_little():
+    def release(ages, rng):
+        return [count and count + rng.laplace() for count in programs.histogram(ages)]
+
+    (finding,) = audit(release, cases.ONE).findings
+    assert finding.cause == "sensitivity" and "on every path" in finding.remedy
 
 
 @pytest.mark.parametrize("release", cases.DISGUISED, ids=lambda release: release.__name__)
@@ -157,12 +177,75 @@ def test_a_leak_behind_a_plain_mechanism_is_caught_and_billed_no_lower(release):
     assert not isinstance(total, float) or total > claim.epsilon
 
 
+@pytest.mark.parametrize("release", cases.DISGUISED, ids=lambda release: release.__name__)
+def test_the_trace_alone_clears_none_of_those_leaks(release, unsampled):
+    assert audit(release, cases.DISGUISED[release]).exit_code != 0
+
+
+def test_a_rare_thin_noise_is_measured_where_its_ratio_peaks():
+    peak = (0.0025 / 0.01 + 0.9975) / (0.9975 / np.e)
+    assert audit(programs.rarely_thin, cases.ONE).epsilon_lower == pytest.approx(np.log(peak), 0.01)
+
+
+@pytest.mark.parametrize("release", cases.FAR_BRANCHES, ids=lambda release: release.__name__)
+def test_a_path_that_only_a_long_table_takes_is_billed(release, unsampled):
+    broken = cases.far_branch(release, EXCESS)
+    assert broken.verdict is Verdict.VIOLATED
+    assert broken.details["bill"]["epsilon"] == pytest.approx(EXCESS, rel=0.005)
+    assert cases.far_branch(release, 1.0).verdict is Verdict.NOT_REFUTED
+
+
+def test_a_costly_path_that_no_table_reaches_is_not_cleared(unsampled):
+    report = audit(programs.second_count, cases.ONE, share=0.5, beyond=400_000)
+    assert report.verdict is Verdict.INCONCLUSIVE
+    assert "takes another path (tests/audit/trace/programs.py" in report.details["inconclusive"][0]
+
+
+def test_a_target_whose_work_grows_with_a_noisy_count_is_not_pushed_far(unsampled):
+    sizes = []
+
+    def release(ages, rng):
+        sizes.append(max(int(len(ages) + rng.laplace(0, 10)), 0))
+        return np.ones(sizes[-1]).cumsum()
+
+    audit(release, cases.ONE, runs=1000)
+    assert 5000 < max(sizes) < 10_000
+
+
+@pytest.mark.parametrize(
+    ("release", "calls", "reason"),
+    [(programs.second_count, 150, "traced all its pairs"), (programs.noisy_max, 2500, "sampling")],
+)
+def test_an_audit_that_is_stopped_before_it_knows_is_inconclusive(release, calls, reason):
+    made = itertools.count()
+
+    def stopping(ages, rng):
+        if next(made) == calls:
+            current_clock().deadline = 0
+        return release(ages, rng)
+
+    report = audit(stopping, cases.ONE)
+    assert report.verdict is Verdict.INCONCLUSIVE
+    assert any(reason in doubt for doubt in report.details["inconclusive"])
+
+
+def test_a_target_that_uses_the_size_is_held_to_a_removal_and_an_addition():
+    def again(share):
+        arguments = {"share": share}
+        return replay(report, release, AGES, arguments=arguments, runs=3000, seed=2, workers=1)
+
+    report = audit(release := programs.touched_by_the_size, cases.ONE, share=0.7)
+    assert report.findings[0].basis == "premise"
+    assert f"ε = {2 / 0.77:.4g} of 2" in report.findings[0].message
+    assert again(0.7).findings and not again(1.0).findings
+
+
 def test_two_whole_numbers_of_a_slow_target_are_added_up(monkeypatch):
     def release(ages, rng):
         count = max(int(len(ages) + rng.laplace(0, 1)), 0)
         return count, int(programs.total(ages) + rng.laplace(0, 100))
 
-    monkeypatch.setattr(tracing, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(traced_runs, "_SLOW_SECONDS", -1)
     report = audit(release, Claim(epsilon=1))
     assert report.verdict is Verdict.VIOLATED and report.runs <= 50
 
@@ -205,7 +288,7 @@ def test_many_gaussian_values_with_unlike_moves_are_added_up():
 @pytest.mark.parametrize("excess", [1.0, EXCESS])
 @pytest.mark.parametrize("release", [programs.thirty_counts, programs.rounded_and_clamped])
 def test_a_slow_target_gets_its_verdict_within_50_calls(release, excess, monkeypatch):
-    monkeypatch.setattr(tracing, "_SLOW_SECONDS", -1)
+    monkeypatch.setattr(traced_runs, "_SLOW_SECONDS", -1)
     report = cases.pure(release, 8, excess)
     assert report.verdict == ("violated" if excess > 1 else "not_refuted")
     assert report.runs <= 50
