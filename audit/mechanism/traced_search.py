@@ -1,5 +1,6 @@
 """Chooses the pairs that a trace screens, and how many runs each stage of it gets."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,6 +35,8 @@ _JUMP = 50
 _LONGEST_STEP, _KEPT = 10, 5
 # Tables that are tried only where a far noisy value has shown another path.
 _LONG_TABLES, _RUNS_FOR_FAR_BRANCHES = (2**12, 2**15, 2**18), 70
+# A crowd lifts a count this many scales of its noise above 0.
+_CROWD_SCALES, _FEWEST_COPIES, _MOST_COPIES = 8, 10, 200
 _DONE = object()
 
 
@@ -82,7 +85,7 @@ class TracedSearch:
         self._examine(again=True)
         if not tracer.has_refuted and tracer.may_use_size:
             self._allow(self._examining)
-            tracer.examine_replacements(self._replacements())
+            tracer.examine_by_replay(self._replacements())
 
     def _run_slowly(self, core: list[Any]) -> None:
         """The runs that a first lead would take go to more pairs where there is none."""
@@ -180,7 +183,12 @@ class TracedSearch:
 
     def _examine(self, *, again: bool = False) -> None:
         self._allow(self._examining)
-        self.tracer.examine(again=again)
+        tracer, known = self.tracer, self.tracer.overspending
+        tracer.examine(again=again)
+        for lead in [lead for lead in tracer.overspending if lead not in known][:1]:
+            if isinstance(lead.pair.game, Edit) and self._searches[0].chains and not tracer.faults:
+                self._allow(self._examining)
+                tracer.examine_by_replay([self._pair(_crowded(lead))])
 
     def _further(self, *, far: bool) -> Iterator[Any]:
         """All kinds of pair in turn, so that a small budget reaches some of each."""
@@ -254,6 +262,14 @@ class TracedSearch:
         if (own := self._setting.neighbours) and self._searches[0].chains and not own.replacing:
             for old, new in ((own.low, own.high), (own.ordinary, own.high)):
                 yield replace(self._pair(Edit(own.rows, (old,), (new,))), steps=2)
+
+
+def _crowded(lead: PairLead) -> Edit:
+    """With copies of the records that differ, since a clamp hides the move of an empty cell."""
+    game, move = lead.pair.game, max(charge.move for charge in lead.charges)
+    copies = min(max(math.ceil(_CROWD_SCALES / move), _FEWEST_COPIES), _MOST_COPIES)
+    crowd = tuple(record.times(copies) for record in (*game.first, *game.second))
+    return replace(game, filler=(*game.filler, *crowd))
 
 
 def _key(game: Any) -> str:

@@ -121,7 +121,7 @@ class Tracing:
         if not (tracer.faults or self._contradicted):
             if self._stopped and not self._searched:
                 self._judge.cannot_clear(_STOPPED_TRACING)
-            elif current_clock().cut_short and tracer.may_overspend:
+            elif current_clock().cut_short and tracer.overspending:
                 self._judge.cannot_clear(_STOPPED_SAMPLING)
         lead, _ = tracer.costliest() or (None, None)
         return notes + section + Section({"strongest": self._witness(lead)} if lead else {})

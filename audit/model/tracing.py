@@ -82,7 +82,7 @@ def trace(planter: Planter, budget: Budget) -> Traced:
             if not (planter.replaces or tracer.faults) and tracer.may_use_size:
                 runs = _SIMPLE_FIT_RUNS + _RUNS_PER_VALUE * min(values, _MOST_VALUES)
                 tracer.target.most = min(most, tracer.target.spent + runs)
-                tracer.examine_replacements(_pairs(planter, replacing=True))
+                tracer.examine_by_replay(_pairs(planter, replacing=True))
     except UntraceableError as error:
         note = f"The noise was not traced, since {error}. Canaries decide."
         return Traced(Section(notes=(note,)))

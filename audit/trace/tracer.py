@@ -159,13 +159,16 @@ class Tracer:
         return self._examined[lead].is_within or (clamps and any(longer))
 
     @property
-    def may_overspend(self) -> bool:
-        """Whether some pair's moves add up to more than the claim, and nothing has explained it."""
-        return any(one.is_over and not one.is_within for one in self._examined.values())
+    def overspending(self) -> list[PairLead]:
+        """Those whose moves add up to more than the claim, and that nothing has explained."""
+        return [lead for lead, one in self._examined.items() if one.is_over and not one.is_within]
 
     @property
     def may_use_size(self) -> bool:
-        """Whether one more record changed outputs although all noisy values stayed the same."""
+        """Whether one more record changed outputs although all noisy values stayed the same.
+
+        No replay then holds but for a removal and an addition together, which keep the size.
+        """
         return any(
             lead.difference is Difference.MOVES and lead.loss and not lead.charges
             for lead in self._examined
@@ -190,13 +193,14 @@ class Tracer:
             if again and replayed and not self.can_clear:
                 self._examine(max(replayed, key=self.pairs.replayed_loss), by_replay=True)
 
-    def examine_replacements(self, pairs: Iterable[TablePair]) -> None:
-        """No replay holds where the size is used. A removal and then an addition keep the size."""
+    def examine_by_replay(self, pairs: Iterable[TablePair]) -> None:
+        """Test the premise on the costliest of these, if it is over the claim."""
         with suppress(OutOfRunsError):
             leads = [lead for pair in pairs if (lead := self.screen(pair, keep=False))]
-            worst = max(leads, key=self.pairs.replayed_loss, default=None)
-            if worst and Spending.of_charges(worst.charges, self._claim).exceeds(self._claim, 2):
-                self._examine(worst, by_replay=True)
+            if worst := max(leads, key=self.pairs.replayed_loss, default=None):
+                spending = Spending.of_charges(worst.charges, self._claim)
+                if spending.exceeds(self._claim, worst.pair.steps):
+                    self._examine(worst, by_replay=True)
 
     def _examine(self, lead: PairLead, *, by_replay: bool = False) -> None:
         fails = lead.difference is Difference.FAILURE

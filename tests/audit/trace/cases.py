@@ -63,6 +63,7 @@ OVERSTATED = {
     programs.sampled_rows: (Claim(gdp=1), 0.9, 1000),
     programs.choice_never_released: (ONE, 0.9, 6000),
     programs.rows_from_two_counts: (ONE, 0.8, None),
+    programs.means_by_group: (ONE, 0.97, None),
     programs.touched_by_the_size: (ONE, 0.7, None),
 }
 FAR_BRANCHES = (

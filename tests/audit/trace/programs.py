@@ -390,6 +390,15 @@ def rows_from_two_counts(ages, rng, share=1.0):
     return rng.choice(2, 1000, p=weights / weights.sum())
 
 
+def means_by_group(ages, rng, share=1.0):
+    """A record that no other is like lands in an empty group, whose count is clamped."""
+    rows = []
+    for group in (ages[ages < 0], ages[(ages >= 0) & (ages < 100)], ages[ages >= 100]):
+        count = max(len(group) + rng.laplace(0, 2 * share), 4)
+        rows.append((round(count), (total(group) + rng.laplace(0, 200 * share)) / count))
+    return rows
+
+
 def touched_by_the_size(ages, rng, share=1.0):
     """The size comes in after the noise, which hides it, so that no replay holds."""
     noisy = histogram(ages) + rng.laplace(0, 1.1 * share, 4) + len(ages) / 1000
