@@ -27,10 +27,10 @@ Array = NDArray[Any]
 
 
 def laplace(rng: Generator, scale: float, shape: tuple[int, ...]) -> Array:
-    """The difference of two exponentials, which NumPy draws faster than its own Laplace."""
-    noise = rng.standard_exponential(shape)
-    noise -= rng.standard_exponential(shape)
-    return np.asarray(noise * scale)
+    """An exponential with a random sign, which NumPy draws faster than its own Laplace."""
+    noise = rng.exponential(scale, shape)
+    noise *= 2 * rng.integers(2, size=shape, dtype=bool).view(np.int8) - 1
+    return noise
 
 
 def single(answers: Array, size: int, rng: Generator) -> Array:
@@ -63,10 +63,14 @@ def sparse_vector(variant: int, answers: Array, size: int, rng: Generator) -> Ar
     above = noisy >= threshold
     if variant >= 5:
         return np.asarray(above)
-    stopped = np.cumsum(above, axis=1, dtype=np.int8) - above > 0
+    # Row k is the output that stops at answer k. The last never stops.
+    outputs = 2 * np.eye(len(answers) + 1, len(answers), dtype=np.int8)
+    outputs -= np.triu(np.ones_like(outputs))
+    first = np.column_stack([above, np.ones(size, dtype=bool)]).argmax(axis=1)
+    symbols = outputs.take(first, axis=0)
     if variant == 3:
-        return np.where(stopped, np.nan, np.where(above, noisy, -np.inf))
-    return np.where(stopped, np.int8(-1), above.astype(np.int8))
+        return np.where(symbols < 0, np.nan, np.where(above, noisy, -np.inf))
+    return np.asarray(symbols)
 
 
 @dataclass(frozen=True)
