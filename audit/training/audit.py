@@ -1,4 +1,4 @@
-"""`audit_training`: the audit of an unedited PyTorch script."""
+"""`audit_training`: the audit of an unedited training script."""
 
 import math
 import os
@@ -12,11 +12,12 @@ from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from dpaudit.audit.core.claim import Claim, checked_delta
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.core.progress import Progress, silent
-from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.report import Report, Verdict
 from dpaudit.audit.core.settings import checked_confidence, checked_seed
 from dpaudit.audit.runtime.clock import Stopped, current_clock, timed
 from dpaudit.audit.runtime.processes import how_it_ended
@@ -32,10 +33,16 @@ _SECONDS_TO_OBEY = 20.0
 
 @timed("training")
 def audit_training(
-    script: str | os.PathLike[str],
+    script: str | os.PathLike[str] | None,
     claim: Claim | None = None,
     *,
+    module: str | None = None,
     arguments: Iterable[str] = (),
+    data: str | os.PathLike[str] | None = None,
+    outputs: Iterable[str] = (),
+    public: Iterable[str | os.PathLike[str]] = (),
+    secret_size: bool = False,
+    unit: str | None = None,
     delta: float | None = None,
     max_steps: int | None = None,
     fork: bool = True,
@@ -47,14 +54,21 @@ def audit_training(
     scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Run a DP-SGD script as it is, probe copies of it, and name whatever makes its ε untrue.
+    """Run a training script as it is, and name whatever makes its ε untrue.
 
     Args:
-        script: A Python file that trains from a torch DataLoader. What it prints goes to
-            standard error.
+        script: A Python file or a notebook. What it prints goes to standard error.
         claim: An (ε, δ) claim. Without one, the claim is what the script's Opacus accountant
             reports at `delta`.
+        module: What `python -m` would run, in place of `script`.
         arguments: The script's own command line.
+        data: The private file or folder that it reads. The script is then replayed on other
+            records, which tests all that it does with them.
+        outputs: The files, folders or patterns that are released, and `-` for standard output.
+            By default, all files are.
+        public: Files that it starts from, and that no private record went into.
+        secret_size: The claim also hides how many records there are.
+        unit: The column that names a person or a client, unless the claim has one.
         delta: The default is the δ of `claim`, or else the one that the script gives Opacus.
         max_steps: Stop the script after this many steps.
         fork: Probe forks of the real run where that is safe. Otherwise the script is run again
@@ -68,8 +82,14 @@ def audit_training(
         scheduler: Likewise. Probes are copies of one process, so they stay on this machine.
         progress: Called with a stage, the work done and its total.
     """
-    file = checked_script(script)
+    file = checked_script(script, module)
     delta = checked_options(claim, delta, max_steps)
+    unit = getattr(claim, "unit", None) or unit
+    for name, given in {"outputs": outputs, "public": public}.items():
+        if isinstance(given, str | os.PathLike):
+            raise InputError(f"Give {name} as a list, such as {[str(given)]!r}.")
+    outputs, known = tuple(map(str, outputs)), tuple(Path(one).expanduser() for one in public)
+    private = checked_data(data, unit, outputs, secret_size)
     confidence, seed = checked_confidence(confidence), checked_seed(seed)
     if isinstance(arguments, str):
         raise InputError(f"Give the arguments as a list, such as {arguments.split()!r}.")
@@ -89,23 +109,67 @@ def audit_training(
             environment=dict(os.environ),
             scratch=Path(scratch).resolve(),
             deadline=time.monotonic() + left - min(_SECONDS_TO_REPORT, left / 10),
+            module=module,
+            data=private,
+            unit=unit,
+            outputs=outputs,
+            public=known,
+            secret_size=secret_size,
         )
-        report = _run_in_child(request, progress)
+        report = _replay_first(request, progress) if private else _probe_first(request, progress)
     if scheduler is not None or (workers or 1) > 1:
         note = "Probes are copies of the script's process, so they ran one by one on this machine."
         report = replace(report, notes=(*report.notes, note))
     return report
 
 
-def checked_script(script: str | os.PathLike[str]) -> Path:
-    file = Path(script)
-    if not file.is_file():
+def _replay_first(request: ScriptRun, progress: Progress) -> Report:
+    """The script runs alone last, so that no replay finds the files that it leaves."""
+    report = _report_of(request, "replay", progress)
+    with suppress(Stopped):
+        if report.verdict is Verdict.INCONCLUSIVE and not report.details["steps"]:
+            probed = _report_of(replace(request, data=None), "watch", progress)
+            return probed if probed.verdict is Verdict.VIOLATED and not request.unit else report
+        if request.max_steps is None:
+            _run_in_child(request, "alone", progress)
+    return report
+
+
+def _probe_first(request: ScriptRun, progress: Progress) -> Report:
+    """Replays know no loop, so they may settle what the probes of DP-SGD cannot."""
+    report = _report_of(request, "watch", progress)
+    if report.verdict is Verdict.INCONCLUSIVE:
+        with suppress(Stopped, InputError):
+            replayed = _report_of(request, "replay", progress)
+            return report if replayed.verdict is Verdict.INCONCLUSIVE else replayed
+    return report
+
+
+def checked_script(script: str | os.PathLike[str] | None, module: str | None = None) -> Path:
+    if script is None or module is not None or Path(script).suffix == ".ipynb":
+        from dpaudit.audit.runtime.script.program import Program
+
+        return Program.of(script and Path(script), module).file
+    if not (file := Path(script)).is_file():
         raise InputError(f"There is no file {str(file)!r}. Give the path of the training script.")
-    if file.suffix == ".ipynb":
-        raise InputError(
-            f"{file} is a notebook. Export it as a script, or call dpaudit.audit_step in it."
-        )
     return file
+
+
+def checked_data(
+    data: str | os.PathLike[str] | None, unit: str | None, outputs: Iterable[str], secret_size: bool
+) -> Path | None:
+    if data is None:
+        for flag, given in {
+            "--unit": unit,
+            "--output": outputs,
+            "--secret-size": secret_size,
+        }.items():
+            if given:
+                raise InputError(f"{flag} needs --data, the private file that the script reads.")
+        return None
+    if not (path := Path(data).expanduser()).exists():
+        raise InputError(f"There is no file {path}. Give the private file that the script reads.")
+    return path
 
 
 def checked_options(
@@ -115,7 +179,7 @@ def checked_options(
     if max_steps is not None and (not isinstance(max_steps, Integral) or max_steps < 1):
         raise InputError(f"max_steps must be a whole number of at least 1, but is {max_steps!r}.")
     if claim is not None:
-        usual = isinstance(claim, Claim) and (claim.neighbours, claim.unit) == ("add-remove", None)
+        usual = isinstance(claim, Claim) and claim.neighbours == "add-remove"
         if not usual or claim.epsilon is None:
             raise InputError(
                 f"A training script is audited against (ε, δ) for adding or removing one record, "
@@ -131,15 +195,22 @@ def checked_options(
     return delta
 
 
-def _run_in_child(request: ScriptRun, progress: Progress) -> Report:
+def _report_of(request: ScriptRun, role: str, progress: Progress) -> Report:
+    report, cut_short = _run_in_child(request, role, progress)
+    current_clock().cut_short |= cut_short
+    return Report.from_dict(report)
+
+
+def _run_in_child(request: ScriptRun, role: str, progress: Progress) -> Any:
     """The child leads a process group, which ends when the lifeline closes, even on SIGKILL."""
+    current_clock().check()
+    request = replace(request, scratch=request.scratch / role)
+    request.scratch.mkdir()
     (request.scratch / "request").write_bytes(pickle.dumps(request))
     lifeline, held = os.pipe()
     own_group = {"start_new_session": True, "pass_fds": [lifeline]} if os.name == "posix" else {}
     with os.fdopen(lifeline), os.fdopen(held, "w") as line:
-        child = process.start(
-            request, "watch", lifeline if own_group else -1, stdout=2, **own_group
-        )
+        child = process.start(request, role, lifeline if own_group else -1, stdout=2, **own_group)
         try:
             _follow(child, request, progress)
         finally:
@@ -184,7 +255,7 @@ def _end(child: subprocess.Popen[bytes], close_lifeline: Callable[[], None]) -> 
         child.wait()
 
 
-def _result(request: ScriptRun, status: int) -> Report:
+def _result(request: ScriptRun, status: int) -> Any:
     if not request.result_file.exists():
         if request.stop_file.exists():
             raise Stopped
@@ -196,6 +267,4 @@ def _result(request: ScriptRun, status: int) -> Report:
     result = pickle.loads(request.result_file.read_bytes())
     if isinstance(result, AuditError):
         raise result
-    report, cut_short = result
-    current_clock().cut_short |= cut_short
-    return Report.from_dict(report)
+    return result

@@ -6,14 +6,16 @@ import pickle
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from dpaudit.audit.core.errors import AuditError, TargetError
 from dpaudit.audit.core.stderr import print_private
-from dpaudit.audit.training.probe.sandbox import Diversion
+from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.training.process import ScriptRun, fork_for_script, link_to_real_run
 from dpaudit.audit.training.watch.hooks import after_import, cancel_actions, count_loops
 
@@ -24,16 +26,50 @@ if TYPE_CHECKING:
 
 
 def main(scratch: str, role: str, lifeline: str) -> None:
-    """`role` is "watch", "probe" or "disturb"."""
+    """`role` is "replay", "alone", "watch", "probe" or "disturb"."""
     request: ScriptRun = pickle.loads(Path(scratch, "request").read_bytes())
     if int(lifeline) >= 0:
         fork_for_script(request, int(lifeline))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The caller may ignore it.
-    count_loops()
-    if role == "watch":
+    if role == "replay":
+        _answer(request, partial(_replay, request))
+    elif role == "alone":
+        _run_alone(request)
+    elif role == "watch":
         _watch(request)
     else:
         _run_again(request, role)
+
+
+def _replay(request: ScriptRun) -> object:
+    from dpaudit.audit.training.pipeline.examine import examine_pipeline
+
+    return examine_pipeline(request)
+
+
+def _run_alone(request: ScriptRun) -> None:
+    """Untouched, so that it leaves what it would without the audit."""
+    process, error = os.getpid(), _execute_script(request)
+    if os.getpid() == process and not request.stop_file.exists():
+        _answer(request, lambda: error and _crash(request, error))
+
+
+def _answer(request: ScriptRun, work: Callable[[], object]) -> None:
+    result: object
+    try:
+        result = work()
+    except AuditError as failure:
+        result = failure
+    except Stopped:
+        return
+    except Exception:
+        print_private(traceback.format_exc())
+        result = AuditError("The audit itself failed. Its traceback is on standard error.")
+    # Only what the collector can see is finalised at exit, such as a file that was left open.
+    gc.unfreeze()
+    unfinished = request.result_file.with_suffix(".part")
+    unfinished.write_bytes(pickle.dumps(result))
+    unfinished.replace(request.result_file)
 
 
 def _watch(request: ScriptRun) -> None:
@@ -44,6 +80,7 @@ def _watch(request: ScriptRun) -> None:
 
         runs.append(RealRun(request))
 
+    count_loops()
     process = os.getpid()
     after_import("torch", begin)
     error = _execute_script(request)
@@ -57,24 +94,16 @@ def _watch(request: ScriptRun) -> None:
     gc.freeze()  # The attacks run here, and the collector would walk the script's whole heap.
     # From here on the stop file tells of an interruption, until the audit's own clock runs.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    result: object
-    try:
+
+    def examine() -> object:
         if run:
             run.finish(error)
         stopped = request.stop_file.exists() or (run and run.watcher.log.stopped_early)
         if error is not None and not stopped:
             raise _crash(request, error)
-        result = _examine(request, run)
-    except AuditError as failure:
-        result = failure
-    except Exception:
-        print_private(traceback.format_exc())
-        result = AuditError("The audit itself failed. Its traceback is on standard error.")
-    # Only what the collector can see is finalised at exit, such as a file that was left open.
-    gc.unfreeze()
-    unfinished = request.result_file.with_suffix(".part")
-    unfinished.write_bytes(pickle.dumps(result))
-    unfinished.replace(request.result_file)
+        return _examine(request, run)
+
+    _answer(request, examine)
 
 
 def _examine(request: ScriptRun, run: "RealRun | None") -> object:
@@ -92,6 +121,9 @@ def _examine(request: ScriptRun, run: "RealRun | None") -> object:
 
 def _run_again(request: ScriptRun, role: str) -> None:
     """With its writes diverted."""
+    from dpaudit.audit.training.probe.sandbox import Diversion
+
+    count_loops()
     link = link_to_real_run()
     Diversion(request.scratch).install()
     runs: list[SecondRun | DisturbedRun] = []
@@ -112,12 +144,17 @@ def _run_again(request: ScriptRun, role: str) -> None:
 def _execute_script(request: ScriptRun) -> BaseException | None:
     """As `python script.py` would. Returns what stopped it, unless that was a clean exit."""
     file = request.script.absolute()
-    module = sys.modules["__main__"] = ModuleType("__main__")
-    module.__file__ = str(file)
-    sys.argv = [str(request.script), *request.arguments]
-    sys.path.insert(0, str(file.resolve().parent))
     try:
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+        if request.module or file.suffix == ".ipynb":
+            from dpaudit.audit.runtime.script.program import Program
+
+            Program.of(None if request.module else file, request.module).run(request.arguments)
+        else:
+            module = sys.modules["__main__"] = ModuleType("__main__")
+            module.__file__ = str(file)
+            sys.argv = [str(request.script), *request.arguments]
+            sys.path.insert(0, str(file.resolve().parent))
+            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     except SystemExit as stop:
         return stop if stop.code else None
     except BaseException as error:

@@ -112,7 +112,7 @@ def _influences(run: RealRun, private: list[LoggedStep]) -> Influences:
     request, log = run.request, run.watcher.log
     if log.stopped_by_clock:
         request = replace(request, max_steps=len(log.steps))
-    tell = partial(run.tell, "Running the script again", 0, None)
+    tell = partial(request.tell, "Running the script again", 0, None)
     return Influences(request, private, run.seconds, tell)
 
 

@@ -79,7 +79,7 @@ class ScriptProber:
 
     def run_again(self, probed: ProbedStep) -> ProbedStep | LostProbe:
         """The same step in a fresh interpreter."""
-        self._run.tell("Looking for a fixed seed", 0, None)
+        self._run.request.tell("Looking for a fixed seed", 0, None)
         time.sleep(max(0.0, self._ended + _SECONDS_APART - time.monotonic()))
         step, plan = self._probed[probed.step]
         order = replace(step.order, forks=False, seeds_only=True)
@@ -135,7 +135,7 @@ class ScriptProber:
 
     def _probe(self, check: FitCheck, step: LoggedStep, effort: ProbeEffort) -> None:
         total = sum(map(len, self._planned.values()))
-        self._run.tell(f"Probing step {step.index + 1:,}", min(self._done, total), total)
+        self._run.request.tell(f"Probing step {step.index + 1:,}", min(self._done, total), total)
         self._done += 1
         plan = self._plan(check, step, effort)
         forked = sum(self._probed[outcome.step][0].order.forks for outcome in check.outcomes)

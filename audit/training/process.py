@@ -43,6 +43,18 @@ class ScriptRun:
     scratch: Path
     deadline: float
     """The monotonic time at which the caller will stop the audit."""
+    module: str | None = None
+    """What `python -m` would run. `script` is then its file."""
+    data: Path | None = None
+    unit: str | None = None
+    outputs: tuple[str, ...] = ()
+    public: tuple[Path, ...] = ()
+    secret_size: bool = False
+
+    def tell(self, task: str, done: float, total: float | None) -> None:
+        """Show the caller how far the audit is."""
+        with suppress(OSError):
+            self.progress_file.write_bytes(pickle.dumps((task, done, total)))
 
     @property
     def progress_file(self) -> Path:
@@ -153,7 +165,7 @@ def fork_for_script(request: ScriptRun, lifeline: int) -> None:
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
         if abandoned.is_set():
-            shutil.rmtree(request.scratch, ignore_errors=True)
+            shutil.rmtree(request.scratch.parent, ignore_errors=True)
         else:
             request.status_file.write_text(str(os.waitstatus_to_exitcode(ended[1])))
     finally:

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import pickle
 import sys
 import time
 from contextlib import suppress
@@ -62,10 +61,6 @@ class RealRun:
         self.seconds = time.monotonic() - self._started
         shed(self.watcher.trained)
 
-    def tell(self, task: str, done: float, total: float | None) -> None:
-        with suppress(OSError):
-            self.request.progress_file.write_bytes(pickle.dumps((task, done, total)))
-
     def dismiss(self) -> None:
         while self.forks:
             self.forks.popitem()[1].dismiss()
@@ -86,7 +81,7 @@ class RealRun:
             raise _ScriptStopped
         if time.monotonic() - self._told > _SECONDS_BETWEEN_NEWS:
             self._told = time.monotonic()
-            self.tell("Watching the script's steps", len(log.steps), most)
+            self.request.tell("Watching the script's steps", len(log.steps), most)
 
     def _time_is_up(self) -> bool:
         now, deadline = time.monotonic(), self.request.deadline

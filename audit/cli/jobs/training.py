@@ -7,21 +7,41 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dpaudit.audit.cli.jobs import flags
 from dpaudit.audit.cli.jobs.job import Audit, Inputs, Job
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingJob(Job):
-    """Find what makes the ε of an unedited PyTorch DP-SGD script untrue.
+    """Find what makes the ε of an unedited training script untrue.
 
+    With --data, all that the script does with that file is tested, in any framework.
     Without --epsilon, the claim is what the script's Opacus accountant reports.
     Without --delta, δ is the one that the script gives Opacus.
     """
 
-    script: Annotated[Path, Argument(help="The training script.")]
+    script: Annotated[str | None, Argument(help="A Python script or a Jupyter notebook.")] = None
     arguments: Annotated[
         list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own arguments.")
     ] = None
+    module: Annotated[
+        str | None, Option("--module", "-m", help="Run this as `python -m` would.")
+    ] = None
+    data: Annotated[
+        Path | None, Option(metavar="FILE", help="The private file or folder that it reads.")
+    ] = None
+    unit: flags.Unit = None
+    output: Annotated[
+        list[str] | None,
+        Option(metavar="PATH", help="Only this is released; - is standard output. May repeat."),
+    ] = None
+    public: Annotated[
+        list[Path] | None,
+        Option(metavar="PATH", help="Weights that no private record went into. May repeat."),
+    ] = None
+    secret_size: Annotated[
+        bool, Option("--secret-size", help="The claim also hides how many records there are.")
+    ] = False
     max_steps: Annotated[
         int | None, Option("--max-steps", metavar="N", help="Stop the script after N steps.")
     ] = None
@@ -30,15 +50,25 @@ class TrainingJob(Job):
     ] = False
 
     def audit(self, inputs: Inputs) -> Audit:
-        from dpaudit.audit.training.audit import audit_training, checked_options, checked_script
+        from dpaudit.audit.training import audit
 
-        script, claim = checked_script(self.script), self.claim()
-        checked_options(claim, self.delta, self.max_steps)
+        script, arguments, claim = self.script, self.arguments or [], self.claim(unit=self.unit)
+        if self.module and script is not None:  # The first word after `--` was taken for it.
+            script, arguments = None, [script, *arguments]
+        audit.checked_script(script, self.module)
+        audit.checked_options(claim, self.delta, self.max_steps)
+        audit.checked_data(self.data, self.unit, self.output or (), self.secret_size)
         return partial(
-            audit_training,
+            audit.audit_training,
             script,
             claim,
-            arguments=self.arguments or (),
+            module=self.module,
+            arguments=arguments,
+            data=self.data,
+            outputs=self.output or (),
+            public=self.public or (),
+            secret_size=self.secret_size,
+            unit=self.unit,
             delta=self.delta,
             max_steps=self.max_steps,
             fork=not self.no_fork,

@@ -46,10 +46,11 @@ class Incidental:
 
     _last_start: ClassVar[int] = 0
 
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
         self._began = time.time()
         # A second of its own, as a fresh interpreter would have, in case it seeds the noise.
-        self._start = Incidental._last_start = max(int(self._began), Incidental._last_start + 1)
+        Incidental._last_start = max(int(self._began), Incidental._last_start + 1)
+        self._start = start or Incidental._last_start
         self._reads: Counter[tuple[Any, int]] = Counter()
         self._waited = 0.0
         self._names: dict[str, str] = {}

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -72,6 +72,10 @@ class Script:
     labels: Mapping[Header, int] = field(default_factory=dict)
     entropy: np.random.PCG64 = field(default_factory=np.random.PCG64)
     """Seeds NumPy's generators that are given no seed, so that an audit's seed repeats it."""
+    root: Path | None = None
+    """Where the copy lies, for runs in several processes that must see the same paths."""
+    clock_start: int = 0
+    """What the script's clock starts at, if not the true time."""
 
     def __call__(self, table: Any) -> dict[str, Any]:
         run = self.run(self.data.content(table))
@@ -89,13 +93,16 @@ class Script:
         """The files that hold its code."""
         return list(map(str, self.program.files))
 
-    def run(self, content: bytes | None) -> Run:
-        """One run with `content` in the private file. Nothing that it writes stays on the disk."""
+    def run(self, content: bytes | None, starting: Callable[[], object] = list) -> Run:
+        """One run with `content` in the private file. Nothing that it writes stays on the disk.
+
+        `starting` is called just before the script's first line.
+        """
         with _ONE_RUN, interrupts(held=True):
-            folder, incidental = self._folder(), Incidental()
+            folder, incidental = self._folder(), Incidental(self.clock_start)
             try:
                 folder.prepare(content)
-                printed = self._execute(folder, incidental)
+                printed = self._execute(folder, incidental, starting)
             finally:
                 written = folder.collect(self._is_released)
 
@@ -111,7 +118,9 @@ class Script:
             files[name] = saved
         return Run(files, list(written), Reader(tidy, self.labels), folder.data_was_opened)
 
-    def _execute(self, folder: Folder, incidental: Incidental) -> bytes:
+    def _execute(
+        self, folder: Folder, incidental: Incidental, starting: Callable[[], object]
+    ) -> bytes:
         arguments = list(map(folder.in_command, self.arguments))
         with tempfile.TemporaryFile("a+b", dir=self._own_copies) as printed:
             with (
@@ -122,6 +131,7 @@ class Script:
                 incidental.applied(folder.temporary),
                 redirected(folder),
             ):
+                starting()
                 self.program.run(arguments, folder.near_script)
             printed.seek(0)
             return printed.read()
@@ -141,7 +151,7 @@ class Script:
                 "\n".join([self.program.source, *(f.read_text(errors="replace") for f in files)])
             )
             homes = self.program.imports_from, self.called_in, self.data.path.parent
-            root = tempfile.mkdtemp(prefix="dpaudit-", dir=self._own_copies)
+            root = str(self.root or tempfile.mkdtemp(prefix="dpaudit-", dir=self._own_copies))
             named = [*files, self.data.path]
             _folders[key] = Folder(root, str(self.data.path), map(str, homes), map(str, named))
         return _folders[key]

@@ -13,11 +13,13 @@ from dpaudit.audit.training.watch.hooks import Line
 
 _NAMES_SHOWN = 5
 _GRAVITY = [
+    Cause.DOMAIN,
     Cause.UNPROTECTED_STATE,
     Cause.RANDOMNESS,
     Cause.CLIPPING,
     Cause.NOISE,
     Cause.SAMPLING,
+    Cause.COMPOSITION,
     Cause.ACCOUNTING,
 ]
 

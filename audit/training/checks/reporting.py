@@ -92,7 +92,7 @@ def write_report(
         details=details,
         grids=noise_grid(main.outcomes),
         plots=step_plots(main.outcomes),
-        provenance=_provenance(request),
+        provenance=provenance_of(request),
     )
 
 
@@ -138,7 +138,7 @@ def report_nothing_private(
         untested=["Noise, clipping, sampling and accounting.", *dict.fromkeys(failures)],
         notes=[f"Watched {seen}. {USE_AUDIT_STEP}"],
         details={**_SCOPE, "steps": len(log.steps), "stopped_early": log.stopped_early},
-        provenance=_provenance(request),
+        provenance=provenance_of(request),
     )
 
 
@@ -146,7 +146,7 @@ def _trials(checks: list[FitCheck]) -> int:
     return sum(outcome.trials for check in checks for outcome in check.outcomes)
 
 
-def _provenance(request: ScriptRun) -> dict[str, Any]:
+def provenance_of(request: ScriptRun) -> dict[str, Any]:
     script = request.folder / request.script
     if request.secret_seed:  # A hash of the script would confirm a guess at its seed.
         arguments = provenance.without_seeds(request.arguments)

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 Line = tuple[str, int]
 """A file and a line in it."""
-_OWN_CODE = str(Path(__file__).parent.parent)
+_OWN_CODE = str(Path(__file__).parents[2])
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 

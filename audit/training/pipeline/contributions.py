@@ -1,0 +1,284 @@
+"""Measures how far one record moves each noisy sum, in units of its noise.
+
+The number of records is public, so the neighbour of a record is no contribution at all. Turning a
+coin off gives that exactly. Without coins, a batch or the file loses its last record. Half of the
+move between two records is a lower bound in any case.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from math import ceil
+
+import numpy as np
+
+from dpaudit.audit.training.pipeline.changes import Boldness, Changes
+from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised
+from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
+from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
+from dpaudit.audit.training.pipeline.steps import NoisySteps, kind_of
+
+_CANARY_SHARE = 0.75
+_EVERY = 2**62
+# Moves this near to the largest show a clip norm.
+_LEVEL = 0.995
+# Not every canary reaches the clip norm, so a step takes the largest of so many around it.
+_POOLED = 6
+_LASTING = 3
+
+
+@dataclass
+class Contributions:
+    """Lower bounds, from the records that were tried."""
+
+    measured: Rows
+    """For each step, or NaN."""
+    scales: Rows
+    """Of each step's noise."""
+    statistics: dict[int, tuple[float, float]] = field(default_factory=dict)
+    """For each such sum: what one record moves it by at least, and what it may."""
+    exact: bool = True
+    """False where the steps have only half of a move between two records."""
+    lasting: int | None = None
+    """A step whose batch still shows several steps on."""
+    spread: bool = False
+    """Whether a batch enters a few steps, whose moves `measured` adds up."""
+    amplified_statistics: bool = False
+    tried: list[tuple[int, float]] = field(default_factory=list)
+    """Each record's own move, with its step."""
+
+    @property
+    def levelled(self) -> bool:
+        """Whether different records reach one norm, which is then the code's and no record's."""
+        return any(
+            sum(
+                mu * unit[step] >= _LEVEL * np.nanmax(self.measured * unit)
+                for step, mu in self.tried
+            )
+            > 1
+            for unit in (np.ones(len(self.scales)), self.scales)
+        )
+
+    def note(self, mus: Rows, *, halves: bool = False) -> None:
+        mus = np.where(mus > 0, mus, np.nan)[: len(self.measured)]
+        self.measured[: len(mus)] = np.fmax(self.measured[: len(mus)], mus)
+        self.tried += [] if halves else [(step, mu) for step, mu in enumerate(mus) if mu > 0]
+
+    def for_each_step(self, steps: NoisySteps, *, correlated: bool = False) -> Rows:
+        """A step that was not measured gets the lesser of its neighbours' among steps like it."""
+        mus, scales = np.zeros(len(steps)), self.scales
+        for site in np.unique(steps.firsts["site"]):
+            own = np.flatnonzero(steps.firsts["site"] == site)
+            if len(known := own[self.measured[own] > 0]):
+                level = _largest_nearby(self.measured[known], scales[known])
+                after = np.minimum(known.searchsorted(own), len(known) - 1)
+                before = np.maximum(known.searchsorted(own, "right") - 1, 0)
+                # Where the noise changes, either the clip norm or the noise multiplier may stay.
+                most = np.inf if correlated else 1
+                guesses = [
+                    level[at] * np.minimum(scales[known[at]] / scales[own], most)
+                    for at in (before, after)
+                ]
+                mus[own] = np.minimum(*guesses)
+        return mus
+
+
+def _largest_nearby(mus: Rows, scales: Rows) -> Rows:
+    """In each stretch of equal noise, the lesser of the largest before and the largest after."""
+
+    def so_far(values: Rows) -> Rows:
+        return np.asarray(np.maximum(np.maximum.accumulate(values), values[:_POOLED].max()))
+
+    stretches = np.split(mus, np.flatnonzero(np.abs(np.diff(np.log(scales))) > 2e-3) + 1)
+    return np.concatenate([np.minimum(so_far(one), so_far(one[::-1])[::-1]) for one in stretches])
+
+
+def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contributions:
+    """`unit_count` is given where a unit is a person."""
+    steps = run.steps
+    found = Contributions(np.full(len(steps), np.nan), steps.step_scales)
+    sites = steps.batch_sites
+    if unit_count and not steps.coin_sites:  # A row less is not a person less.
+        sites = [s for s in sites if steps.recording.tosses_at(s)[0].size == unit_count]
+    if sites:
+        _by_batches(run, sites, found)
+    unmeasured = len(steps) > 0 and not found.for_each_step(steps).all()
+    if run.changes and (unmeasured or len(steps.statistics)):
+        _by_files(run, run.changes, found, unmeasured)
+    return found
+
+
+def _by_batches(run: NoisyRun, sites: list[int], found: Contributions) -> None:
+    steps = run.steps
+    alike = len(set(zip(steps.firsts["site"], steps.step_scales.round(6), strict=True))) == 1
+    length = run.window if alike and not run.is_short else len(steps)
+    tosses = max(len(steps.recording.tosses_at(site)) for site in sites)
+    spacing = 2 * ceil(tosses / len(steps) - 0.25) or 2
+    for base in _canary_bases(run, run.max_steps(length)):
+        own = steps.in_run(base.recording)
+        for start in (0, spacing // 2):
+            replay = base.replay(flipped=dict.fromkeys(sites, range(start, _EVERY, spacing)))
+            mus = _flipped_mus(base, own, replay, found)
+            if ((moved := mus > 0)[1:] & moved[:-1]).any():
+                mus = _without_later_steps(base, own, sites, mus, found)
+            found.note(mus)
+            if found.levelled or found.lasting is not None or found.spread:
+                return
+        if (found.measured > 0).any():
+            return
+
+
+def _canary_bases(run: NoisyRun, max_steps: int | None) -> Iterator[BaseRun]:
+    """The boldest first, and at last the user's own records."""
+    base = run.base.varied(max_steps=max_steps, constant=run.side_sites)
+    for boldness in Boldness if run.changes else ():
+        assert run.changes is not None
+        if not (own := base.varied(run.changes.canaries(boldness, _CANARY_SHARE))).failed:
+            yield own
+    yield run.base if base.plan == run.base.plan else base
+
+
+def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contributions) -> Rows:
+    if shaped := {site for kind, site in replay.symptoms if kind is Changed.SHAPE}:
+        # Noise with the shape of the batch is added to the inputs.
+        plan = replace(base.plan, max_steps=None, constant=frozenset())
+        raise Revised(replace(plan, ignored=plan.ignored | shaped))
+    moves = replay.moves("move" if steps.coin_sites else "move_across")
+    found.amplified_statistics |= bool((moves[steps.statistics] > 0).any())
+    mus = steps.mus(moves)
+    if replay.in_step < len(replay.base.sums):  # The step in which the runs part is void.
+        mus[max(steps.sums[steps.starts].searchsorted(replay.in_step) - 1, 0) :] = np.nan
+    return mus
+
+
+def _without_later_steps(
+    base: BaseRun, steps: NoisySteps, sites: list[int], mus: Rows, found: Contributions
+) -> Rows:
+    """Two steps in a row have moved, so see what becomes of a single record."""
+    first, alone = int(np.argmax(mus > 0)), np.full(len(mus), np.nan)
+    toss = steps.batches[first]
+    if toss is None or not steps.coin_sites:
+        # The size of such batches is public, so the weights may differ from here on.
+        alone[first] = mus[first]
+        return alone
+    number = next(at for at, one in enumerate(steps.recording.tosses_at(toss.site)) if one is toss)
+    single = _flipped_mus(
+        base, steps, base.replay(flipped={toss.site: range(number, number + 1)}), found
+    )
+    if len(moved := np.flatnonzero(single > 0)) <= 1:
+        return mus
+    later = single[moved[0] :]
+    if (
+        len(later) > _LASTING
+        and (later[: _LASTING + 1] > 0).all()
+        and len(moved) > 0.75 * len(later)
+    ):
+        found.lasting = int(moved[0])
+    found.spread = True
+    near = moved[moved - moved[0] == np.arange(len(moved))]
+    alone[first] = single[moved[0]] if found.lasting is not None else np.linalg.norm(single[near])
+    return alone
+
+
+def _by_files(run: NoisyRun, changes: Changes, found: Contributions, for_steps: bool) -> None:
+    """The file ends in two equal canaries. One is changed, or one or both are removed."""
+    steps, (table, twins) = run.steps, changes.ending_in_twins()
+    last = steps.statistics.max(initial=-1)
+    length = len(steps) if for_steps else int(steps.sums[steps.starts].searchsorted(last)) + 1
+    base = run.base.varied(max_steps=run.max_steps(length), constant=run.side_sites)
+    first, exact = changes.records.units[0], False
+    rows = np.concatenate([first, *twins])
+    labels = {*changes.classes, *list(changes.roles)[-1:]}
+    others = set(changes.roles) - set(changes.classes)
+    degrees = list(Boldness)
+    # A canary that the model gets right has no gradient, so its label is tried at both ends.
+    for end, label_end in ((1, 1), (0, 0), (1, 0), (0, 1)):
+        while degrees:
+            canaries = changes.at_an_end(table, rows, changes.roles, degrees[0], end)
+            canaries = changes.at_an_end(canaries, rows, labels, degrees[0], label_end)
+            if not (own := base.varied(canaries)).failed:
+                break
+            degrees.pop(0)
+        if not degrees:
+            break
+        swaps = [
+            own.replay(changes.at_an_end(canaries, first, columns, degrees[0], 0))
+            for columns in ((others, labels) if end and label_end else ())
+        ]
+        removals = [own.replay(canaries.drop(np.concatenate(twins[at:]))) for at in (1, 0)]
+        _note_statistics(steps.in_run(own.recording), swaps, removals, found)
+        if for_steps:
+            exact |= _note_steps(steps.in_run(own.recording), swaps, removals, found)
+        if not end and (not (for_steps and exact) or found.levelled):
+            break
+    found.exact = exact or not for_steps
+
+
+def _note_statistics(
+    steps: NoisySteps, swaps: list[Replay], removals: list[Replay], found: Contributions
+) -> None:
+    for index in steps.statistics.tolist():
+        kind = "move_l1" if kind_of(steps.recording, index) is SiteKind.LAPLACE else "move"
+        one, both, *swapped = (
+            np.nan_to_num(replay.own.sums[kind][index] / steps.scales[index])
+            if index < replay.in_step
+            else 0.0
+            for replay in (*removals, *(swap for swap in swaps if not swap.reordered))
+        )
+        least, most = found.statistics.get(index, (0.0, 0.0))
+        widest = max(swapped, default=0.0)
+        if one > 0 and _is_a_sum(one, both):
+            found.statistics[index] = max(least, one, widest / 2), max(least, one, widest / 2)
+        elif widest > 0 or index not in found.statistics:
+            found.statistics[index] = max(least, widest / 2), max(most, widest)
+
+
+def _is_a_sum(one: Rows | float, both: Rows | float) -> bool:
+    """A mean moves more for the second of two equal records than for the first."""
+    return bool(abs(both / one - 2) < 1e-5)
+
+
+def _note_steps(
+    steps: NoisySteps, swaps: list[Replay], removals: list[Replay], found: Contributions
+) -> bool:
+    """Returns whether a removal gave a record's own contribution."""
+    halves = [steps.mus(swap.moves()) / 2 for swap in swaps if not swap.reordered]
+    # A script that sorts its records moves others too, so only steps that each swap moves count.
+    moved = [half > 0 for half in halves if (half > 0).any()]
+    for half in (
+        halves if moved and 4 * max(map(np.sum, moved)) <= 5 * min(map(np.sum, moved)) else ()
+    ):
+        found.note(half, halves=True)
+    one, both = (steps.mus(removal.moves()) for removal in removals)
+    if not (one > 0).any():
+        return False
+    # After the first step that moves, a public divisor may have parted the weights.
+    first, alone = int(np.argmax(one > 0)), np.full(len(one), np.nan)
+    across = [steps.mus(removal.moves("move_across"))[first] for removal in removals]
+    if _is_a_sum(one[first], both[first]):
+        alone[first] = one[first]
+    elif across[0] > 0 and abs(across[1] / across[0] - 2) < 0.2:
+        alone[first] = min(across[0], across[1] / 2)
+    found.note(alone)
+    return bool(alone[first] > 0)
+
+
+def shares_of_noise(run: NoisyRun) -> int:
+    """How many steps in a row may be shares of one sum, since none depends on the first's noise."""
+    steps, length = run.steps, min(len(run.steps), 200)
+    if length < 2:
+        return 1
+    nudged = frozenset(range(*steps.sums[steps.starts[:2]]))
+    for count in dict.fromkeys((min(3, length), length)):
+        mus = steps.mus(run.base.replay(nudged=nudged, max_steps=run.max_steps(count)).moves())
+        if (mus[1:] > 0).any():
+            return int(np.argmax(mus[1:] > 0)) + 1
+    return length
+
+
+def is_released(run: NoisyRun, site: int) -> bool:
+    """Whether a statistic reaches anything as a number, and not only as the largest of several."""
+    own = np.flatnonzero(run.base.recording.sums["site"] == np.uint64(site))
+    replay = run.base.replay(nudged=frozenset(own.tolist()))
+    return bool((replay.moves() > 0).any()) or any(
+        kind is not Changed.PRINTED for kind, _ in replay.symptoms
+    )

@@ -1,0 +1,242 @@
+"""The audit of a whole script, from its first recorded run to its report."""
+
+import math
+import signal
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.evidence import PValue
+from dpaudit.audit.core.judge import Judge
+from dpaudit.audit.core.location import located_from, published_path
+from dpaudit.audit.core.report import Cause
+from dpaudit.audit.core.stderr import print_private
+from dpaudit.audit.runtime.clock import Stopped, running_clock
+from dpaudit.audit.training.checks.findings import Findings, listing
+from dpaudit.audit.training.checks.reporting import CUT_SHORT
+from dpaudit.audit.training.pipeline import outside, seeds
+from dpaudit.audit.training.pipeline.changes import Changes
+from dpaudit.audit.training.pipeline.contributions import measure_contributions
+from dpaudit.audit.training.pipeline.launching import Launcher
+from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, find_noise
+from dpaudit.audit.training.pipeline.participation import ParticipationSearch
+from dpaudit.audit.training.pipeline.recording.log import Ending
+from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+from dpaudit.audit.training.pipeline.recording.recorder import digest
+from dpaudit.audit.training.pipeline.records import PrivateRecords
+from dpaudit.audit.training.pipeline.replays import BaseRun
+from dpaudit.audit.training.pipeline.reporting import Examination, write_report
+from dpaudit.audit.training.pipeline.spending import Covariance, Phases
+from dpaudit.audit.training.pipeline.verdict import Spent, weigh_spending
+from dpaudit.audit.training.process import ScriptRun
+
+_MOST_REVISIONS = 4
+
+
+def examine_pipeline(request: ScriptRun) -> tuple[dict[str, Any], bool]:
+    """The report, and whether the audit was cut short."""
+    with (
+        running_clock(None) as clock,
+        located_from(request.folder),
+        warnings.catch_warnings(action="ignore"),
+    ):
+
+        def stop(*_: object) -> None:
+            clock.interrupted = True
+
+        # The caller keeps the time. It makes the stop file, and then sends this signal.
+        signal.signal(signal.SIGINT, stop)
+        clock.interrupted |= request.stop_file.exists()
+        audit = _PipelineAudit(request)
+        with suppress(Stopped):
+            audit.examine()
+        if clock.cut_short:
+            audit.seen.findings.doubts.append(CUT_SHORT)
+        return write_report(request, audit.seen, audit.launcher.runs).to_dict(), clock.cut_short
+
+
+class _PipelineAudit:
+    def __init__(self, request: ScriptRun) -> None:
+        self.request = request
+        self.records = request.data and PrivateRecords.read(
+            request.folder / request.data, request.unit
+        )
+        self.changes = self.records and Changes(self.records, request.seed)
+        self.launcher = Launcher(request)
+        self.seen = self._afresh()
+
+    def _afresh(self) -> Examination:
+        request = self.request
+        judge = Judge(None, confidence=request.confidence, seed=request.seed)
+        return Examination(Findings(judge), self.records, request.epsilon, request.delta)
+
+    def examine(self) -> None:
+        """Noise may lie in a row with other noise, so the costliest is also tried as none."""
+        request = self.request
+        self._revising(
+            RunPlan(digest(request.seed), max_steps=request.max_steps, delta=request.delta)
+        )
+        first = self.seen
+        if not (first.overspent and first.run and first.spent and len(first.run.steps)):
+            return
+        plan, sums = first.run.base.plan, first.run.base.recording.sums
+        site = int(first.run.steps.firsts["site"][np.argmax(first.spent.mus)])
+        others = (
+            set(sums["site"][~sums["passes"]].tolist()) - first.run.steps.statistic_sites - {site}
+        )
+        if any(first.run.base.recording.line(other) for other in others):
+            try:
+                self._revising(replace(plan, ignored=plan.ignored | {site}), first.spent.mus.max())
+            finally:
+                if not self.seen.only_spends:
+                    self.seen = first
+
+    def _revising(self, plan: RunPlan, spare: float = math.inf) -> None:
+        for _ in range(_MOST_REVISIONS):
+            self.seen = self._afresh()
+            try:
+                return self._with_plan(plan, spare)
+            except Revised as revised:
+                plan = replace(plan, ignored=revised.plan.ignored, passed=revised.plan.passed)
+        return self.seen.findings.doubts.append(_NOT_FOLLOWED)
+
+    def _with_plan(self, plan: RunPlan, spare: float) -> None:
+        request, seen = self.request, self.seen
+        findings, base = seen.findings, BaseRun(self.launcher, self.records, plan)
+        if base.failed:
+            seen.failure = base.recording.ending.failure
+            print_private(f"Under the audit, the script ended with:\n{seen.failure}")
+            findings.doubts.append(_FAILED)
+            return
+        seen.run = run = find_noise(base, self.changes)
+        self._check_input(run)
+        self._read_claim(base.recording.ending)
+        outside.weigh_differences(request, run, findings)
+        if self.changes and request.secret_size:
+            outside.weigh_size(run, self.changes, findings)
+        if not (len(run.steps) or len(run.steps.statistics)):
+            findings.doubts += [_NOT_FOLLOWED] * (not findings.doubts)
+            return
+        if not findings.causes - {Cause.UNPROTECTED_STATE} and (
+            spare == math.inf or not findings.causes
+        ):
+            self._weigh_steps(run, spare)
+        if not request.secret_seed and Cause.RANDOMNESS not in findings.causes:
+            needed = seen.spent is not None and seen.spent.needs_coins(seen.epsilon or 0)
+            seeds.weigh_fixed_seed(run, findings, coins_count=needed)
+
+    def _weigh_steps(self, run: NoisyRun, spare: float) -> None:
+        seen, findings, changes = self.seen, self.seen.findings, self.changes
+        moves = run.unlike.moves() if run.unlike else np.arange(1.0, len(run.mixes.scales) + 1)
+        covariance = Covariance.of(run.mixes, run.steps, moves)
+        if covariance.repeated:
+            seeds.accuse_repeated_noise(run, covariance.repeated, findings)
+            return
+        findings.doubts += [_TANGLED] * (covariance.tangled is not None)
+        people = len(self.records.units) if self.records and self.records.unit else None
+        contributions = measure_contributions(run, people)
+        if contributions.lasting is not None and not findings.causes:
+            line = run.base.recording.line(run.steps.firsts["site"][contributions.lasting])
+            summary = "A replay with the same noisy sums, in which one batch lacks one record."
+            outside.accuse(findings, Cause.UNPROTECTED_STATE, *_LASTING, line, summary=summary)
+        if contributions.lasting is not None:
+            return
+        in_place = True
+        if changes and run.steps.coin_sites and not (contributions.spread or findings.causes):
+            in_place = outside.weigh_preprocessing(run, changes, findings)
+        search = ParticipationSearch(
+            run, spread=contributions.spread or bool(findings.causes) or not in_place
+        )
+        units = search.found()
+        if replay := search.outlier_moves_all:
+            outside.accuse_preprocessing(findings, run.base, replay, PValue(0.0), 0)
+        assert seen.epsilon is not None and seen.delta is not None
+        seen.spent = spent = Spent(
+            run, contributions, covariance, units, seen.delta, self._earlier(run), spare
+        )
+        findings.doubts += [_GROUPS] * search.coins_pick_groups
+        if not spent.mus.all() or (len(run.steps) and not any(one.likely.any() for one in units)):
+            findings.doubts.append(_UNMEASURED)
+        seen.only_spends = not (findings.causes or findings.doubts)
+        seen.overspent = weigh_spending(
+            spent, seen.epsilon, findings, declared=self.request.epsilon is None
+        )
+        if spent.needs_coins(seen.epsilon):
+            seeds.accuse_repeated_coins(run, findings)
+
+    def _check_input(self, run: NoisyRun) -> None:
+        request, ending = self.request, run.base.recording.ending
+        unmoved = run.unlike and not (run.unlike.symptoms or (run.unlike.moves() > 0).any())
+        if unmoved and not ending.opened_data and not ending.stopped:
+            raise InputError(
+                f"The script never reads {request.data}, so nothing that it does depends on that "
+                "file. Check --data, and the script's arguments after `--`."
+            )
+        if set(request.outputs) - {"-"} and not ending.written and not ending.stopped:
+            raise InputError(
+                f"The script does not write {listing(request.outputs)}. Check --output."
+            )
+
+    def _read_claim(self, ending: Ending) -> None:
+        """Without the user's, it is the sum of what the script's accountants give."""
+        seen, name = self.seen, self.request.script.name
+        seen.delta = seen.delta or ending.delta
+        if seen.epsilon is None and ending.accounts:
+            seen.epsilon = sum(account.epsilon for account in ending.accounts)
+            if len(ending.accounts) > 1:
+                seen.findings.doubts.append(
+                    f"The script has {len(ending.accounts)} accountants, and all their steps count "
+                    f"together. Their figures add up to ε = {seen.epsilon:.3g}. Say which ε you "
+                    "claim for all of them with --epsilon."
+                )
+        if seen.epsilon is None or seen.delta is None:
+            raise InputError(
+                f"{name} gives no ε and δ through an Opacus accountant, so there is no claim to "
+                "test. Give the one that it makes, such as --epsilon 3 --delta 1e-5."
+            )
+
+    def _earlier(self, run: NoisyRun) -> Phases:
+        """Steps of an earlier run, which a restored accountant holds ahead of this run's."""
+        history = [phase for one in run.base.recording.ending.accounts for phase in one.history]
+        files = outside.checkpoints_read(self.request, run)
+        earlier, left = [], sum(count for _, _, count in history) - len(run.steps)
+        for sigma, rate, count in history if files else ():
+            earlier += [(sigma, rate, min(count, left))] * (left > 0)
+            left -= count
+        if files and not earlier:
+            self.seen.findings.doubts.append(
+                f"The script starts from {listing(map(published_path, files))}, which is like "
+                "what it writes, with no account of earlier steps. Audit the run from its start, "
+                "or restore the accountant. If no private record went into that file, name it "
+                "with --public."
+            )
+        return earlier
+
+
+_FAILED = (
+    "The script fails when its draws are recorded and its writes are diverted. Its traceback is on "
+    "standard error."
+)
+_NOT_FOLLOWED = (
+    "No Gaussian or Laplace noise was seen to be added to anything that depends on the records. "
+    "Draw it from NumPy, torch or JAX, and add it with +."
+)
+_TANGLED = (
+    "The noise is correlated between the tensors of a step, or in another way for each tensor. "
+    "Give every weight the same mix of its own draws."
+)
+_UNMEASURED = (
+    "What one record does to some steps could not be measured, since no record that was left out "
+    "or changed moved them alone."
+)
+_GROUPS = "Each coin decides on a group of rows. Name the column of those groups with --unit."
+_LASTING = (
+    "One record in one batch moves all later steps, though every noisy sum is the same. So it "
+    "reaches the weights or some kept state by a way that has no noise.",
+    "Let only the noisy sum change the weights. Divide it by a fixed number and not by the size of "
+    "the batch, give every tensor noise, and keep momentum and statistics only of noisy values.",
+)

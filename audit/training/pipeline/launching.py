@@ -1,0 +1,145 @@
+"""Starts each recorded run in a process of its own: a fork if that is safe, which saves imports."""
+
+import ast
+import importlib
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dpaudit.audit.core.sources import syntax_nodes
+from dpaudit.audit.runtime.clock import stoppable
+from dpaudit.audit.runtime.script.program import Program
+from dpaudit.audit.runtime.script.script import Script
+from dpaudit.audit.training.pipeline.recording.log import Recording
+from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+from dpaudit.audit.training.pipeline.recording.running import record_run
+from dpaudit.audit.training.process import ScriptRun
+
+_ENTRY = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from dpaudit.audit.training.pipeline.recording.running import main; main(sys.argv[2])"
+)
+
+
+@dataclass(frozen=True)
+class _Swapped:
+    path: Path
+
+    def content(self, table: Any, /) -> Any:
+        return table
+
+
+class Launcher:
+    """Runs go one at a time, to bound their memory, and in one folder, so that paths agree."""
+
+    def __init__(self, request: ScriptRun) -> None:
+        self.runs, self.nowhere = 0, request.scratch / "no run"
+        self._request, self._root = request, request.scratch / "copy"
+        program = Program.of(None if request.module else request.script, request.module)
+        data = request.folder / request.data if request.data else request.scratch / "no data"
+        self._script = Script(
+            program,
+            _Swapped(data),
+            request.arguments,
+            request.outputs,
+            request.folder,
+            request.folder,
+            request.scratch,
+            root=self._root,
+            clock_start=int(time.time()),
+        )
+        if self._can_fork:
+            with stoppable():
+                _import_libraries(program)
+
+    def record(self, content: Any, plan: RunPlan) -> Recording:
+        self.runs += 1
+        self._request.tell("Replaying the script", self.runs - 1, None)
+        (folder := self._request.scratch / f"run-{self.runs}").mkdir()
+        self._root.mkdir()
+        process, wait = self._start(content, plan, folder)
+        try:
+            with stoppable():
+                wait()
+        finally:
+            with suppress(OSError):
+                os.killpg(process, signal.SIGKILL)
+                wait()
+            shutil.rmtree(self._root, ignore_errors=True)
+        recording = Recording(folder)
+        if self.runs == 1 and self._can_fork:
+            with stoppable():
+                _import(recording.ending.modules)
+        return recording
+
+    def _start(self, content: Any, plan: RunPlan, folder: Path) -> tuple[int, Any]:
+        if not self._can_fork:
+            (folder / "orders").write_bytes(pickle.dumps((self._script, content, plan)))
+            home, null = Path(sys.modules["dpaudit"].__path__[0]).parent, subprocess.DEVNULL
+            # Runs that are compared must go through their sets in one order.
+            environment = {"PYTHONHASHSEED": "0"} | self._request.environment
+            command = [sys.executable, "-P", "-c", _ENTRY, str(home), str(folder)]
+            run = subprocess.Popen(
+                command, env=environment, stdin=null, stdout=null, stderr=null, process_group=0
+            )
+            return run.pid, run.wait
+        if (process := os.fork()) == 0:
+            try:
+                os.setpgid(0, 0)
+                for stream in (0, 1, 2):
+                    os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+                record_run(self._script, content, plan, folder)
+            finally:
+                os._exit(0)
+        with suppress(OSError):
+            os.setpgid(process, process)
+        return process, partial(os.waitpid, process, 0)
+
+    @property
+    def _can_fork(self) -> bool:
+        """Neither CUDA nor XLA survives a fork once it has started."""
+        torch, xla = sys.modules.get("torch"), sys.modules.get("jax._src.xla_bridge")
+        started = (torch and torch.cuda.is_initialized()) or (
+            xla and xla.backends_are_initialized()
+        )
+        return self._request.fork and sys.platform == "linux" and not started
+
+
+def _import_libraries(program: Program) -> None:
+    """Unless the script sets variables of the environment, which they may read as they load."""
+    nodes = [*ast.walk(ast.parse(program.source))]
+    nodes += [node for file in program.files[1:] for node in syntax_nodes(file)]
+    sets = (
+        node.value
+        for node in nodes
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    )
+    changes = any("environ" in ast.unparse(one) for one in sets)
+    own = {name.partition(".")[0] for _, name in program.own_modules}
+    for statement in (one for node in nodes if isinstance(node, ast.Module) for one in node.body):
+        if not isinstance(statement, ast.Import | ast.ImportFrom):
+            if changes and not isinstance(statement, ast.Expr):
+                return
+            continue
+        names = [getattr(statement, "module", None) or alias.name for alias in statement.names]
+        if own.isdisjoint(name.partition(".")[0] for name in names):
+            with suppress(Exception):  # The script's own import will say so.
+                exec(ast.unparse(statement), {})
+
+
+def _import(modules: Iterable[str]) -> None:
+    """Those parts of the libraries here that the first run went on to load."""
+    for name in modules:
+        if name.partition(".")[0] in sys.modules and "__main__" not in name:
+            with suppress(Exception):
+                importlib.import_module(name)

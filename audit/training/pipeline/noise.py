@@ -1,0 +1,147 @@
+"""Finds the additions of noise that protect the records, by a replay on quite other records.
+
+If anything but those sums differs between two files of one size, then it does so between some two
+neighbours on the way from one file to the other. So the replay may change every record at once.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+
+import numpy as np
+
+from dpaudit.audit.training.pipeline.changes import Changes
+from dpaudit.audit.training.pipeline.mixing import NoiseMixes, noise_mixes
+from dpaudit.audit.training.pipeline.recording.log import BLANKED, Rows, SiteKind, among, by_site
+from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
+from dpaudit.audit.training.pipeline.steps import NoisySteps
+
+# Runs with more work than this, in weights times records, or in sums, are measured in part.
+_MOST_WORK, _MOST_SUMS = 3e8, 3000
+_WINDOW, _LARGE_WINDOW, _LARGE_STEP = 24, 4, 1e9
+
+
+class Revised(Exception):
+    """Some addition is not what it was taken for, so the audit starts again with this plan."""
+
+    def __init__(self, plan: RunPlan) -> None:
+        super().__init__()
+        self.plan = plan
+
+
+@dataclass(frozen=True, eq=False)
+class NoisyRun:
+    """The base on the user's own file, and all that is known of its noise."""
+
+    base: BaseRun
+    changes: Changes | None
+    unlike: Replay | None
+    """On other records, of which the script trains on as many."""
+    resizing: Replay | None
+    """On other records, of which it trains on more or fewer."""
+    steps: NoisySteps
+    mixes: NoiseMixes
+
+    @cached_property
+    def noise_sites(self) -> set[int]:
+        """Those that draw the noise."""
+        return set(self.base.recording.draws["site"][self.mixes.draws].tolist())
+
+    @cached_property
+    def unexplained_sites(self) -> frozenset[int]:
+        """Those whose draws may be noise that was not seen to be added."""
+        recording = self.base.recording
+        kinds = SiteKind.GAUSSIAN, SiteKind.LAPLACE, SiteKind.UNIFORM, SiteKind.OTHER
+        tossed = {
+            toss.draw for toss in recording.ending.tosses if toss.site in self.steps.coin_sites
+        }
+        sites = recording.sites(*kinds) - self.noise_sites
+        sites -= set(recording.draws["site"][sorted(tossed)].tolist())
+        return frozenset(site for site in sites if not recording.ending.sites[site].initial)
+
+    @cached_property
+    def side_sites(self) -> frozenset[int]:
+        """Those that draw in most steps, but neither noise nor batches, as for dropout."""
+        recording, steps = self.base.recording, self.steps
+        batches = [toss for toss in recording.ending.tosses if toss.site in steps.batch_sites]
+        own = {*self.noise_sites, *steps.batch_sites}
+        own |= set(recording.draws["site"][[toss.draw for toss in batches]].tolist())
+        times = {
+            site: recording.draws["sums"][rows] for site, rows in by_site(recording.draws).items()
+        }
+        for site in recording.sites(SiteKind.COINS):
+            times[site] = np.array([toss.sums for toss in recording.tosses_at(site)])
+        often = {site for site, at in times.items() if 2 * len(np.unique(at)) > max(len(steps), 2)}
+        return frozenset(often - own - recording.sites(SiteKind.SEED))
+
+    @cached_property
+    def _step_work(self) -> float:
+        steps = self.steps
+        sizes = [toss.size * toss.chance for toss in steps.batches if toss] or [100]
+        weights = steps.recording.sums["size"][steps.sums].sum() / max(len(steps), 1)
+        return float(weights * np.mean(sizes))
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it may be run whole for each measurement."""
+        return (
+            self._step_work * len(self.steps) <= _MOST_WORK and len(self.steps.sums) <= _MOST_SUMS
+        )
+
+    @property
+    def window(self) -> int:
+        """The steps of a measurement that need not see the whole run."""
+        return min(_LARGE_WINDOW if self._step_work > _LARGE_STEP else _WINDOW, len(self.steps))
+
+    def max_steps(self, steps: int) -> int | None:
+        return self.steps.counted(steps) or self.base.plan.max_steps
+
+
+def find_noise(base: BaseRun, changes: Changes | None) -> NoisyRun:
+    """Raises `Revised` where the noise is to be followed otherwise."""
+    unlike, resizing = _replay_on_others(base, changes) if changes else (None, None)
+    recording, plan = base.recording, base.plan
+    sums = recording.sums
+    sites = _moving_sites(base, unlike)
+    seeds = count(plan.entropy + 1)
+    draws = frozenset(recording.sites(SiteKind.GAUSSIAN))
+    mixes = noise_mixes(
+        recording,
+        np.flatnonzero(among(sums["site"], sites)),
+        lambda: base.varied(entropy=next(seeds), redrawn=draws).recording,
+    )
+    unknown = set(sums["site"][among(sums["site"], sites) & (mixes.scales == 0)].tolist())
+    rescaled = {site for kind, site in (unlike.symptoms if unlike else ()) if kind is Changed.SCALE}
+    if unknown:
+        raise Revised(replace(plan, ignored=plan.ignored | unknown))
+    still = set(sums["site"][~sums["passes"]].tolist()) - sites - rescaled
+    if unlike and still and any(kind is Changed.SAVED for kind, _ in unlike.symptoms):
+        raise Revised(replace(plan, passed=plan.passed | still))
+    steps = NoisySteps.of(recording, mixes.scales, sites)
+    return NoisyRun(base, changes, unlike, resizing, steps, mixes)
+
+
+def _replay_on_others(base: BaseRun, changes: Changes) -> tuple[Replay | None, Replay | None]:
+    resizing = None
+    for table in changes.unlike():
+        replay = base.replay(table)
+        if replay.failed:
+            continue
+        if not (replay.resized and replay.symptoms):
+            return replay, resizing
+        resizing = replay
+    return None, resizing
+
+
+def _moving_sites(base: BaseRun, unlike: Replay | None) -> set[int]:
+    """Those under whose noise the records lie."""
+    recording = base.recording
+    sums: Rows = recording.sums
+    if unlike is None:
+        drawn = recording.draws["site"][sums["last"]]
+        initial = [site for site, about in recording.ending.sites.items() if about.initial]
+        return set(sums["site"][~sums["passes"] & ~among(drawn, initial)].tolist())
+    moved = (unlike.moves() != 0) & (sums["offset"] != BLANKED)
+    moved[unlike.in_step :] &= ~sums["passes"][unlike.in_step :]
+    return set(sums["site"][moved].tolist())

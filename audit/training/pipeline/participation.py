@@ -1,0 +1,189 @@
+"""Finds the steps that one record can enter, and with what chance, by swapping that record."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import ceil
+
+import numpy as np
+
+from dpaudit.audit.training.pipeline.changes import Boldness, Changes
+from dpaudit.audit.training.pipeline.noise import NoisyRun
+from dpaudit.audit.training.pipeline.recording.coins import cycle_of
+from dpaudit.audit.training.pipeline.recording.log import Rows, Toss
+from dpaudit.audit.training.pipeline.replays import Replay
+
+_MOST_PROBES = 4
+_ROUNDS_WATCHED = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Participation:
+    """For each step, the chance that one unit is in it."""
+
+    least: Rows
+    likely: Rows
+    copies: int = 1
+    """How many coins it has in one step."""
+    row: int | None = None
+    """Of the file, where a record was swapped."""
+    moves: Rows | None = None
+    """Half of what its swap moved each step by."""
+
+
+@dataclass(frozen=True, eq=False)
+class _CoinRun:
+    """Steps whose batches come from one set of coins."""
+
+    steps: Rows
+    toss: Toss
+    tosses: int
+    """How many were made for each step."""
+
+    @property
+    def cycle(self) -> int:
+        return cycle_of(self.toss.chance)
+
+
+class ParticipationSearch:
+    """With `spread`, a batch moves several steps, so a swap says nothing."""
+
+    def __init__(self, run: NoisyRun, *, spread: bool) -> None:
+        self._run, self._steps, self._changes = run, run.steps, None if spread else run.changes
+        self.outlier_moves_all: Replay | None = None
+        """A replay in which one outlying record moved steps that it is not in."""
+        self.coins_pick_groups = False
+        groups: dict[tuple[int, int, float], list[int]] = defaultdict(list)
+        for step, toss in enumerate(run.steps.batches if run.steps.coin_sites else ()):
+            if toss is not None:
+                groups[toss.site, toss.size, toss.chance].append(step)
+        recorded = [(t.site, t.size, t.chance) for t in run.base.recording.ending.tosses]
+        self._coin_runs = [
+            _CoinRun(np.array(steps), Toss(*key, 0), recorded.count(key))
+            for key, steps in groups.items()
+        ]
+        self._has_coins = np.zeros(len(run.steps), bool)
+        for coins in self._coin_runs:
+            self._has_coins[coins.steps] = True
+        self._spread = spread
+
+    def found(self) -> list[Participation]:
+        """Of a few units. Steps without coins that no unit was seen in stay at 0."""
+        changes, found = self._changes, []
+        if changes is None:
+            return [self._assumed()]
+        unseen, everywhere = set(self._coin_runs), 0
+        chosen = list(self._units_by_class(changes))
+        others = np.random.default_rng(self._run.base.plan.entropy).permutation(
+            len(changes.records.units)
+        )
+        if changes.records.unit:
+            others = np.append(np.argmax(list(map(len, changes.records.units))), others)
+        for number, unit in enumerate([*chosen, *others[:_MOST_PROBES]]):
+            if (mus := self._swapped(changes, int(unit))) is None or not (mus > 0).any():
+                if not self._can_be_seen:
+                    break
+                continue
+            found.append(own := self._of(mus, int(changes.records.units[unit][0])))
+            unseen -= {coins for coins in unseen if own.least[coins.steps].any()}
+            is_partial = any(self._share(coins) <= 0.5 for coins in self._coin_runs)
+            everywhere += is_partial and bool(own.least.all())
+            if number + 1 >= len(chosen) and not unseen and not (is_partial and own.least.all()):
+                break
+        self.coins_pick_groups = everywhere >= _MOST_PROBES and not changes.records.unit
+        return found + [self._assumed(unseen)] * (bool(unseen) or not found)
+
+    @property
+    def _can_be_seen(self) -> bool:
+        """Whether every record that trains is in some batch."""
+        return not self._has_coins.all() or any(len(c.steps) >= c.cycle for c in self._coin_runs)
+
+    def _share(self, coins: _CoinRun) -> float:
+        """Of the units, those that have a coin."""
+        if self._run.changes is None:
+            return 1.0
+        records = self._run.changes.records
+        units = len(records.units)
+        return min(
+            1.0, coins.toss.size / (units if coins.toss.size <= units else len(records.frame))
+        )
+
+    def _assumed(self, among: set[_CoinRun] | None = None) -> Participation:
+        """Some record has at least its share of the coins. Sets of over half cannot be disjoint."""
+        least, likely = np.zeros((2, len(self._steps)))
+        for coins in self._coin_runs if among is None else among:
+            share = self._share(coins) if self._share(coins) <= 0.5 else 1.0
+            least[_spaced(coins.steps, int(share * len(coins.steps)))] = coins.toss.chance
+            likely[coins.steps] = coins.toss.chance
+        if not self._coin_runs:
+            least = likely = np.array(
+                [float(bool(toss and toss.holds)) for toss in self._steps.batches]
+            )
+        return Participation(least, likely)
+
+    def _units_by_class(self, changes: Changes) -> Iterator[int]:
+        """Where the size of the training set depends on a column: units with each of its values."""
+        columns = changes.classes if self._run.resizing and not changes.records.unit else []
+        while len(columns) > 1:
+            half = columns[len(columns) // 2 :]
+            resized = self._run.base.replay(changes.turned(half), max_steps=2).resized
+            columns = half if resized else columns[: len(columns) // 2]
+        for name in columns:
+            column = changes.frame[name]
+            for value in column.value_counts(ascending=True).index[:_MOST_PROBES]:
+                yield from np.flatnonzero(column == value)[:2].tolist()
+
+    def _swapped(self, changes: Changes, unit: int) -> Rows | None:
+        run, rows, max_steps = self._run, changes.records.units[unit], self._length()
+        swamped = None
+        for boldness in (Boldness.OUTLYING, Boldness.WITHIN_RANGE):
+            table = changes.at_an_end(changes.frame, rows, changes.features, boldness, 1)
+            replay = run.base.replay(table, max_steps=max_steps)
+            if replay.failed or replay.reordered:
+                continue
+            mus = run.steps.mus(replay.moves())
+            if not self._moves_all(mus) or (changes.records.unit and len(rows) > 1):
+                self.outlier_moves_all = self.outlier_moves_all or swamped
+                return mus
+            swamped = replay
+        return None
+
+    def _length(self) -> int | None:
+        run = self._run
+        whole = all(self._share(coins) > 0.5 for coins in self._coin_runs) and self._has_coins.all()
+        if run.is_short or not whole or len(self._coin_runs) > 1:
+            return run.base.plan.max_steps
+        cycle = self._coin_runs[0].cycle
+        return run.max_steps(_ROUNDS_WATCHED * cycle if cycle <= len(run.steps) else run.window)
+
+    def _moves_all(self, mus: Rows) -> bool:
+        """No number of copies that a script would make is in nearly every small batch."""
+        dealt = [coins.steps for coins in self._coin_runs if coins.cycle > 5]
+        known = mus[np.concatenate(dealt)] if dealt else mus[:0]
+        known = known[~np.isnan(known)]
+        return len(known) > 3 and bool((known > 0).mean() > 0.9)
+
+    def _of(self, mus: Rows, row: int) -> Participation:
+        least = ((mus > 0) & ~self._has_coins).astype(float)
+        likely, most = least.copy(), 1
+        for coins in self._coin_runs:
+            count, cycle, chance = len(coins.steps), coins.cycle, coins.toss.chance
+            watched, hits = (~np.isnan(mus[coins.steps])).sum(), (mus[coins.steps] > 0).sum()
+            # One coin is on in one toss of each round.
+            rounds = max(1, ceil(watched * coins.tosses / count / cycle))
+            copies = max(1, int(hits / rounds + 0.25)) if cycle > 1 else 1
+            perhaps = (
+                max(copies, int(hits / max(1, ceil(watched / cycle)) + 0.25)) if cycle > 1 else 1
+            )
+            expected = watched // cycle if cycle > 1 else int(watched * chance / 2)
+            steps = [count, count]
+            if hits < expected or (not hits and self._share(coins) <= 0.5):
+                steps = [max((hits - 1) * cycle + 1, 0), hits * cycle]
+            for rates, number, each in zip((least, likely), steps, (copies, perhaps), strict=True):
+                rates[_spaced(coins.steps, number)] = 1 - (1 - chance) ** each
+            most = max(most, copies)
+        return Participation(least, likely, most, row, mus / 2)
+
+
+def _spaced(steps: Rows, count: int) -> Rows:
+    return np.asarray(steps[np.arange(count) * len(steps) // max(count, 1)])

@@ -1,0 +1,1 @@
+"""What runs inside the script, and the recording that it leaves."""

@@ -1,0 +1,48 @@
+"""The ε that a script gives for its own steps, where it has an Opacus accountant."""
+
+import math
+from typing import Any
+
+from dpaudit.audit.training.pipeline.recording.log import Account
+from dpaudit.audit.training.pipeline.recording.recorder import Recorder
+from dpaudit.audit.training.watch.accountants import Accountants, epsilon_of
+from dpaudit.audit.training.watch.hooks import after_import
+from dpaudit.audit.training.watch.log import RunLog
+
+
+class AccountListener:
+    """Made before the script starts."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._log, self._recorder = RunLog(), recorder
+        self._accountants = Accountants(self._log, lambda: None)
+        after_import("opacus", self._accountants.attach)
+        recorder.on_step = self._accountants.note_step
+
+    def finish(self) -> None:
+        log, ending = self._log, self._recorder.ending
+        self._accountants.listening = False
+        named = [*(one.delta for one in log.targets), *(one.delta for one in log.readings)]
+        ending.delta = delta = self._recorder.plan.delta or next(reversed(named), None)
+        stepped = {id(entry.accountant): entry.accountant for entry in self._accountants.entries}
+        for accountant in stepped.values() if delta else ():
+            if account := self._account(accountant, float(delta or 0)):
+                ending.accounts.append(account)
+
+    def _account(self, accountant: Any, delta: float) -> Account | None:
+        """What the script last read, unless that was a progress message, or else its target."""
+        history, readings = list(accountant.history), self._log.readings
+        own = [one for one in readings if one.accountant is accountant and one.history]
+        last = (own or [one for one in readings if one.epsilon > 0] or [None])[-1]
+        stopped = self._recorder.ending.stopped
+        if last is not None and (last.history == history or not (last.in_loop or stopped)):
+            same = last.delta == delta
+            epsilon = last.epsilon if same else epsilon_of(last.accountant, last.history, delta)
+            return None if epsilon is None else Account(history, epsilon, last.line)
+        if (epsilon := epsilon_of(accountant, history, delta)) is None or math.isinf(epsilon):
+            return None
+        sigma = history[0][0] if history else None
+        targets = [t for t in self._log.targets if (t.noise_multiplier, t.delta) == (sigma, delta)]
+        if targets and not own:
+            epsilon = min(epsilon, targets[-1].epsilon)
+        return Account(history, epsilon, None)

@@ -1,0 +1,87 @@
+"""Decides which records are in each batch.
+
+Every outcome of the coins is one that the script must allow for, so the audit picks a telling one:
+the records are dealt into about 1/q batches, which come round in turn. A record that then moves
+more than one step in a round has more than one coin.
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from dpaudit.audit.training.pipeline.recording.log import Toss
+from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+
+# Bound now, since the recorder replaces this method.
+_permutation = np.random.Generator.permutation
+
+
+def cycle_of(chance: float) -> int:
+    """The batches in a round. They are no larger than the script expects. 1 means no dealing."""
+    return math.ceil(1 / chance - 1e-6) if 1e-9 < chance <= 0.5 else 1
+
+
+class Coins:
+    """The tosses of one run."""
+
+    def __init__(self, plan: RunPlan) -> None:
+        self.tosses: list[Toss] = []
+        self._plan = plan
+        self._counts: Counter[int] = Counter()
+        self._open: dict[int, Toss] = {}
+        self._followed: dict[int, Any] = {}
+
+    def toss(self, toss: Toss, fallen: Any, *, even: bool) -> Any:
+        """For a flat mask. `even` says that all records have the same chance."""
+        if toss.site in self._plan.constant:
+            return np.full_like(fallen, toss.chance >= 0.5)
+        if len(fallen) == 1:
+            return np.array([self._one_coin(toss, bool(fallen[0]))])
+        number, mask = self._begin(toss), fallen.copy()
+        if size := self._plan.batch_size:
+            mask = _places(toss.size) // size == number % max(1, toss.size // size)
+        elif even and (cycle := cycle_of(toss.chance)) > 1:
+            mask = _places(toss.size) % cycle == number % cycle
+        if number in self._plan.flipped.get(toss.site, ()):
+            # An empty batch may take another path through the script.
+            choices = np.flatnonzero(mask if mask.sum() > 1 or mask.all() else ~mask)
+            mask[choices[zlib.crc32(str(number).encode()) % len(choices)]] ^= True
+            toss.flipped = True
+        return mask
+
+    def loses_a_record(self, toss: Toss, chosen: Sequence[Any]) -> bool:
+        """For a batch that no coins chose."""
+        toss.holds = len(chosen) > 0 and self._followed.setdefault(toss.size, chosen[0]) in chosen
+        toss.flipped = self._begin(toss) in self._plan.flipped.get(toss.site, ())
+        return toss.flipped and len(chosen) > 1
+
+    def _begin(self, toss: Toss) -> int:
+        self.tosses.append(toss)
+        self._counts[toss.site] += 1
+        return self._counts[toss.site] - 1
+
+    def _one_coin(self, coin: Toss, fallen: bool) -> bool:
+        """Single coins between two noisy sums are one toss."""
+        toss = self._open.get(coin.site)
+        if toss is None or toss.sums != coin.sums:
+            self._begin(toss := coin)
+            self._open[coin.site], toss.size = toss, 0
+        place, number = toss.size, self._counts[toss.site] - 1
+        toss.size, toss.chance = place + 1, max(toss.chance, coin.chance)
+        if size := self._plan.batch_size:
+            fallen = place // size == number
+        elif (cycle := cycle_of(coin.chance)) > 1:
+            fallen = (place + zlib.crc32(str(place // cycle).encode())) % cycle == number % cycle
+        if fallen and not toss.flipped and number in self._plan.flipped.get(toss.site, ()):
+            toss.flipped, fallen = True, False
+        return fallen
+
+
+@lru_cache(maxsize=4)
+def _places(size: int) -> Any:
+    return _permutation(np.random.Generator(np.random.PCG64(size)), size)

@@ -1,0 +1,32 @@
+"""What one run of the script is told to do. Sites are named by numbers that hold in every run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """With no `base`, the run makes its own draws and sums."""
+
+    entropy: int
+    """Stands for all that a fresh interpreter takes from the system, the clock included."""
+    base: Path | None = None
+    """The recording whose draws are repeated, and whose values go under the noise."""
+    max_steps: int | None = None
+    batch_size: int | None = None
+    """Coins pick so many records, in place of their usual share."""
+    flipped: Mapping[int, range] = field(default_factory=dict)
+    """For a site, the batches that lose one record."""
+    nudged: frozenset[int] = frozenset()
+    """The base's sums that are moved by the size of their noise."""
+    redrawn: frozenset[int] = frozenset()
+    """Sites that draw other values than they otherwise would."""
+    constant: frozenset[int] = frozenset()
+    """Sites that draw alike for every record and call, so that no record shifts another's draws."""
+    ignored: frozenset[int] = frozenset()
+    """Additions of random numbers that protect nothing, such as augmentation."""
+    passed: frozenset[int] = frozenset()
+    """Additions whose other side holds no data, so that the result is still noise."""
+    delta: float | None = None
+    """At which to ask the script's accountants for ε."""

@@ -1,0 +1,264 @@
+"""Decides the draws of one run, and notes where its noise meets other values.
+
+Each call of a sampler takes one key from the script's generator, and draws from that key alone.
+So seeds act as they do without the audit, yet a larger batch shifts no later draw.
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from dpaudit.audit.training.pipeline.recording.coins import Coins
+from dpaudit.audit.training.pipeline.recording.following import (
+    Lineage,
+    Operation,
+    Source,
+    lineage_after,
+    points_of,
+)
+from dpaudit.audit.training.pipeline.recording.log import (
+    DRAW,
+    Ending,
+    Recording,
+    ScriptSite,
+    SiteKind,
+    Toss,
+    by_site,
+)
+from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+from dpaudit.audit.training.pipeline.recording.sums import HeldSums, new_row
+from dpaudit.audit.training.watch.hooks import Line, is_users_file
+
+# Of noise that is no plain multiple of a draw: enough values to solve for its mix of draws.
+_KEPT_OF_A_SUM, _KEPT_OF_A_DRAW, _MOST_SAMPLED_BYTES = 2**12, 2**22, 2**29
+_SAMPLERS = ("random", "secrets", "uuid")
+_INITIALISERS = ("torch.nn.init", "jax._src.nn.initializers")
+# A shuffle leaves so many records at its end, where they can be removed without moving others.
+KEPT_LAST = 2
+
+
+class Recorder:
+    """One for each run. Call its methods inside `paused`."""
+
+    def __init__(self, plan: RunPlan, folder: Path) -> None:
+        base = None if plan.base is None else Recording(plan.base)
+        self.plan, self.coins, self.sums = plan, Coins(plan), HeldSums(plan, folder, base)
+        self.ending = Ending(tosses=self.coins.tosses)
+        self.seeded_at: dict[int, Line | None] = {}
+        """Where each generator was last given a seed, by its identity."""
+        self.sampled: Any = None
+        """The coins behind the last binomial count, for the call that picks so many records."""
+        self.on_step: Callable[[], object] = lambda: None
+        self.draws = self.steps = 0
+        self._base, self._twins = base, by_site(base.draws) if base else {}
+        self._counts: Counter[int] = Counter()
+        self._numbers: dict[tuple[Any, ...], int | None] = {}
+        self._draws, self._samples = ((folder / n).open("wb", 0) for n in ("draws", "samples"))
+        self._lock = threading.RLock()
+        self._tosses = self._marks = 0
+        self._marked_by_torch = False
+        self._step: tuple[int, set[tuple[int, int]]] = (-1, set())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile this thread's samplers and arrays are their own selves."""
+        with self._lock:
+            before, _thread.busy = getattr(_thread, "busy", False), True
+            try:
+                yield
+            finally:
+                _thread.busy = before
+
+    def site(self, kind: SiteKind) -> int | None:
+        """The caller's. None where the standard library draws for itself, as for a file's name."""
+        frames, frame = [], sys._getframe(1).f_back
+        while frame is not None and frame.f_code.co_name != "_execute":
+            frames.append(frame)
+            frame = frame.f_back
+        place = (kind, *[(frame.f_code, frame.f_lasti) for frame in frames])
+        if place not in self._numbers:
+            self._numbers[place] = self._new_site(kind, frames)
+        return self._numbers[place]
+
+    def _new_site(self, kind: SiteKind, frames: list[FrameType]) -> int | None:
+        frames = [frame for frame in frames if not _module(frame).startswith("dpaudit.")]
+        lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+        callers = (frame for frame in frames if _module(frame) not in _SAMPLERS)
+        if (caller := next(callers, None)) is None:
+            return None
+        library = _module(caller).partition(".")[0] in sys.stdlib_module_names
+        if library and not is_users_file(caller.f_code.co_filename):
+            return None
+        number = digest(kind.value, lines, [frame.f_lasti for frame in frames])
+        own = next((line for line in lines if is_users_file(line[0])), None)
+        initial = any(_module(frame) in _INITIALISERS for frame in frames)
+        self.ending.sites.setdefault(number, ScriptSite(kind, own, initial))
+        return number
+
+    def key(self, site: int, own: int, generator: object = None, population: int = 0) -> int:
+        """What to draw from, where the script's generator has given `own`."""
+        key = own if (twin := self.twin_draw(site)) is None else int(twin["key"])
+        key = digest(key, self.plan.entropy) if site in self.plan.redrawn else key
+        key = site if site in self.plan.constant else key
+        self._draws.write(np.array((site, key, population, self.sums.count), DRAW).tobytes())
+        self._counts[site] += 1
+        self.draws += 1
+        if seeded_at := self.seeded_at.get(id(generator)):
+            self.ending.sites[site].seeded_at = seeded_at
+        return key
+
+    def twin_draw(self, site: int) -> Any:
+        """The base's draw in the place of this site's next."""
+        twins, number = self._twins.get(site, ()), self._counts[site]
+        return self._base.draws[twins[number]] if self._base and number < len(twins) else None
+
+    def entropy(self, site: int) -> int:
+        """In the place of the system's."""
+        return digest(self.plan.entropy, site, self._counts[site])
+
+    def order(self, site: int, own: int, generator: object, count: int) -> Any:
+        """A shuffle in which, without the last records, the others stand as they did."""
+        twin = self.twin_draw(site)
+        key = self.key(site, own, generator, count)
+        levels = np.random.Generator(np.random.PCG64(key)).random(count)
+        if (kept := (count if twin is None else twin["population"]) - KEPT_LAST) > 2 * KEPT_LAST:
+            levels[kept:] = 1
+        if self.sampled is not None and len(self.sampled) == count:
+            levels, self.sampled = ~self.sampled, None
+        return np.argsort(levels, kind="stable")
+
+    def drew(self, site: int, values: Any, bounds: tuple[float, float] = (0, 1)) -> Lineage:
+        """The last key gave these values, which are flat and at a scale of 1."""
+        kind = self.ending.sites[site].kind
+        kept = _KEPT_OF_A_DRAW if len(values) <= _KEPT_OF_A_DRAW else _KEPT_OF_A_SUM
+        start = None if kind is SiteKind.UNIFORM else values[:kept].copy()
+        source = Source(self.draws - 1, site, kind, len(values), points_of(values), start, bounds)
+        return Lineage(source, source)
+
+    def follow(
+        self, operation: Operation, lineages: Sequence[Lineage], others: Sequence[int], size: int
+    ) -> Lineage | None:
+        """The lineage of a result. See `lineage_after`."""
+        result = lineage_after(operation, lineages, others, size)
+        for source in (end for one in lineages for end in (one.first, one.last)):
+            if source.spent or source.multiplied:
+                self.ending.sites[source.site].initial = True
+            if result is not None and not result.whole:
+                self._write_down(source)
+        return result
+
+    def add(self, lineage: Lineage, noise: Any, value: Any) -> tuple[Any, Lineage | None]:
+        """The script adds flat `noise` to `value`.
+
+        Returns what to add it to instead, if anything, and the lineage of the result.
+        """
+        site = self.site(SiteKind.SUM)
+        if site is None or site in self.plan.ignored or not len(noise):
+            return None, None
+        if site in self.plan.passed:
+            return None, replace(lineage, first=replace(lineage.first, number=0), whole=False)
+        row = new_row()
+        row["site"], row["size"], row["gain"] = site, len(noise), lineage.gain(noise)
+        row["first"], row["last"] = lineage.first.number, lineage.last.number
+        if value.any():
+            self._count_step(site, len(noise))
+        row["step"], row["tosses"], row["marks"] = self.steps, self._tosses, self._marks
+        if np.isnan(row["gain"]):
+            self._write_down(lineage.first)
+            self._write_sample("sum", self.sums.count, len(noise), noise[:_KEPT_OF_A_SUM])
+        held = self.sums.add(row, noise, value)
+        return held, lineage if row["passes"] else None
+
+    def toss(self, fallen: Any, chances: Any, draw: int, mark: int) -> Any:
+        """Coins have fallen so, with records along the last axis. Returns how they are to fall."""
+        if (site := self.site(SiteKind.COINS)) is None or not fallen.size or fallen.ndim > 2:
+            return fallen
+        chance, rows = min(float(np.max(chances)), 1.0), []
+        for number, row in enumerate(fallen.reshape(-1, fallen.shape[-1] if fallen.ndim else 1)):
+            toss = Toss(site, len(row), chance, self.sums.count, draw, digest(mark, number))
+            before = len(self.coins.tosses)
+            rows.append(self.coins.toss(toss, row, even=np.min(chances) == np.max(chances)))
+            if len(self.coins.tosses) > before:
+                self._tosses += 1
+                self.mark()
+        return np.reshape(rows, fallen.shape)
+
+    def toss_below(self, lineage: Lineage, values: Any, limit: Any, fallen: Any, low: bool) -> Any:
+        """Uniform `values` were compared with `limit`, and are true if `low`, or else if high."""
+        start, end = lineage.first.bounds
+        if not (start < end and values.size and np.shape(fallen) == values.shape):
+            return fallen
+        below = np.clip((np.asarray(limit, np.float64) - start) / (end - start), 0, 1)
+        mark = digest(values.flat[:4].tolist())
+        return self.toss(fallen, below if low else 1 - below, lineage.first.number, mark)
+
+    def shortens(self, site: int, chosen: Sequence[Any], population: int) -> bool:
+        """A batch was chosen without coins. Returns whether it is to lose its last record."""
+        self.mark(by_torch=self.ending.sites[site].kind is SiteKind.LOADER)
+        chance = len(chosen) / max(population, 1)
+        toss = Toss(site, population, chance, self.sums.count, self.draws - 1)
+        return self.coins.loses_a_record(toss, chosen)
+
+    def mark(self, *, by_torch: bool = False) -> None:
+        """Whatever noise comes next belongs to another step."""
+        self._marks += 1
+        self._marked_by_torch |= by_torch
+
+    def _count_step(self, site: int, size: int) -> None:
+        marks, seen = self._step
+        if marks != self._marks or ((site, size) in seen and not self._marked_by_torch):
+            if self.plan.max_steps is not None and self.steps >= self.plan.max_steps:
+                self.ending.stopped = True
+                raise SystemExit(0)
+            self.steps, self._step = self.steps + 1, (self._marks, set())
+            self.on_step()
+        self._step[1].add((site, size))
+
+    def _write_down(self, source: Source) -> None:
+        if source.values is not None:
+            self._write_sample("draw", source.number, source.size, source.values)
+            source.values = None
+
+    def _write_sample(self, *sample: Any) -> None:
+        if self._base is None and self._samples.tell() < _MOST_SAMPLED_BYTES:
+            self._samples.write(pickle.dumps(sample))
+
+
+def digest(*parts: object) -> int:
+    """63 bits, since torch takes no larger seed."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def begin(recorder: Recorder) -> None:
+    _recorders[:] = [recorder]
+
+
+def end() -> None:
+    _recorders.clear()
+
+
+def active() -> Recorder | None:
+    """The recorder that takes this thread's next draw, if any."""
+    return _recorders[0] if _recorders and not getattr(_thread, "busy", False) else None
+
+
+# Not a context variable, since the script's own threads must see it.
+_recorders: list[Recorder] = []
+_thread = threading.local()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=end)

@@ -1,0 +1,85 @@
+"""Runs the script once under a recorder, in a copy of its folder. The process is then spent."""
+
+import os
+import pickle
+import random
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.audit.runtime.script.script import STANDARD_OUTPUT, Script
+from dpaudit.audit.training.pipeline.recording import numpy_draws, recorder
+from dpaudit.audit.training.pipeline.recording.accounts import AccountListener
+from dpaudit.audit.training.pipeline.recording.log import Ending
+from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+from dpaudit.audit.training.pipeline.recording.saved import fingerprint, saved_values
+from dpaudit.audit.training.watch.files import note_files_read
+from dpaudit.audit.training.watch.hooks import after_import, cancel_actions, users_line
+
+_SECONDS_IN_A_YEAR = 31_536_000
+
+
+def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> None:
+    """`content` is that of the private file. The recording goes to `folder`."""
+    own = recorder.Recorder(plan, folder)
+    ending, accounts = own.ending, AccountListener(own)
+    random.seed(plan.entropy)
+    np.random.seed(plan.entropy % 2**32)
+    numpy_draws.install()
+    after_import("torch", lambda: _install_torch(plan.entropy))
+    read: dict[str, int] = {}
+
+    def prepare() -> None:
+        note_files_read(read)
+        _overhear(ending)
+        recorder.begin(own)
+
+    clock, modules = script.clock_start + plan.entropy % _SECONDS_IN_A_YEAR, set(sys.modules)
+    script = replace(script, clock_start=clock, entropy=np.random.PCG64(plan.entropy))
+    try:
+        run = script.run(content, prepare)
+    except BaseException:
+        ending.failure = None if ending.stopped else traceback.format_exc()
+        run = None
+    recorder.end()
+    cancel_actions()
+    ending.read = {path.removeprefix(str(script.root)): time for path, time in read.items()}
+    ending.modules = [name for name in sys.modules if name not in modules]
+    if run is not None:
+        ending.written, ending.opened_data = run.paths, run.opened_data
+        for name in run.files.keys() - {STANDARD_OUTPUT}:
+            ending.outputs.update(saved_values(run.reader.read(name, run.files.pop(name)), (name,)))
+    accounts.finish()
+    (folder / "ending").write_bytes(pickle.dumps(ending))
+
+
+def main(folder: str) -> None:
+    """In a fresh interpreter, which finds its orders in the recording's folder."""
+    record_run(*pickle.loads(Path(folder, "orders").read_bytes()), Path(folder))  # type: ignore[call-arg]
+    os._exit(0)
+
+
+def _install_torch(entropy: int) -> None:
+    from dpaudit.audit.training.pipeline.recording import torch_draws
+
+    torch_draws.install(entropy)
+
+
+def _overhear(ending: Ending) -> None:
+    write: Callable[[str], int] = sys.stdout.write
+    process = os.getpid()
+
+    def noted(text: str) -> int:
+        if os.getpid() == process:
+            line = users_line()
+            ending.printed[line] = fingerprint((ending.printed.get(line), text))
+        return write(text)
+
+    with suppress(AttributeError):
+        setattr(sys.stdout, "write", noted)  # noqa: B010

@@ -1,0 +1,193 @@
+"""Writes the report of a whole script: its findings, its bill, and what it takes to be public."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import brentq
+
+from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.location import Location, published_path
+from dpaudit.audit.core.report import Report
+from dpaudit.audit.core.section import Section
+from dpaudit.audit.render.figures import Grid, Plot, Series
+from dpaudit.audit.training.checks.findings import Findings
+from dpaudit.audit.training.checks.reporting import ALWAYS_UNTESTED, PREMISES_ONLY, provenance_of
+from dpaudit.audit.training.pipeline.noise import NoisyRun
+from dpaudit.audit.training.pipeline.records import PrivateRecords
+from dpaudit.audit.training.pipeline.spending import Cost
+from dpaudit.audit.training.pipeline.steps import kind_of
+from dpaudit.audit.training.pipeline.verdict import Spent
+from dpaudit.audit.training.probe.outcome import TOLERANCE
+from dpaudit.audit.training.process import ScriptRun
+
+_MOST_POINTS, _MOST_ROUNDS = 200, 2**20
+
+
+@dataclass
+class Examination:
+    """All that is known so far."""
+
+    findings: Findings
+    records: PrivateRecords | None
+    epsilon: float | None
+    delta: float | None
+    run: NoisyRun | None = None
+    spent: Spent | None = None
+    failure: str | None = None
+    only_spends: bool = False
+    """Whether the noisy sums are all that the records reach."""
+    overspent: bool = False
+
+
+def write_report(request: ScriptRun, seen: Examination, runs: int) -> Report:
+    findings, judge, records = seen.findings, seen.findings.judge, seen.records
+    if seen.epsilon is not None:
+        judge.claim = Claim(seen.epsilon, seen.delta or 0.0, unit=records and records.unit)
+    judge.delta = seen.delta or 0.0
+    findings.hand_over()
+    section = Section(_scope(request, seen)) + (
+        _bill(seen.spent, seen.epsilon or 0.0) if seen.spent else Section()
+    )
+    if seen.spent and not (findings.causes or findings.doubts):
+        section += _power(request, seen.spent, seen.epsilon or 0.0)
+    return judge.report(
+        "training",
+        runs=runs,
+        untested=dict.fromkeys([*findings.untested, *_gaps(request, seen), *ALWAYS_UNTESTED]),
+        notes=[*section.notes, *findings.notes],
+        warnings=[*(records.warnings if records else ()), *findings.warnings],
+        details=section.details,
+        grids=section.grids,
+        plots=section.plots,
+        provenance=provenance_of(request),
+    )
+
+
+def _scope(request: ScriptRun, seen: Examination) -> dict[str, Any]:
+    run, unit = seen.run, "persons" if request.unit else "records"
+    public = [] if request.secret_size else [f"the number of {unit}"]
+    if run and run.resizing and not request.secret_size:
+        public.append("the number of rows that are trained on")
+    public += map(published_path, request.public)
+    private = "the rows that noisy steps read, in any copy or slice"
+    if request.data:
+        private = f"those of {published_path(request.folder / request.data)}"
+    if seen.spent and not seen.spent.run.steps.coin_sites and len(seen.spent.mus):
+        private += ", and a neighbour has zero in the place of one's contribution"
+    ending = run and run.base.recording.ending
+    return {
+        "private": private,
+        "public": public,
+        "method": "replay",
+        "steps": len(run.steps) if run else 0,
+        "stopped_early": bool(ending and ending.stopped),
+        "outputs": sorted({keys[0] for keys in ending.outputs}) if ending else [],
+    }
+
+
+def _gaps(request: ScriptRun, seen: Examination) -> Iterator[str]:
+    if seen.run and seen.run.base.recording.ending.stopped:
+        yield f"Everything after step {len(seen.run.steps):,}, and the files that are written then."
+    known = np.flatnonzero(seen.spent.contributions.measured > 0) if seen.spent else []
+    if seen.spent and len(known) and known[-1] + 1 < 0.75 * len(seen.spent.mus):
+        yield f"A clip norm that changes after step {known[-1] + 1:,} while the noise does not."
+    if request.data is None:
+        yield "What the script does with private records outside its steps. Give --data for that."
+    elif request.outputs:
+        yield "Outputs that --output does not name."
+
+
+def _bill(spent: Spent, epsilon: float) -> Section:
+    """Each row has the ε that its line would spend alone."""
+    steps, recording, rates = spent.run.steps, spent.run.base.recording, spent.worst.likely
+    rows: dict[Any, dict[str, Any]] = {}
+    lines = [recording.line(site) for site in steps.firsts["site"]]
+    for line in dict.fromkeys(lines):
+        own = np.array([one == line for one in lines])
+        mu = spent.shown(float(spent.mus[own].max()))
+        rows[line, "steps"] = {
+            "distribution": "Gaussian" + ", correlated" * (spent.covariance.precision is not None),
+            "count": int(own.sum()),
+            "sample_rate": float(f"{rates[own].max():.3g}") if steps.coin_sites else None,
+            "noise_multiplier": float(f"{1 / mu:.3g}") if mu else None,
+            "epsilon": spent.shown(spent.steps_cost(rates * own).epsilon(spent.delta)),
+        }
+    for line in dict.fromkeys(map(recording.line, sorted(steps.statistic_sites))):
+        sites = frozenset(site for site in steps.statistic_sites if recording.line(site) == line)
+        sums = [at for at in steps.statistics if int(recording.sums["site"][at]) in sites]
+        rows[line, "statistics"] = {
+            "distribution": kind_of(recording, sums[0]).value,
+            "count": len(sums),
+            "sample_rate": None,
+            "noise_multiplier": None,
+            "epsilon": spent.shown(spent.with_statistics(Cost([]), 1, sites).epsilon(spent.delta)),
+        }
+    places = []
+    for (line, _), row in rows.items():
+        where = line and Location.of(*line)
+        places.append({"file": where and where.file, "line": where and where.line, **row})
+    total = spent.shown(spent.likely.epsilon(spent.delta))
+    roughly = "" if spent.contributions.levelled or not len(steps) else ", to within a factor of 2"
+    caption = f"Together they spend {total:.3g} of {epsilon:.3g}{roughly}."
+    columns = "Where", "Noise", "Sums", "Sample rate", "Noise multiplier", "ε alone"
+    cells = (
+        [
+            f"{file}:{line}" if file else "",
+            noise,
+            f"{count:,}",
+            *("" if v is None else f"{v:g}" for v in figures),
+        ]
+        for file, line, noise, count, *figures in (place.values() for place in places)
+    )
+    details = {
+        "places": places,
+        "epsilon": total,
+        "claimed_epsilon": epsilon,
+        "at_delta": spent.delta,
+    }
+    return Section(
+        {"bill": details}, (Grid("Bill", columns, cells, caption),), tuple(_plots(spent))
+    )
+
+
+def _plots(spent: Spent) -> Iterator[Plot]:
+    if spent.contributions.levelled and spent.mus.all():
+        steps = np.unique(np.linspace(0, len(spent.mus) - 1, _MOST_POINTS).astype(int))
+        series = [Series("measured", steps + 1, (1 / spent.mus[steps]).round(3))]
+        yield Plot("Noise multiplier over the run", "step", "noise multiplier", series)
+
+
+def _power(request: ScriptRun, spent: Spent, epsilon: float) -> Section:
+    notes, contributions = [PREMISES_ONLY], spent.contributions
+    fault = TOLERANCE**2 * epsilon
+    if not contributions.exact:
+        fault = max(fault, spent.shown(spent.likely.scaled(2).epsilon(spent.delta)))
+        notes.append("No record could be left out, so a record may move a step up to twice as far.")
+    elif len(spent.mus) and not contributions.levelled:
+        notes.append(
+            "Canaries did not level off at one clip norm, so other records may move a step further."
+        )
+    if (
+        spent.run.base.recording.ending.stopped
+        and contributions.levelled
+        and spent.run.steps.coin_sites
+    ):
+        notes.append(_lasts_for(spent, epsilon))
+    return Section({"smallest_fault": {"epsilon": fault, "delta": None}}, notes=tuple(notes))
+
+
+def _lasts_for(spent: Spent, epsilon: float) -> str:
+    sigma, rate = 1 / float(spent.mus[-1]), float(spent.worst.likely.max())
+
+    def excess(exponent: float) -> float:
+        cost = spent.with_statistics(Cost([(sigma, rate, int(2**exponent))]), 1)
+        return cost.epsilon(spent.delta) - epsilon
+
+    most = math.log2(_MOST_ROUNDS)
+    if excess(most) < 0:
+        return "At the noise measured, the claim holds for over a million steps."
+    steps = 0 if excess(0) > 0 else int(2 ** brentq(excess, 0, most, xtol=0.01))
+    return f"At the noise measured, the claim holds for about {steps:,} steps."

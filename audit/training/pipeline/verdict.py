@@ -1,0 +1,278 @@
+"""Holds what the run spends against the claim, and says why it spends too much."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dpaudit.audit.core.evidence import Bound, Rates
+from dpaudit.audit.core.judge import Premise, Ruling
+from dpaudit.audit.core.report import Cause
+from dpaudit.audit.training.checks.findings import Findings
+from dpaudit.audit.training.checks.sampling import POISSON_REMEDY
+from dpaudit.audit.training.pipeline.contributions import (
+    Contributions,
+    is_released,
+    shares_of_noise,
+)
+from dpaudit.audit.training.pipeline.noise import NoisyRun
+from dpaudit.audit.training.pipeline.participation import Participation
+from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
+from dpaudit.audit.training.pipeline.spending import Cost, Covariance, Phases
+from dpaudit.audit.training.pipeline.steps import kind_of
+from dpaudit.audit.training.probe.outcome import TOLERANCE
+from dpaudit.audit.training.watch.hooks import Line
+from dpaudit.theory import approximate_dp
+
+_FPRS = np.geomspace(1e-30, 0.5, 600)
+# Where canaries did not level off, a move of so many deviations is put down to clipping.
+_UNCLIPPED = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Spent:
+    """The measurements of one run, for the unit that loses most."""
+
+    run: NoisyRun
+    contributions: Contributions
+    covariance: Covariance
+    units: list[Participation]
+    delta: float
+    earlier: Phases
+    """Steps before this run, as a restored accountant has them."""
+    spare: float = math.inf
+    """The move in units of other noise that lies in a row with this."""
+
+    @cached_property
+    def mus(self) -> Rows:
+        correlated = self.covariance.precision is not None
+        mus = self.contributions.for_each_step(self.run.steps, correlated=correlated)
+        return np.asarray(mus / np.hypot(1, mus / self.spare))
+
+    @cached_property
+    def worst(self) -> Participation:
+        return max(self.units, key=lambda one: self.steps_cost(one.least).epsilon(self.delta))
+
+    def steps_cost(self, rates: Rows, mus: Rows | None = None) -> Cost:
+        """A fresh sample of fixed size amplifies as Poisson's does, at twice the move."""
+        mus, steps = self.mus if mus is None else mus, self.run.steps
+        costs = [Cost.of_steps(mus, rates, self.covariance.precision)]
+        kinds = {steps.recording.ending.sites[site].kind for site in steps.batch_sites}
+        if kinds == {SiteKind.INDICES} and self.covariance.precision is None:
+            chances = np.array([min(toss.chance, 1.0) if toss else 1.0 for toss in steps.batches])
+            costs.append(Cost.of_steps(2 * mus, chances, None))
+        cost = min(costs, key=lambda one: one.epsilon(self.delta)) if costs[1:] else costs[0]
+        return replace(cost, phases=cost.phases + self.earlier)
+
+    def with_statistics(self, cost: Cost, end: int, sites: frozenset[int] | None = None) -> Cost:
+        """`end` is 0 for their least moves, and 1 for their most."""
+        recording, moves = self.run.base.recording, {SiteKind.GAUSSIAN: [], SiteKind.LAPLACE: []}  # type: ignore[var-annotated]
+        for index, ends in self.contributions.statistics.items():
+            if sites is None or int(recording.sums["site"][index]) in sites:
+                moves[kind_of(recording, index)].append(ends[end])
+        return cost.plus(moves[SiteKind.GAUSSIAN], moves[SiteKind.LAPLACE])
+
+    @cached_property
+    def likely(self) -> Cost:
+        costs = [self.with_statistics(self.steps_cost(one.likely), 1) for one in self.units]
+        return max(costs, key=lambda cost: (not cost.complete, cost.epsilon(self.delta)))
+
+    def needs_coins(self, epsilon: float) -> bool:
+        """Whether the claim would fail if it were known which batches a record is in."""
+        rates = self.worst.least
+        if not ((rates > 0) & (rates < 1)).any():
+            return False
+        total = math.sqrt(float(rates @ self.mus**2))
+        return Cost([]).plus([total]).epsilon(self.delta) > TOLERANCE * epsilon
+
+    def shown(self, figure: float) -> float:
+        """Where no clip norm was reached, a figure would tell the size of a record's gradient."""
+        if self.contributions.levelled or not 0 < figure < math.inf or not len(self.mus):
+            return float(f"{figure:.3g}")
+        return float(2.0 ** math.floor(math.log2(figure)))
+
+
+def weigh_spending(spent: Spent, epsilon: float, findings: Findings, *, declared: bool) -> bool:
+    """Returns whether it may spend too much. With `declared`, the accounted noise must be there."""
+    run, allowed, delta = spent.run, TOLERANCE * epsilon, spent.delta
+    if spent.likely.complete and spent.likely.epsilon(delta) <= allowed:
+        findings.weigh(Bound(spent.likely.epsilon(delta), allowed), 0, "the sum of all moves")
+        return declared and _weigh_declared(spent, findings)
+    steps = least = spent.steps_cost(spent.worst.least)
+    if steps.epsilon(delta) > allowed and (shares := shares_of_noise(run)) > 1:
+        steps = least = steps.scaled(shares**-0.5)
+    if steps.epsilon(delta) <= allowed and not spent.contributions.amplified_statistics:
+        released = frozenset(site for site in run.steps.statistic_sites if is_released(run, site))
+        least = spent.with_statistics(steps, 0, released)
+    cause, why, remedy, line = _diagnosis(spent, epsilon, steps.epsilon(delta) <= allowed)
+    if least.epsilon(delta) <= allowed or (cause is Cause.SAMPLING and _may_have_coins(run)):
+        findings.doubts.append(
+            "The run may spend more than the claim, but the audit could not show it: it did not "
+            "see how batches are drawn, how many steps a record enters, or how much of the noise "
+            "works together. Sample with a comparison such as rand(n) < q, and add one noise to "
+            "each sum."
+        )
+        return True
+    figure = spent.shown(least.epsilon(delta))
+    total = f"ε = {figure:.3g} or more" if figure > epsilon else "a larger ε"
+    message = f"The run spends {total}, against the claimed {epsilon:.3g}. {why}"
+    witness = {
+        "summary": "Replays with the same noisy sums, in which one record is left out of a step.",
+        "steps": len(run.steps),
+        "supported_epsilon": figure,
+    }
+    findings.accuse(_ruling(spent, least, epsilon, findings), cause, message, remedy, witness, line)
+    return True
+
+
+def _ruling(spent: Spent, cost: Cost, epsilon: float, findings: Findings) -> Ruling:
+    """With the rates of the best attack on all noisy sums, where those may be published."""
+    curve, claim = cost.curve(), approximate_dp(epsilon, spent.delta)
+    if spent.contributions.levelled:
+        gains = curve.tpr(_FPRS) - math.exp(min(TOLERANCE * epsilon, 60)) * _FPRS
+        fpr = float(_FPRS[np.argmax(gains)])
+        rates = Rates(curve.tpr(fpr), fpr, float(_FPRS[0]))
+        attack = "the likelihood ratio of all noisy sums"
+        if (ruling := findings.weigh(rates, 0, attack, Premise(claim, "the claim"))).refuted:
+            return ruling
+    return findings.weigh(Bound(curve.epsilon(spent.delta), TOLERANCE * epsilon), 0, "the moves")
+
+
+def _may_have_coins(run: NoisyRun) -> bool:
+    """Whether batches may be Poisson samples that were drawn in a way that the audit missed."""
+    recording = run.base.recording
+    others = recording.sites(SiteKind.UNIFORM, SiteKind.OTHER) & run.unexplained_sites
+    calls = sum(int((recording.draws["site"] == np.uint64(site)).sum()) for site in others)
+    is_shuffled = bool(recording.sites(SiteKind.ORDER, SiteKind.INDICES))
+    return not run.steps.coin_sites and calls > is_shuffled * len(run.steps) / 2
+
+
+def _declared_mus(spent: Spent) -> Rows | None:
+    accounts = spent.run.base.recording.ending.accounts
+    history = [phase for account in accounts for phase in account.history]
+    if not history or not len(spent.mus):
+        return None
+    with np.errstate(divide="ignore"):
+        mus = 1 / np.repeat([sigma for sigma, _, _ in history], [count for _, _, count in history])
+    return mus if len(mus) == len(spent.mus) else np.full(len(spent.mus), mus.max())
+
+
+def _weigh_declared(spent: Spent, findings: Findings) -> bool:
+    if (declared := _declared_mus(spent)) is None or spent.contributions.spread:
+        return False
+    measured = np.fmin(spent.contributions.measured, spent.mus) * (spent.contributions.measured > 0)
+    step = int(np.argmax(measured / declared))
+    ruling = findings.weigh(Bound(measured[step], TOLERANCE * declared[step]), 0, "one step")
+    if ruling.refuted:
+        cause, why, remedy, line = _of_a_step(spent)
+        message = f"{why} The accountant has a noise multiplier of {1 / declared[step]:.3g}."
+        witness = {
+            "summary": "A replay in which one record is left out of a step.",
+            "step": step + 1,
+        }
+        findings.accuse(ruling, cause, message, remedy, witness, line)
+    return ruling.refuted
+
+
+Explanation = tuple[Cause, str, str, Line | None]
+
+
+def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
+    """The first fault without which the claim would hold."""
+    run, unit, recording = spent.run, spent.worst, spent.run.base.recording
+    steps, count = run.steps, len(run.steps)
+    if steps_hold:
+        sizes = {index: ends[0] for index, ends in spent.contributions.statistics.items()}
+        line = (
+            recording.line(recording.sums["site"][max(sizes, key=sizes.__getitem__)])
+            if sizes
+            else None
+        )
+        why = "Noisy statistics outside the training steps take it there."
+        return (
+            Cause.COMPOSITION,
+            why,
+            "Count every noisy statistic in the claim, or add more noise.",
+            line,
+        )
+
+    def holds(rates: Rows) -> bool:
+        return spent.steps_cost(rates).epsilon(spent.delta) <= TOLERANCE * epsilon
+
+    sampler = recording.line(steps.batch_sites[0]) if steps.batch_sites else None
+    if unit.copies > 1:
+        who = "person" if run.changes and run.changes.records.unit else "record"
+        why = f"The {who} in row {unit.row:,} is sampled as {unit.copies} or more separate rows."
+        remedy = f"Give each {who} one coin and one clipped gradient, or account for all its rows."
+        return Cause.SAMPLING, why, remedy, sampler
+    declared = _declared_mus(spent)
+    if not _is_clipped(spent) or (
+        declared is not None and (spent.mus > TOLERANCE * declared).any()
+    ):
+        return _of_a_step(spent)
+    line = recording.line(steps.firsts["site"][-1])
+    if spent.covariance.precision is not None:
+        why = "The steps' noise is correlated, and too little is left once that is undone."
+        return Cause.NOISE, why, "Scale the noise to the sensitivity of its whole matrix.", line
+    certain = unit.least == 1
+    sampled = np.full(count, unit.least[~certain].max(initial=0) or certain.mean())
+    if certain.any() and not certain.all() and holds(sampled):
+        why = "Its batches are not Poisson samples, which the claim needs."
+        orders = [recording.line(site) for site in recording.sites(SiteKind.ORDER)]
+        return Cause.SAMPLING, why, POISSON_REMEDY, sampler or next(iter(orders), line)
+    accounts = recording.ending.accounts
+    recorded = max((sum(n for _, _, n in one.history) for one in accounts), default=count)
+    if len(accounts) > 1 or len(set(steps.firsts["site"].tolist())) > 1 or _restarts(run):
+        why = f"It trains more than once, in {count:,} steps in all, and every fit counts."
+        return (
+            Cause.COMPOSITION,
+            why,
+            "Claim the ε of all fits together, or tune on public data.",
+            line,
+        )
+    if accounts:
+        why = f"Its {count:,} steps have their noise, and the accountant holds {recorded:,} steps."
+        remedy = "Record every step at its true rate, and read ε after the last one."
+        return Cause.ACCOUNTING, why, remedy, accounts[-1].line or line
+    return _of_a_step(spent)
+
+
+def _restarts(run: NoisyRun) -> bool:
+    """Whether weights are drawn afresh between two steps."""
+    recording, sums = run.base.recording, run.steps.sums
+    between = recording.draws[
+        (recording.draws["sums"] > sums[0]) & (recording.draws["sums"] <= sums[-1])
+    ]
+    sites = set(between["site"].tolist()) - run.side_sites
+    return any(recording.ending.sites[site].initial for site in sites)
+
+
+def _is_clipped(spent: Spent) -> bool:
+    return spent.contributions.levelled or spent.mus.max() < _UNCLIPPED
+
+
+def _of_a_step(spent: Spent) -> Explanation:
+    steps, step = spent.run.steps, int(np.argmax(spent.mus))
+    line = steps.recording.line(steps.firsts["site"][step])
+    sigma = 1 / spent.shown(spent.mus[step])
+    if not _is_clipped(spent):
+        why = (
+            "No clip norm bounds what one record does to a step: its move grows with the record, "
+            f"and leaves a noise multiplier of {sigma:.3g} or less."
+        )
+        remedy = (
+            "Clip each record's whole gradient to one norm before the sum, and let nothing in a "
+            "batch, such as its mean or its size, enter another record's gradient."
+        )
+        return Cause.CLIPPING, why, remedy, line
+    rate = float(spent.worst.least.max())
+    why = (
+        f"The noise is {sigma:.3g} times the furthest that one record moves a step, in "
+        f"{np.count_nonzero(spent.worst.least):,} steps at a rate of {rate:.3g}."
+    )
+    remedy = (
+        "Scale the noise to the clip norm of a record's whole gradient, and add it to the sum and "
+        "not the mean. `dpaudit calibrate` says how much the claim needs."
+    )
+    return Cause.NOISE, why, remedy, line
