@@ -20,7 +20,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -71,6 +71,8 @@ class PrivateFile:
             start = stream.read(10)
         self._pack = next((f for mark, f in _PACKERS.items() if re.match(mark, start)), bytes)
         self._first_rows: dict[str, dict[Any, int]] = {}
+        self._spellings: dict[str, dict[tuple[type, Any], Any]] = {}
+        self._known_rows: dict[int, Cells] = {}
         self._contents: dict[bytes, bytes] = {}
 
     def content(self, table: pd.DataFrame) -> bytes:
@@ -93,32 +95,48 @@ class PrivateFile:
         first, end = (self._sorted.searchsorted(hashes, side) for side in ("left", "right"))
         places = first + pd.Series(hashes).groupby(hashes).cumcount().to_numpy()
         rows: list[int | Cells] = self._order[np.minimum(places, len(self._order) - 1)].tolist()
-        made_up, known = np.flatnonzero(places >= end), {}
-        columns = [table[name].take(made_up).tolist() for name in self._columns]
-        for position, *values in zip(made_up.tolist(), *columns, strict=True):
-            if hashes[position] not in known:
-                known[hashes[position]] = self._made_up(values)
-            rows[position] = self._with_own_names(known[hashes[position]], position)
+        made_up = np.flatnonzero(places >= end)
+        if not len(made_up):
+            return rows
+        columns = [[cell] * len(made_up) for cell in self._sample[0]]
+        for name, at in self._columns.items():
+            columns[at] = self._cells(name, table[name].take(made_up))
+        for at in self._identifiers:
+            columns[at] = [
+                self._format.renamed(self._sample[0][at], 10**9 + n) for n in made_up.tolist()
+            ]
+        for position, *cells in zip(made_up.tolist(), *columns, strict=True):
+            rows[position] = cells
         return rows
 
-    def _made_up(self, values: Sequence[Any]) -> Cells:
-        cells = list(self._sample[0])
-        for (name, at), value in zip(self._columns.items(), values, strict=True):
-            value = None if pd.isna(value) else value
-            if (row := self._first_row(name).get(value)) is not None:
-                cells[at] = self._format.cells(row)[at]
-            else:
-                cells[at] = self._format.spelled(value, self._examples(name))
-        return cells
+    def _cells(self, name: str, column: pd.Series) -> Cells:
+        """A value that the file has is written as it is there."""
+        codes, values = pd.factorize(column, use_na_sentinel=False)
+        known, at = self._spellings.setdefault(name, {}), self._columns[name]
+        distinct = [None if pd.isna(value) else value for value in values.tolist()]
+        examples = self._examples(name)
+        for value in distinct:
+            if (type(value), value) not in known:
+                row = self._first_row(name).get(value)
+                cell = self._format.spelled(value, examples) if row is None else self._row(row)[at]
+                known[type(value), value] = cell
+        cells = [known[type(value), value] for value in distinct]
+        return [cells[code] for code in codes.tolist()]
 
-    def _with_own_names(self, cells: Cells, position: int) -> Cells:
+    def _row(self, row: int) -> Cells:
+        if row not in self._known_rows:
+            self._known_rows[row] = self._format.cells(row)
+        return self._known_rows[row]
+
+    @cached_property
+    def _identifiers(self) -> list[int]:
         """An index or an identifier that the audit does not read must not be repeated."""
-        cells = list(cells)
-        for at in set(range(len(cells))) - set(self._columns.values()):
-            seen = [row[at] for row in self._sample]
-            if len(set(map(repr, seen))) == len(seen) > 2:
-                cells[at] = self._format.renamed(seen[0], 10**9 + position)
-        return cells
+        unread = set(range(len(self._sample[0]))) - set(self._columns.values())
+        return [
+            at
+            for at in unread
+            if len({repr(row[at]) for row in self._sample}) == len(self._sample) > 2
+        ]
 
     def _first_row(self, name: str) -> dict[Any, int]:
         if name not in self._first_rows:

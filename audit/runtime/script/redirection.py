@@ -60,6 +60,12 @@ def import_native_readers(source: str) -> None:
                 importlib.import_module(module)
 
 
+def find_file_calls() -> None:
+    """Before forking for many runs, each of which would else look through all modules."""
+    with _PATCH.applied():
+        pass
+
+
 @contextmanager
 def redirected(folder: Folder) -> Iterator[None]:
     """Meanwhile all paths lead into `folder`. Files that were left open are closed at the end."""

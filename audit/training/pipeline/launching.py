@@ -1,6 +1,7 @@
 """Starts each recorded run in a process of its own: a fork if that is safe, which saves imports."""
 
 import ast
+import gc
 import importlib
 import os
 import pickle
@@ -19,6 +20,7 @@ from typing import Any
 from dpaudit.audit.core.sources import syntax_nodes
 from dpaudit.audit.runtime.clock import stoppable
 from dpaudit.audit.runtime.script.program import Program
+from dpaudit.audit.runtime.script.redirection import find_file_calls
 from dpaudit.audit.runtime.script.script import Script
 from dpaudit.audit.training.pipeline.recording.log import Recording
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
@@ -93,8 +95,10 @@ class Launcher:
                 command, env=environment, stdin=null, stdout=null, stderr=null, process_group=0
             )
             return run.pid, run.wait
+        find_file_calls()
         if (process := os.fork()) == 0:
             try:
+                gc.freeze()  # The collector would touch, and so copy, every page.
                 os.setpgid(0, 0)
                 for stream in (0, 1, 2):
                     os.dup2(os.open(os.devnull, os.O_RDWR), stream)

@@ -63,10 +63,10 @@ class BaseRun:
         content = b""
         if self.records is not None:
             try:
-                content = self.records.content(self.records.frame if table is None else table)
+                content = (
+                    self.records.path.read_bytes() if table is None else self.records.content(table)
+                )
             except InputError:
-                if table is None:
-                    raise
                 return Recording(self.launcher.nowhere)  # The format cannot hold a made-up value.
         return self.launcher.record(content, plan)
 

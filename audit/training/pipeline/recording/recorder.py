@@ -100,7 +100,9 @@ class Recorder:
         library = _module(caller).partition(".")[0] in sys.stdlib_module_names
         if library and not is_users_file(caller.f_code.co_filename):
             return None
-        number = digest(kind.value, lines, [frame.f_lasti for frame in frames])
+        # Not the instruction's offset, which shifts once Python has specialised a call.
+        spans = [list(frame.f_code.co_positions())[frame.f_lasti // 2] for frame in frames]
+        number = digest(kind.value, lines, spans)
         own = next((line for line in lines if is_users_file(line[0])), None)
         initial = any(_module(frame) in _INITIALISERS for frame in frames)
         self.ending.sites.setdefault(number, ScriptSite(kind, own, initial))
