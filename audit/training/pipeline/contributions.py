@@ -278,7 +278,7 @@ def shares_of_noise(run: NoisyRun) -> int:
 def is_released(run: NoisyRun, site: int) -> bool:
     """Whether a statistic reaches anything as a number, and not only as the largest of several."""
     own = np.flatnonzero(run.base.recording.sums["site"] == np.uint64(site))
-    replay = run.base.replay(nudged=frozenset(own.tolist()))
+    replay = run.base.replay(raised=frozenset(own.tolist()))
     return bool((replay.moves() > 0).any()) or any(
         kind is not Changed.PRINTED for kind, _ in replay.symptoms
     )

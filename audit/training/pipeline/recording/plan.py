@@ -19,7 +19,9 @@ class RunPlan:
     flipped: Mapping[int, range] = field(default_factory=dict)
     """For a site, the batches that lose one record."""
     nudged: frozenset[int] = frozenset()
-    """The base's sums that are moved by the size of their noise."""
+    """The base's sums that get their noise twice."""
+    raised: frozenset[int] = frozenset()
+    """Those whose values are all raised by one scale of it."""
     redrawn: frozenset[int] = frozenset()
     """Sites that draw other values than they otherwise would."""
     constant: frozenset[int] = frozenset()

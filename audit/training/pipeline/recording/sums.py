@@ -72,6 +72,8 @@ class HeldSums:
             own = value * (theirs / loudness) if row["rescaled"] and loudness else value
             row["move"], row["move_l1"], row["move_across"] = _moves(held, own)
         if twins[number] in self._plan.nudged:
+            held = (held + noise).astype(held.dtype)
+        if twins[number] in self._plan.raised:
             held = held + np.nan_to_num(row["gain"], nan=loudness)
         return held
 
