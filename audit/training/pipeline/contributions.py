@@ -12,7 +12,7 @@ from math import ceil
 import numpy as np
 
 from dpaudit.audit.training.pipeline.changes import Boldness, Changes
-from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised
+from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, drawn_for
 from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.steps import NoisySteps, kind_of
@@ -101,7 +101,8 @@ def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contribution
         sites = [s for s in sites if steps.recording.tosses_at(s)[0].size == unit_count]
     if sites:
         _by_batches(run, sites, found)
-    unmeasured = len(steps) > 0 and not found.for_each_step(steps).all()
+    unmeasured = not (found.for_each_step(steps).all() and (steps.coin_sites or found.levelled))
+    unmeasured &= len(steps) > 0
     if run.changes and (unmeasured or len(steps.statistics)):
         _by_files(run, run.changes, found, unmeasured)
     return found
@@ -119,7 +120,7 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions) -> None:
             replay = base.replay(flipped=dict.fromkeys(sites, range(start, _EVERY, spacing)))
             mus = _flipped_mus(base, own, replay, found)
             if ((moved := mus > 0)[1:] & moved[:-1]).any():
-                mus = _without_later_steps(base, own, sites, mus, found)
+                mus = _without_later_steps(base, own, mus, spacing, found)
             found.note(mus)
             if found.levelled or found.lasting is not None or found.spread:
                 return
@@ -141,41 +142,42 @@ def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contri
     if shaped := {site for kind, site in replay.symptoms if kind is Changed.SHAPE}:
         # Noise with the shape of the batch is added to the inputs.
         plan = replace(base.plan, max_steps=None, constant=frozenset())
-        raise Revised(replace(plan, ignored=plan.ignored | shaped))
+        raise Revised(replace(plan, ignored=plan.ignored | shaped), drawn_for(replay.base, shaped))
     moves = replay.moves("move" if steps.coin_sites else "move_across")
     found.amplified_statistics |= bool((moves[steps.statistics] > 0).any())
     mus = steps.mus(moves)
+    if steps.coin_sites and any(kind is Changed.SCALE for kind, _ in replay.symptoms):
+        found.lasting = 0
     if replay.in_step < len(replay.base.sums):  # The step in which the runs part is void.
         mus[max(steps.sums[steps.starts].searchsorted(replay.in_step) - 1, 0) :] = np.nan
     return mus
 
 
 def _without_later_steps(
-    base: BaseRun, steps: NoisySteps, sites: list[int], mus: Rows, found: Contributions
+    base: BaseRun, steps: NoisySteps, mus: Rows, spacing: int, found: Contributions
 ) -> Rows:
     """Two steps in a row have moved, so see what becomes of a single record."""
     first, alone = int(np.argmax(mus > 0)), np.full(len(mus), np.nan)
     toss = steps.batches[first]
-    if toss is None or not steps.coin_sites:
-        # The size of such batches is public, so the weights may differ from here on.
+    if toss is None or not steps.coin_sites or found.lasting is not None:
+        # The size of batches without coins is public, so the weights may differ from here on.
         alone[first] = mus[first]
         return alone
     number = next(at for at, one in enumerate(steps.recording.tosses_at(toss.site)) if one is toss)
-    single = _flipped_mus(
-        base, steps, base.replay(flipped={toss.site: range(number, number + 1)}), found
-    )
+    replay = base.replay(flipped={toss.site: range(number, number + 1)})
+    single = _flipped_mus(base, steps, replay, found)
     if len(moved := np.flatnonzero(single > 0)) <= 1:
         return mus
-    later = single[moved[0] :]
-    if (
-        len(later) > _LASTING
-        and (later[: _LASTING + 1] > 0).all()
-        and len(moved) > 0.75 * len(later)
-    ):
+    later, found.spread = single[moved[0] :], True
+    if len(later) > _LASTING and len(moved) > 0.75 * len(later):
         found.lasting = int(moved[0])
-    found.spread = True
-    near = moved[moved - moved[0] == np.arange(len(moved))]
-    alone[first] = single[moved[0]] if found.lasting is not None else np.linalg.norm(single[near])
+        return alone
+    # Each batch enters a few steps, so leave as many between two records, and add up each burst.
+    span = int((moved - moved[0] == np.arange(len(moved))).sum())
+    apart = dict.fromkeys(steps.coin_sites, range(0, _EVERY, spacing // 2 * (span + 1)))
+    mus = _flipped_mus(base, steps, base.replay(flipped=apart), found)
+    for start in np.flatnonzero(np.diff(mus > 0, prepend=False) & (mus > 0)):
+        alone[start] = np.linalg.norm(np.nan_to_num(mus[start : start + span]))
     return alone
 
 
@@ -185,7 +187,7 @@ def _by_files(run: NoisyRun, changes: Changes, found: Contributions, for_steps: 
     last = steps.statistics.max(initial=-1)
     length = len(steps) if for_steps else int(steps.sums[steps.starts].searchsorted(last)) + 1
     base = run.base.varied(max_steps=run.max_steps(length), constant=run.side_sites)
-    first, exact = changes.records.units[0], False
+    first, exact = changes.records.units[0], bool(found.tried)
     rows = np.concatenate([first, *twins])
     labels = {*changes.classes, *list(changes.roles)[-1:]}
     others = set(changes.roles) - set(changes.classes)
@@ -226,15 +228,16 @@ def _note_statistics(
         )
         least, most = found.statistics.get(index, (0.0, 0.0))
         widest = max(swapped, default=0.0)
-        if one > 0 and _is_a_sum(one, both):
+        if one > 0 and _is_a_sum(one, both, removals[0]):
             found.statistics[index] = max(least, one, widest / 2), max(least, one, widest / 2)
         elif widest > 0 or index not in found.statistics:
             found.statistics[index] = max(least, widest / 2), max(most, widest)
 
 
-def _is_a_sum(one: Rows | float, both: Rows | float) -> bool:
-    """A mean moves more for the second of two equal records than for the first."""
-    return bool(abs(both / one - 2) < 1e-5)
+def _is_a_sum(one: Rows | float, both: Rows | float, removal: Replay) -> bool:
+    """A mean of n moves by 2/n more for the second of two equal records than for the first."""
+    assert removal.table is not None
+    return bool(abs(both / one - 2) < 0.5 / len(removal.table))
 
 
 def _note_steps(
@@ -254,7 +257,7 @@ def _note_steps(
     # After the first step that moves, a public divisor may have parted the weights.
     first, alone = int(np.argmax(one > 0)), np.full(len(one), np.nan)
     across = [steps.mus(removal.moves("move_across"))[first] for removal in removals]
-    if _is_a_sum(one[first], both[first]):
+    if _is_a_sum(one[first], both[first], removals[0]):
         alone[first] = one[first]
     elif across[0] > 0 and abs(across[1] / across[0] - 2) < 0.2:
         alone[first] = min(across[0], across[1] / 2)

@@ -96,15 +96,17 @@ class _PipelineAudit:
                     self.seen = first
 
     def _revising(self, plan: RunPlan, spare: float = math.inf) -> None:
+        varying: frozenset[int] = frozenset()
         for _ in range(_MOST_REVISIONS):
             self.seen = self._afresh()
             try:
-                return self._with_plan(plan, spare)
+                return self._with_plan(plan, spare, varying)
             except Revised as revised:
                 plan = replace(plan, ignored=revised.plan.ignored, passed=revised.plan.passed)
+                varying |= revised.varying
         return self.seen.findings.doubts.append(_NOT_FOLLOWED)
 
-    def _with_plan(self, plan: RunPlan, spare: float) -> None:
+    def _with_plan(self, plan: RunPlan, spare: float, varying: frozenset[int]) -> None:
         request, seen = self.request, self.seen
         findings, base = seen.findings, BaseRun(self.launcher, self.records, plan)
         if base.failed:
@@ -112,7 +114,7 @@ class _PipelineAudit:
             print_private(f"Under the audit, the script ended with:\n{seen.failure}")
             findings.doubts.append(_FAILED)
             return
-        seen.run = run = find_noise(base, self.changes)
+        seen.run = run = find_noise(base, self.changes, varying)
         self._check_input(run)
         self._read_claim(base.recording.ending)
         outside.weigh_differences(request, run, findings)

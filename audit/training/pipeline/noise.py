@@ -4,15 +4,23 @@ If anything but those sums differs between two files of one size, then it does s
 neighbours on the way from one file to the other. So the replay may change every record at once.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count
+from itertools import combinations, count
 
 import numpy as np
 
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.mixing import NoiseMixes, noise_mixes
-from dpaudit.audit.training.pipeline.recording.log import BLANKED, Rows, SiteKind, among, by_site
+from dpaudit.audit.training.pipeline.recording.log import (
+    BLANKED,
+    Recording,
+    Rows,
+    SiteKind,
+    among,
+    by_site,
+)
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.steps import NoisySteps
@@ -25,9 +33,10 @@ _WINDOW, _LARGE_WINDOW, _LARGE_STEP = 24, 4, 1e9
 class Revised(Exception):
     """Some addition is not what it was taken for, so the audit starts again with this plan."""
 
-    def __init__(self, plan: RunPlan) -> None:
+    def __init__(self, plan: RunPlan, varying: Iterable[int] = ()) -> None:
         super().__init__()
-        self.plan = plan
+        self.plan, self.varying = plan, frozenset(varying)
+        """The sites that drew noise whose scale or shape follows the records."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +51,8 @@ class NoisyRun:
     """On other records, of which it trains on more or fewer."""
     steps: NoisySteps
     mixes: NoiseMixes
+    varying: frozenset[int]
+    """Sites whose noise follows the records in scale or shape, and so protects nothing."""
 
     @cached_property
     def noise_sites(self) -> set[int]:
@@ -56,7 +67,7 @@ class NoisyRun:
         tossed = {
             toss.draw for toss in recording.ending.tosses if toss.site in self.steps.coin_sites
         }
-        sites = recording.sites(*kinds) - self.noise_sites
+        sites = recording.sites(*kinds) - self.noise_sites - self.varying
         sites -= set(recording.draws["site"][sorted(tossed)].tolist())
         return frozenset(site for site in sites if not recording.ending.sites[site].initial)
 
@@ -98,7 +109,7 @@ class NoisyRun:
         return self.steps.counted(steps) or self.base.plan.max_steps
 
 
-def find_noise(base: BaseRun, changes: Changes | None) -> NoisyRun:
+def find_noise(base: BaseRun, changes: Changes | None, varying: frozenset[int]) -> NoisyRun:
     """Raises `Revised` where the noise is to be followed otherwise."""
     unlike, resizing = _replay_on_others(base, changes) if changes else (None, None)
     recording, plan = base.recording, base.plan
@@ -114,12 +125,33 @@ def find_noise(base: BaseRun, changes: Changes | None) -> NoisyRun:
     unknown = set(sums["site"][among(sums["site"], sites) & (mixes.scales == 0)].tolist())
     rescaled = {site for kind, site in (unlike.symptoms if unlike else ()) if kind is Changed.SCALE}
     if unknown:
-        raise Revised(replace(plan, ignored=plan.ignored | unknown))
+        raise Revised(
+            replace(plan, ignored=plan.ignored | unknown), drawn_for(recording, unknown & rescaled)
+        )
     still = set(sums["site"][~sums["passes"]].tolist()) - sites - rescaled
     if unlike and still and any(kind is Changed.SAVED for kind, _ in unlike.symptoms):
         raise Revised(replace(plan, passed=plan.passed | still))
+    if unlike:
+        sites -= _copies(recording, sites, unlike.moves() / mixes.scales)
     steps = NoisySteps.of(recording, mixes.scales, sites)
-    return NoisyRun(base, changes, unlike, resizing, steps, mixes)
+    return NoisyRun(base, changes, unlike, resizing, steps, mixes, varying)
+
+
+def drawn_for(recording: Recording, sites: set[int]) -> set[int]:
+    """The sites that drew the noise of the sums at these."""
+    sums = recording.sums
+    return set(recording.draws["site"][sums["last"][among(sums["site"], sites)]].tolist())
+
+
+def _copies(recording: Recording, sites: set[int], mus: Rows) -> set[int]:
+    """Sites that only add the same draws to the same values as an earlier one, in other units."""
+    rows, found = by_site(recording.sums), set()
+    for earlier, later in combinations(sorted(sites, key=lambda site: rows[site][0]), 2):
+        one, other = rows[earlier], rows[later]
+        same = np.array_equal(*(recording.sums[["first", "last"]][own] for own in (one, other)))
+        if same and np.allclose(mus[one], mus[other], 1e-2, equal_nan=True):
+            found.add(later)
+    return found
 
 
 def _replay_on_others(base: BaseRun, changes: Changes) -> tuple[Replay | None, Replay | None]:

@@ -77,6 +77,10 @@ def weigh_differences(request: ScriptRun, run: NoisyRun, findings: Findings) -> 
         )
         return
     certain = _certain(request, run, replay, findings)
+    if run.varying and any(kind is Changed.SAVED for kind, _ in certain):
+        reached = run.base.replay(redrawn=run.varying).symptoms
+        if not certain.isdisjoint(one for one in reached if one[0] is Changed.SAVED):
+            accuse(findings, *_BY_SITE[Changed.SCALE], replay.base.line(min(run.varying)))
     for kind, (cause, message, remedy) in _BY_SITE.items():
         for site in sorted(site for own, site in certain if own is kind)[:1]:
             line = replay.own.line(site) if site in replay.own.ending.sites else None

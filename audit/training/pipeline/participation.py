@@ -42,7 +42,7 @@ class _CoinRun:
 
     @property
     def cycle(self) -> int:
-        return cycle_of(self.toss.chance)
+        return cycle_of(self.toss.chance) if self.toss.even else 1
 
 
 class ParticipationSearch:
@@ -59,7 +59,7 @@ class ParticipationSearch:
                 groups[toss.site, toss.size, toss.chance].append(step)
         recorded = [(t.site, t.size, t.chance) for t in run.base.recording.ending.tosses]
         self._coin_runs = [
-            _CoinRun(np.array(steps), Toss(*key, 0), recorded.count(key))
+            _CoinRun(np.array(steps), run.steps.batches[steps[0]], recorded.count(key))  # type: ignore[arg-type]
             for key, steps in groups.items()
         ]
         self._has_coins = np.zeros(len(run.steps), bool)
@@ -175,7 +175,9 @@ class ParticipationSearch:
             perhaps = (
                 max(copies, int(hits / max(1, ceil(watched / cycle)) + 0.25)) if cycle > 1 else 1
             )
-            expected = watched // cycle if cycle > 1 else int(watched * chance / 2)
+            expected = (
+                watched // cycle if cycle > 1 else int(watched * chance / 2) * coins.toss.even
+            )
             steps = [count, count]
             if hits < expected or (not hits and self._share(coins) <= 0.5):
                 steps = [max((hits - 1) * cycle + 1, 0), hits * cycle]

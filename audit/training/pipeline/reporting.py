@@ -162,11 +162,12 @@ def _plots(spent: Spent) -> Iterator[Plot]:
 
 def _power(request: ScriptRun, spent: Spent, epsilon: float) -> Section:
     notes, contributions = [PREMISES_ONLY], spent.contributions
-    fault = TOLERANCE**2 * epsilon
+    fault: float | None = TOLERANCE**2 * epsilon
     if not contributions.exact:
-        fault = max(fault, spent.shown(spent.likely.scaled(2).epsilon(spent.delta)))
+        fault = max(TOLERANCE * epsilon, spent.shown(spent.likely.scaled(2).epsilon(spent.delta)))
         notes.append("No record could be left out, so a record may move a step up to twice as far.")
     elif len(spent.mus) and not contributions.levelled:
+        fault = None
         notes.append(
             "Canaries did not level off at one clip norm, so other records may move a step further."
         )

@@ -28,6 +28,8 @@ from dpaudit.theory import approximate_dp
 _FPRS = np.geomspace(1e-30, 0.5, 600)
 # Where canaries did not level off, a move of so many deviations is put down to clipping.
 _UNCLIPPED = 3
+# So many canaries would have levelled off under a clip norm.
+_FEW = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,7 +251,10 @@ def _restarts(run: NoisyRun) -> bool:
 
 
 def _is_clipped(spent: Spent) -> bool:
-    return spent.contributions.levelled or spent.mus.max() < _UNCLIPPED
+    contributions = spent.contributions
+    return contributions.levelled or (
+        len(contributions.tried) < _FEW and spent.mus.max() < _UNCLIPPED
+    )
 
 
 def _of_a_step(spent: Spent) -> Explanation:
@@ -258,8 +263,8 @@ def _of_a_step(spent: Spent) -> Explanation:
     sigma = 1 / spent.shown(spent.mus[step])
     if not _is_clipped(spent):
         why = (
-            "No clip norm bounds what one record does to a step: its move grows with the record, "
-            f"and leaves a noise multiplier of {sigma:.3g} or less."
+            "No one clip norm bounds what a record does to a step. Its move grows with the record, "
+            "or depends on the rest of its batch."
         )
         remedy = (
             "Clip each record's whole gradient to one norm before the sum, and let nothing in a "

@@ -70,7 +70,7 @@ def cases_of(pipelines):
 _NUMPY = {
     None: "correct only_adults sorted_by_age split stratified drawn_ahead count_then_choice "
     "single_coins noise_drawn_ahead two_draws in_two_parts augmented",
-    "noise": "a_little_low no_noise",
+    "noise": "a_little_low no_noise noise_only_where_there_is_a_gradient",
     "clipping": "unclipped",
     "domain": "categories_from_the_data",
     "unprotected-state": "centred_unsaved centred_saved scaled_by_the_range class_weights "

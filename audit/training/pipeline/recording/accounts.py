@@ -17,7 +17,12 @@ class AccountListener:
         self._log, self._recorder = RunLog(), recorder
         self._accountants = Accountants(self._log, lambda: None)
         after_import("opacus", self._accountants.attach)
-        recorder.on_step = self._accountants.note_step
+        recorder.on_step = self._note_step
+        self.note_printing = self._accountants.note_printing
+
+    def _note_step(self) -> None:
+        self._accountants.note_step()
+        self._log.steps.append(None)  # type: ignore[arg-type]  # Only their number is read.
 
     def finish(self) -> None:
         log, ending = self._log, self._recorder.ending
@@ -35,7 +40,8 @@ class AccountListener:
         own = [one for one in readings if one.accountant is accountant and one.history]
         last = (own or [one for one in readings if one.epsilon > 0] or [None])[-1]
         stopped = self._recorder.ending.stopped
-        if last is not None and (last.history == history or not (last.in_loop or stopped)):
+        final = last and (not last.in_loop or last.printed_after == len(self._log.steps))
+        if last is not None and (last.history == history or (final and not stopped)):
             same = last.delta == delta
             epsilon = last.epsilon if same else epsilon_of(last.accountant, last.history, delta)
             return None if epsilon is None else Account(history, epsilon, last.line)

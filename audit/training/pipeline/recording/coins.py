@@ -36,8 +36,8 @@ class Coins:
         self._open: dict[int, Toss] = {}
         self._followed: dict[int, Any] = {}
 
-    def toss(self, toss: Toss, fallen: Any, *, even: bool) -> Any:
-        """For a flat mask. `even` says that all records have the same chance."""
+    def toss(self, toss: Toss, fallen: Any) -> Any:
+        """For a flat mask."""
         if toss.site in self._plan.constant:
             return np.full_like(fallen, toss.chance >= 0.5)
         if len(fallen) == 1:
@@ -45,7 +45,7 @@ class Coins:
         number, mask = self._begin(toss), fallen.copy()
         if size := self._plan.batch_size:
             mask = _places(toss.size) // size == number % max(1, toss.size // size)
-        elif even and (cycle := cycle_of(toss.chance)) > 1:
+        elif toss.even and (cycle := cycle_of(toss.chance)) > 1:
             mask = _places(toss.size) % cycle == number % cycle
         if number in self._plan.flipped.get(toss.site, ()):
             # An empty batch may take another path through the script.

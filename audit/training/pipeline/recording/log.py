@@ -83,6 +83,8 @@ class Toss:
     draw: int = -1
     mark: int = 0
     """Equal where the same coins would have fallen."""
+    even: bool = True
+    """Whether all records have one chance."""
     flipped: bool = False
     holds: bool = False
     """Without coins: whether the batch has the record that came first in the first such batch."""

@@ -102,7 +102,9 @@ class Recorder:
             return None
         # Not the instruction's offset, which shifts once Python has specialised a call.
         spans = [list(frame.f_code.co_positions())[frame.f_lasti // 2] for frame in frames]
-        number = digest(kind.value, lines, spans)
+        # A loader asks its sampler by several ways, as it draws ahead or goes on.
+        own_way = slice(1 if kind in (SiteKind.COINS, SiteKind.LOADER) else None)
+        number = digest(kind.value, lines[own_way], spans[own_way])
         own = next((line for line in lines if is_users_file(line[0])), None)
         initial = any(_module(frame) in _INITIALISERS for frame in frames)
         self.ending.sites.setdefault(number, ScriptSite(kind, own, initial))
@@ -166,7 +168,7 @@ class Recorder:
         Returns what to add it to instead, if anything, and the lineage of the result.
         """
         site = self.site(SiteKind.SUM)
-        if site is None or site in self.plan.ignored or not len(noise):
+        if site is None or site in self.plan.ignored or not noise.any():
             return None, None
         if site in self.plan.passed:
             return None, replace(lineage, first=replace(lineage.first, number=0), whole=False)
@@ -187,10 +189,11 @@ class Recorder:
         if (site := self.site(SiteKind.COINS)) is None or not fallen.size or fallen.ndim > 2:
             return fallen
         chance, rows = min(float(np.max(chances)), 1.0), []
+        even = bool(np.min(chances) == np.max(chances))
         for number, row in enumerate(fallen.reshape(-1, fallen.shape[-1] if fallen.ndim else 1)):
-            toss = Toss(site, len(row), chance, self.sums.count, draw, digest(mark, number))
+            toss = Toss(site, len(row), chance, self.sums.count, draw, digest(mark, number), even)
             before = len(self.coins.tosses)
-            rows.append(self.coins.toss(toss, row, even=np.min(chances) == np.max(chances)))
+            rows.append(self.coins.toss(toss, row))
             if len(self.coins.tosses) > before:
                 self._tosses += 1
                 self.mark()

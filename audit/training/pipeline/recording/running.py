@@ -37,7 +37,7 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
 
     def prepare() -> None:
         note_files_read(read)
-        _overhear(ending)
+        _overhear(ending, accounts.note_printing)
         recorder.begin(own)
 
     clock, modules = script.clock_start + plan.entropy % _SECONDS_IN_A_YEAR, set(sys.modules)
@@ -71,12 +71,13 @@ def _install_torch(entropy: int) -> None:
     torch_draws.install(entropy)
 
 
-def _overhear(ending: Ending) -> None:
+def _overhear(ending: Ending, printing: Callable[[], object]) -> None:
     write: Callable[[str], int] = sys.stdout.write
     process = os.getpid()
 
     def noted(text: str) -> int:
         if os.getpid() == process:
+            printing()
             line = users_line()
             ending.printed[line] = fingerprint((ending.printed.get(line), text))
         return write(text)

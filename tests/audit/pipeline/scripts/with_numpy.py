@@ -103,6 +103,8 @@ def fit():
         if on("in_two_parts"):
             total += noise(step, len(total)) / 2**0.5
             total += noise(step, len(total)) / 2**0.5
+        elif on("noise_only_where_there_is_a_gradient"):
+            total = total + noise(step, len(total)) * (total > 0)
         else:
             total = total + noise(step, len(total))
         weights = weights - 0.5 * total / (len(chosen) if on("actual_batch_size") else 60)
