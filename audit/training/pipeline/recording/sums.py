@@ -39,7 +39,11 @@ class HeldSums:
         points = points_of(noise)
         row["loudness"], row["width"] = math.sqrt(points @ points), value.itemsize
         row["twin"], row["move"], row["offset"] = -1, np.nan, ZEROS
-        held = self._store(row, value) if self._base is None else self._hold(row, value, self._base)
+        held = (
+            self._store(row, value)
+            if self._base is None
+            else self._hold(row, noise, value, self._base)
+        )
         self._rows.write(row.tobytes())
         self.count += 1
         return held
@@ -57,7 +61,7 @@ class HeldSums:
         self._values.write(np.ascontiguousarray(value).data)
         return None
 
-    def _hold(self, row: Any, value: Any, base: Recording) -> Any:
+    def _hold(self, row: Any, noise: Any, value: Any, base: Recording) -> Any:
         site = int(row["site"])
         number, twins = self._counts[site], self._twins.get(site, ())
         self._counts[site] += 1
