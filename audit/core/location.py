@@ -4,12 +4,14 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.notebooks import code_cells
 from dpaudit.audit.core.provenance import without_folders
 
 # A longer line is more likely data than code.
@@ -25,17 +27,39 @@ class Location:
     file: str
     line: int
     code: str = ""
+    cell: int | None = None
+    """In a notebook, counted from 1 among all its cells."""
+    cell_line: int | None = None
 
     @classmethod
     def of(cls, path: str | Path, line: int) -> Self:
         """With the line quoted."""
-        linecache.checkcache(str(path))
-        code = linecache.getline(str(path), line).strip()
-        code = _QUOTED_PATH.sub(lambda match: without_folders(match[0]), code)
-        return cls(published_path(path), line, code[:_LONGEST_QUOTE])
+        place = cls(published_path(path), line)
+        if Path(path).suffix != ".ipynb":
+            linecache.checkcache(str(path))
+            return replace(place, code=_quoted(linecache.getline(str(path), line)))
+        with suppress(OSError, InputError, IndexError):
+            cell = [one for one in code_cells(Path(path)) if one.start <= line][-1]
+            code = _quoted(cell.source.split("\n")[line - cell.start])
+            return replace(place, code=code, cell=cell.number, cell_line=line - cell.start + 1)
+        return place
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], code: str = "") -> Self:
+        return cls(data["file"], data["line"], code, data.get("cell"), data.get("cell_line"))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the code."""
+        cell = {"cell": self.cell, "cell_line": self.cell_line} if self.cell else {}
+        return {"file": self.file, "line": self.line, **cell}
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        cell = f" (cell {self.cell}, line {self.cell_line})" if self.cell else ""
+        return f"{self.file}:{self.line}{cell}"
+
+
+def _quoted(code: str) -> str:
+    return _QUOTED_PATH.sub(lambda match: without_folders(match[0]), code.strip())[:_LONGEST_QUOTE]
 
 
 @contextmanager

@@ -128,7 +128,7 @@ class Finding:
         words = {"cause": self.cause, "message": self.message, "remedy": self.remedy}
         place = self.location
         where = {
-            "location": place and {"file": place.file, "line": place.line},
+            "location": place and place.to_dict(),
             "code": place and place.code,
         }
         return {**words, "basis": self.basis, **where, **rates, "witness": self.witness}
@@ -143,7 +143,7 @@ class Finding:
             basis=Basis(data["basis"]),
             measurement=None if data["tpr"] is None else Measurement.from_dict(data),
             witness=data["witness"],
-            location=place and Location(place["file"], place["line"], data.get("code") or ""),
+            location=place and Location.from_dict(place, data.get("code") or ""),
         )
 
     def fault(self) -> Fault:
@@ -157,7 +157,8 @@ class Finding:
         if self.basis is Basis.PREMISE:
             rows.append(("Refutes", "a premise from which ε was computed, and not ε directly"))
         rows.append(("Fix", self.remedy))
-        return Fault(self.cause, self.message, rows, **(asdict(place) if place else {}))
+        fault = Fault(self.cause, self.message, rows)
+        return replace(fault, file=place.file, line=place.line, code=place.code) if place else fault
 
 
 class Publishable(ABC):

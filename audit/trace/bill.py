@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.claim import Claim
+from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.render.figures import Grid, Plot, Series
@@ -119,8 +120,7 @@ class Bill:
             share = _rounded(spending.epsilon * weight / whole, public) if weight else 0.0
         move = self.moves.get(site) or None
         return {
-            "file": site.location.file,
-            "line": site.location.line,
+            **site.location.to_dict(),
             "code": site.location.code,
             "via": [str(line) for line in site.user_lines[1:2]]
             + [str(site.line)] * (site.line != site.location),
@@ -154,7 +154,7 @@ def _size(epsilon: float | str | None) -> float:
 
 
 def _place(row: dict[str, Any]) -> str:
-    return f"{row['file']}:{row['line']}" + "".join(f" via {line}" for line in row["via"])
+    return str(Location.from_dict(row)) + "".join(f" via {line}" for line in row["via"])
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:

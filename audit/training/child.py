@@ -17,6 +17,7 @@ from dpaudit.audit.core.errors import AuditError, TargetError
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.training.process import ScriptRun, fork_for_script, link_to_real_run
+from dpaudit.audit.training.watch.files import note_files_read
 from dpaudit.audit.training.watch.hooks import after_import, cancel_actions, count_loops
 
 if TYPE_CHECKING:
@@ -83,7 +84,9 @@ def _watch(request: ScriptRun) -> None:
     count_loops()
     process = os.getpid()
     after_import("torch", begin)
+    note_files_read(read := dict[str, int]())
     error = _execute_script(request)
+    read = dict(read)  # Without those that the audit goes on to read.
     cancel_actions()
     run = runs[0] if runs else None
     if run and run.watcher.takeover is not None:
@@ -101,21 +104,22 @@ def _watch(request: ScriptRun) -> None:
         stopped = request.stop_file.exists() or (run and run.watcher.log.stopped_early)
         if error is not None and not stopped:
             raise _crash(request, error)
-        return _examine(request, run)
+        return _examine(request, run, read)
 
     _answer(request, examine)
 
 
-def _examine(request: ScriptRun, run: "RealRun | None") -> object:
+def _examine(request: ScriptRun, run: "RealRun | None", read: dict[str, int]) -> object:
     """Only a script that has imported torch has to wait for the checks' imports."""
     if run is None:
         from dpaudit.audit.training.checks.reporting import report_nothing_private
         from dpaudit.audit.training.watch.log import RunLog
 
-        log = RunLog(stopped_by_clock=request.stop_file.exists())
+        log = RunLog(stopped_by_clock=request.stop_file.exists(), files_read=read)
         return report_nothing_private(request, log, []).to_dict(), log.stopped_by_clock
     from dpaudit.audit.training.examine import examine
 
+    run.watcher.log.files_read = read
     return examine(request, run)
 
 

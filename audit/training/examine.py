@@ -26,6 +26,7 @@ from dpaudit.audit.training.checks.other_training import (
 from dpaudit.audit.training.checks.randomness import weigh_seeds
 from dpaudit.audit.training.checks.records import RecordIndex
 from dpaudit.audit.training.checks.reporting import CUT_SHORT, report_nothing_private, write_report
+from dpaudit.audit.training.checks.resuming import checkpoints_read, earlier_phases, written_beside
 from dpaudit.audit.training.probe.influence import Influences
 from dpaudit.audit.training.probing import ScriptProber
 from dpaudit.audit.training.process import ScriptRun
@@ -82,6 +83,7 @@ def _examine(request: ScriptRun, run: RealRun, stack: ExitStack) -> Report:
     judged = _those_with_a_claim(request, checks, delta)
     if not judged or delta is None:
         return report_nothing_private(request, log, checks)
+    _note_earlier_steps(request, log, judged[0])
     for check in judged:
         check.weigh(prober.step_of)
     if not request.secret_seed:
@@ -98,6 +100,12 @@ def _examine(request: ScriptRun, run: RealRun, stack: ExitStack) -> Report:
     if log.stopped_by_clock or current_clock().cut_short:
         whole.doubts.append(CUT_SHORT)
     return write_report(request, log, checks, judged, delta, whole)
+
+
+def _note_earlier_steps(request: ScriptRun, log: RunLog, first: FitCheck) -> None:
+    files = checkpoints_read(request, log.files_read, written_beside(request, log.files_read))
+    history, taken = first.claim.history if first.claim else [], len(first.fit.steps)
+    first.earlier = earlier_phases(request, files, history, taken, first.findings)
 
 
 def _look_for_a_fixed_seed(judged: list[FitCheck], prober: ScriptProber, log: RunLog) -> None:

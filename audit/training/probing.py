@@ -24,6 +24,7 @@ from dpaudit.audit.training.process import further_run
 from dpaudit.audit.training.real_run import RealRun
 from dpaudit.audit.training.watch.log import LoggedStep
 from dpaudit.audit.training.watch.points import strangest_unprobed
+from dpaudit.audit.training.watch.statements import clipping_line
 
 _MOST_SECOND_RUNS, _MOST_DEEP_FITS, _MOST_FAILURES, _MOST_ATTEMPTS = 3, 3, 3, 4
 # In seconds: for one trial, and for a second run that only reaches a step of odd size.
@@ -159,7 +160,10 @@ class ScriptProber:
             return
         assert self._open is not None
         self._probed[step.index] = self._open, plan
-        result.setting, result.line = step.setting, step.line
+        log = self._run.watcher.log
+        result.setting, result.line, result.column_loss = step.setting, step.line, log.column_loss
+        if step.setting is None and step.line in log.step_lines:
+            result.clipping_line = clipping_line(log.step_lines)
         result.allowed = check.expected_bar(step.index)
         check.outcomes = [*(one for one in check.outcomes if one.step != step.index), result]
 

@@ -11,9 +11,10 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,6 +51,8 @@ class ScriptRun:
     outputs: tuple[str, ...] = ()
     public: tuple[Path, ...] = ()
     secret_size: bool = False
+    started: int = field(default_factory=time.time_ns)
+    """Files that were changed before this are not the script's own work."""
 
     def tell(self, task: str, done: float, total: float | None) -> None:
         """Show the caller how far the audit is."""

@@ -4,14 +4,16 @@ import gc
 import math
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from dpaudit.audit.training.probe.copies import WaitingFork, can_fork, shed
 from dpaudit.audit.training.process import ScriptRun
-from dpaudit.audit.training.watch.hooks import after_import
+from dpaudit.audit.training.watch.hooks import after_import, note_lines
 from dpaudit.audit.training.watch.loaders import Pass
+from dpaudit.audit.training.watch.loops import LoopLengths
 from dpaudit.audit.training.watch.points import ProbePoints
 from dpaudit.audit.training.watch.watcher import TrainingProcesses, Watcher
 
@@ -36,6 +38,8 @@ class RealRun:
         self._told, self._started, self._first_batch = 0.0, time.monotonic(), math.inf
         self.seconds = 0.0
         """How long the script ran."""
+        self._loops = LoopLengths()
+        self._stop_noting: Callable[[], None] | None = None
         self._processes = TrainingProcesses(self.watcher, request.scratch)
         self._processes.attach()
         self.watcher.attach()
@@ -52,6 +56,7 @@ class RealRun:
 
     def finish(self, error: BaseException | None) -> None:
         """The script has ended. Whatever touches its accountants from here on is the audit."""
+        self._note_no_lines()
         log = self.watcher.log
         interrupted = self.request.stop_file.exists() and not isinstance(error, _ScriptStopped)
         if interrupted:
@@ -73,8 +78,10 @@ class RealRun:
     def _carry_on(self) -> None:
         """Before an optimizer steps, or a batch is handed out for a step."""
         log, most = self.watcher.log, self.request.max_steps
+        if most is not None and len(log.steps) >= most - 1:
+            self._loops.look()
         if most is not None and len(log.steps) >= most:
-            log.stopped_early = True
+            log.stopped_early, log.loop_turns = True, self._loops.turns()
             raise _ScriptStopped
         if self._time_is_up():
             log.stopped_early = log.stopped_by_clock = True
@@ -91,7 +98,20 @@ class RealRun:
         return late or self.request.stop_file.exists()
 
     def _opening(self, current: Pass, batch: Any) -> Any:
+        """The second step's lines are noted, since the first one imports much."""
+        self._note_no_lines()
         self._carry_on()
+        batch = self._fork_if_worth_it(current, batch)
+        if len(self.watcher.log.steps) == 1 and self.watcher.takeover is None:
+            self._stop_noting = note_lines(self.watcher.log.step_lines)
+        return batch
+
+    def _note_no_lines(self) -> None:
+        if self._stop_noting is not None:
+            self._stop_noting()
+            self._stop_noting = None
+
+    def _fork_if_worth_it(self, current: Pass, batch: Any) -> Any:
         index = len(self.watcher.log.steps)
         self.points.consider(index, current.population, opens_pass=current.handed == 1)
         if index in self.forks and len(current.pending) > 1:

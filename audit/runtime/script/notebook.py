@@ -1,13 +1,13 @@
 """Turns a Jupyter notebook into Python that does what its cells do."""
 
 import ast
-import json
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from dpaudit.audit.core.errors import InputError
+from dpaudit.audit.core.notebooks import code_cells
 
 _MAGIC = re.compile(r"(\s*)(?:(\w+)\s*=\s*)?(!|%\w+|\?|[\w.]+\?\??\s*$)(.*)")
 _INSTALLS = re.compile(r"(\S*python\S* -m |\{sys.executable\} -m |uv )?(pip3?|conda|mamba|apt\S*) ")
@@ -19,36 +19,19 @@ _OS = "__import__('os')"
 
 def notebook_source(path: Path) -> tuple[str, set[int]]:
     """The code, each cell at its line of the file, and the lines whose value Jupyter shows."""
-    text = path.read_text(encoding="utf-8-sig")
-    try:
-        cells = [c["source"] for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is not a Jupyter notebook. Save it again.") from None
-    starts = _starts(text)
     lines: list[str] = []
     shown = set()
-    for number, cell in enumerate(cells):
-        lines += [""] * ((starts[number] if len(starts) == len(cells) else 0) - len(lines))
+    for cell in code_cells(path):
+        lines += [""] * (cell.start - 1 - len(lines))
         try:
-            own, tree = _as_python("".join(cell))
+            own, tree = _as_python(cell.source)
         except SyntaxError as error:
-            raise InputError(f"{path}, code cell {number + 1}, cannot be run: {error}") from None
-        quiet = "".join(cell).startswith("%%capture") or "".join(own).rstrip().endswith(";")
+            raise InputError(f"{path}, cell {cell.number}, cannot be run: {error}") from None
+        quiet = cell.source.startswith("%%capture") or "".join(own).rstrip().endswith(";")
         if tree.body and isinstance(tree.body[-1], ast.Expr) and not quiet:
             shown.add(len(lines) + tree.body[-1].lineno)
         lines += own
     return "\n".join(lines), shown
-
-
-def _starts(text: str) -> list[int]:
-    """Jupyter saves each line of a cell on a line of its own, below `"source": [`."""
-    marks = re.finditer(r'(?m)^ *"cell_type": "(\w+)"', text)
-    sources = re.finditer(r'(?m)^ *"source": ', text)
-    return [
-        text.count("\n", 0, source.start()) + 1
-        for mark, source in zip(marks, sources, strict=False)
-        if mark[1] == "code"
-    ]
 
 
 def _as_python(cell: str) -> tuple[list[str], ast.Module]:

@@ -8,7 +8,8 @@ from dpaudit.audit.core.evidence import Bound
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.checks.claims import ClaimSource, ScriptClaim
 from dpaudit.audit.training.checks.findings import Findings
-from dpaudit.audit.training.checks.fits import ModelFit, certain_epsilon, phases_of
+from dpaudit.audit.training.checks.fits import ModelFit, SgdPhase, certain_epsilon, phases_of
+from dpaudit.audit.training.checks.resuming import RESUMED
 from dpaudit.audit.training.checks.sampling import POISSON_REMEDY, RATE_SHARE, SeenSampler
 from dpaudit.audit.training.probe.outcome import TOLERANCE
 from dpaudit.audit.training.watch.log import AccountedStep, LoggedStep
@@ -69,15 +70,18 @@ def weigh_accounts(
     declared: Declared,
     sampling: SeenSampler | None,
     delta: float,
+    earlier: list[SgdPhase],
 ) -> float:
     """Returns ε as recomputed. Only a figure that is certainly too low is a finding."""
     rates, accounted = declared.rates, statistics.fmean(declared.rates)
     if sampling is not None and sampling.rate.estimate < 0.8 * accounted:
         rates = [rate * sampling.rate.lower / accounted for rate in rates]
-    spent = certain_epsilon(phases_of(declared.noise_multipliers, rates), delta)
+    spent = certain_epsilon(earlier + phases_of(declared.noise_multipliers, rates), delta)
     ruling = findings.weigh(Bound(spent, TOLERANCE * claim.epsilon), 0, "the accounts")
     if ruling.refuted:
         why, remedy = _explain(fit, claim)
+        if earlier and claim.source is ClaimSource.USER:
+            why, remedy = RESUMED
         message = (
             f"The {len(fit.steps):,} steps spend ε = {spent:.3g} or more, against the claimed "
             f"{claim.epsilon:.3g}. {why}"
@@ -95,7 +99,7 @@ def weigh_accounts(
         return spent
     if sampling.rate.lower > TOLERANCE * accounted > 0:
         rates = [one * sampling.rate.lower / accounted for one in declared.rates]
-        drawn = certain_epsilon(phases_of(declared.noise_multipliers, rates), delta)
+        drawn = certain_epsilon(earlier + phases_of(declared.noise_multipliers, rates), delta)
         if drawn > TOLERANCE * spent:
             weigh_rate(findings, sampling, ("the accounted", accounted), drawn, claim.epsilon)
     return spent

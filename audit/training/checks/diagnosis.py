@@ -27,6 +27,14 @@ _MIXING_REMEDY = (
     "Compute each record's gradient from that record alone. Divide its loss by no count, sum or "
     "statistic of the batch, and clip each record on its own."
 )
+COLUMN_LOSS = (
+    "Ghost clipping is given a loss of shape [B, 1]. Opacus multiplies it by the B clip factors, "
+    "which broadcasts to [B, B], so every record is scaled by their sum and none is clipped."
+)
+COLUMN_LOSS_REMEDY = (
+    "Give the criterion outputs and labels of shape [B], as with model(x).squeeze(1), so that the "
+    "loss has shape [B]."
+)
 _WRITING_REMEDY = "Let the batch reach the weights only through the clipped and noisy gradient."
 
 
@@ -65,7 +73,12 @@ def accuse_of_excess(
         tensors=[tensor.channel.name for tensor in _by_weight(effect)[:5]],
     )
     message = f"At step {probed.number:,}, {message} {multipliers}"
-    findings.accuse(ruling, cause, message, remedy, witness, probed.line)
+    line = probed.line
+    if cause is Cause.CLIPPING and probed.column_loss:
+        message, remedy, line = f"{COLUMN_LOSS} {message}", COLUMN_LOSS_REMEDY, probed.column_loss
+    elif cause is Cause.CLIPPING and effect.additive is not False:
+        line = probed.clipping_line or line
+    findings.accuse(ruling, cause, message, remedy, witness, line)
 
 
 def _cause(probed: ProbedStep, effect: Effect) -> tuple[Cause, str, str]:

@@ -15,6 +15,7 @@ from dpaudit.audit.training.checks.accounting import (
     weigh_rate,
 )
 from dpaudit.audit.training.checks.claims import ClaimSource, ScriptClaim
+from dpaudit.audit.training.checks.diagnosis import is_public
 from dpaudit.audit.training.checks.findings import Findings, listing
 from dpaudit.audit.training.checks.fits import (
     ModelFit,
@@ -38,7 +39,7 @@ from dpaudit.audit.training.probe.outcome import TOLERANCE, LostProbe, ProbedSte
 from dpaudit.audit.training.watch.log import LoggedStep
 
 USE_AUDIT_STEP = "dpaudit.audit_step audits a plain step(parameters, batch) function instead."
-_ROUGHLY = 0.85
+_ROUGHLY, _AS_DECLARED = 0.85, 0.05
 # Noise mostly decides an update's size, so one that is smaller by this factor may have less.
 _QUIETER = 1.5
 
@@ -56,6 +57,8 @@ class FitCheck:
     unprobed: list[int] = field(default_factory=list)
     """The steps that would have been probed, had the audit not been stopped."""
     recomputed_epsilon: float | None = None
+    earlier: list[SgdPhase] = field(default_factory=list)
+    """Steps of the run that this one resumes."""
     secret_rate: float | None = None
     """The sample rate, if the claim needs the batches to be secret."""
 
@@ -128,7 +131,13 @@ class FitCheck:
             weigh_sampler(self.findings, self.fit, sampling, mus, *terms)
         if self.declared is not None:
             self.recomputed_epsilon = weigh_accounts(
-                self.findings, self.fit, self.claim, self.declared, sampling, self.delta
+                self.findings,
+                self.fit,
+                self.claim,
+                self.declared,
+                sampling,
+                self.delta,
+                self.earlier,
             )
         if sampling is not None and mus is not None and not self.findings.causes:
             weigh_empty_batches(self.findings, sampling, mus, *terms)
@@ -144,6 +153,19 @@ class FitCheck:
         if self.declared is not None:
             return phases_of(self.declared.noise_multipliers, self.declared.rates)
         return self._phases(self._measured_mus() or [])
+
+    def epsilon_with_more_steps(self, more: int) -> float | None:
+        """At the noise that was last measured, unless that would tell the size of a gradient."""
+        effects = trusted_effects(self.outcomes)
+        public = [effect.mu for one, effect in effects.items() if is_public(one, effect)]
+        if not public or self.sampling is None or self.delta is None:
+            return None
+        rate = self.declared.rates[-1] if self.declared else self.sampling.mean_rate
+        sigma = self.declared and self.declared.noise_multipliers[-1]
+        # Within the error of the measurement, the declared figure is the more exact.
+        sigma = sigma if sigma and abs(sigma * public[-1] - 1) < _AS_DECLARED else 1 / public[-1]
+        phases = [*self.earlier, (sigma, min(rate, 1.0), len(self.fit.steps) + more)]
+        return certain_epsilon(phases, self.delta)
 
     def epsilon_with_noise(self, share: float) -> float:
         """ε if every step had only this share of the noise that the claim needs."""
@@ -249,9 +271,8 @@ class FitCheck:
         )
         witness = {"summary": "The numbers of batches and steps.", "batches": drawn}
         ruling = self.findings.weigh(Bound(replayed, drawn), 0, "stored batches")
-        self.findings.accuse(
-            ruling, Cause.SAMPLING, message, POISSON_REMEDY, witness, steps[0].loader_line
-        )
+        line = steps[0].loader_line or steps[0].line
+        self.findings.accuse(ruling, Cause.SAMPLING, message, POISSON_REMEDY, witness, line)
         return True
 
     def lost_probes(self) -> Iterator[str]:

@@ -176,7 +176,7 @@ def weigh_seeds(
             witness = {"summary": f"Step {number:,} in two runs of the script.", "step": number}
             seed = draws.noise_seed if noise else draws.coin_seed
             line = None if seed is None else seed_lines.get(seed)
-            accuse_of_fixed_seed(findings, message, witness, line)
+            accuse_of_fixed_seed(findings, message, witness, line or first.line)
             return
         if noise is None or chance is not None:
             doubts.append(f"step {number:,} was much the same in both, though not provably")

@@ -1,7 +1,7 @@
 """Writes the report: what the checks found, how much was seen, and how closely."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dpaudit.audit.core import provenance
@@ -9,14 +9,17 @@ from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.location import located_from
 from dpaudit.audit.core.report import Cause, Report
+from dpaudit.audit.core.section import Section
 from dpaudit.audit.render.figures import Grid, Plot, Series, histogram_plot
 from dpaudit.audit.runtime.clock import current_clock
 from dpaudit.audit.training.checks.diagnosis import is_public, published
-from dpaudit.audit.training.checks.findings import Findings
+from dpaudit.audit.training.checks.findings import Findings, listing
 from dpaudit.audit.training.checks.fit import USE_AUDIT_STEP, FitCheck
+from dpaudit.audit.training.checks.projection import whole_run
 from dpaudit.audit.training.checks.steps import trusted_effects
 from dpaudit.audit.training.probe.outcome import TOLERANCE, ProbedStep
 from dpaudit.audit.training.process import ScriptRun
+from dpaudit.audit.training.watch.files import files_from_before, public_names
 from dpaudit.audit.training.watch.log import RunLog
 
 ALWAYS_UNTESTED = (
@@ -45,7 +48,7 @@ PREMISES_ONLY = (
     "This audit tests the premises from which ε is computed. It does not attack the finished "
     "model, so it gives no lower bound on ε."
 )
-_MOST_ROWS = 6
+_MOST_ROWS, _MOST_FILES = 6, 100
 
 
 def write_report(
@@ -75,7 +78,9 @@ def write_report(
     stopper = "the audit" if log.stopped_by_clock else "--max-steps"
     ending = f", where {stopper} stopped the script" if log.stopped_early else ""
     notes = [f"Watched {len(log.steps):,} steps{ending}, and probed {probed}."]
-    details = _details(log, main)
+    more = _whole_run(request, log, main) + files_read(request, log.files_read)
+    details = _details(log, main) | dict(more.details)
+    notes += more.notes
     share = detectable_share(main.outcomes)
     if share and not any(findings.causes or findings.doubts for findings in parts):
         details["smallest_fault"] = {"epsilon": main.epsilon_with_noise(share), "delta": None}
@@ -94,6 +99,29 @@ def write_report(
         plots=step_plots(main.outcomes),
         provenance=provenance_of(request),
     )
+
+
+def files_read(request: ScriptRun, read: Mapping[str, int]) -> Section:
+    """For an audit that was not told which of them is private."""
+    files = [one for one in files_from_before(request, read) if one.exists()]
+    if not (names := public_names(request, files)[:_MOST_FILES]):
+        return Section()
+    note = (
+        f"The script read {listing(names)}. Name the private file or folder with --data, to test "
+        "all that the script does with it."
+    )
+    return Section({"files_read": names}, notes=(note,))
+
+
+def _whole_run(request: ScriptRun, log: RunLog, main: FitCheck) -> Section:
+    if not log.stopped_early or main.findings.causes - {Cause.RANDOMNESS}:
+        return Section()
+    steps, target = main.fit.steps, log.targets[-1] if log.targets else None
+    batches = sum(len(step.batches) for step in steps)
+    by_loops = log.loop_turns and round(log.loop_turns * len(steps) / max(batches, 1))
+    claimed = request.epsilon or (target.epsilon if target else None)
+    by_target = target.length if target else None
+    return whole_run(len(steps), by_loops, by_target, main.epsilon_with_more_steps, claimed)
 
 
 def _gaps(log: RunLog) -> Iterator[str]:
@@ -132,12 +160,18 @@ def report_nothing_private(
     judge.cannot_clear(reason or _NO_PRIVATE_STEP)
     if log.stopped_by_clock or current_clock().cut_short:
         judge.cannot_clear(CUT_SHORT)
+    read = files_read(request, log.files_read)
     return judge.report(
         "training",
         runs=_trials(checks),
         untested=["Noise, clipping, sampling and accounting.", *dict.fromkeys(failures)],
-        notes=[f"Watched {seen}. {USE_AUDIT_STEP}"],
-        details={**_SCOPE, "steps": len(log.steps), "stopped_early": log.stopped_early},
+        notes=[f"Watched {seen}. {USE_AUDIT_STEP}", *read.notes],
+        details={
+            **_SCOPE,
+            "steps": len(log.steps),
+            "stopped_early": log.stopped_early,
+            **read.details,
+        },
         provenance=provenance_of(request),
     )
 

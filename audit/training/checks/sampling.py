@@ -97,7 +97,7 @@ def read_sampling(fit: ModelFit, findings: Findings) -> SeenSampler | None:
         pooled and sum(len(own) > 1 for own in batches) > len(steps) / 2,
         skipped,
         0 if accumulates else len(empty),
-        fit.steps[-1].loader_line,
+        fit.steps[-1].loader_line or fit.steps[-1].line,
     )
 
 

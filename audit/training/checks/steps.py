@@ -190,7 +190,8 @@ def _weigh_noise_ratio(findings: Findings, probes: Sequence[ProbedStep]) -> bool
         canary = probe.effect.canary if probe.effect else "a record"
         witness = probed.witness(canary, noise_ratio=ratio if by_size else None)
         ruling = findings.weigh(Bound(abs(ratio - 1), 0.0), 0, "the size of the noise")
-        findings.accuse(ruling, cause, message, remedy, witness, probed.line)
+        line = probed.line if by_size else probed.clipping_line or probed.line
+        findings.accuse(ruling, cause, message, remedy, witness, line)
         return True
     return False
 

@@ -5,6 +5,7 @@ import signal
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ import numpy as np
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.core.evidence import PValue
 from dpaudit.audit.core.judge import Judge
-from dpaudit.audit.core.location import located_from, published_path
+from dpaudit.audit.core.location import located_from
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.runtime.clock import Stopped, running_clock
 from dpaudit.audit.training.checks.findings import Findings, listing
 from dpaudit.audit.training.checks.reporting import CUT_SHORT
+from dpaudit.audit.training.checks.resuming import checkpoints_read, earlier_phases
 from dpaudit.audit.training.pipeline import outside, seeds
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.contributions import measure_contributions
@@ -27,11 +29,14 @@ from dpaudit.audit.training.pipeline.participation import ParticipationSearch
 from dpaudit.audit.training.pipeline.recording.log import Ending
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.recorder import digest
+from dpaudit.audit.training.pipeline.recording.saved import ARRAY
 from dpaudit.audit.training.pipeline.records import PrivateRecords
 from dpaudit.audit.training.pipeline.replays import BaseRun
 from dpaudit.audit.training.pipeline.reporting import Examination, write_report
 from dpaudit.audit.training.pipeline.spending import Covariance, Phases
+from dpaudit.audit.training.pipeline.unreleased import released_steps
 from dpaudit.audit.training.pipeline.verdict import Spent, weigh_spending
+from dpaudit.audit.training.probe.outcome import TOLERANCE
 from dpaudit.audit.training.process import ScriptRun
 
 _MOST_REVISIONS = 4
@@ -142,9 +147,7 @@ class _PipelineAudit:
         people = len(self.records.units) if self.records and self.records.unit else None
         contributions = measure_contributions(run, people)
         if contributions.lasting is not None and not findings.causes:
-            line = run.base.recording.line(run.steps.firsts["site"][contributions.lasting])
-            summary = "A replay with the same noisy sums, in which one batch lacks one record."
-            outside.accuse(findings, Cause.UNPROTECTED_STATE, *_LASTING, line, summary=summary)
+            outside.accuse_lasting(run, findings)
         if contributions.lasting is not None:
             return
         in_place = True
@@ -154,12 +157,15 @@ class _PipelineAudit:
             run, spread=contributions.spread or bool(findings.causes) or not in_place
         )
         units = search.found()
-        if replay := search.outlier_moves_all:
-            outside.accuse_preprocessing(findings, run.base, replay, PValue(0.0), 0)
+        if changes and search.outlier_moves_all:
+            table = changes.turned(changes.features)
+            outside.accuse_preprocessing(findings, run, table, PValue(0.0), 0)
         assert seen.epsilon is not None and seen.delta is not None
         seen.spent = spent = Spent(
             run, contributions, covariance, units, seen.delta, self._earlier(run), spare
         )
+        if self.request.outputs and spent.likely.epsilon(seen.delta) > TOLERANCE * seen.epsilon:
+            seen.spent = spent = self._without_unreleased(spent)
         findings.doubts += [_GROUPS] * search.coins_pick_groups
         if not spent.mus.all() or (len(run.steps) and not any(one.likely.any() for one in units)):
             findings.doubts.append(_UNMEASURED)
@@ -203,20 +209,28 @@ class _PipelineAudit:
 
     def _earlier(self, run: NoisyRun) -> Phases:
         """Steps of an earlier run, which a restored accountant holds ahead of this run's."""
-        history = [phase for one in run.base.recording.ending.accounts for phase in one.history]
-        files = outside.checkpoints_read(self.request, run)
-        earlier, left = [], sum(count for _, _, count in history) - len(run.steps)
-        for sigma, rate, count in history if files else ():
-            earlier += [(sigma, rate, min(count, left))] * (left > 0)
-            left -= count
-        if files and not earlier:
-            self.seen.findings.doubts.append(
-                f"The script starts from {listing(map(published_path, files))}, which is like "
-                "what it writes, with no account of earlier steps. Audit the run from its start, "
-                "or restore the accountant. If no private record went into that file, name it "
-                "with --public."
-            )
-        return earlier
+        request, ending = self.request, run.base.recording.ending
+        arrays = {keys[0] for keys, digest in ending.outputs.items() if digest.startswith(ARRAY)}
+        # Without --data, a file of another name may hold the records.
+        suffixes = {Path(name).suffix for name in arrays if request.data} - {".csv"}
+        files = checkpoints_read(request, ending.read, ending.written, suffixes)
+        history = [phase for one in ending.accounts for phase in one.history]
+        return earlier_phases(request, files, history, len(run.steps), self.seen.findings)
+
+    def _without_unreleased(self, spent: Spent) -> Spent:
+        if "-" in self.request.outputs or not len(spent.run.steps):
+            return spent
+        if (released := released_steps(spent.run)).all():
+            return spent
+        self.seen.findings.notes.append(
+            f"{(~released).sum():,} of the {len(released):,} steps reach no file that --output "
+            "names, and do not count. The claim does not cover what else they lead to."
+        )
+        units = [
+            replace(one, least=one.least * released, likely=one.likely * released)
+            for one in spent.units
+        ]
+        return replace(spent, units=units)
 
 
 _FAILED = (
@@ -236,9 +250,3 @@ _UNMEASURED = (
     "or changed moved them alone."
 )
 _GROUPS = "Each coin decides on a group of rows. Name the column of those groups with --unit."
-_LASTING = (
-    "One record in one batch moves all later steps, though every noisy sum is the same. So it "
-    "reaches the weights or some kept state by a way that has no noise.",
-    "Let only the noisy sum change the weights. Divide it by a fixed number and not by the size of "
-    "the batch, give every tensor noise, and keep momentum and statistics only of noisy values.",
-)

@@ -1,27 +1,22 @@
 """Finds what depends on the records without going through a noisy sum."""
 
-import re
-from collections.abc import Iterable
-from pathlib import Path
-
 import numpy as np
+import pandas as pd
 from scipy import stats
 
 from dpaudit.audit.core.evidence import PValue
-from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.checks.findings import Findings, listing
+from dpaudit.audit.training.pipeline import locating
 from dpaudit.audit.training.pipeline.changes import Changes
+from dpaudit.audit.training.pipeline.diagnosis import PUBLIC_OR_NOISY, explained, where
+from dpaudit.audit.training.pipeline.naming import saved_names
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.recording.saved import ARRAY, Keys
-from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay, Symptom
+from dpaudit.audit.training.pipeline.replays import Changed, Replay, Symptom
 from dpaudit.audit.training.process import ScriptRun
-from dpaudit.audit.training.watch.files import users_files
 from dpaudit.audit.training.watch.hooks import Line
 
-_PUBLIC_OR_NOISY = (
-    "Take that value from public knowledge, or add noise to it and count that noise in the claim."
-)
 _HELD = "The script ran on two files of one size, with the same coins and the same noisy sums."
 _SMALL_BATCH, _SMALL_BATCH_SHARE = 4, 0.1
 # A statistic of the file shifts each gradient a little, and another record in its place by far.
@@ -29,9 +24,9 @@ _SLIGHT = 0.2
 _BY_SITE = {
     Changed.SHAPE: (
         Cause.DOMAIN,
-        "The size of the model depends on the records, as with a vocabulary, categories or classes "
-        "that are read from them.",
-        "Fix those ahead from public knowledge, or choose them with noise.",
+        "The size of the model depends on the records.",
+        "Fix the vocabulary, categories and classes ahead from public knowledge, or choose them "
+        "with noise.",
     ),
     Changed.SCALE: (
         Cause.NOISE,
@@ -80,19 +75,26 @@ def weigh_differences(request: ScriptRun, run: NoisyRun, findings: Findings) -> 
     if run.varying and any(kind is Changed.SAVED for kind, _ in certain):
         reached = run.base.replay(redrawn=run.varying).symptoms
         if not certain.isdisjoint(one for one in reached if one[0] is Changed.SAVED):
-            accuse(findings, *_BY_SITE[Changed.SCALE], replay.base.line(min(run.varying)))
-    for kind, (cause, message, remedy) in _BY_SITE.items():
+            _accuse_at_site(run, Changed.SCALE, replay.base.line(min(run.varying)), findings)
+    for kind in _BY_SITE:
         for site in sorted(site for own, site in certain if own is kind)[:1]:
             line = replay.own.line(site) if site in replay.own.ending.sites else None
             if kind is not Changed.SCALE and site in run.steps.statistic_sites:
                 findings.doubts.append(
-                    f"The number of noisy values at {_where(line)} depends on the records, as with "
+                    f"The number of noisy values at {where(line)} depends on the records, as with "
                     "keys over a threshold. Audit that part with `dpaudit release`."
                 )
             else:
-                accuse(findings, cause, message, remedy, line)
+                _accuse_at_site(run, kind, line, findings)
             return
     _weigh_outputs(request, run, replay, certain, findings)
+
+
+def _accuse_at_site(run: NoisyRun, kind: Changed, line: Line | None, findings: Findings) -> None:
+    cause, message, remedy = _BY_SITE[kind]
+    source = locating.source_of_symptom(run, kind, line)
+    message, _, found = explained(source, message, remedy)
+    accuse(findings, cause, message, remedy, found)
 
 
 def _certain(request: ScriptRun, run: NoisyRun, replay: Replay, findings: Findings) -> set[Symptom]:
@@ -113,12 +115,12 @@ def _certain(request: ScriptRun, run: NoisyRun, replay: Replay, findings: Findin
         if kind is Changed.PRINTED
         or (kind is Changed.SAVED and not outputs.get(what, "").startswith(ARRAY))
     }
-    if names := _names(run, (keys for kind, keys in timed if kind is Changed.SAVED)):
+    if names := saved_names(request, run, (keys for kind, keys in timed if kind is Changed.SAVED)):
         findings.untested.append(f"Saved values that differ in any two runs: {listing(names)}.")
     if unsure - timed or (same.moves() > 0).any():
         lines = {run.base.recording.line(site) for site in run.unexplained_sites}
         source = (
-            f"the draws at {listing(sorted(map(_where, lines)))}"
+            f"the draws at {listing(sorted(map(where, lines)))}"
             if lines
             else "draws that were not seen"
         )
@@ -133,43 +135,35 @@ def _certain(request: ScriptRun, run: NoisyRun, replay: Replay, findings: Findin
 def _weigh_outputs(
     request: ScriptRun, run: NoisyRun, replay: Replay, certain: set[Symptom], findings: Findings
 ) -> None:
-    if saved := _names(run, (keys for kind, keys in certain if kind is Changed.SAVED)):
-        noisy = len(run.steps) > 0 or len(run.steps.statistics) > 0
-        how = "though every noisy sum is the same" if noisy else "and no noise is added to them"
-        message = f"The script saves {listing(saved)}, which depends on the records, {how}."
-        remedy = (
-            "Compute it from public data or from noisy values alone. That goes for a scaler, a "
-            "vocabulary, class weights, a metric and the choice of a checkpoint. If the file is "
-            "not released, name those that are with --output."
-        )
-        cause = Cause.UNPROTECTED_STATE if noisy else Cause.NOISE
-        accuse(findings, cause, message, remedy, None, saved=saved)
+    if differing := {keys for kind, keys in certain if kind is Changed.SAVED}:
+        _accuse_of_saving(request, run, differing, findings)
     lines = sorted(filter(None, (line for kind, line in certain if kind is Changed.PRINTED)))
     if lines and "-" in request.outputs:
-        message = "The script prints a figure that depends on the records and carries no noise."
-        accuse(findings, Cause.UNPROTECTED_STATE, message, _PUBLIC_OR_NOISY, lines[0])
+        message = f"What is printed at {where(lines[0])} depends on the records, and has no noise."
+        source = locating.source_of_symptom(run, Changed.PRINTED, lines[0])
+        accuse(findings, Cause.UNPROTECTED_STATE, *explained(source, message, PUBLIC_OR_NOISY))
     elif lines:
         findings.warnings.append(
-            f"What is printed at {listing(map(_where, lines))} depends on the records and carries "
+            f"What is printed at {listing(map(where, lines))} depends on the records and carries "
             "no noise. The claim does not cover publishing it."
         )
 
 
-def _names(run: NoisyRun, saved: Iterable[Keys]) -> list[str]:
-    """A key that is a word of the records is left out, with all below it."""
-    assert run.changes is not None
-    outputs, names = run.base.recording.ending.outputs, {}
-    for file, *keys in sorted(saved)[:200]:
-        shown: list[str] = []
-        for key in keys:
-            if (not key.isdigit() and run.changes.records.holds(key)) or (
-                file,
-                *keys,
-            ) not in outputs:
-                break
-            shown.append(key)
-        names[f"{'.'.join(shown)} in {file}" if shown else file] = None
-    return list(names)
+def _accuse_of_saving(
+    request: ScriptRun, run: NoisyRun, differing: set[Keys], findings: Findings
+) -> None:
+    saved, noisy = saved_names(request, run, differing), len(run.steps) + len(run.steps.statistics)
+    how = "though every noisy sum is the same" if noisy else "and no noise is added to them"
+    message = f"The script saves {listing(saved)}, which depends on the records, {how}."
+    remedy = (
+        "Save only what follows from public data and noisy values. If the file is not released, "
+        "name those that are with --output."
+    )
+    source = locating.source_of_saved(run, {keys[0] for keys in differing})
+    if noisy:
+        accuse(findings, Cause.UNPROTECTED_STATE, *explained(source, message, remedy), saved=saved)
+    else:
+        accuse(findings, Cause.NOISE, message, remedy, source.line, saved=saved)
 
 
 def weigh_preprocessing(run: NoisyRun, changes: Changes, findings: Findings) -> bool:
@@ -203,7 +197,7 @@ def weigh_preprocessing(run: NoisyRun, changes: Changes, findings: Findings) -> 
             continue
         others = steps.in_run(base.recording).mus(base.replay(changes.rolled()).moves())
         if (others > 0).any() and np.median(mus[mus > 0]) < _SLIGHT * np.median(others[others > 0]):
-            accuse_preprocessing(findings, base, replay, PValue(p_value), 0.01)
+            accuse_preprocessing(findings, run, changes.turned(columns), PValue(p_value), 0.01)
             return True
         kept &= columns is not changes.features
         if (others > 0).mean() > 0.5 and not kept:  # A script that sorts its rows ignores that.
@@ -221,25 +215,35 @@ _UNSAVED = (
 
 
 def accuse_preprocessing(
-    findings: Findings, base: BaseRun, replay: Replay, evidence: PValue, share: float
+    findings: Findings, run: NoisyRun, table: pd.DataFrame, evidence: PValue, share: float
 ) -> None:
+    """On `table`, the statistic is another."""
     message = (
-        "A record moves steps whose batch it is not in. Some statistic of the whole file, such as "
-        "a mean for scaling or a class's weight, enters every gradient without noise."
+        "A record moves steps whose batch it is not in, since a statistic of the whole file enters "
+        "every gradient without noise."
     )
     ruling = findings.weigh(evidence, share, "steps without the record")
-    line = base.recording.line(replay.base.sums["site"][np.argmax(replay.moves() > 0)])
-    findings.accuse(
-        ruling, Cause.UNPROTECTED_STATE, message, _PUBLIC_OR_NOISY, {"summary": _HELD}, line
+    source = locating.source_of_preprocessing(run, table)
+    message, remedy, line = explained(source, message, PUBLIC_OR_NOISY)
+    findings.accuse(ruling, Cause.UNPROTECTED_STATE, message, remedy, {"summary": _HELD}, line)
+
+
+def accuse_lasting(run: NoisyRun, findings: Findings) -> None:
+    message = "One record in one batch moves all later steps, though every noisy sum is the same."
+    remedy = (
+        "Let only the noisy sum change the weights. Divide it by a fixed number, give every tensor "
+        "noise, and keep momentum and statistics only of noisy values."
     )
+    summary = "A replay with the same noisy sums, in which one batch lacks one record."
+    words = explained(locating.source_of_lasting(run), message, remedy)
+    accuse(findings, Cause.UNPROTECTED_STATE, *words, summary=summary)
 
 
 def weigh_size(run: NoisyRun, changes: Changes, findings: Findings) -> None:
     """Under a claim that hides the number of records."""
     units = len(changes.records.units)
-    replay = run.base.replay(
-        changes.frame.drop(changes.records.rows_of(range(units * 2 // 3, units)))
-    )
+    shorter = changes.frame.drop(changes.records.rows_of(range(units * 2 // 3, units)))
+    replay = run.base.replay(shorter)
     symptoms = {one for one in replay.symptoms if one[0] is not Changed.PRINTED}
     if replay.failed:
         findings.doubts.append("The script fails on a shorter file, so it cannot hide its size.")
@@ -252,30 +256,8 @@ def weigh_size(run: NoisyRun, changes: Changes, findings: Findings) -> None:
             "Set those from a public or a noisy count. Opacus takes all three from the DataLoader, "
             "so claim ε for a public size, or set them yourself."
         )
-        line = run.base.recording.line(run.steps.firsts["site"][0]) if len(run.steps) else None
+        line = locating.line_of_size(run, shorter)
         summary = (
             "The script ran on the file and on its first two thirds, with the same noisy sums."
         )
         accuse(findings, Cause.UNPROTECTED_STATE, message, remedy, line, summary=summary)
-
-
-def checkpoints_read(request: ScriptRun, run: NoisyRun) -> list[Path]:
-    """Files from before the run that are like one that it writes, and may hold earlier training."""
-    ending = run.base.recording.ending
-    known = {(request.folder / one).resolve() for one in (*request.public, request.data or "")}
-    written = {re.sub(r"\d+", "", Path(path).name) for path in ending.written}
-    suffixes = {
-        Path(keys[0]).suffix for keys, digest in ending.outputs.items() if digest.startswith(ARRAY)
-    }
-    return [
-        file
-        for file in users_files(ending.read)
-        if file.is_file() and file.stat().st_mtime_ns == ending.read[str(file)]
-        if known.isdisjoint([file, *file.parents[:-1]])
-        or (not request.public and file not in known)
-        if re.sub(r"\d+", "", file.name) in written or file.suffix in suffixes - {".csv"}
-    ]
-
-
-def _where(line: Line | None) -> str:
-    return str(Location.of(*line)) if line else "a library's line"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,14 @@ from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.render.figures import Grid, Plot, Series
 from dpaudit.audit.training.checks.findings import Findings
-from dpaudit.audit.training.checks.reporting import ALWAYS_UNTESTED, PREMISES_ONLY, provenance_of
+from dpaudit.audit.training.checks.projection import whole_run
+from dpaudit.audit.training.checks.reporting import (
+    ALWAYS_UNTESTED,
+    PREMISES_ONLY,
+    files_read,
+    provenance_of,
+)
+from dpaudit.audit.training.pipeline.naming import saved_names
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.records import PrivateRecords
 from dpaudit.audit.training.pipeline.spending import Cost
@@ -53,6 +60,8 @@ def write_report(request: ScriptRun, seen: Examination, runs: int) -> Report:
     )
     if seen.spent and not (findings.causes or findings.doubts):
         section += _power(request, seen.spent, seen.epsilon or 0.0)
+    if seen.run and request.data is None:
+        section += files_read(request, seen.run.base.recording.ending.read)
     return judge.report(
         "training",
         runs=runs,
@@ -78,13 +87,14 @@ def _scope(request: ScriptRun, seen: Examination) -> dict[str, Any]:
     if seen.spent and not seen.spent.run.steps.coin_sites and len(seen.spent.mus):
         private += ", and a neighbour has zero in the place of one's contribution"
     ending = run and run.base.recording.ending
+    files = {keys[:1] for keys in ending.outputs} if ending else set()
     return {
         "private": private,
         "public": public,
         "method": "replay",
         "steps": len(run.steps) if run else 0,
         "stopped_early": bool(ending and ending.stopped),
-        "outputs": sorted({keys[0] for keys in ending.outputs}) if ending else [],
+        "outputs": saved_names(request, run, files) if run else [],
     }
 
 
@@ -125,22 +135,25 @@ def _bill(spent: Spent, epsilon: float) -> Section:
             "noise_multiplier": None,
             "epsilon": spent.shown(spent.with_statistics(Cost([]), 1, sites).epsilon(spent.delta)),
         }
-    places = []
-    for (line, _), row in rows.items():
-        where = line and Location.of(*line)
-        places.append({"file": where and where.file, "line": where and where.line, **row})
+    wheres = [line and Location.of(*line) for line, _ in rows]
+    places = [
+        (where.to_dict() if where else {"file": None, "line": None}) | row
+        for where, row in zip(wheres, rows.values(), strict=True)
+    ]
     total = spent.shown(spent.likely.epsilon(spent.delta))
     roughly = "" if spent.contributions.levelled or not len(steps) else ", to within a factor of 2"
     caption = f"Together they spend {total:.3g} of {epsilon:.3g}{roughly}."
     columns = "Where", "Noise", "Sums", "Sample rate", "Noise multiplier", "ε alone"
     cells = (
         [
-            f"{file}:{line}" if file else "",
+            str(where or ""),
             noise,
             f"{count:,}",
             *("" if v is None else f"{v:g}" for v in figures),
         ]
-        for file, line, noise, count, *figures in (place.values() for place in places)
+        for where, (noise, count, *figures) in zip(
+            wheres, map(dict.values, rows.values()), strict=True
+        )
     )
     details = {
         "places": places,
@@ -171,13 +184,28 @@ def _power(request: ScriptRun, spent: Spent, epsilon: float) -> Section:
         notes.append(
             "Canaries did not level off at one clip norm, so other records may move a step further."
         )
-    if (
-        spent.run.base.recording.ending.stopped
-        and contributions.levelled
-        and spent.run.steps.coin_sites
-    ):
-        notes.append(_lasts_for(spent, epsilon))
-    return Section({"smallest_fault": {"epsilon": fault, "delta": None}}, notes=tuple(notes))
+    section = Section({"smallest_fault": {"epsilon": fault, "delta": None}}, notes=tuple(notes))
+    stopped = spent.run.base.recording.ending.stopped and not request.secret_size
+    if stopped and contributions.levelled and spent.run.steps.coin_sites:
+        whole = _whole_run(request, spent)
+        section += whole if whole.notes else Section(notes=(_lasts_for(spent, epsilon),))
+    return section
+
+
+def _whole_run(request: ScriptRun, spent: Spent) -> Section:
+    steps, ending = spent.run.steps, spent.run.base.recording.ending
+    last = 1 / float(spent.mus[-1]), float(spent.worst.likely.max())
+
+    def epsilon_with(more: int) -> float:
+        cost = replace(spent.likely, phases=[*spent.likely.phases, (*last, more)])
+        return cost.epsilon(spent.delta)
+
+    target, length = ending.target or (None, None)
+    # A step may join several batches, each from one turn of the loop.
+    ends = steps.firsts["tosses"]
+    batches = max(1, round(float(np.median(np.diff(ends))))) if len(ends) > 1 else 1
+    by_loops = ending.loop_turns and ending.loop_turns // batches
+    return whole_run(len(steps), by_loops, length, epsilon_with, request.epsilon or target)
 
 
 def _lasts_for(spent: Spent, epsilon: float) -> str:

@@ -9,8 +9,11 @@ import numpy as np
 from dpaudit.audit.core.evidence import Bound, Rates
 from dpaudit.audit.core.judge import Premise, Ruling
 from dpaudit.audit.core.report import Cause
+from dpaudit.audit.training.checks.diagnosis import COLUMN_LOSS, COLUMN_LOSS_REMEDY
 from dpaudit.audit.training.checks.findings import Findings
+from dpaudit.audit.training.checks.resuming import RESUMED
 from dpaudit.audit.training.checks.sampling import POISSON_REMEDY
+from dpaudit.audit.training.pipeline import locating
 from dpaudit.audit.training.pipeline.contributions import (
     Contributions,
     is_released,
@@ -21,6 +24,7 @@ from dpaudit.audit.training.pipeline.participation import Participation
 from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
 from dpaudit.audit.training.pipeline.spending import Cost, Covariance, Phases
 from dpaudit.audit.training.pipeline.steps import kind_of
+from dpaudit.audit.training.pipeline.unreleased import end_of_fit
 from dpaudit.audit.training.probe.outcome import TOLERANCE
 from dpaudit.audit.training.watch.hooks import Line
 from dpaudit.theory import approximate_dp
@@ -30,6 +34,8 @@ _FPRS = np.geomspace(1e-30, 0.5, 600)
 _UNCLIPPED = 3
 # So many canaries would have levelled off under a clip norm.
 _FEW = 10
+# The last steps of a single fit may have no gradient left to move.
+_FIRST_FIT = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,7 +213,8 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
         who = "person" if run.changes and run.changes.records.unit else "record"
         why = f"The {who} in row {unit.row:,} is sampled as {unit.copies} or more separate rows."
         remedy = f"Give each {who} one coin and one clipped gradient, or account for all its rows."
-        return Cause.SAMPLING, why, remedy, sampler
+        rows = max(toss.size for toss in steps.batches if toss)
+        return Cause.SAMPLING, why, remedy, locating.line_of_copies(run, rows) or sampler
     declared = _declared_mus(spent)
     if not _is_clipped(spent) or (
         declared is not None and (spent.mus > TOLERANCE * declared).any()
@@ -231,8 +238,10 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
             Cause.COMPOSITION,
             why,
             "Claim the ε of all fits together, or tune on public data.",
-            line,
+            locating.line_of_fits(run),
         )
+    if spent.earlier:
+        return Cause.ACCOUNTING, *RESUMED, accounts[-1].line or line
     if accounts:
         why = f"Its {count:,} steps have their noise, and the accountant holds {recorded:,} steps."
         remedy = "Record every step at its true rate, and read ε after the last one."
@@ -241,13 +250,15 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
 
 
 def _restarts(run: NoisyRun) -> bool:
-    """Whether weights are drawn afresh between two steps."""
+    """Whether weights are drawn afresh between two steps, or many steps owe the first nothing."""
     recording, sums = run.base.recording, run.steps.sums
     between = recording.draws[
         (recording.draws["sums"] > sums[0]) & (recording.draws["sums"] <= sums[-1])
     ]
     sites = set(between["site"].tolist()) - run.side_sites
-    return any(recording.ending.sites[site].initial for site in sites)
+    if any(recording.ending.sites[site].initial for site in sites):
+        return True
+    return run.is_short and 1 < end_of_fit(run, 0) <= _FIRST_FIT * len(run.steps)
 
 
 def _is_clipped(spent: Spent) -> bool:
@@ -261,6 +272,8 @@ def _of_a_step(spent: Spent) -> Explanation:
     steps, step = spent.run.steps, int(np.argmax(spent.mus))
     line = steps.recording.line(steps.firsts["site"][step])
     sigma = 1 / spent.shown(spent.mus[step])
+    if column := steps.recording.ending.column_loss:
+        return Cause.CLIPPING, COLUMN_LOSS, COLUMN_LOSS_REMEDY, column
     if not _is_clipped(spent):
         why = (
             "No one clip norm bounds what a record does to a step. Its move grows with the record, "
@@ -270,7 +283,7 @@ def _of_a_step(spent: Spent) -> Explanation:
             "Clip each record's whole gradient to one norm before the sum, and let nothing in a "
             "batch, such as its mean or its size, enter another record's gradient."
         )
-        return Cause.CLIPPING, why, remedy, line
+        return Cause.CLIPPING, why, remedy, locating.line_of_clipping(spent.run) or line
     rate = float(spent.worst.least.max())
     why = (
         f"The noise is {sigma:.3g} times the furthest that one record moves a step, in "

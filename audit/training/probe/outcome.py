@@ -56,6 +56,10 @@ class ProbedStep:
     """The largest μ that the claim allows at this step."""
     setting: OptimizerSetting | None = None
     line: Line | None = None
+    clipping_line: Line | None = None
+    """Where the user's own code seems to clip."""
+    column_loss: Line | None = None
+    """Where ghost clipping is given a loss with more than one axis."""
     scores: Scores | None = None
     """Of the membership game, if it was played on this step."""
     copies: int = 1

@@ -40,7 +40,9 @@ class Accountants:
 
     def attach(self) -> None:
         from opacus import accountants
+        from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
 
+        self._after(DPTensorFastGradientClipping, "__init__", self._made_loss)
         base = accountants.IAccountant
         kinds = [base]
         for kind in kinds:
@@ -103,6 +105,10 @@ class Accountants:
 
         setattr(kind, name, wrapped)
 
+    def _made_loss(self, loss: Any, given: dict[str, Any], result: None) -> None:
+        is_column = loss.loss_per_sample.ndim > 1
+        self._log.column_loss = (self._log.column_loss or users_line()) if is_column else None
+
     def _created(self, accountant: Any, given: dict[str, Any], result: None) -> None:
         if _calibration() is None:
             self._log.accountants.append((len(self._log.steps), accountant))
@@ -118,9 +124,8 @@ class Accountants:
         if (frame := _calibration()) is not None:
             target = float(frame.f_locals["target_epsilon"])
             if epsilon <= target:
-                self._log.targets.append(
-                    CalibratedTarget(steps, target, delta, accountant.history[0][0])
-                )
+                sigma, _, length = accountant.history[0]
+                self._log.targets.append(CalibratedTarget(steps, target, delta, sigma, length))
             return
         reading = EpsilonReading(
             steps, accountant, list(accountant.history), delta, float(epsilon), users_line()

@@ -1,14 +1,20 @@
 """Notes the files that a script reads. Nothing here imports NumPy or torch."""
 
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from dpaudit.audit.core.location import located_from, published_path
+from dpaudit.audit.core.sources import imported_files
+from dpaudit.audit.training.process import ScriptRun
 from dpaudit.audit.training.watch.hooks import is_users_file
+from dpaudit.audit.training.watch.statements import source_of
 
+WORD = re.compile(r"[^\W\d_]+|\d+")
 _CODE = (".py", ".pyc", ".ipynb", ".so")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
 _MOST_NOTED = 100_000
@@ -28,7 +34,26 @@ def note_files_read(paths: dict[str, int]) -> None:
     sys.addaudithook(note)
 
 
-def users_files(paths: Iterable[str]) -> list[Path]:
-    """Without those of libraries, caches and the system."""
-    own = (path for path in paths if is_users_file(path) and not path.startswith(_SYSTEM))
-    return [Path(path) for path in own if "/." not in path]
+def files_from_before(request: ScriptRun, read: Mapping[str, int]) -> list[Path]:
+    """Of those read, without the script's own work and the files of libraries and the system."""
+    own = (path for path in read if is_users_file(path) and not path.startswith(_SYSTEM))
+    old = (Path(path) for path in own if read[path] < request.started)
+    # A hidden folder holds a cache, unless the script lives in it.
+    return [one for one in old if "/." not in str(one).removeprefix(str(request.folder))]
+
+
+def words_of_script(request: ScriptRun) -> set[str]:
+    """Those of its code and its command line, which no record has given it."""
+    script = request.folder / request.script
+    texts = [*map(source_of, [script, *imported_files(script)]), *request.arguments]
+    texts += [*request.outputs, *map(str, request.public)]
+    return set(WORD.findall("\n".join(texts)))
+
+
+def public_names(request: ScriptRun, files: Iterable[Path]) -> list[str]:
+    """A file may be named after a record, so `*` stands for all that the script does not spell."""
+    own = words_of_script(request)
+    with located_from(request.folder):
+        paths = [published_path(file) for file in files]
+    names = (WORD.sub(lambda word: word[0] if word[0] in own else "*", path) for path in paths)
+    return list(dict.fromkeys(re.sub(r"\*([-_ ]*\*)+", "*", name) for name in names))

@@ -47,6 +47,30 @@ def users_line() -> Line | None:
     return frame and (frame.f_code.co_filename, frame.f_lineno)
 
 
+def note_lines(lines: list[Line]) -> Callable[[], None]:
+    """Adds each of the user's lines that this thread runs, until the result is called."""
+    before, seen = sys.gettrace(), set(lines)
+    running = {frame: frame.f_trace for frame in script_frames()}
+
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
+        if not is_users_file(frame.f_code.co_filename):
+            return None
+        if event == "line" and (line := (frame.f_code.co_filename, frame.f_lineno)) not in seen:
+            seen.add(line)
+            lines.append(line)
+        return trace
+
+    def stop() -> None:
+        sys.settrace(before)
+        while running:
+            frame, frame.f_trace = running.popitem()
+
+    for frame in running:
+        frame.f_trace = trace
+    sys.settrace(trace)
+    return stop
+
+
 class LoopCounter:
     """What `enumerate` gives the user's loops. They branch on its count, so trials set it back."""
 

@@ -145,6 +145,8 @@ class CalibratedTarget:
     epsilon: float
     delta: float
     noise_multiplier: float
+    length: int
+    """The steps that it is for."""
 
 
 @dataclass
@@ -168,5 +170,13 @@ class RunLog:
     """For some modules, the inputs and outputs of their calls that trained nothing."""
     drew_afterwards: bool = False
     """Whether the script drew random numbers after its last step, other than for a loader."""
+    files_read: dict[str, int] = field(default_factory=dict)
+    """Each with the time at which it had last been changed."""
+    loop_turns: int | None = None
+    """Of the training loop in the whole run, if it was stopped and its length could be told."""
+    step_lines: list[Line] = field(default_factory=list)
+    """The user's lines that one step ran."""
+    column_loss: Line | None = None
+    """Where ghost clipping was given a loss with more than one axis."""
     processes: int = 1
     """How many the script's training is spread over, as far as that was seen."""

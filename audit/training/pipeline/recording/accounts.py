@@ -27,6 +27,8 @@ class AccountListener:
     def finish(self) -> None:
         log, ending = self._log, self._recorder.ending
         self._accountants.listening = False
+        ending.column_loss = log.column_loss
+        ending.target = (log.targets[-1].epsilon, log.targets[-1].length) if log.targets else None
         named = [*(one.delta for one in log.targets), *(one.delta for one in log.readings)]
         ending.delta = delta = self._recorder.plan.delta or next(reversed(named), None)
         stepped = {id(entry.accountant): entry.accountant for entry in self._accountants.entries}

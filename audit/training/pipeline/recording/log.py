@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit.audit.training.pipeline.recording.dataflow import Dataflow
 from dpaudit.audit.training.watch.hooks import Line
 
 Rows = np.ndarray[Any, Any]
@@ -69,6 +70,8 @@ class ScriptSite:
     initial: bool = False
     """Whether its draws serve as weights or inputs."""
     seeded_at: Line | None = None
+    callers: tuple[Line, ...] = ()
+    """All the user's lines that led there, the outermost first."""
 
 
 @dataclass(slots=True)
@@ -118,6 +121,13 @@ class Ending:
     """The libraries that it imported."""
     accounts: list[Account] = field(default_factory=list)
     delta: float | None = None
+    column_loss: Line | None = None
+    """Where ghost clipping was given a loss with more than one axis."""
+    dataflow: Dataflow = field(default_factory=dict)
+    loop_turns: int | None = None
+    """Of the training loop in the whole run, if it was stopped and its length could be told."""
+    target: tuple[float, int] | None = None
+    """The ε and the steps for which Opacus last calibrated noise."""
     stopped: bool = False
     failure: str | None = None
     """The traceback, which may quote private values."""

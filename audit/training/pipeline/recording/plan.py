@@ -30,5 +30,7 @@ class RunPlan:
     """Additions of random numbers that protect nothing, such as augmentation."""
     passed: frozenset[int] = frozenset()
     """Additions whose other side holds no data, so that the result is still noise."""
+    followed: tuple[str, ...] | None = None
+    """If given, the user's statements are followed, and those that write these files are marked."""
     delta: float | None = None
     """At which to ask the script's accountants for ε."""

@@ -39,6 +39,7 @@ from dpaudit.audit.training.pipeline.recording.log import (
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.sums import HeldSums, new_row
 from dpaudit.audit.training.watch.hooks import Line, is_users_file
+from dpaudit.audit.training.watch.loops import LoopLengths
 
 # Of noise that is no plain multiple of a draw: enough values to solve for its mix of draws.
 _KEPT_OF_A_SUM, _KEPT_OF_A_DRAW, _MOST_SAMPLED_BYTES = 2**12, 2**22, 2**29
@@ -68,6 +69,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._tosses = self._marks = 0
         self._marked_by_torch = False
+        self._loops, self._sums_before = LoopLengths(), 0
         self._step: tuple[int, set[tuple[int, int]]] = (-1, set())
 
     @contextmanager
@@ -105,9 +107,11 @@ class Recorder:
         # A loader asks its sampler by several ways, as it draws ahead or goes on.
         own_way = slice(1 if kind in (SiteKind.COINS, SiteKind.LOADER) else None)
         number = digest(kind.value, lines[own_way], spans[own_way])
-        own = next((line for line in lines if is_users_file(line[0])), None)
+        own = tuple(line for line in reversed(lines) if is_users_file(line[0]))
         initial = any(_module(frame) in _INITIALISERS for frame in frames)
-        self.ending.sites.setdefault(number, ScriptSite(kind, own, initial))
+        self.ending.sites.setdefault(
+            number, ScriptSite(kind, own[-1] if own else None, initial, callers=own)
+        )
         return number
 
     def key(self, site: int, own: int, generator: object = None, population: int = 0) -> int:
@@ -223,10 +227,14 @@ class Recorder:
     def _count_step(self, site: int, size: int) -> None:
         marks, seen = self._step
         if marks != self._marks or ((site, size) in seen and not self._marked_by_torch):
+            if self.plan.max_steps is not None and self.steps >= self.plan.max_steps - 1:
+                self._loops.look()
             if self.plan.max_steps is not None and self.steps >= self.plan.max_steps:
+                self.ending.loop_turns = self._loops.turns(self.sums.count - self._sums_before)
                 self.ending.stopped = True
                 raise SystemExit(0)
             self.steps, self._step = self.steps + 1, (self._marks, set())
+            self._sums_before = self.sums.count
             self.on_step()
         self._step[1].add((site, size))
 

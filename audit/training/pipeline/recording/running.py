@@ -16,6 +16,7 @@ import numpy as np
 from dpaudit.audit.runtime.script.script import STANDARD_OUTPUT, Script
 from dpaudit.audit.training.pipeline.recording import numpy_draws, recorder
 from dpaudit.audit.training.pipeline.recording.accounts import AccountListener
+from dpaudit.audit.training.pipeline.recording.dataflow import Follower
 from dpaudit.audit.training.pipeline.recording.log import Ending
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.saved import fingerprint, saved_values
@@ -39,6 +40,11 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
         note_files_read(read)
         _overhear(ending, accounts.note_printing)
         recorder.begin(own)
+        if plan.followed is not None:
+            files = [f"{script.root}{path}" for path in plan.followed]
+            follower = Follower(lambda: (own.sums.count, len(ending.tosses)), files)
+            ending.dataflow = follower.flow
+            sys.settrace(follower.entered)
 
     clock, modules = script.clock_start + plan.entropy % _SECONDS_IN_A_YEAR, set(sys.modules)
     script = replace(script, clock_start=clock, entropy=np.random.PCG64(plan.entropy))
@@ -47,6 +53,7 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
     except BaseException:
         ending.failure = None if ending.stopped else traceback.format_exc()
         run = None
+    sys.settrace(None)
     recorder.end()
     cancel_actions()
     ending.read = {path.removeprefix(str(script.root)): time for path, time in read.items()}
