@@ -73,6 +73,18 @@ class Scores:
             object.__setattr__(self, name, scores)
 
 
+class PooledScores(Scores):
+    """Of many runs, in order, with a column for each canary and a fair coin for each cell.
+
+    The scores are centred and scaled to about 1. Those of a run may rest on earlier runs, but on no
+    later one and on none of its own coins. They need not be independent of one another.
+    """
+
+    def __init__(self, by_run: NDArray[np.float64], coins: NDArray[np.bool_]) -> None:
+        super().__init__(by_run[coins], by_run[~coins], Design.ONE_RUN)
+        self.by_run, self.coins = by_run, coins
+
+
 @dataclass(frozen=True)
 class PValue:
     """A test of a premise of the claim, such as Poisson sampling.

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 from dpaudit.attacks.outputs.events import Merit, wilson
 from dpaudit.attacks.outputs.features import Floats
 from dpaudit.audit.core.claim import Claim
-from dpaudit.audit.core.evidence import Counts
+from dpaudit.audit.core.evidence import Counts, Design, PooledScores, Scores
 from dpaudit.audit.core.judge import Judge
 from dpaudit.theory import Curve
 from dpaudit.theory.intervals import rate_lower, rate_upper
@@ -20,6 +20,8 @@ _PROBITS = np.linspace(-6.5, 0.0, 40)
 _TYPICAL_FPR, _LEAST_EPSILON = 0.01, 1e-3
 # Each at first, and then 10% apart, up to more than any audit draws.
 _TRIALS = np.unique(np.append(np.arange(4, 40), np.geomspace(40, 1e9, 180)).astype(np.int64))
+# On each side: more canaries than one run holds.
+_MOST_COINS = 50_000
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,28 @@ def trials_to_clear(judge: Judge, share: float) -> int:
     scratch, trials = Judge(judge.claim, confidence=judge.confidence, seed=0), 4
     perfect = scratch.weigh(Counts(trials, trials, 0, trials), share=share, attack="")
     return math.ceil(min(trials * perfect.shortfall, 1e18))
+
+
+def runs_to_clear(judge: Judge, share: float, canaries: int) -> float:
+    """The same for pooled runs of so many canaries each. Infinite if no number is enough."""
+    scratch = Judge(judge.claim, confidence=judge.confidence, seed=0)
+    coins = (np.arange(2)[:, None] + np.arange(canaries)) % 2 == 0
+    perfect = scratch.weigh(PooledScores(2.0 * coins - 1, coins), share=share, attack="")
+    return float(np.ceil(len(coins) * perfect.shortfall))
+
+
+@lru_cache
+def coins_to_clear(claim: Claim, confidence: float, share: float, fewest: int) -> float:
+    """The same for the canaries of a single run, and at least `fewest`."""
+    half = fewest / 2
+    while half <= max(_MOST_COINS, fewest / 2):
+        perfect = Scores(np.ones(math.ceil(half)), np.zeros(math.ceil(half)), Design.ONE_RUN)
+        ruling = Judge(claim, confidence=confidence, seed=0).weigh(perfect, share=share, attack="")
+        if ruling.can_clear:
+            return 2 * half
+        # For a whole curve the judge gives no factor.
+        half *= 1.3 * ruling.shortfall if math.isfinite(ruling.shortfall) else 1.7
+    return 2 * half if claim.epsilon is not None else math.inf
 
 
 def trials_to_refute(curve: Curve, level: float, tpr: float = 1.0, fpr: float = 0.0) -> int | None:

@@ -14,6 +14,7 @@ from dpaudit.audit.core.evidence import (
     Counts,
     Design,
     Evidence,
+    PooledScores,
     PValue,
     RateLimits,
     Rates,
@@ -23,6 +24,7 @@ from dpaudit.audit.core.judge.advantage import Weighed, computed_advantage, tigh
 from dpaudit.audit.core.judge.computed import rule_on_limits, rule_on_rates, smallest_computed_fault
 from dpaudit.audit.core.judge.independent import rule_on_counts, rule_on_scores, smallest_fault_of
 from dpaudit.audit.core.judge.one_run import rule_on_one_run, smallest_fault_in_one_run
+from dpaudit.audit.core.judge.pooled import rule_on_pooled, smallest_pooled_fault
 from dpaudit.audit.core.judge.power import MARGIN
 from dpaudit.audit.core.judge.ruling import Premise, Ruling, Standard
 from dpaudit.audit.core.location import Location
@@ -222,7 +224,9 @@ class Judge:
         if verdict is Verdict.NOT_REFUTED and self._most_trials is not None:
             _, evidence, level = self._most_trials
             standard = self._standard(None)
-            if isinstance(evidence, Scores) and evidence.design == Design.ONE_RUN:
+            if isinstance(evidence, PooledScores):
+                fault = smallest_pooled_fault(evidence, standard, level)
+            elif isinstance(evidence, Scores) and evidence.design == Design.ONE_RUN:
                 fault = smallest_fault_in_one_run(evidence, standard, level)
             else:
                 fault = smallest_fault_of(evidence, standard, level)
@@ -270,6 +274,8 @@ class Judge:
             raise ValueError("Counts and scores need a share above 0.")
         if isinstance(evidence, Counts):
             return rule_on_counts(evidence, standard, level, attack)
+        if isinstance(evidence, PooledScores):
+            return rule_on_pooled(evidence, standard, level, attack)
         if evidence.design == Design.INDEPENDENT:
             return rule_on_scores(evidence, standard, level, attack)
         if evidence.design == Design.ONE_RUN:
