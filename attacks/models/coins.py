@@ -4,7 +4,7 @@ They learn from search runs, which come in pairs: the second has every coin turn
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -12,18 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
-from dpaudit.attacks.models.signals import Floats, Mask, make_finite
+from dpaudit.attacks.models.signals import Floats, Mask, finite_limit
 from dpaudit.attacks.outputs.events import wilson
 
+LEAST_PEERS = 20
+"""The mean of fewer canaries would carry their own coins."""
 # A canary's own variance is drawn towards that of all canaries, as if by this many more runs.
 _PRIOR_RUNS = 8
-# The mean of fewer canaries would carry their own coins.
-_LEAST_PEERS = 20
 # Gaps in standard deviations: one that is worth more runs, and one at which no run errs.
 _WIDE, _PERFECT = 1.5, 8.0
 _MOST_PAIRS = 16
 # The shares of the highest and of the lowest scores in which right guesses are counted.
 _ENDS = np.array([0.05, 0.1, 0.2, 0.3])
+# With so many pairs of coins a gap is known to 0.04, which tells 15% too little noise at μ = 1.
+_SETTLING_COINS = 1250
+# In standard deviations: how far out the tails of Gaussian scores are of use.
+_TAILS = np.arange(0, 5.1, 0.25)
 
 
 class CoinAttack(Protocol):
@@ -105,25 +109,39 @@ def thresholds(
 
 
 class MarginAttack:
-    """Ranks many canaries by their margins, each against its own in all the other runs.
+    """Ranks many canaries by one number each, against its own in the earlier runs.
 
     Args:
-        searched: The search runs. Each has the margins of the rows of heads, then of any tails.
-        labels: Those rows' labels, with a row for heads and any for tails.
+        searched: The search runs.
+        read: Takes from each run the numbers of the rows of heads, then those of any tails.
+        labels: Those rows' labels, with a row for heads and any for tails. What a run adds to all
+            canaries of a label is then taken off.
+        gaussian: Whether noise alone spreads the numbers, so that a gap foretells their tails.
     """
 
-    words = "their margins in each run"
-
-    def __init__(self, searched: Floats, coins: Mask, labels: NDArray[Any]) -> None:
-        self._searched, self._labels = searched.reshape(-1, labels.size), labels
-        if not len(coins):
-            searched, coins = np.zeros((4, labels.size)), np.zeros((4, labels.shape[1]), dtype=bool)
-        margins = self._margins(searched)
-        gap = Gap.between(*by_coin(_standardised(margins), coins))
+    def __init__(
+        self,
+        searched: Floats,
+        coins: Mask,
+        *,
+        read: Callable[[Floats], Floats] = np.asarray,
+        labels: NDArray[Any] | None = None,
+        gaussian: bool = False,
+        words: str = "their margins in each run",
+    ) -> None:
+        self.words, self._searched, self._canaries = words, searched, coins.shape[1]
+        self._read, self._labels, self._gaussian = read, labels, gaussian
+        if len(coins):
+            margins = filled(self._margins(searched))
+        else:
+            margins, coins = np.zeros((4, self._canaries)), np.zeros((4, self._canaries), bool)
+        centres, spreads = _usual(margins)
+        gap = Gap.between(*by_coin((margins - centres[-1]) / spreads[-1], coins))
         # Heads raise a margin, unless the runs plainly deny it.
         self._sign = -1.0 if gap.estimate < 0 < gap.doubted(2) else 1.0
         self._gap = gap._replace(estimate=max(0.0, self._sign * gap.estimate))
-        # Standardised on pairs, a margin would carry the coins of the other runs into these counts.
+        # Centred on few pairs, a margin would carry the coins of the other runs into these counts.
+        margins -= centres[-1] * (gaussian and gap.pairs >= 4)
         sides = self._sign * np.array(by_coin(margins, coins)).reshape(2, -1, 1)
         high = np.sum(sides >= np.quantile(sides, 1 - _ENDS), axis=1)
         low = np.sum(sides <= np.quantile(sides, _ENDS), axis=1)
@@ -131,13 +149,18 @@ class MarginAttack:
 
     @property
     def unsettled(self) -> bool:
-        """Few runs cannot show how sure the guesses are at an end that has had next to no error."""
-        right, wrong = self._extremes
-        return self._gap.pairs < _MOST_PAIRS / 2 and bool(np.any((right >= 10) & (wrong <= 1)))
+        """Few runs show neither how wide a gap is, nor how sure an end with next to no error is."""
+        gap, (right, wrong) = self._gap, self._extremes
+        if self._gaussian and gap.pairs * gap.canaries < _SETTLING_COINS and gap.doubted(1) > 0:
+            return gap.pairs < _MOST_PAIRS / 2
+        return gap.pairs < _MOST_PAIRS / 2 and bool(np.any((right >= 10) & (wrong <= 1)))
 
     def scores(self, outputs: Floats) -> Floats:
-        together = _standardised(self._margins(np.concatenate([self._searched, outputs])))
-        return self._sign * together[len(self._searched) :]
+        """No run's scores rest on a later run, or on any coin. A failed run's are 0."""
+        done = len(self._searched)
+        margins = self._margins(np.concatenate([self._searched, outputs]) if done else outputs)
+        centres, spreads = _usual(margins)
+        return self._sign * np.nan_to_num((margins - centres[:-1]) / spreads[:-1])[done:]
 
     def rates(self, caution: float) -> tuple[Floats, Floats]:
         """In the middle as if scores were normal, and at both ends as they were counted.
@@ -145,17 +168,22 @@ class MarginAttack:
         Labels under randomized response leave a wide gap and no sure guess. Near copies leave the
         same gap, and many.
         """
-        gap = self._gap.doubted(caution)
-        cuts = np.linspace(0, max(gap, 1), 5)
-        lower, upper = wilson(self._extremes, self._gap.pairs * self._gap.canaries, caution)
-        return np.append(special.ndtr(gap - cuts), lower[0]), np.append(
-            special.ndtr(-cuts), upper[1]
-        )
+        gap, trials = self._gap.doubted(caution), self._gap.pairs * self._gap.canaries
+        cuts = _TAILS if self._gaussian else np.linspace(0, max(gap, 1), 5)
+        tpr, fpr = special.ndtr(gap - cuts), special.ndtr(-cuts)
+        if not self._gaussian:  # Errors that are too rare for these runs may still occur.
+            fpr = np.maximum(fpr, wilson(np.zeros(1), trials, caution)[1])
+        lower, upper = wilson(self._extremes, trials, caution)
+        return np.append(tpr, lower[0]), np.append(fpr, upper[1])
 
     def _margins(self, outputs: Floats) -> Floats:
-        sides = outputs.reshape(len(outputs), *self._labels.shape).copy()
-        make_finite(sides)
-        heads, *tails = map(_without_drift, map(filled, sides.swapaxes(0, 1)), self._labels)
+        sides = self._read(outputs).reshape(len(outputs), -1, self._canaries)
+        first = sides[: max(1, len(self._searched))]
+        limit = finite_limit(first)
+        sides = np.nan_to_num(sides, nan=np.nan, posinf=limit, neginf=-limit).swapaxes(0, 1)
+        if np.isinf(first).any():
+            sides = np.clip(sides, -limit, limit)
+        heads, *tails = sides if self._labels is None else map(_without_drift, sides, self._labels)
         return np.asarray(heads - sum(tails))
 
 
@@ -175,17 +203,37 @@ def filled(values: Floats) -> Floats:
 def _without_drift(margins: Floats, labels: NDArray[Any]) -> Floats:
     """Margins by run and canary, less what a run adds to all canaries of one label."""
     for label in np.unique(labels):
-        if np.sum(peers := labels == label) >= _LEAST_PEERS:
+        if np.sum(peers := labels == label) >= LEAST_PEERS:
             margins[:, peers] -= margins[:, peers].mean(axis=1, keepdims=True)
     return margins
 
 
-def _standardised(margins: Floats) -> Floats:
-    """Each canary by its own mean and spread. It sees no coin, so it may pool the judged runs."""
-    if len(margins) == 1:
-        return margins
-    centred = margins - margins.mean(axis=0)
-    scatter = np.sum(centred**2, axis=0)
-    prior = _PRIOR_RUNS * scatter.mean() / len(margins)
-    variance = (scatter + prior) / (len(margins) + _PRIOR_RUNS)
-    return np.asarray(centred / np.sqrt(np.maximum(variance, 1e-300)))
+def _usual(margins: Floats) -> tuple[Floats, Floats]:
+    """Each canary's mean and spread in the runs before each run, and lastly in all of them.
+
+    Both are drawn towards those of all canaries, as far as chance explains how these differ. Until
+    two runs have passed, a run's other canaries stand in for them.
+    """
+    known = ~np.isnan(margins)
+    # Sums of squares would lose a small spread beside a large mean.
+    origin = np.nan_to_num(margins[0])
+    values = np.where(known, margins - origin, 0)
+    count, total, squares = (
+        np.pad(each, ((1, 0), (0, 0))).cumsum(axis=0) for each in (known, values, values**2)
+    )
+    runs, freedom = np.maximum(count, 1), np.maximum(count - 1, 1)
+    variance = np.maximum(squares - total**2 / runs, 0) / freedom
+    pooled = variance.mean(axis=1, keepdims=True)
+    centres = _shrunk(origin + total / runs, pooled / runs, 1.0)
+    variance = _shrunk(variance, 2 * pooled**2 / freedom, freedom / (freedom + _PRIOR_RUNS))
+    own = np.nan_to_num(np.vstack([margins, margins[-1:]]))
+    centres = np.where(count < 2, own.mean(axis=1, keepdims=True), centres)
+    variance = np.where(count < 2, own.var(axis=1, keepdims=True), variance)
+    return centres, np.sqrt(np.maximum(variance, 1e-200))
+
+
+def _shrunk(estimates: Floats, noise: Floats, most: Floats | float) -> Floats:
+    """Each row towards its mean, after James and Stein. `noise` is an estimate's variance."""
+    mean, scatter = estimates.mean(axis=1, keepdims=True), estimates.var(axis=1, keepdims=True)
+    real = np.maximum(scatter - noise, 0) / np.maximum(scatter, 1e-300)
+    return np.asarray(mean + np.minimum(real, most) * (estimates - mean))

@@ -56,7 +56,7 @@ def residual_margin(residuals: Floats, scale: float) -> Floats:
     return np.asarray(-np.log(np.abs(residuals) / scale + 1e-4))
 
 
-def _finite_limit(margins: NDArray[np.floating]) -> float:
+def finite_limit(margins: NDArray[np.floating]) -> float:
     """Where to clip margins, so that a probability of 0 or 1 lies one step beyond the others.
 
     A forest of 50 trees counts in steps of 0.02, so its 0 is read as 0.01. A constant such as
@@ -72,5 +72,5 @@ def _finite_limit(margins: NDArray[np.floating]) -> float:
 def make_finite(margins: NDArray[np.floating]) -> None:
     """Clip a matrix of margins in place, if any of them is infinite."""
     if any(np.isinf(row).any() for row in margins):
-        limit = _finite_limit(margins)
+        limit = finite_limit(margins)
         np.clip(margins, -limit, limit, out=margins)

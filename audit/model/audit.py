@@ -92,7 +92,7 @@ def audit_model(
         group: A column, or one value per row, by which to report leakage and accuracy.
         arguments: Further keyword arguments of the target.
         shadows: How many models to train on random halves, for the risk figures.
-        runs: How many models to train for the verdict. By default the canaries take about 100:
+        runs: How many models to train for the verdict. By default the canaries take about 120:
             fewer once the claim is refuted, and up to 384 where it takes that to decide.
         design: `one-run` judges a single run with many canaries, and `independent` many runs with
             one. By default the search chooses, and may pool many runs of many canaries.
@@ -236,11 +236,11 @@ def _checked_design(
 
 
 def _untested(claim: Claim | None, bounds: Bounds) -> Iterator[str]:
-    yield "Attacks on the model's weights other than a search for rows, and what training saves."
+    yield "What training saves or logs beside the model that it returns."
     if claim is None:
         yield "The worst case. Give --epsilon to plant canaries and test a claim."
         return
-    yield "Small faults, which a final model rarely shows. `dpaudit training` tests each step."
+    yield "Faults that a final model hides. `dpaudit training` tests each step."
     yield "Records with missing values or a new class, floating-point attacks and timing."
     if bounds is not None:
         yield "Feature values outside the bounds."

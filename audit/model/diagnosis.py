@@ -7,23 +7,17 @@ from contextlib import suppress
 import numpy as np
 from scipy import special
 
-from dpaudit import theory
 from dpaudit.audit.core.evidence import Design
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.core.section import Section
+from dpaudit.audit.model.candidate import Played, values_of
 from dpaudit.audit.model.games.game import REFUSALS
 from dpaudit.audit.model.games.kept_rows import KeptRows
 from dpaudit.audit.model.games.planting import DISTANT, Planter
 from dpaudit.audit.model.risk import rank_plot
-from dpaudit.audit.model.verdict import (
-    CONTROL_RUNS,
-    USUAL_RUNS,
-    CanaryTest,
-    Played,
-    may_show_size,
-    values_of,
-)
+from dpaudit.audit.model.verdict import CONTROL_RUNS, USUAL_RUNS, CanaryTest, may_show_size
 from dpaudit.audit.runtime.clock import Stopped
+from dpaudit.theory import gdp
 
 _USUAL_DELTA = 1e-5
 # That of a gap of one standard deviation.
@@ -82,7 +76,7 @@ def untested(test: CanaryTest) -> Iterator[str]:
 
 def _runs(played: Played) -> str:
     runs = f"{played.runs:,} fresh {'run' if played.runs == 1 else 'runs'}"
-    return runs + " from the same initial weights" * played.game.fixes_weights
+    return f"{runs} from {played.game.weights.words}" if played.game.weights else runs
 
 
 def _notes(test: CanaryTest) -> Iterator[str]:
@@ -93,16 +87,19 @@ def _notes(test: CanaryTest) -> Iterator[str]:
             else "What counts is the number of right guesses, and the intervals only describe"
         )
         yield f"The verdict rests on {one.game} in {_runs(one)}, and not on real records. {trials}."
-    if any(one.game.fixes_weights for one in test.played):
-        yield "Runs from the same initial weights test the training, and give no bound on ε."
+    for weights in sorted({one.game.weights.words for one in test.played if one.game.weights}):
+        yield (
+            f"Runs from {weights} test the training as its accounting sees it, and give no bound "
+            "on ε. A model from a random start may leak less."
+        )
 
 
 def _doubts(test: CanaryTest, planter: Planter, needed: int | None) -> Iterator[str]:
     """Leaks that there were too few runs to prove, and the runs that are lacking."""
-    if suggested := _suggested_epsilon(test):
+    if any(_beyond_gaussian(test, one) for one in test.played if one.game.fixes_weights):
         yield (
-            f"From known initial weights, the canaries stand out as Gaussian noise with ε ≈ "
-            f"{suggested:.2g} would let them, though these runs cannot prove it. Give more --runs, "
+            "From known initial weights, the canaries stand out more than Gaussian noise for this "
+            "claim would let them, though these runs cannot prove a violation. Give more --runs, "
             "or test the noise itself with `dpaudit training`."
         )
     plain = any(one.candidate.advantage > _PLAIN_ADVANTAGE for one in test.played)
@@ -130,26 +127,18 @@ def _runs_needed(test: CanaryTest) -> int | None:
     usable = (one for one in test.candidates if one.game.search_runs and not one.error)
     # Each game that is judged before the last takes three quarters of the runs and the share.
     part = 0.25 ** max(0, len(test.played) - 1)
-    runs = [
-        test.runs_to_clear(one, part / 2, USUAL_RUNS // 2)
-        for one in usable
-        if not one.game.fixes_weights
-    ]
+    runs = [test.runs_to_clear(one, part / 2) for one in usable if not one.game.fixes_weights]
     needed = USUAL_RUNS + 1.1 * min(runs, default=math.inf) / part
     return int(float(f"{needed:.2g}")) if math.isfinite(needed) else None
 
 
-def _suggested_epsilon(test: CanaryTest) -> float | None:
-    """ε if the noise is Gaussian, as DP-SGD's is, where that is above the claim. No verdict."""
+def _beyond_gaussian(test: CanaryTest, played: Played) -> bool:
+    """Whether the AUC would break the claim if the noise is Gaussian, as DP-SGD's is."""
     delta = test.claim.delta or _USUAL_DELTA
-    for played in test.played:
-        if played.game.fixes_weights:
-            # At most this standard error (Birnbaum and Klose, 1957).
-            error = 0.5 / math.sqrt(min(len(played.heads), len(played.tails)))
-            mu = math.sqrt(2) * float(special.ndtri(max(played.auc - 3 * error, 0.5)))
-            if mu and (epsilon := theory.gdp(mu).epsilon(delta)) > test.claim.curve.epsilon(delta):
-                return epsilon
-    return None
+    # At most this standard error (Birnbaum and Klose, 1957).
+    error = 0.5 / math.sqrt(min(len(played.heads), len(played.tails)))
+    mu = math.sqrt(2) * float(special.ndtri(max(played.auc - 3 * error, 0.5)))
+    return bool(mu) and gdp(mu).epsilon(delta) > test.claim.curve.epsilon(delta)
 
 
 def _rests_on_size(test: CanaryTest, played: Played) -> bool:
@@ -191,14 +180,14 @@ def _diagnosis(test: CanaryTest, played: Played, planter: Planter) -> tuple[Caus
             "The same table gave the same model twice, so no fresh noise hides a record.",
             "Train with a private algorithm, and check that its noise reaches the model.",
         )
-    if game.fixes_weights:
+    if game.weights:
         return (
             Cause.NOISE,
-            "From known initial weights, the model gives away single records. Its random start "
-            "may hide them, but no accounting counts that.",
+            f"From {game.weights.words}, the model gives away more of single records than the "
+            "claim allows. A random start may hide them, but no accounting counts that.",
             _CHECK_TRAINING,
         )
-    if len(game) == 1 and game.kind is DISTANT and planter.bounds is None:
+    if played.candidate.is_single and game.kind is DISTANT and planter.bounds is None:
         return UNCLIPPED
     return (
         Cause.UNEXPLAINED,

@@ -16,11 +16,14 @@ _ATTACKS = {
     "final-model": "final-model",
 }
 _HIGHEST_EPSILON = 60
+# The μ whose ε at δ = 1e-5 is 7.21, which a published audit showed of a claim of 10.
+_PUBLISHED_MU = 1.53
 
 
 def draw(results: pd.DataFrame) -> Iterator[tuple[str, Figure]]:
     yield "audit-vs-theory", _curves(results[results.part == "roc"])
     yield "planted-bugs", _bugs(results[results.part == "audit"])
+    yield "final-model", _final_model(results)
     yield "calibration", _calibration(results[results.part == "calibration"])
 
 
@@ -67,6 +70,27 @@ def _bugs(audits: pd.DataFrame) -> Figure:
     panels[0].set_yticks([], minor=True)
     panels[0].set(ylabel="ε shown", ylim=(-0.1, 1.3 * _HIGHEST_EPSILON))
     style.legend(figure, 5)
+    return figure
+
+
+def _final_model(results: pd.DataFrame) -> Figure:
+    figure, (half, mnist) = style.panels(1, 2, 3.4)
+    rows = results[results.part == "half-noise"]
+    half.plot(rows.epsilon, rows.epsilon, label="claim", **style.BOUND)
+    half.plot(rows.epsilon, rows.epsilon_lower, label="lower bound", linestyle="", **style.look(0))
+    style.log_x(half, rows.epsilon)
+    names = [f"{one.epsilon:g}\n{one.runs:,.0f}\n{one.sample_rate:g}" for one in rows.itertuples()]
+    half.set_xticks(rows.epsilon, names)
+    half.set(title="Half the noise, at 99.9%", xlabel="claimed ε, runs and sample rate")
+    half.set(ylabel="ε", ylim=(0, None))
+    if len(rows := results[results.part == "mnist"]):
+        mnist.axhline(rows.mu.iloc[0], **style.BOUND)
+        mnist.axhline(_PUBLISHED_MU, label="published, for a CNN", **style.REFERENCE)
+        mnist.plot(rows.runs, rows.mu_lower, **style.look(0))
+        style.log_x(mnist, rows.runs)
+    mnist.set(title="Correct full batches on MNIST, at 95%", xlabel="runs", ylabel="μ")
+    mnist.set_ylim(0, 2.2)
+    style.legend(figure, 3)
     return figure
 
 

@@ -64,7 +64,7 @@ class SoftmaxDpsgd:
         errors[np.arange(len(y)), y] -= 1
         if self.clips:
             # A record's gradient is the outer product of its features and its errors.
-            norms = np.linalg.norm(x, axis=1) * np.linalg.norm(errors, axis=1)
+            norms = np.sqrt(np.einsum("ij,ij->i", x, x) * np.einsum("ij,ij->i", errors, errors))
             errors /= np.maximum(norms, 1)[:, None]
         noisy_sum = x.T @ errors + rng.normal(0, self.noise_multiplier, weights.shape)
         return np.asarray(weights - self.learning_rate * noisy_sum / self.batch_size)
@@ -73,6 +73,6 @@ class SoftmaxDpsgd:
         """All steps, on Poisson batches."""
         weights = np.zeros((x.shape[1], self.classes))
         for _ in range(self.steps):
-            drawn = rng.random(len(y)) < self.sample_rate
+            drawn = slice(None) if self.sample_rate == 1 else rng.random(len(y)) < self.sample_rate
             weights = self.step(weights, (x[drawn], y[drawn]), rng)
         return Model(weights)

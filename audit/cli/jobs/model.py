@@ -53,7 +53,7 @@ class ModelJob(AttackJob):
     ] = "add-remove"
     runs: Annotated[
         int | None,
-        _option("--runs", _FUNCTION, "Models to train for the verdict (about 100).", "N"),
+        _option("--runs", _FUNCTION, "Models to train for the verdict (about 120).", "N"),
     ] = None
     design: Annotated[
         str | None,

@@ -76,7 +76,7 @@ def _perfect(canaries: int, runs: float) -> Bets:
 
 
 def _shortfall(standard: Standard, level: float, canaries: int, runs: int) -> float:
-    """A whole curve has no one ε for the ceiling to pass, so there a refutation must be in reach."""
+    """A whole curve has no one ε for the ceiling to pass. It need only be refutable."""
     wealth_of = _bet(standard, MARGIN)
 
     def clears(log_factor: float) -> bool:

@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from dpaudit.attacks.models.coins import CoinAttack, MarginAttack, thresholds
 from dpaudit.attacks.models.signals import Floats, Mask
-from dpaudit.audit.core.evidence import Counts, Design, Scores
+from dpaudit.audit.core.evidence import Counts, Design, PooledScores, Scores
+from dpaudit.audit.model.games.initial_weights import InitialWeights
 from dpaudit.audit.model.task import LearningTask
 from dpaudit.audit.model.trainer import Stream, Trainer
 
@@ -74,6 +75,7 @@ class CanaryGame(ABC):
 
     Attributes:
         search_runs: The fewest from which its attacks learn anything.
+        weights: Those from which every run starts. The game then tests a premise of the claim.
     """
 
     kind: CanaryKind
@@ -82,8 +84,11 @@ class CanaryGame(ABC):
     heads: Examples
     tails: Examples | None
     search_runs: int = 4
+    weights: InitialWeights | None = field(default=None, kw_only=True)
 
     design: ClassVar[Design]
+    is_tight: ClassVar[bool] = False
+    """Whether it comes so near to a true claim that more runs would show a small fault."""
 
     def __len__(self) -> int:
         return len(self.heads.y)
@@ -93,8 +98,7 @@ class CanaryGame(ABC):
 
     @property
     def fixes_weights(self) -> bool:
-        """Whether all runs start from the same weights. It then tests a premise of the claim."""
-        return False
+        return self.weights is not None
 
     @property
     def may_overflow(self) -> bool:
@@ -132,9 +136,13 @@ class CanaryGame(ABC):
     def evidence(self, scores: Floats, coins: Mask) -> Counts | Scores | None:
         """What an attack's scores on fresh runs show, if anything."""
 
-    def conditions(self) -> AbstractContextManager[None]:
+    def conditions(self) -> AbstractContextManager[object]:
         """What holds while the model trains."""
-        return nullcontext()
+        return nullcontext() if self.weights is None else self.weights.fixed()
+
+    def table(self, real_x: NDArray[Any], coins: Mask) -> Examples:
+        tails = self.tails and self.tails.take(~coins)
+        return Examples.joined(self.base.examples(real_x), self.heads.take(coins), tails)
 
     def for_search(self, run: int, coins: Mask) -> Self:
         """The game that this search run plays in its place."""
@@ -151,24 +159,29 @@ class CanaryGame(ABC):
         base = BaseTable(base.rows[kept], base.labels[kept], base.stand_ins, base.choice[kept])
         return replace(self, base=base)
 
-    def margins(
+    def answers(
         self, trainer: Trainer, model: Any, seen: NDArray[Any], asked: Examples
-    ) -> list[Floats]:
-        """Those of the rows `asked`, and those of some real rows.
+    ) -> tuple[Floats, NDArray[Any]]:
+        """The predictions and labels of the rows `asked`, and then of some real rows.
 
         A few rows alone would not show whether the outputs are logits or probabilities.
         """
         real = Examples(trainer.records.x, trainer.records.y)
         both = Examples.joined(asked, real.take(self.base.rows[:_REAL_ROWS_ASKED]))
-        predictions = self.task.predict(model, both.x, seen, sharp=True)
-        return np.split(self.task.fit(predictions, both.y).margin.astype(float), [len(asked.y)])
+        return self.task.predict(model, both.x, seen, sharp=True), both.y
+
+    def margins(
+        self, trainer: Trainer, model: Any, seen: NDArray[Any], asked: Examples
+    ) -> list[Floats]:
+        """Those of the rows `asked`, and those of the real rows."""
+        fit = self.task.fit(*self.answers(trainer, model, seen, asked))
+        return np.split(fit.margin.astype(float), [len(asked.y)])
 
 
 class ManyCanaries(CanaryGame):
-    """Every canary of every run has its own fair coin, and each coin reaches one run only.
+    """Every canary of every run has its own fair coin.
 
-    The runs together are therefore one mechanism with the claimed guarantee, and the one-run bound
-    covers all their coins at once.
+    Those of one run are not independent trials, and neither of the judge's bounds takes them so.
     """
 
     design = Design.ONE_RUN
@@ -184,11 +197,13 @@ class ManyCanaries(CanaryGame):
         return np.full(len(self.both_sides.y), np.nan)
 
     def attacks(self, trainer: Trainer, outputs: Floats, coins: Mask) -> Sequence[CoinAttack]:
-        return [MarginAttack(outputs, coins, self.both_sides.y.reshape(-1, len(self)))]
+        return [MarginAttack(outputs, coins, labels=self.both_sides.y.reshape(-1, len(self)))]
 
     def evidence(self, scores: Floats, coins: Mask) -> Scores | None:
         if coins.all() or not coins.any():
             return None
+        if len(coins) > 1:
+            return PooledScores(scores, coins)
         return Scores(scores[coins], scores[~coins], Design.ONE_RUN)
 
 
@@ -224,6 +239,16 @@ class OneCanary(CanaryGame):
     def coins(self, rng: np.random.Generator, runs: int) -> Mask:
         return self.paired_coins(rng, runs)
 
+    def for_search(self, run: int, coins: Mask) -> Self:
+        """From known weights, both runs of a pair get one size: that of tails, and next of heads.
+
+        DP-SGD takes the size to be public, and such a network shows it. So the search must learn to
+        disregard it, and never be drawn to a game by it.
+        """
+        if self.tails or not self.fixes_weights:
+            return self
+        return self.resized(run // 2 % 2 - int(coins[0]))
+
     def evidence(self, scores: Floats, coins: Mask) -> Counts:
         return Counts.of_guesses(scores > 0, coins)
 
@@ -241,8 +266,7 @@ def play(trainer: Trainer, job: tuple[CanaryGame, Mask, tuple[int, ...]]) -> Run
     """Train once on a toss of the coins, and read nothing but the model that is returned."""
     game, coins, identity = job
     order, training = trainer.sequence(Stream.GAME, *identity).spawn(2)
-    tails = game.tails and game.tails.take(~coins)
-    table = Examples.joined(game.base.examples(trainer.records.x), game.heads.take(coins), tails)
+    table = game.table(trainer.records.x, coins)
     # Shuffled, so that no position gives a coin away.
     table = table.take(np.random.default_rng(order).permutation(len(table.y)))
     trained = False

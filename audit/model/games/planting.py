@@ -21,7 +21,7 @@ from dpaudit.audit.model.games.game import (
     ManyCanaries,
     OneCanary,
 )
-from dpaudit.audit.model.task import LearningTask
+from dpaudit.audit.model.task import LearningTask, network_in
 from dpaudit.audit.model.trainer import Stream, Trainer, Trial, trial
 
 Bounds = tuple[float, float] | None
@@ -33,8 +33,8 @@ NEARBY = CanaryKind("nearby", "near copies of other rows")
 
 # In ranges of each feature. The longer reach outweighs a whole table in an unclipped statistic.
 NEAR_REACH, FAR_REACH = 4.0, 300.0
-FEW = 8
-"""Few canaries drown one another less. Such a game has this many times fewer, and this many."""
+# A game with fewer canaries than this needs more runs to show anything.
+_FEW = 8
 # With the real rows that are asked about too, about so many fill one batch.
 _MOST_CANARIES = 2000
 # Rows of each class that canaries never displace, so that no coin decides the set of classes.
@@ -43,6 +43,8 @@ _ANCHORS = 5
 _COPIES = 10
 # Each takes four runs.
 _LABELS_TRIED = 4
+# Standard deviations of the number of heads, which few runs pass.
+_SIZE_RANGE = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +95,52 @@ class Planter:
         return order[~np.isin(order, np.concatenate(anchors))]
 
     @property
+    def is_unbounded(self) -> bool:
+        """Whether the claim covers any finite value, and the table can hold it."""
+        return self.has_floats and self.bounds is None
+
+    @property
+    def classes(self) -> int:
+        """1 in regression."""
+        return 1 if self.task.classes is None else len(self.task.classes)
+
+    @property
     def many(self) -> int:
-        """How many canaries fit. The report gives this number, so it has only two digits."""
-        many = min(len(self.real.y) // 2, len(self.spare), _MOST_CANARIES)
-        return int(many - many % 10 ** max(0, len(str(many)) - 2))
+        """How many canaries fit."""
+        return self.rounded(min(len(self.real.y) // 2, len(self.spare), _MOST_CANARIES))
+
+    @staticmethod
+    def rounded(count: int) -> int:
+        """The report gives the number of canaries, so it has only two digits."""
+        return int(count - count % 10 ** max(0, len(str(count)) - 2))
+
+    @cached_property
+    def row_length(self) -> float:
+        """That of a usual row."""
+        known = np.where(np.isfinite(self.real.x), self.real.x, 0).reshape(len(self.real.y), -1)
+        return float(np.sqrt(np.mean(np.sum(known.astype(float) ** 2, axis=1)))) or 1.0
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Of a canary's features."""
+        if not self.has_floats:
+            return float(self.real.x.min()), float(self.real.x.max())
+        return self.bounds or (-math.inf, math.inf)
+
+    @property
+    def blank(self) -> NDArray[Any]:
+        """One row that is as near to zero as the limits allow."""
+        return np.full_like(self.real.x[:1], np.clip(0, *self.limits))
+
+    def on_axes(self, length: float, *, both_ways: bool = False) -> NDArray[Any]:
+        points = canaries.on_axes(self.blank, length, self.limits, self.rng)
+        if both_ways and self.has_floats and self.limits[0] < 0 < self.limits[1]:
+            return np.concatenate([points, self.within_bounds(-points)])
+        return points
+
+    def train(self, table: Examples) -> Any:
+        """A model that only steers the design of games."""
+        return self.trainer.train_on(*table, np.random.SeedSequence(int(self.rng.integers(2**62))))
 
     def sides(
         self, kind: CanaryKind, count: int, reach: float = NEAR_REACH
@@ -116,7 +160,7 @@ class Planter:
             x = canaries.nearby(x, self.real.x, self.rng)
         elif kind is not MISLABELLED:
             x = self.invented(kind, count, reach)
-        beyond = kind is DISTANT and self.bounds is None and self.real.y.dtype.kind == "f"
+        beyond = kind is DISTANT and self.bounds is None
         return Examples(x, self.unlike(self.predicted(x, y), beyond=beyond))
 
     def invented(self, kind: CanaryKind, count: int, reach: float) -> NDArray[Any]:
@@ -147,7 +191,7 @@ class Planter:
             steps = self.rng.integers(1, max(len(classes), 2), len(labels))
             return np.asarray(classes[(np.searchsorted(classes, labels) + steps) % len(classes)])
         low, high = self.real.y.min(), self.real.y.max()
-        overshoot = NEAR_REACH * (high - low) * beyond
+        overshoot = NEAR_REACH * (high - low) * (beyond and self.real.y.dtype.kind == "f")
         ends = np.where(labels > (low + high) / 2, low - overshoot, high + overshoot)
         return np.asarray(ends, dtype=self.real.y.dtype)
 
@@ -155,7 +199,7 @@ class Planter:
         """The real table, with room for so many canaries."""
         x, y = self.real
         sources = self.spare[:count]
-        displaced = count if self.replaces else math.ceil(count / 2)
+        displaced = count if self.replaces else self._displaced(count)
         rows = np.setdiff1d(
             np.arange(len(y)), sources[: None if kind is MISLABELLED else displaced]
         )
@@ -169,6 +213,42 @@ class Planter:
         # Where most rows share their features, sampling them adds little noise of its own.
         shared = spare & (kind is not MISLABELLED and count > 1)
         return BaseTable(rows, y[rows], x[rows[:1]], np.where(shared, 0, -1))
+
+    def blank_base(self, count: int) -> BaseTable:
+        """The same with blank rows, which move no weight of a first layer."""
+        base = self.base(SCATTERED, count)
+        return BaseTable(base.rows, base.labels, self.blank, np.zeros_like(base.rows))
+
+    def _displaced(self, count: int) -> int:
+        """Half as many rows as canaries, unless the table's size must keep to one side."""
+        shift = self._safe_side * _SIZE_RANGE * math.sqrt(count) / 2 if count > 1 else 0
+        return int(np.clip(math.ceil(count / 2 - shift), 0, count))
+
+    @cached_property
+    def _safe_side(self) -> int:
+        """1 or -1 if only larger, or only smaller, tables train for as many steps as this one.
+
+        One row more or less may change the number of batches, and so the ε that the code spends.
+        """
+        if network_in(self.model) is None:
+            return 0
+        real, change = self.real, math.ceil(_SIZE_RANGE * math.sqrt(self.many) / 2)
+        moved, rows = self.spare[:change], np.arange(len(real.y))
+        try:
+            less, same, more = (
+                self._calls(real.take(each))
+                for each in (np.setdiff1d(rows, moved), rows, np.append(rows, moved))
+            )
+        except (Exception, SystemExit):  # The games' own runs will fail too, and say so.
+            return 0
+        return (more == same) - (less == same)
+
+    def _calls(self, table: Examples) -> int:
+        """How often training calls a torch module."""
+        calls, modules = [], sys.modules["torch"].nn.modules.module
+        with modules.register_module_forward_pre_hook(lambda *_: calls.append(None)):
+            self.train(table)
+        return len(calls)
 
 
 class NearCopies(ManyCanaries):
@@ -187,20 +267,19 @@ class NearCopies(ManyCanaries):
 
 
 def with_many_canaries(planter: Planter) -> Iterator[CanaryGame]:
-    """For models that memorise, and for gradient descent with too little noise."""
+    """For models that memorise, and for networks whose initial weights stay unknown."""
     many, floats = planter.many, planter.has_floats
     copied = min(len(planter.spare) // (_COPIES + 1), _MOST_CANARIES)
     for kind, count in [
         (MISLABELLED, many),
         (DISTANT, many * floats),
         (SCATTERED, many),
-        (DISTANT, many // FEW * floats),
         (NEARBY, copied * (floats and not _is_network(planter.model))),
     ]:
         if count > 1:
             design = NearCopies if kind is NEARBY else ManyCanaries
             base, sides = planter.base(kind, count), planter.sides(kind, count)
-            yield design(kind, planter.task, base, *sides, search_runs=4 if count >= FEW else 8)
+            yield design(kind, planter.task, base, *sides, search_runs=4 if count >= _FEW else 8)
 
 
 def with_one_canary(planter: Planter) -> Iterator[CanaryGame]:

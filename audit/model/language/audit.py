@@ -20,6 +20,7 @@ from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.engine.budget import Budget, check_runs
 from dpaudit.audit.engine.confirm import confirm_together, last_share
+from dpaudit.audit.engine.goal import coins_to_clear
 from dpaudit.audit.model.language import findings
 from dpaudit.audit.model.language.findings import Shown
 from dpaudit.audit.model.language.games import (
@@ -40,7 +41,6 @@ from dpaudit.audit.model.language.training import (
     on_own_texts,
     seed_trial,
 )
-from dpaudit.audit.model.verdict import coins_to_clear
 from dpaudit.audit.runtime.clock import Stopped, current_clock
 from dpaudit.audit.runtime.runner import Runner, open_runner
 from dpaudit.audit.runtime.seeds.trial import SeedTrial

@@ -9,6 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from dpaudit import Claim, audit_model
+from experiments.studies.network_dpsgd import train_network
 from experiments.zoo import Case
 from tests.audit.model import zoo
 
@@ -26,6 +27,7 @@ def fitting(make):
 
 
 gaussian, quiet = partial(zoo.class_sums, mu=1.0), partial(zoo.class_sums, mu=0.1)
+network = partial(train_network, sample_rate=1.0, steps=4)
 
 CASES = [
     case("constant", False, zoo.constant),
@@ -48,6 +50,17 @@ CASES = [
         partial(zoo.opacus, noise_multiplier=3.0),
         Claim(dpsgd=(3.0, 0.5, 4), delta=1e-5),
         WIDE,
+    ),
+    case("network", False, partial(network, noise_multiplier=2.0), Claim(gdp=1.0), WIDE),
+    case(
+        "network, 25% too little noise",
+        True,
+        partial(network, noise_multiplier=1.5),
+        Claim(gdp=1.0),
+        WIDE,
+    ),
+    case(
+        "Gaussian sums, 30% too little noise", True, gaussian, Claim(gdp=0.7), WIDE, black_box=True
     ),
     case("tree", True, zoo.tree),
     case("logistic regression", True, fitting(LogisticRegression)),

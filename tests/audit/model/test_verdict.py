@@ -8,8 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 
 from dpaudit import Claim, InputError, TargetError, audit_model
-from dpaudit.audit.model import verdict
-from dpaudit.audit.model.games.fixed_weights import InitialWeights
+from dpaudit.audit.model.games.initial_weights import InitialWeights
 from dpaudit.audit.runtime.clock import current_clock
 from tests.audit.model import zoo
 
@@ -118,8 +117,7 @@ def test_random_initial_weights_do_not_pass_for_noise(data, outputs, neighbours)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed, monkeypatch):
-    monkeypatch.setattr(verdict, "_FAINT", -1)  # However little the search saw.
+def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed):
     train = partial(zoo.light_sgd, noise_multiplier=1.0)
     report = audit(train, Claim(dpsgd=(1.0, 0.5, 6), delta=1e-5), WIDE, seed=seed)
     fixed, *_, free = report.details["canaries"]
@@ -128,7 +126,8 @@ def test_dpsgd_meets_its_own_curve_from_known_initial_weights(seed, monkeypatch)
 
 
 def test_a_large_claim_for_a_noiseless_network_is_not_cleared():
-    report = audit(zoo.light_sgd, Claim(4, 1e-5), WIDE)
+    assert audit(zoo.light_sgd, Claim(4, 1e-5), WIDE).verdict == "violated"
+    report = audit(zoo.light_sgd, Claim(8, 1e-5), WIDE)
     assert report.exit_code == 3 and "known initial weights" in report.details["inconclusive"][0]
 
 
