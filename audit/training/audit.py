@@ -169,6 +169,10 @@ def checked_data(
         return None
     if not (path := Path(data).expanduser()).exists():
         raise InputError(f"There is no file {path}. Give the private file that the script reads.")
+    if Path.cwd().resolve().is_relative_to(path.resolve()):
+        raise InputError(
+            f"{path} holds the working folder too. Give the folder of the records alone."
+        )
     return path
 
 

@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -23,6 +23,8 @@ _ABSOLUTE = re.compile(r"""(?<![^\s='"<>(,])/[^\s'"<>|;&(),]+""")
 _TEMPORARY = "/temporary"
 
 Stamp = tuple[int, int, int]
+Content = bytes | Mapping[str, bytes | os.PathLike[str] | None]
+"""Of the private file. For a folder, each file's bytes, a copy to link, or None if it is gone."""
 
 
 class Access(Enum):
@@ -61,7 +63,7 @@ class Folder:
         long = "|".join(re.escape(home) for home in self._homes if home.count("/") > 1)
         self._home = re.compile(rf"(?<![\w./~}}-])(?:{long or '(?!)'})(?![\w.-])")
 
-    def prepare(self, content: bytes | None) -> None:
+    def prepare(self, content: Content | None) -> None:
         """Get ready for a run. Without `content`, a folder stands in the private file's place."""
         for path in self._always:
             if path not in self._copied:
@@ -75,10 +77,32 @@ class Folder:
         if content is None:
             os.mkdir(self.root + self.data)
             return
-        with open(self.root + self.data, "wb") as stream:
-            stream.write(content)
-        shutil.copystat(self.data, self.root + self.data)
-        self._copied[self.data] = _stamp(os.lstat(self.root + self.data))
+        if isinstance(content, bytes):
+            self._put(self.data, content)
+            shutil.copystat(self.data, self.root + self.data)
+            self._copied[self.data] = _stamp(os.lstat(self.root + self.data))
+            return
+        for name, source in content.items():
+            self._put(os.path.join(self.data, name), source)
+
+    def _put(self, real: str, source: bytes | os.PathLike[str] | None) -> None:
+        copy = self.root + real
+        self._copied[real] = None
+        if source is None:
+            return
+        if (folder := os.path.dirname(real)) not in self._folders:
+            os.makedirs(self.root + folder, exist_ok=True)
+            self._folders.add(folder)
+        if isinstance(source, bytes):
+            with open(copy, "wb") as stream:
+                stream.write(source)
+        else:
+            os.link(source, copy)
+        self._copied[real] = _stamp(os.lstat(copy))
+
+    def is_private(self, real: str) -> bool:
+        """Whether this is the private file, or lies in the private folder."""
+        return real == self.data or real.startswith(f"{self.data}/")
 
     def collect(self, wanted: Callable[[str], bool]) -> dict[str, bytes]:
         """The `wanted` files that the run wrote, by their real paths. All that it did is undone."""
@@ -99,7 +123,7 @@ class Folder:
                 if changed and entry.is_file() and wanted(real):
                     with open(entry.path, "rb") as stream:
                         written[real] = stream.read()
-                if changed or real == self.data:
+                if changed or self.is_private(real):
                     os.unlink(entry.path)
                 else:
                     self._copied[real] = before[real]
@@ -159,7 +183,7 @@ class Folder:
         whole = os.path.abspath(path)
         if whole.startswith(self.root) or _NO_FILE.match(whole):
             return False
-        return writing or self.real(whole) == self.data
+        return writing or self.is_private(self.real(whole))
 
     def _copy_matches(self, pattern: str) -> None:
         """Native code may take a pattern or a folder for all the files that it covers."""
@@ -170,7 +194,7 @@ class Folder:
                     self._copy(entry.path)
 
     def _copy(self, real: str) -> None:
-        if real in self._copied or real == self.data:
+        if real in self._copied or (self.is_private(real) and not os.path.isdir(real)):
             return
         if (parent := os.path.dirname(real)) != real:
             self._copy(parent)

@@ -108,7 +108,7 @@ def _place(path: Any, access: Access) -> Any:
 
 
 def _note_opened(folder: Folder, path: str) -> None:
-    folder.data_was_opened |= folder.real(path) == folder.data
+    folder.data_was_opened |= folder.is_private(folder.real(path))
 
 
 def _with_paths(original: Any, access: Access, places: tuple[int, ...] = (0,)) -> Any:

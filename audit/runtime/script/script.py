@@ -20,7 +20,7 @@ import numpy as np
 from dpaudit.audit.core.errors import AuditError, InputError, TargetError
 from dpaudit.audit.core.location import located_from
 from dpaudit.audit.runtime.patching import replaced
-from dpaudit.audit.runtime.script.folder import Folder
+from dpaudit.audit.runtime.script.folder import Content, Folder
 from dpaudit.audit.runtime.script.incidental import Incidental
 from dpaudit.audit.runtime.script.outputs import Header, Reader, label_columns
 from dpaudit.audit.runtime.script.program import Program, interrupts
@@ -93,7 +93,7 @@ class Script:
         """The files that hold its code."""
         return list(map(str, self.program.files))
 
-    def run(self, content: bytes | None, starting: Callable[[], object] = list) -> Run:
+    def run(self, content: Content | None, starting: Callable[[], object] = list) -> Run:
         """One run with `content` in the private file. Nothing that it writes stays on the disk.
 
         `starting` is called just before the script's first line.

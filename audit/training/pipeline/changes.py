@@ -54,7 +54,9 @@ class Changes:
     def roles(self) -> dict[str, ColumnRole]:
         """Of the columns that may change. Identifiers may not."""
         found = {name: _role(column) for name, column in self.frame.items()}
-        roles = {name: role for name, role in found.items() if role and name != self.records.unit}
+        found |= dict.fromkeys(self.records.texts, ColumnRole.TEXT)
+        kept = {self.records.unit, *self.records.fixed}
+        roles = {name: role for name, role in found.items() if role and name not in kept}
         few = [
             name
             for name, role in roles.items()
@@ -90,7 +92,8 @@ class Changes:
 
     def rolled(self) -> pd.DataFrame:
         """The same records, each in its neighbour's place."""
-        return self.frame.iloc[np.roll(np.arange(len(self.frame)), 1)].reset_index(drop=True)
+        rolled = self.frame.iloc[np.roll(np.arange(len(self.frame)), 1)].reset_index(drop=True)
+        return rolled.assign(**{name: self.frame[name] for name in self.records.fixed})
 
     def canaries(self, boldness: Boldness, share: float) -> pd.DataFrame:
         """With that share of the units made outlying, and their classes drawn afresh."""

@@ -23,6 +23,7 @@ from dpaudit.audit.training.checks.resuming import checkpoints_read, earlier_pha
 from dpaudit.audit.training.pipeline import outside, seeds
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.contributions import measure_contributions
+from dpaudit.audit.training.pipeline.formats.reading import read_records
 from dpaudit.audit.training.pipeline.launching import Launcher
 from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, find_noise
 from dpaudit.audit.training.pipeline.participation import ParticipationSearch
@@ -67,10 +68,16 @@ def examine_pipeline(request: ScriptRun) -> tuple[dict[str, Any], bool]:
 class _PipelineAudit:
     def __init__(self, request: ScriptRun) -> None:
         self.request = request
-        self.records = request.data and PrivateRecords.read(
-            request.folder / request.data, request.unit
-        )
-        self.changes = self.records and Changes(self.records, request.seed)
+        self.records = self.changes = None
+        if request.data:
+            path = (request.folder / request.data).resolve()
+            self.records = read_records(path, request.unit, request.scratch / "records")
+            self.changes = Changes(self.records, request.seed)
+            if not self.changes.roles:
+                raise InputError(
+                    f"Every column of {request.data} is constant or names its row, so no other "
+                    "records can be made. Give the file or folder that holds the values."
+                )
         self.launcher = Launcher(request)
         self.seen = self._afresh()
 

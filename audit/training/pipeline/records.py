@@ -1,19 +1,17 @@
-"""The private file as a table of records, which can be written back with other values."""
+"""The private file as a table of records, which can be written back with other values.
+
+What is too rich for a cell, such as an image or a list of tokens, stands in the table as the number
+of the record that has it. A number outside that range asks for an outlier.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.data.rewriting import PrivateFile
-from dpaudit.audit.data.tables import read_table
-
-_FEWEST = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,22 +20,20 @@ class PrivateRecords:
 
     path: Path
     frame: pd.DataFrame
-    content: Callable[[pd.DataFrame], Any]
+    write: Callable[[pd.DataFrame], Any]
     """What the file holds when it has these rows."""
     unit: str | None = None
     warnings: tuple[str, ...] = ()
+    texts: frozenset[str] = frozenset()
+    """Columns that are known to be free text."""
+    fixed: frozenset[str] = frozenset()
+    """Columns that only say where a record is kept."""
 
-    @classmethod
-    def read(cls, path: Path, unit: str | None) -> Self:
-        table = read_table(path, blanks_expected=True)
-        file, column = PrivateFile(table), unit and table.column(unit)
-        frame = file.frame.reset_index(drop=True)
-        records = cls(file.path, frame, file.content, column, table.warnings)
-        if column and frame[column].isna().any():
-            raise InputError(f"Some rows of {path} have no {column!r}. Give each row its person.")
-        if len(records.units) < _FEWEST:
-            raise InputError(f"{path} has too few records to audit. Give at least {_FEWEST}.")
-        return records
+    def content(self, table: pd.DataFrame | None) -> Any:
+        """For the user's own records if there is no table."""
+        if table is None and self.path.is_file():
+            return self.path.read_bytes()
+        return self.write(self.frame if table is None else table)
 
     @cached_property
     def units(self) -> Any:
@@ -53,3 +49,17 @@ class PrivateRecords:
         """Whether a record's text has this in it, so that a report may not."""
         texts = self.frame.select_dtypes(exclude=["number", "bool"]).astype(str)
         return any(column.str.contains(word, regex=False).any() for _, column in texts.items())
+
+
+def numbered(count: int) -> Any:
+    """The column for rich values. Whole numbers would pass for an index."""
+    return np.arange(count, dtype=np.float64)
+
+
+def sources(column: pd.Series, count: int) -> tuple[Any, Any]:
+    """The record that each number names, and for an outlier how many times as far out it lies."""
+    numbers = column.to_numpy(np.float64)
+    outlying = (numbers < 0) | (numbers >= count)
+    # Outliers share a few numbers, so their sizes pick their records.
+    own = np.where(outlying, np.abs(numbers) // max(count - 1, 1), numbers)
+    return own.astype(int) % count, np.where(outlying, numbers / count, 0.0)

@@ -63,9 +63,7 @@ class BaseRun:
         content = b""
         if self.records is not None:
             try:
-                content = (
-                    self.records.path.read_bytes() if table is None else self.records.content(table)
-                )
+                content = self.records.content(table)
             except InputError:
                 return Recording(self.launcher.nowhere)  # The format cannot hold a made-up value.
         return self.launcher.record(content, plan)

@@ -13,7 +13,7 @@ from dpaudit.audit.core.location import Location, published_path
 from dpaudit.audit.core.report import Report
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.render.figures import Grid, Plot, Series
-from dpaudit.audit.training.checks.findings import Findings
+from dpaudit.audit.training.checks.findings import Findings, listing
 from dpaudit.audit.training.checks.projection import whole_run
 from dpaudit.audit.training.checks.reporting import (
     ALWAYS_UNTESTED,
@@ -104,6 +104,10 @@ def _gaps(request: ScriptRun, seen: Examination) -> Iterator[str]:
     known = np.flatnonzero(seen.spent.contributions.measured > 0) if seen.spent else []
     if seen.spent and len(known) and known[-1] + 1 < 0.75 * len(seen.spent.mus):
         yield f"A clip norm that changes after step {known[-1] + 1:,} while the noise does not."
+    if seen.run and (changes := seen.run.changes):
+        kept = {changes.records.unit, *changes.records.fixed, *changes.roles}
+        if names := [name for name in changes.frame if name not in kept]:
+            yield f"Columns that are constant or name their rows: {listing(names)}."
     if request.data is None:
         yield "What the script does with private records outside its steps. Give --data for that."
     elif request.outputs:

@@ -1,6 +1,7 @@
 """Whole pipelines, audited with their private file. Each `*cases.py` beside this adds more."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +41,8 @@ class Pipeline:
     cause: str | None = None
     options: dict = field(default_factory=dict)
     folder: Path = SCRIPTS
+    write: Callable | None = None
+    """Makes the private file from its name and a seed, if that is not the table of people."""
 
     @property
     def name(self):
@@ -51,6 +54,8 @@ class Pipeline:
         options = {"data": "people.csv", "delta": DELTA, "confidence": CONFIDENCE, **self.options}
         with tempfile.TemporaryDirectory() as here, chdir(here), quick_start(seed):
             people(seed).to_csv("people.csv", index=False)
+            if self.write:
+                self.write(options["data"], seed)
             claim = epsilon and Claim(epsilon, DELTA)
             return audit_training(
                 self.folder / script, claim, arguments=arguments, seed=seed, **options

@@ -19,7 +19,7 @@ class RunPlan:
     flipped: Mapping[int, range] = field(default_factory=dict)
     """For a site, the batches that lose one record."""
     nudged: frozenset[int] = frozenset()
-    """The base's sums that get their noise twice."""
+    """The base's sums that are moved by a large multiple of their noise."""
     raised: frozenset[int] = frozenset()
     """Those whose values are all raised by one scale of it."""
     redrawn: frozenset[int] = frozenset()

@@ -19,6 +19,8 @@ from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 _MOST_BYTES = 2**31
 # In units of the last place. Sums of many terms, and those on a GPU, differ by several.
 _ROUNDING = 30
+# A clipped gradient may not change at all until the weights have moved far.
+_NUDGE = 1000
 _BLOCK = 2**20
 
 
@@ -76,7 +78,7 @@ class HeldSums:
             own = value * (theirs / loudness) if row["rescaled"] and loudness else value
             row["move"], row["move_l1"], row["move_across"] = _moves(held, own)
         if twins[number] in self._plan.nudged:
-            held = (held + noise).astype(held.dtype)
+            held = (held + _NUDGE * noise).astype(held.dtype)
         if twins[number] in self._plan.raised:
             held = held + np.nan_to_num(row["gain"], nan=loudness)
         return held
