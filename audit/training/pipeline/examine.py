@@ -31,7 +31,6 @@ from dpaudit.audit.training.pipeline.recording.log import Ending
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.recorder import digest
 from dpaudit.audit.training.pipeline.recording.saved import ARRAY
-from dpaudit.audit.training.pipeline.records import PrivateRecords
 from dpaudit.audit.training.pipeline.replays import BaseRun
 from dpaudit.audit.training.pipeline.reporting import Examination, write_report
 from dpaudit.audit.training.pipeline.spending import Covariance, Phases

@@ -62,5 +62,5 @@ def _nested_json(path: Path, text: str) -> PrivateRecords | None:
             own.append({name: row[name] if name in rich else cells[name] for name in row})
         return (json.dumps(own) if is_list else "".join(f"{json.dumps(r)}\n" for r in own)).encode()
 
-    frame = frame.drop(columns=list(rich)).convert_dtypes(convert_string=False)
+    frame = frame.drop(columns=list(rich))
     return PrivateRecords(path, frame.assign(**{number: numbered(len(rows))}), write)
