@@ -88,12 +88,12 @@ def attack_games(
     growth = _GROWTH_IF_CAPPED if budget.capped else _GROWTH
     early = [runs for runs in _ATTEMPTS[:: 1 + budget.capped] if runs * growth <= each]
     unsettled, stopped = list(attempts) if each >= _FEWEST_RUNS else [], False
-    started = time.perf_counter()
+    started, too_slow = time.perf_counter(), False
     try:
         for runs in (*early, None):
             pace = (time.perf_counter() - started) / max(left - budget.left, 1)
             planned = sum(min(runs or each, one.runs_left) for one in unsettled)
-            if budget.left < left and _is_too_long(pace * planned, budget):
+            if too_slow := budget.left < left and _is_too_long(pace * planned, budget):
                 sampler.runner.notes.append(
                     f"The target is slow, so the audit ended after {sampler.budget.spent:,} of the "
                     f"{sampler.budget.runs:,} runs planned. Give --runs or --time-limit for more."
@@ -114,6 +114,8 @@ def attack_games(
         sampler.runner.notes.append(
             f"It had made {sampler.budget.spent:,} of the {sampler.budget.runs:,} runs planned."
         )
+    if (stopped or too_slow) and left - budget.left < _THOROUGH:
+        sampler.untested.add("Most of the search's pairs, as the audit ended early.")
     for one in attempts:
         one.tell_doubts(HOPEFUL if stopped else CAREFUL)
     if not all(one.latest for one in attempts):

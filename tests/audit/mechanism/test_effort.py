@@ -166,6 +166,7 @@ def test_a_stopped_audit_reports_what_it_has_seen(runs, scale, deadline, verdict
     report = default_audit(release, runs=runs, confidence=0.95)
     assert report.verdict == verdict
     assert report.runs <= len(calls) < deadline + 100
+    assert verdict != "not_refuted" or any("ended early" in line for line in report.untested)
 
 
 def test_a_stopped_audit_says_how_many_runs_would_settle_it():
