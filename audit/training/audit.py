@@ -22,7 +22,7 @@ from dpaudit.audit.core.settings import checked_confidence, checked_seed
 from dpaudit.audit.runtime.clock import Stopped, current_clock, timed
 from dpaudit.audit.runtime.processes import how_it_ended
 from dpaudit.audit.training import process
-from dpaudit.audit.training.process import ScriptRun
+from dpaudit.audit.training.process import NEEDS_REPLAY, ScriptRun
 
 _POLL_SECONDS, _SECONDS_TO_END = 0.05, 1.0
 # The audit is stopped so long before its deadline, or else a tenth of its time, to write a report.
@@ -117,6 +117,7 @@ def audit_training(
             secret_size=secret_size,
         )
         report = _replay_first(request, progress) if private else _probe_first(request, progress)
+    report = replace(report, details={k: v for k, v in report.details.items() if k != NEEDS_REPLAY})
     if scheduler is not None or (workers or 1) > 1:
         note = "Probes are copies of the script's process, so they ran one by one on this machine."
         report = replace(report, notes=(*report.notes, note))
@@ -136,12 +137,18 @@ def _replay_first(request: ScriptRun, progress: Progress) -> Report:
 
 
 def _probe_first(request: ScriptRun, progress: Progress) -> Report:
-    """Replays know no loop, so they may settle what the probes of DP-SGD cannot."""
+    """Replays know no loop. Without the private file they see the noisy steps, and nothing else."""
     report = _report_of(request, "watch", progress)
-    if report.verdict is Verdict.INCONCLUSIVE:
-        with suppress(Stopped, InputError):
+    if report.verdict is not Verdict.INCONCLUSIVE or NEEDS_REPLAY not in report.details:
+        return report
+    with suppress(Stopped):
+        if (updates := report.details[NEEDS_REPLAY]) is None:
+            return _report_of(request, "replay", progress)
+        with suppress(InputError):  # The probes' report says more than that a claim is missing.
             replayed = _report_of(request, "replay", progress)
-            return report if replayed.verdict is Verdict.INCONCLUSIVE else replayed
+            cleared = replayed.verdict is Verdict.NOT_REFUTED
+            if replayed.findings or (cleared and replayed.details["steps"] >= updates):
+                return replace(replayed, warnings=(*report.warnings, *replayed.warnings))
     return report
 
 

@@ -38,7 +38,7 @@ _USUAL_DELTA = 1e-5
 _MOST_FITS_RUN_AGAIN = 3
 _SEVERAL_PROCESSES = (
     "The script trains in several processes, whose gradients and noise are joined outside the one "
-    "that is watched. Run it on one process to audit its steps."
+    "that is watched."
 )
 # A sweep has a few models. Rounds of local training restart from the server's many times.
 _MANY_MODELS = 5

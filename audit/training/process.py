@@ -23,6 +23,11 @@ _ENTRY = (
     "from dpaudit.audit.training.child import main; main(*sys.argv[2:])"
 )
 _SET_CHILD_SUBREAPER = 36  # From linux/prctl.h.
+NEEDS_REPLAY = "needs replay"
+"""A key of the probes' details, which no finished report has: only a replay can settle their doubts.
+
+Its value is the number of updates that it must find noise for, or None if none could be watched.
+"""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Findings:
         self.warnings: list[str] = []
         self.doubts: list[str] = []
         """Why the fit cannot be cleared. Each says what is unknown, and what would settle it."""
+        self._of_steps: set[str] = set()
 
     @property
     def causes(self) -> set[Cause]:
@@ -68,7 +69,16 @@ class Findings:
     def give_up(self, test: str) -> None:
         """The claim needs a test that could not be run. `test` names it, and says why."""
         self.untested.append(test)
-        self.doubts.append(f"The claim needs a test that could not be run. {test}")
+        self.doubt_steps(f"The claim needs a test that could not be run. {test}")
+
+    def doubt_steps(self, reason: str) -> None:
+        """A doubt about the noise or the batches of the noisy steps, which a replay measures."""
+        self.doubts.append(reason)
+        self._of_steps.add(reason)
+
+    @property
+    def doubts_only_steps(self) -> bool:
+        return self._of_steps.issuperset(self.doubts)
 
     def hand_over(self) -> None:
         for reason in () if self.causes else self.doubts:

@@ -53,9 +53,9 @@ def weigh_dependence(findings: Findings, probes: Sequence[ProbedStep]) -> None:
     """Every bound on ε here takes the steps' noise to be independent."""
     if link := next(filter(None, map(_link, probes)), None):
         findings.untested.append("The size of the noise, clipping, and the ε that the steps spend.")
-        findings.doubts.append(
+        findings.doubt_steps(
             f"{link}, which momentum or other work on the noisy gradient does not explain. That "
-            "is meant in DP-FTRL, and a fault in DP-SGD. The audit cannot work out ε for such "
+            "is meant in DP-FTRL, and a fault in DP-SGD. The audit could not work out ε for this "
             "noise. If the claim is DP-SGD's, add new noise alone at every step."
         )
     elif len(probes) > 1 and not any(outcome.probe.dependence for outcome in probes):

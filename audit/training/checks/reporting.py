@@ -18,7 +18,7 @@ from dpaudit.audit.training.checks.fit import USE_AUDIT_STEP, FitCheck
 from dpaudit.audit.training.checks.projection import whole_run
 from dpaudit.audit.training.checks.steps import trusted_effects
 from dpaudit.audit.training.probe.outcome import TOLERANCE, ProbedStep
-from dpaudit.audit.training.process import ScriptRun
+from dpaudit.audit.training.process import NEEDS_REPLAY, ScriptRun
 from dpaudit.audit.training.watch.files import files_from_before, public_names
 from dpaudit.audit.training.watch.log import RunLog
 
@@ -81,6 +81,8 @@ def write_report(
     more = _whole_run(request, log, main) + files_read(request, log.files_read)
     details = _details(log, main) | dict(more.details)
     notes += more.notes
+    if any(part.doubts for part in parts) and all(part.doubts_only_steps for part in parts):
+        details[NEEDS_REPLAY] = sum(len(check.fit.steps) for check in judged)
     share = detectable_share(main.outcomes)
     if share and not any(findings.causes or findings.doubts for findings in parts):
         details["smallest_fault"] = {"epsilon": main.epsilon_with_noise(share), "delta": None}
@@ -161,17 +163,17 @@ def report_nothing_private(
     if log.stopped_by_clock or current_clock().cut_short:
         judge.cannot_clear(CUT_SHORT)
     read = files_read(request, log.files_read)
+    details = {**_SCOPE, "steps": len(log.steps), "stopped_early": log.stopped_early}
+    if log.processes > 1:
+        details[NEEDS_REPLAY] = None
+    elif reason is None and (claim or log.accountants):
+        details[NEEDS_REPLAY] = len(log.steps)
     return judge.report(
         "training",
         runs=_trials(checks),
         untested=["Noise, clipping, sampling and accounting.", *dict.fromkeys(failures)],
         notes=[f"Watched {seen}. {USE_AUDIT_STEP}", *read.notes],
-        details={
-            **_SCOPE,
-            "steps": len(log.steps),
-            "stopped_early": log.stopped_early,
-            **read.details,
-        },
+        details=details | dict(read.details),
         provenance=provenance_of(request),
     )
 

@@ -100,7 +100,7 @@ def _note_doubts(findings: Findings, probes: Sequence[ProbedStep]) -> None:
         if probed.probe.exposure and probed.probe.stored_noise is not None
     ]
     if bare and len(bare) < len(probes) and not findings.causes:
-        findings.doubts.append(
+        findings.doubt_steps(
             f"Step {bare[0]:,} depends on the records and draws no noise. It has either none, or "
             "noise that was drawn earlier. Draw each step's noise within that step."
         )
