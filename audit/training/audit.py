@@ -22,7 +22,7 @@ from dpaudit.audit.core.settings import checked_confidence, checked_seed
 from dpaudit.audit.runtime.clock import Stopped, current_clock, timed
 from dpaudit.audit.runtime.processes import how_it_ended
 from dpaudit.audit.training import process
-from dpaudit.audit.training.process import NEEDS_REPLAY, ScriptRun
+from dpaudit.audit.training.process import NEEDS_REPLAY, TORCHRUN, ScriptRun
 
 _POLL_SECONDS, _SECONDS_TO_END = 0.05, 1.0
 # The audit is stopped so long before its deadline, or else a tenth of its time, to write a report.
@@ -38,6 +38,7 @@ def audit_training(
     *,
     module: str | None = None,
     arguments: Iterable[str] = (),
+    processes: int | None = None,
     data: str | os.PathLike[str] | None = None,
     outputs: Iterable[str] = (),
     public: Iterable[str | os.PathLike[str]] = (),
@@ -62,6 +63,7 @@ def audit_training(
             reports at `delta`.
         module: What `python -m` would run, in place of `script`.
         arguments: The script's own command line.
+        processes: Start the script so many times, as `torchrun --nproc-per-node` does.
         data: The private file or folder that it reads. The script is then replayed on other
             records, which tests all that it does with them.
         outputs: The files, folders or patterns that are released, and `-` for standard output.
@@ -82,6 +84,9 @@ def audit_training(
         scheduler: Likewise. Probes are copies of one process, so they stay on this machine.
         progress: Called with a stage, the work done and its total.
     """
+    if isinstance(arguments, str):
+        raise InputError(f"Give the arguments as a list, such as {arguments.split()!r}.")
+    script, module, arguments = with_torchrun(script, module, arguments, processes)
     file = checked_script(script, module)
     delta = checked_options(claim, delta, max_steps)
     unit = getattr(claim, "unit", None) or unit
@@ -91,8 +96,6 @@ def audit_training(
     outputs, known = tuple(map(str, outputs)), tuple(Path(one).expanduser() for one in public)
     private = checked_data(data, unit, outputs, secret_size)
     confidence, seed = checked_confidence(confidence), checked_seed(seed)
-    if isinstance(arguments, str):
-        raise InputError(f"Give the arguments as a list, such as {arguments.split()!r}.")
     left = current_clock().seconds_left
     with tempfile.TemporaryDirectory(prefix="dpaudit-", ignore_cleanup_errors=True) as scratch:
         request = ScriptRun(
@@ -116,7 +119,8 @@ def audit_training(
             public=known,
             secret_size=secret_size,
         )
-        report = _replay_first(request, progress) if private else _probe_first(request, progress)
+        audit = _replay_first if private or module == TORCHRUN else _probe_first
+        report = audit(request, progress)
     report = replace(report, details={k: v for k, v in report.details.items() if k != NEEDS_REPLAY})
     if scheduler is not None or (workers or 1) > 1:
         note = "Probes are copies of the script's process, so they ran one by one on this machine."
@@ -128,7 +132,8 @@ def _replay_first(request: ScriptRun, progress: Progress) -> Report:
     """The script runs alone last, so that no replay finds the files that it leaves."""
     report = _report_of(request, "replay", progress)
     with suppress(Stopped):
-        if report.verdict is Verdict.INCONCLUSIVE and not report.details["steps"]:
+        unseen = report.verdict is Verdict.INCONCLUSIVE and not report.details["steps"]
+        if unseen and request.module != TORCHRUN:
             probed = _report_of(replace(request, data=None), "watch", progress)
             return probed if probed.verdict is Verdict.VIOLATED and not request.unit else report
         if request.max_steps is None:
@@ -150,6 +155,26 @@ def _probe_first(request: ScriptRun, progress: Progress) -> Report:
             if replayed.findings or (cleared and replayed.details["steps"] >= updates):
                 return replace(replayed, warnings=(*report.warnings, *replayed.warnings))
     return report
+
+
+def with_torchrun(
+    script: str | os.PathLike[str] | None,
+    module: str | None,
+    arguments: Iterable[str],
+    processes: int | None,
+) -> tuple[str | os.PathLike[str] | None, str | None, Iterable[str]]:
+    """Each way to ask for ranks, as the script, module and arguments of one."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("Start dpaudit once, not under torchrun, and give it --processes N.")
+    is_torchrun = module == TORCHRUN or (script == "torchrun" and not Path(script).exists())
+    if processes is None:
+        return (None, TORCHRUN, arguments) if is_torchrun else (script, module, arguments)
+    if not isinstance(processes, Integral) or processes < 1:
+        raise InputError(f"processes must be a whole number of at least 1, but is {processes!r}.")
+    if is_torchrun or checked_script(script, module).suffix == ".ipynb":
+        raise InputError("--processes takes a Python script or a module, in the place of torchrun.")
+    options = "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"
+    return None, TORCHRUN, (*options, *(("-m", module) if module else (str(script),)), *arguments)
 
 
 def checked_script(script: str | os.PathLike[str] | None, module: str | None = None) -> Path:

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import re
 import signal
 import sys
 import traceback
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from dpaudit.audit.training.probe.copies import SecondRun
     from dpaudit.audit.training.probe.influence import DisturbedRun
     from dpaudit.audit.training.real_run import RealRun
+
+_RANK = re.compile(r"\b(LOCAL_)?(RANK|WORLD_SIZE)\b")
 
 
 def main(scratch: str, role: str, lifeline: str) -> None:
@@ -182,6 +185,8 @@ def _crash(request: ScriptRun, error: BaseException) -> TargetError:
     own = str(Path(__file__).parent)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(own)]
     print_private("".join(report.format()).rstrip())
+    needs_ranks = isinstance(error, KeyError | ValueError) and _RANK.search(str(error))
     return TargetError(
         f"{request.script.name} raised {type(error).__name__}. Its traceback is on standard error."
+        + " If it is meant for torchrun, give --processes N." * bool(needs_ranks)
     )

@@ -23,8 +23,9 @@ _ENTRY = (
     "from dpaudit.audit.training.child import main; main(*sys.argv[2:])"
 )
 _SET_CHILD_SUBREAPER = 36  # From linux/prctl.h.
+TORCHRUN = "torch.distributed.run"
 NEEDS_REPLAY = "needs replay"
-"""A key of the probes' details, which no finished report has: only a replay can settle their doubts.
+"""A key of the probes' details, which no finished report has: a replay may settle their doubts.
 
 Its value is the number of updates that it must find noise for, or None if none could be watched.
 """
@@ -147,11 +148,15 @@ def link_to_real_run() -> Link:
     return link
 
 
+def adopt_orphans() -> None:
+    """They become this process's children, even those that have left its process group."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def fork_for_script(request: ScriptRun, lifeline: int) -> None:
     """Returns in a fork. This process waits until that ends, or the audit closes the lifeline."""
-    if sys.platform == "linux":
-        # Orphans then become our children, even those that have left the process group.
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     if (script := os.fork()) == 0:
         os.close(lifeline)
         return

@@ -40,7 +40,7 @@ class RealRun:
         """How long the script ran."""
         self._loops = LoopLengths()
         self._stop_noting: Callable[[], None] | None = None
-        self._processes = TrainingProcesses(self.watcher, request.scratch)
+        self._processes = TrainingProcesses(self.watcher, request.scratch, self._spawned)
         self._processes.attach()
         self.watcher.attach()
         after_import("opacus", self.watcher.accountants.attach)
@@ -53,6 +53,12 @@ class RealRun:
     @property
     def can_fork(self) -> bool:
         return self.request.fork and can_fork()
+
+    def _spawned(self) -> None:
+        """The steps of those processes cannot be counted here, so only replays stop in time."""
+        if self.request.max_steps is not None:
+            self.watcher.log.stopped_early = True
+            raise _ScriptStopped
 
     def finish(self, error: BaseException | None) -> None:
         """The script has ended. Whatever touches its accountants from here on is the audit."""

@@ -27,6 +27,9 @@ class TrainingJob(Job):
     module: Annotated[
         str | None, Option("--module", "-m", help="Run this as `python -m` would.")
     ] = None
+    processes: Annotated[
+        int | None, Option(metavar="N", help="Start the script N times, as torchrun does.")
+    ] = None
     data: Annotated[
         Path | None, Option(metavar="FILE", help="The private file or folder that it reads.")
     ] = None
@@ -55,7 +58,7 @@ class TrainingJob(Job):
         script, arguments, claim = self.script, self.arguments or [], self.claim(unit=self.unit)
         if self.module and script is not None:  # The first word after `--` was taken for it.
             script, arguments = None, [script, *arguments]
-        audit.checked_script(script, self.module)
+        audit.checked_script(*audit.with_torchrun(script, self.module, (), self.processes)[:2])
         audit.checked_options(claim, self.delta, self.max_steps)
         audit.checked_data(self.data, self.unit, self.output or (), self.secret_size)
         return partial(
@@ -64,6 +67,7 @@ class TrainingJob(Job):
             claim,
             module=self.module,
             arguments=arguments,
+            processes=self.processes,
             data=self.data,
             outputs=self.output or (),
             public=self.public or (),

@@ -79,7 +79,8 @@ class Folder:
             return
         if isinstance(content, bytes):
             self._put(self.data, content)
-            shutil.copystat(self.data, self.root + self.data)
+            if os.path.exists(self.data):  # A run may have no private file.
+                shutil.copystat(self.data, self.root + self.data)
             self._copied[self.data] = _stamp(os.lstat(self.root + self.data))
             return
         for name, source in content.items():
@@ -144,7 +145,8 @@ class Folder:
             if os.path.isdir(real):
                 self._copy(real)
             elif access is Access.READ and os.path.exists(real):
-                return real
+                # Another process of the script may have written it.
+                return self.root + real if os.path.exists(self.root + real) else real
             elif access is Access.REPLACE:
                 self._copy(os.path.dirname(real))
                 self._copied[real] = None

@@ -74,6 +74,11 @@ class Incidental:
         ):
             yield
 
+    def enter_process(self, name: str, number: int) -> None:
+        """The script's children start one after another, and must not reuse its names."""
+        self._waited += number * _TICK
+        vars(tempfile)["_name_sequence"] = (f"{one:04x}{name}" for one in itertools.count())
+
     def removed_from(self, text: str) -> str:
         """With 0 in the place of each, so that a number stays a number."""
         seconds = self._seconds

@@ -87,6 +87,10 @@ class Program:
                 if stop.code not in (None, 0):
                     raise
 
+    def load(self, module: ModuleType, redirect: Redirect = str) -> None:
+        """Under that module's name, as a spawned process imports its parent's script."""
+        self._execute(module, redirect)
+
     def _execute(self, main: ModuleType, redirect: Redirect) -> None:
         if self.module:
             runpy.run_module(self.module, run_name="__main__", alter_sys=True)

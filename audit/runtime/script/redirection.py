@@ -75,13 +75,23 @@ def redirected(folder: Folder) -> Iterator[None]:
         stack.enter_context(_PATCH.applied())
         stack.enter_context(replaced(sys, "path_hooks", [_users_modules, *sys.path_hooks]))
         stack.enter_context(replaced(sys, "path_importer_cache", finders))
-        stack.callback(_close_files)
+        stack.callback(close_files)
         stack.callback(_current.pop)
         _current.append(folder)
         yield
 
 
-def _close_files() -> None:
+@contextmanager
+def unredirected() -> Iterator[None]:
+    """For the audit's own files, while the script runs."""
+    before, _thread.asking = getattr(_thread, "asking", False), True
+    try:
+        yield
+    finally:
+        _thread.asking = before
+
+
+def close_files() -> None:
     for stream in list(_open_files):
         with suppress(OSError, ValueError):
             stream.close()

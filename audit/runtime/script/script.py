@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -54,6 +55,22 @@ class Run:
     opened_data: bool
 
 
+@dataclass(frozen=True)
+class Stage:
+    """A run whose files are diverted, and whose script is yet to start."""
+
+    program: Program
+    arguments: list[str]
+    folder: Folder
+    incidental: Incidental
+
+    def run(self) -> None:
+        self.program.run(self.arguments, self.folder.near_script)
+
+    def load(self, module: ModuleType) -> None:
+        self.program.load(module, self.folder.near_script)
+
+
 @dataclass(frozen=True, eq=False)
 class Script:
     """Called with a table, it returns what the script releases when the private file holds that."""
@@ -93,16 +110,16 @@ class Script:
         """The files that hold its code."""
         return list(map(str, self.program.files))
 
-    def run(self, content: Content | None, starting: Callable[[], object] = list) -> Run:
+    def run(self, content: Content | None, start: Callable[[Stage], object] = Stage.run) -> Run:
         """One run with `content` in the private file. Nothing that it writes stays on the disk.
 
-        `starting` is called just before the script's first line.
+        `start` runs the script, once all is set for it.
         """
         with _ONE_RUN, interrupts(held=True):
             folder, incidental = self._folder(), Incidental(self.clock_start)
             try:
                 folder.prepare(content)
-                printed = self._execute(folder, incidental, starting)
+                printed = self._execute(folder, incidental, start)
             finally:
                 written = folder.collect(self._is_released)
 
@@ -119,7 +136,7 @@ class Script:
         return Run(files, list(written), Reader(tidy, self.labels), folder.data_was_opened)
 
     def _execute(
-        self, folder: Folder, incidental: Incidental, starting: Callable[[], object]
+        self, folder: Folder, incidental: Incidental, start: Callable[[Stage], object]
     ) -> bytes:
         arguments = list(map(folder.in_command, self.arguments))
         with tempfile.TemporaryFile("a+b", dir=self._own_copies) as printed:
@@ -131,8 +148,7 @@ class Script:
                 incidental.applied(folder.temporary),
                 redirected(folder),
             ):
-                starting()
-                self.program.run(arguments, folder.near_script)
+                start(Stage(self.program, arguments, folder, incidental))
             printed.seek(0)
             return printed.read()
 

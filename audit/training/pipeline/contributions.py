@@ -13,6 +13,7 @@ import numpy as np
 
 from dpaudit.audit.training.pipeline.changes import Boldness, Changes
 from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, drawn_for
+from dpaudit.audit.training.pipeline.participation import Participation
 from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.steps import NoisySteps, kind_of
@@ -62,6 +63,15 @@ class Contributions:
         mus = np.where(mus > 0, mus, np.nan)[: len(self.measured)]
         self.measured[: len(mus)] = np.fmax(self.measured[: len(mus)], mus)
         self.tried += [] if halves else [(step, mu) for step, mu in enumerate(mus) if mu > 0]
+
+    def note_persons(self, steps: NoisySteps, units: list[Participation]) -> None:
+        """A person with many rows may weigh more than those whose coins were turned off."""
+        for moves in (one.moves for one in units if one.moves is not None and one.copies == 1):
+            if (moves > 0).any() and (steps.batch_sites or (moves > 0).all()):
+                at = int(np.nanargmax(moves))
+                alike = steps.firsts["site"] == steps.firsts["site"][at]
+                alike &= np.isclose(self.scales, self.scales[at])
+                self.note(moves[at] * alike, halves=True)
 
     def for_each_step(self, steps: NoisySteps, *, correlated: bool = False) -> Rows:
         """A step that was not measured gets the lesser of its neighbours' among steps like it."""
@@ -149,7 +159,11 @@ def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contri
     if steps.coin_sites and any(kind is Changed.SCALE for kind, _ in replay.symptoms):
         found.lasting = 0
     if replay.in_step < len(replay.base.sums):  # The step in which the runs part is void.
-        mus[max(steps.sums[steps.starts].searchsorted(replay.in_step) - 1, 0) :] = np.nan
+        # So is all of its round, where each client has a sum of its own.
+        tosses = replay.base.sums["tosses"]
+        fewer = any(kind is Changed.STEPS for kind, _ in replay.symptoms) and replay.in_step > 0
+        end = tosses.searchsorted(tosses[replay.in_step - 1]) + 1 if fewer else replay.in_step
+        mus[max(steps.sums[steps.starts].searchsorted(end) - 1, 0) :] = np.nan
     return mus
 
 
@@ -256,26 +270,17 @@ def _note_steps(
         return False
     # After the first step that moves, a public divisor may have parted the weights.
     first, alone = int(np.argmax(one > 0)), np.full(len(one), np.nan)
+    # A mean of weights has only a bound in the first step. It stays held unless its noise changes.
+    is_bound = not first and bool(steps.training_sites & steps.recording.ending.carried)
+    if is_bound and (one[1:2] > 0).any() and not removals[0].own.sums["rescaled"].any():
+        first, is_bound = 1, False
     across = [steps.mus(removal.moves("move_across"))[first] for removal in removals]
     if _is_a_sum(one[first], both[first], removals[0]):
         alone[first] = one[first]
     elif across[0] > 0 and abs(across[1] / across[0] - 2) < 0.2:
         alone[first] = min(across[0], across[1] / 2)
     found.note(alone)
-    return bool(alone[first] > 0)
-
-
-def shares_of_noise(run: NoisyRun) -> int:
-    """How many steps in a row may be shares of one sum, since none depends on the first's noise."""
-    steps, length = run.steps, min(len(run.steps), 200)
-    if length < 2:
-        return 1
-    nudged = frozenset(range(*steps.sums[steps.starts[:2]]))
-    for count in dict.fromkeys((min(3, length), length)):
-        mus = steps.mus(run.base.replay(nudged=nudged, max_steps=run.max_steps(count)).moves())
-        if (mus[1:] > 0).any():
-            return int(np.argmax(mus[1:] > 0)) + 1
-    return length
+    return bool(alone[first] > 0) and not is_bound
 
 
 def is_released(run: NoisyRun, site: int) -> bool:

@@ -20,7 +20,7 @@ from dpaudit.audit.runtime.clock import Stopped, running_clock
 from dpaudit.audit.training.checks.findings import Findings, listing
 from dpaudit.audit.training.checks.reporting import CUT_SHORT
 from dpaudit.audit.training.checks.resuming import checkpoints_read, earlier_phases
-from dpaudit.audit.training.pipeline import outside, seeds
+from dpaudit.audit.training.pipeline import outside, ranks, seeds, shares
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.contributions import measure_contributions
 from dpaudit.audit.training.pipeline.formats.reading import read_records
@@ -39,7 +39,7 @@ from dpaudit.audit.training.pipeline.verdict import Spent, weigh_spending
 from dpaudit.audit.training.probe.outcome import TOLERANCE
 from dpaudit.audit.training.process import ScriptRun
 
-_MOST_REVISIONS = 4
+_MOST_REVISIONS = 6
 
 
 def examine_pipeline(request: ScriptRun) -> tuple[dict[str, Any], bool]:
@@ -56,7 +56,8 @@ def examine_pipeline(request: ScriptRun) -> tuple[dict[str, Any], bool]:
         # The caller keeps the time. It makes the stop file, and then sends this signal.
         signal.signal(signal.SIGINT, stop)
         clock.interrupted |= request.stop_file.exists()
-        audit = _PipelineAudit(request)
+        request, processes = ranks.without_torchrun(request)
+        audit = _PipelineAudit(request, processes)
         with suppress(Stopped):
             audit.examine()
         if clock.cut_short:
@@ -65,7 +66,7 @@ def examine_pipeline(request: ScriptRun) -> tuple[dict[str, Any], bool]:
 
 
 class _PipelineAudit:
-    def __init__(self, request: ScriptRun) -> None:
+    def __init__(self, request: ScriptRun, processes: int) -> None:
         self.request = request
         self.records = self.changes = None
         if request.data:
@@ -77,7 +78,7 @@ class _PipelineAudit:
                     f"Every column of {request.data} is constant or names its row, so no other "
                     "records can be made. Give the file or folder that holds the values."
                 )
-        self.launcher = Launcher(request)
+        self.launcher = Launcher(request, processes)
         self.seen = self._afresh()
 
     def _afresh(self) -> Examination:
@@ -91,6 +92,7 @@ class _PipelineAudit:
         self._revising(
             RunPlan(digest(request.seed), max_steps=request.max_steps, delta=request.delta)
         )
+        self._join_shares()
         first = self.seen
         if not (first.overspent and first.run and first.spent and len(first.run.steps)):
             return
@@ -106,6 +108,25 @@ class _PipelineAudit:
                 if not self.seen.only_spends:
                     self.seen = first
 
+    def _join_shares(self) -> None:
+        """Where each client's noise is too little, it may be a share of the round's."""
+        first = self.seen
+        if first.run and first.steps_fail:
+            first.shares = shares.find_shares(first.run)
+        if not (first.run and (found := first.shares)):
+            return
+        # Nothing that was measured on single shares holds, even if the clock stops the audit here.
+        self.seen = replace(self._afresh(), run=first.run, epsilon=first.epsilon, delta=first.delta)
+        if plan := shares.plan_for_totals(first.run, found):
+            self._revising(plan)
+            return
+        outside.weigh_differences(self.request, first.run, self.seen.findings)
+        clients = found.clients or max(found.split) + 1
+        if first.spent and first.spent.exceeds_with(clients**-0.5, first.epsilon or 0):
+            self.seen = first
+        else:
+            self.seen.findings.doubts.append(shares.NOT_ONLY_THE_TOTAL)
+
     def _revising(self, plan: RunPlan, spare: float = math.inf) -> None:
         varying: frozenset[int] = frozenset()
         for _ in range(_MOST_REVISIONS):
@@ -113,7 +134,8 @@ class _PipelineAudit:
             try:
                 return self._with_plan(plan, spare, varying)
             except Revised as revised:
-                plan = replace(plan, ignored=revised.plan.ignored, passed=revised.plan.passed)
+                new = revised.plan
+                plan = replace(plan, ignored=new.ignored, passed=new.passed, ranks=new.ranks)
                 varying |= revised.varying
         return self.seen.findings.doubts.append(_NOT_FOLLOWED)
 
@@ -125,6 +147,10 @@ class _PipelineAudit:
             print_private(f"Under the audit, the script ended with:\n{seen.failure}")
             findings.doubts.append(_FAILED)
             return
+        ranks.survey(base)
+        if ranks.is_unjoined(base):
+            findings.doubts.append(ranks.UNJOINED)
+            return
         seen.run = run = find_noise(base, self.changes, varying)
         self._check_input(run)
         self._read_claim(base.recording.ending)
@@ -132,13 +158,16 @@ class _PipelineAudit:
         if self.changes and request.secret_size:
             outside.weigh_size(run, self.changes, findings)
         if not (len(run.steps) or len(run.steps.statistics)):
+            ranks.weigh_missing_noise(run, findings)
             findings.doubts += [_NOT_FOLLOWED] * (not findings.doubts)
             return
+        # Noise that follows each update leaves the first without any before it.
+        findings.doubts += [_BARE] * (not self.records and base.recording.ending.bare_updates > 1)
         if not findings.causes - {Cause.UNPROTECTED_STATE} and (
             spare == math.inf or not findings.causes
         ):
             self._weigh_steps(run, spare)
-        if not request.secret_seed and Cause.RANDOMNESS not in findings.causes:
+        if not (request.secret_seed or seen.shares) and Cause.RANDOMNESS not in findings.causes:
             needed = seen.spent is not None and seen.spent.needs_coins(seen.epsilon or 0)
             seeds.weigh_fixed_seed(run, findings, coins_count=needed)
 
@@ -150,11 +179,16 @@ class _PipelineAudit:
             seeds.accuse_repeated_noise(run, covariance.repeated, findings)
             return
         findings.doubts += [_TANGLED] * (covariance.tangled is not None)
+        # A client less is then a sum less, so nothing can be measured on single shares.
+        seen.shares = shares.find_shares(run) if shares.has_sums_for_a_cohort(run) else None
+        if seen.shares:
+            return
         people = len(self.records.units) if self.records and self.records.unit else None
         contributions = measure_contributions(run, people)
         if contributions.lasting is not None and not findings.causes:
             outside.accuse_lasting(run, findings)
         if contributions.lasting is not None:
+            seen.steps_fail = True
             return
         in_place = True
         if changes and run.steps.coin_sites and not (contributions.spread or findings.causes):
@@ -163,6 +197,8 @@ class _PipelineAudit:
             run, spread=contributions.spread or bool(findings.causes) or not in_place
         )
         units = search.found()
+        if people and {toss.size for toss in run.steps.batches if toss} <= {people}:
+            contributions.note_persons(run.steps, units)
         if changes and search.outlier_moves_all:
             table = changes.turned(changes.features)
             outside.accuse_preprocessing(findings, run, table, PValue(0.0), 0)
@@ -179,6 +215,7 @@ class _PipelineAudit:
         seen.overspent = weigh_spending(
             spent, seen.epsilon, findings, declared=self.request.epsilon is None
         )
+        seen.steps_fail = seen.overspent or _UNMEASURED in findings.doubts
         if spent.needs_coins(seen.epsilon):
             seeds.accuse_repeated_coins(run, findings)
 
@@ -254,5 +291,9 @@ _TANGLED = (
 _UNMEASURED = (
     "What one record does to some steps could not be measured, since no record that was left out "
     "or changed moved them alone."
+)
+_BARE = (
+    "An optimizer also takes steps without noise. Give the private file with --data, so that the "
+    "audit can test whether those steps depend on it."
 )
 _GROUPS = "Each coin decides on a group of rows. Name the column of those groups with --unit."

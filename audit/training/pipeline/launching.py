@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,8 @@ class _Swapped:
 class Launcher:
     """Runs go one at a time, to bound their memory, and in one folder, so that paths agree."""
 
-    def __init__(self, request: ScriptRun) -> None:
+    def __init__(self, request: ScriptRun, processes: int = 0) -> None:
+        self._processes, self._spawns = processes, False
         self.runs, self.nowhere = 0, request.scratch / "no run"
         self._request, self._root = request, request.scratch / "copy"
         program = Program.of(None if request.module else request.script, request.module)
@@ -69,6 +70,7 @@ class Launcher:
         self._request.tell("Replaying the script", self.runs - 1, None)
         (folder := self._request.scratch / f"run-{self.runs}").mkdir()
         self._root.mkdir()
+        plan = replace(plan, processes=self._processes, spawns=self._spawns)
         process, wait = self._start(content, plan, folder)
         try:
             with stoppable():
@@ -79,9 +81,12 @@ class Launcher:
                 wait()
             shutil.rmtree(self._root, ignore_errors=True)
         recording = Recording(folder)
-        if self.runs == 1 and self._can_fork:
+        if self.runs <= 1 + self._spawns and self._can_fork:
             with stoppable():
                 _import(recording.ending.modules)
+        if recording.ending.ranks.spawns and not self._spawns:
+            self._spawns = True  # The run has stopped, since it kept no spare to spawn from.
+            return self.record(content, plan)
         return recording
 
     def _start(self, content: Any, plan: RunPlan, folder: Path) -> tuple[int, Any]:

@@ -41,14 +41,19 @@ class NoiseMixes:
 def noise_mixes(recording: Recording, wanted: Rows, redraw: Callable[[], Recording]) -> NoiseMixes:
     """Of the `wanted` sums. `redraw` runs the script with other draws, for more equations."""
     sums, keys = recording.sums, recording.draws["key"]
-    plain = wanted[np.isfinite(sums["gain"][wanted])]
+    shares = recording.ending.shares
+    totals = wanted[np.isin(wanted, list(shares))]
+    plain = np.setdiff1d(wanted[np.isfinite(sums["gain"][wanted])], totals)
     rows, numbers, gains = (
         plain.tolist(),
         sums["first"][plain].tolist(),
         sums["gain"][plain].tolist(),
     )
     starts = [0] * len(rows)
-    for index, mix in _Equations(recording, redraw).solve(np.setdiff1d(wanted, plain)).items():
+    mixes = _Equations(recording, redraw).solve(np.setdiff1d(wanted, np.append(plain, totals)))
+    for index in totals.tolist():
+        mixes[index] = {(number, 0): gain for number, gain in shares[index]}
+    for index, mix in mixes.items():
         for (number, start), weight in mix.items():
             rows.append(index)
             numbers.append(number)

@@ -111,10 +111,13 @@ class ParticipationSearch:
     def _assumed(self, among: set[_CoinRun] | None = None) -> Participation:
         """Some record has at least its share of the coins. Sets of over half cannot be disjoint."""
         least, likely = np.zeros((2, len(self._steps)))
+        copies = ranks.copies if (ranks := self._run.base.plan.ranks) else 1
         for coins in self._coin_runs if among is None else among:
+            own = copies if ranks and coins.toss.site in ranks.apart else 1
+            chance = 1 - (1 - coins.toss.chance) ** own if own > 1 else coins.toss.chance
             share = self._share(coins) if self._share(coins) <= 0.5 else 1.0
-            least[_spaced(coins.steps, int(share * len(coins.steps)))] = coins.toss.chance
-            likely[coins.steps] = coins.toss.chance
+            least[_spaced(coins.steps, int(share * len(coins.steps)))] = chance
+            likely[coins.steps] = chance
         if not self._coin_runs:
             least = likely = np.array(
                 [float(bool(toss and toss.holds)) for toss in self._steps.batches]

@@ -23,6 +23,7 @@ from dpaudit.audit.training.checks.reporting import (
 )
 from dpaudit.audit.training.pipeline.naming import saved_names
 from dpaudit.audit.training.pipeline.noise import NoisyRun
+from dpaudit.audit.training.pipeline.recording.plan import SharePlan
 from dpaudit.audit.training.pipeline.records import PrivateRecords
 from dpaudit.audit.training.pipeline.spending import Cost
 from dpaudit.audit.training.pipeline.steps import kind_of
@@ -47,6 +48,9 @@ class Examination:
     only_spends: bool = False
     """Whether the noisy sums are all that the records reach."""
     overspent: bool = False
+    shares: SharePlan | None = None
+    steps_fail: bool = False
+    """Whether the steps, each taken by itself, could not be cleared."""
 
 
 def write_report(request: ScriptRun, seen: Examination, runs: int) -> Report:
@@ -92,6 +96,7 @@ def _scope(request: ScriptRun, seen: Examination) -> dict[str, Any]:
         "private": private,
         "public": public,
         "method": "replay",
+        "ranks": ending.ranks.count if ending else 1,
         "steps": len(run.steps) if run else 0,
         "stopped_early": bool(ending and ending.stopped),
         "outputs": saved_names(request, run, files) if run else [],
@@ -108,6 +113,10 @@ def _gaps(request: ScriptRun, seen: Examination) -> Iterator[str]:
         kept = {changes.records.unit, *changes.records.fixed, *changes.roles}
         if names := [name for name in changes.frame if name not in kept]:
             yield f"Columns that are constant or name their rows: {listing(names)}."
+    if request.unit:
+        yield "Persons with more rows than any in the file."
+    if request.data is None and seen.run and seen.run.base.plan.ranks:
+        yield "Shards that overlap in part, or in another order. Give --data for that."
     if request.data is None:
         yield "What the script does with private records outside its steps. Give --data for that."
     elif request.outputs:

@@ -30,13 +30,15 @@ def accuse_repeated_coins(run: NoisyRun, findings: Findings) -> None:
     """Call it only where the claim needs amplification."""
     tosses = [toss for toss in run.steps.batches if toss and toss.chance < 1]
     marks = Counter(toss.mark for toss in tosses)
-    if run.steps.coin_sites and (again := len(tosses) - len(marks)):
-        message = (
-            f"{again:,} of {len(tosses):,} batches come from the same coins as an earlier one."
-        )
-        toss = next(toss for toss in tosses if marks[toss.mark] > 1)
+    for number in run.steps.coin_sites:
+        marks.update(run.base.recording.ending.ranks.marks.get(number, ()) if tosses else ())
+    if run.steps.coin_sites and (again := marks.total() - len(marks)):
+        other = "another rank's, or an earlier one" if run.base.plan.ranks else "an earlier one"
+        message = f"{again:,} of {marks.total():,} batches come from the same coins as {other}."
+        toss = next((toss for toss in tosses if marks[toss.mark] > 1), tosses[0])
         site = run.base.recording.ending.sites[int(run.base.recording.draws["site"][toss.draw])]
-        remedy = f"Draw each batch afresh from one generator. {_FRESH}"
+        each = ", with another seed on each rank" * bool(run.base.plan.ranks)
+        remedy = f"Draw each batch afresh from one generator{each}. {_FRESH}"
         line = site.seeded_at or site.line
         accuse(findings, Cause.RANDOMNESS, message, remedy, line, summary="The draws of one run.")
 

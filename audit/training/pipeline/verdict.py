@@ -14,13 +14,10 @@ from dpaudit.audit.training.checks.findings import Findings
 from dpaudit.audit.training.checks.resuming import RESUMED
 from dpaudit.audit.training.checks.sampling import POISSON_REMEDY
 from dpaudit.audit.training.pipeline import locating
-from dpaudit.audit.training.pipeline.contributions import (
-    Contributions,
-    is_released,
-    shares_of_noise,
-)
+from dpaudit.audit.training.pipeline.contributions import Contributions, is_released
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.participation import Participation
+from dpaudit.audit.training.pipeline.ranks import shared_fault
 from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
 from dpaudit.audit.training.pipeline.spending import Cost, Covariance, Phases
 from dpaudit.audit.training.pipeline.steps import kind_of
@@ -86,6 +83,12 @@ class Spent:
         costs = [self.with_statistics(self.steps_cost(one.likely), 1) for one in self.units]
         return max(costs, key=lambda cost: (not cost.complete, cost.epsilon(self.delta)))
 
+    def exceeds_with(self, factor: float, epsilon: float) -> bool:
+        """Whether it would spend too much for certain, even with so many times the moves."""
+        cost = self.steps_cost(self.worst.least).scaled(factor)
+        sampled = any(toss.chance < 1 for toss in self.run.base.recording.ending.tosses)
+        return not sampled and cost.epsilon(self.delta) > TOLERANCE * epsilon
+
     def needs_coins(self, epsilon: float) -> bool:
         """Whether the claim would fail if it were known which batches a record is in."""
         rates = self.worst.least
@@ -108,8 +111,6 @@ def weigh_spending(spent: Spent, epsilon: float, findings: Findings, *, declared
         findings.weigh(Bound(spent.likely.epsilon(delta), allowed), 0, "the sum of all moves")
         return declared and _weigh_declared(spent, findings)
     steps = least = spent.steps_cost(spent.worst.least)
-    if steps.epsilon(delta) > allowed and (shares := shares_of_noise(run)) > 1:
-        steps = least = steps.scaled(shares**-0.5)
     if steps.epsilon(delta) <= allowed and not spent.contributions.amplified_statistics:
         released = frozenset(site for site in run.steps.statistic_sites if is_released(run, site))
         least = spent.with_statistics(steps, 0, released)
@@ -209,6 +210,9 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
         return spent.steps_cost(rates).epsilon(spent.delta) <= TOLERANCE * epsilon
 
     sampler = recording.line(steps.batch_sites[0]) if steps.batch_sites else None
+    fault = shared_fault(run, unit.copies, levelled=spent.contributions.levelled)
+    if fault and (fault[0] is Cause.SAMPLING or _is_clipped(spent)):
+        return *fault, sampler
     if unit.copies > 1:
         who = "person" if run.changes and run.changes.records.unit else "record"
         why = f"The {who} in row {unit.row:,} is sampled as {unit.copies} or more separate rows."

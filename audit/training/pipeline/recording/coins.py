@@ -31,6 +31,8 @@ class Coins:
 
     def __init__(self, plan: RunPlan) -> None:
         self.tosses: list[Toss] = []
+        self.rank = 0, 1
+        """This process's, and how many there are."""
         self._plan = plan
         self._counts: Counter[int] = Counter()
         self._open: dict[int, Toss] = {}
@@ -42,12 +44,14 @@ class Coins:
             return np.full_like(fallen, toss.chance >= 0.5)
         if len(fallen) == 1:
             return np.array([self._one_coin(toss, bool(fallen[0]))])
-        number, mask = self._begin(toss), fallen.copy()
+        (number, shard, shards), mask = self._begin(toss), fallen.copy()
         if size := self._plan.batch_size:
+            size = max(1, size // shards)
             mask = _places(toss.size) // size == number % max(1, toss.size // size)
         elif toss.even and (cycle := cycle_of(toss.chance)) > 1:
-            mask = _places(toss.size) % cycle == number % cycle
-        if number in self._plan.flipped.get(toss.site, ()):
+            # A record that two shards hold then moves two steps.
+            mask = _places(toss.size) % cycle == (number + shard) % cycle
+        if self._flips(toss.site):
             # An empty batch may take another path through the script.
             choices = np.flatnonzero(mask if mask.sum() > 1 or mask.all() else ~mask)
             mask[choices[zlib.crc32(str(number).encode()) % len(choices)]] ^= True
@@ -57,13 +61,32 @@ class Coins:
     def loses_a_record(self, toss: Toss, chosen: Sequence[Any]) -> bool:
         """For a batch that no coins chose."""
         toss.holds = len(chosen) > 0 and self._followed.setdefault(toss.size, chosen[0]) in chosen
-        toss.flipped = self._begin(toss) in self._plan.flipped.get(toss.site, ())
+        self._begin(toss)
+        toss.flipped = self._flips(toss.site)
         return toss.flipped and len(chosen) > 1
 
-    def _begin(self, toss: Toss) -> int:
-        self.tosses.append(toss)
+    def _begin(self, toss: Toss) -> tuple[int, int, int]:
         self._counts[toss.site] += 1
-        return self._counts[toss.site] - 1
+        turn = _, shard, _ = self._turn(toss.site)
+        if shard and self._plan.shares and toss.site in self._plan.shares.coins:
+            self._open[toss.site].size += toss.size
+        else:
+            self.tosses.append(toss)
+            self._open[toss.site] = toss
+        return turn
+
+    def _turn(self, site: int) -> tuple[int, int, int]:
+        """The number of the site's last batch, and which of how many shards it was chosen from."""
+        number, ranks, shares = self._counts[site] - 1, self._plan.ranks, self._plan.shares
+        if shares and site in shares.coins:
+            return *divmod(number, shares.clients), shares.clients
+        return (number, *self.rank) if ranks and site in ranks.apart else (number, 0, 1)
+
+    def _flips(self, site: int) -> bool:
+        """A step loses one record in all, so its shards take turns."""
+        number, shard, shards = self._turn(site)
+        turn = zlib.crc32(str(number).encode()) // 7 % shards
+        return number in self._plan.flipped.get(site, ()) and shard == turn
 
     def _one_coin(self, coin: Toss, fallen: bool) -> bool:
         """Single coins between two noisy sums are one toss."""
@@ -77,7 +100,7 @@ class Coins:
             fallen = place // size == number
         elif (cycle := cycle_of(coin.chance)) > 1:
             fallen = (place + zlib.crc32(str(place // cycle).encode())) % cycle == number % cycle
-        if fallen and not toss.flipped and number in self._plan.flipped.get(toss.site, ()):
+        if fallen and not toss.flipped and self._flips(toss.site):
             toss.flipped, fallen = True, False
         return fallen
 

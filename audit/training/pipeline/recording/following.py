@@ -40,6 +40,7 @@ class Source:
     values: Any
     """All or the first of them, until they are written down."""
     bounds: tuple[float, float] = (0.0, 1.0)
+    key: int = 0
     multiplied: bool = False
     spent: bool = False
     """Whether the script computes with it, as with weights. It is then no noise."""

@@ -104,6 +104,32 @@ class Account:
 
 
 @dataclass
+class Ranks:
+    """What a process saw of the run's others."""
+
+    rank: int = 0
+    count: int = 1
+    spawns: bool = False
+    joined: set[int] = field(default_factory=set)
+    """Additions of noise whose results the ranks added up."""
+    local: set[int] = field(default_factory=set)
+    """Those that came before anything of their step was gathered from other ranks."""
+    strays: set[int] = field(default_factory=set)
+    """Those whose noise is in none of the recording's sums."""
+    apart: set[int] = field(default_factory=set)
+    marks: dict[int, list[int]] = field(default_factory=dict)
+    """Of the other ranks' tosses at each such site."""
+    alike: bool = False
+    """Whether all ranks had the same gradients."""
+    exchanged: int = 0
+    """A digest of their totals that had no noise."""
+
+    @property
+    def leads(self) -> bool:
+        return self.count > 1 and not self.rank
+
+
+@dataclass
 class Ending:
     """All that is small, written when the script has ended."""
 
@@ -128,6 +154,13 @@ class Ending:
     """Of the training loop in the whole run, if it was stopped and its length could be told."""
     target: tuple[float, int] | None = None
     """The ε and the steps for which Opacus last calibrated noise."""
+    ranks: Ranks = field(default_factory=Ranks)
+    shares: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
+    """For a sum whose noise is a total of shares: the draw and the gain of each."""
+    carried: set[int] = field(default_factory=set)
+    """Sites that add noise to the weights, so that each value holds the last step's noisy one."""
+    bare_updates: int = 0
+    """Steps of an optimizer with no noisy sum since its last."""
     stopped: bool = False
     failure: str | None = None
     """The traceback, which may quote private values."""
@@ -181,6 +214,11 @@ class Recording:
         if not file.exists() or not (count := file.stat().st_size // dtype.itemsize):
             return np.zeros(0, dtype)
         return np.asarray(np.memmap(file, dtype, "r", shape=count))
+
+
+def folder_of(run: Path, process: str) -> Path:
+    """Where a run has several processes. "-2-1" is the first child of the script's second."""
+    return run / "processes" / (process or "first")
 
 
 def among(sites: Rows, wanted: Any) -> Rows:

@@ -96,7 +96,8 @@ def _added(
     held, after = recorder.add(lineage, flat(noise), flat(value))
     if held is not None:
         held = held.reshape(value.shape) if value.ndim else float(held[0])
-        inputs = (held, inputs[1]) if at else (inputs[0], held)
+        own = inputs[at] * 0 if recorder.muted else inputs[at]
+        inputs = (held, own) if at else (own, held)
     return followed(function(*inputs), after)
 
 

@@ -6,6 +6,34 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class RankPlan:
+    """What a first run has shown of the script's ranks."""
+
+    joined: frozenset[int] = frozenset()
+    """Additions of noise whose results the ranks add up. Only that total is a noisy sum."""
+    apart: frozenset[int] = frozenset()
+    """Sites at which each rank chooses a batch of its own."""
+    copies: int = 1
+    """How many ranks train on the very same records."""
+
+
+@dataclass(frozen=True)
+class SharePlan:
+    """Additions at which each client of a round adds a share of the noise."""
+
+    sites: frozenset[int]
+    scales: tuple[float, ...]
+    """Of the total noise, for each tensor of a client."""
+    clients: int
+    """In a round. 0 where a toss at the site `cohorts` begins each round."""
+    cohorts: int | None = None
+    coins: frozenset[int] = frozenset()
+    """Sites at which each client tosses for its own records."""
+    split: tuple[int, ...] = ()
+    """For each round, a client that gets a part of the first one's total, or 0."""
+
+
+@dataclass(frozen=True)
 class RunPlan:
     """With no `base`, the run makes its own draws and sums."""
 
@@ -32,5 +60,11 @@ class RunPlan:
     """Additions whose other side holds no data, so that the result is still noise."""
     followed: tuple[str, ...] | None = None
     """If given, the user's statements are followed, and those that write these files are marked."""
+    ranks: RankPlan | None = None
+    shares: SharePlan | None = None
+    processes: int = 0
+    """The script is started so many times, as by torchrun. With 0 it runs by itself."""
+    spawns: bool = False
+    """Whether it starts fresh interpreters through multiprocessing."""
     delta: float | None = None
     """At which to ask the script's accountants for ε."""

@@ -5,17 +5,16 @@ So seeds act as they do without the audit, yet a larger batch shifts no later dr
 """
 
 import hashlib
-import os
 import pickle
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -35,6 +34,13 @@ from dpaudit.audit.training.pipeline.recording.log import (
     SiteKind,
     Toss,
     by_site,
+    folder_of,
+)
+from dpaudit.audit.training.pipeline.recording.noise_shares import (
+    ClientTotals,
+    Share,
+    total_lineage,
+    total_scale,
 )
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.sums import HeldSums, new_row
@@ -52,8 +58,19 @@ KEPT_LAST = 2
 class Recorder:
     """One for each run. Call its methods inside `paused`."""
 
-    def __init__(self, plan: RunPlan, folder: Path) -> None:
-        base = None if plan.base is None else Recording(plan.base)
+    def __init__(self, plan: RunPlan, folder: Path, process: str = "") -> None:
+        base = None
+        if plan.base is not None:
+            own = folder_of(plan.base, process)
+            base = Recording(own if process or own.exists() else plan.base)
+        self.process = process
+        self.collectives: Any = None
+        """Decides which additions wait for an `all_reduce`, once the script has torch."""
+        self.muted = False
+        """Whether the last addition is to be made without its noise."""
+        self._totals = plan.shares and ClientTotals(plan.shares)
+        self._key = 0
+        self._updates: dict[int, int] = {}
         self.plan, self.coins, self.sums = plan, Coins(plan), HeldSums(plan, folder, base)
         self.ending = Ending(tosses=self.coins.tosses)
         self.seeded_at: dict[int, Line | None] = {}
@@ -71,6 +88,27 @@ class Recorder:
         self._marked_by_torch = False
         self._loops, self._sums_before = LoopLengths(), 0
         self._step: tuple[int, set[tuple[int, int]]] = (-1, set())
+
+    def enter_process(self, name: str, folder: Path) -> None:
+        """In a child, which knows the sites and seeds so far, and records afresh."""
+        kept = {key: vars(self)[key] for key in ("ending", "seeded_at", "on_step", "collectives")}
+        self.__init__(self.plan, folder, name)  # type: ignore[misc]
+        vars(self).update(kept)
+        fresh = Ending(self.ending.sites, self.coins.tosses, dataflow=self.ending.dataflow)
+        vars(self.ending).update(vars(fresh))
+
+    def enter_rank(self, rank: int, count: int) -> None:
+        self.ending.ranks.rank, self.ending.ranks.count = self.coins.rank = rank, count
+
+    def stop(self) -> NoReturn:
+        self.ending.stopped = True
+        raise SystemExit(0)
+
+    def finish(self) -> None:
+        with suppress(SystemExit):
+            if not self.ending.stopped:
+                self._end_round()
+        self.ending.carried = self.sums.carried
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -119,12 +157,20 @@ class Recorder:
         key = own if (twin := self.twin_draw(site)) is None else int(twin["key"])
         key = digest(key, self.plan.entropy) if site in self.plan.redrawn else key
         key = site if site in self.plan.constant else key
-        self._draws.write(np.array((site, key, population, self.sums.count), DRAW).tobytes())
-        self._counts[site] += 1
-        self.draws += 1
+        self._write_draw(site, key, population)
         if seeded_at := self.seeded_at.get(id(generator)):
             self.ending.sites[site].seeded_at = seeded_at
         return key
+
+    def adopt(self, share: Share) -> Share:
+        """Another rank's draw, under a number of this recording."""
+        self._write_draw(share.site, share.key, 0)
+        return share._replace(number=self.draws - 1)
+
+    def _write_draw(self, site: int, key: int, population: int) -> None:
+        self._draws.write(np.array((site, key, population, self.sums.count), DRAW).tobytes())
+        self._counts[site] += 1
+        self.draws, self._key = self.draws + 1, key
 
     def twin_draw(self, site: int) -> Any:
         """The base's draw in the place of this site's next."""
@@ -133,7 +179,7 @@ class Recorder:
 
     def entropy(self, site: int) -> int:
         """In the place of the system's."""
-        return digest(self.plan.entropy, site, self._counts[site])
+        return digest(self.plan.entropy, site, self._counts[site], *self.process)
 
     def order(self, site: int, own: int, generator: object, count: int) -> Any:
         """A shuffle in which, without the last records, the others stand as they did."""
@@ -152,6 +198,7 @@ class Recorder:
         kept = _KEPT_OF_A_DRAW if len(values) <= _KEPT_OF_A_DRAW else _KEPT_OF_A_SUM
         start = None if kind is SiteKind.UNIFORM else values[:kept].copy()
         source = Source(self.draws - 1, site, kind, len(values), points_of(values), start, bounds)
+        source.key = self._key
         return Lineage(source, source)
 
     def follow(
@@ -171,11 +218,45 @@ class Recorder:
 
         Returns what to add it to instead, if anything, and the lineage of the result.
         """
-        site = self.site(SiteKind.SUM)
+        site, self.muted = self.site(SiteKind.SUM), False
         if site is None or site in self.plan.ignored or not noise.any():
             return None, None
         if site in self.plan.passed:
             return None, replace(lineage, first=replace(lineage.first, number=0), whole=False)
+        if self.collectives and self.collectives.defers(site, lineage, noise, value):
+            return None, None
+        if self.process and not self._counts[lineage.first.site]:  # Its parent drew this noise.
+            self.ending.ranks.strays.add(site)
+            return None, None
+        if self.plan.shares and site in self.plan.shares.sites:
+            return self._add_share(site, Share.of(lineage, noise), value), None
+        return self.add_at(site, lineage, noise, value)
+
+    def _add_share(self, site: int, share: Share, value: Any) -> Any:
+        assert self._totals is not None
+        self.muted = (held := self._totals.add(site, share, value)) is not None
+        self.ending.ranks.strays |= set() if self.muted else {site}
+        if self._totals.is_complete:
+            self._end_round()
+        return held
+
+    def _end_round(self) -> None:
+        self._marks += 1
+        for total in self._totals.end_round() if self._totals else ():
+            noise = total.pattern * total_scale(total.shares)
+            self.add_total(total.site, total.shares, noise, total.value)
+
+    def add_total(self, site: int, shares: Sequence[Share], noise: Any, value: Any) -> Any:
+        """As `add`, where `noise` is the total of these shares."""
+        if not total_scale(shares) > 0:
+            self.ending.ranks.strays.add(site)
+            return None
+        self.ending.shares[self.sums.count] = [(one.number, one.gain) for one in shares]
+        return self.add_at(site, total_lineage(shares, noise), noise, value)[0]
+
+    def add_at(
+        self, site: int, lineage: Lineage, noise: Any, value: Any
+    ) -> tuple[Any, Lineage | None]:
         row = new_row()
         row["site"], row["size"], row["gain"] = site, len(noise), lineage.gain(noise)
         row["first"], row["last"] = lineage.first.number, lineage.last.number
@@ -192,6 +273,7 @@ class Recorder:
         """Coins have fallen so, with records along the last axis. Returns how they are to fall."""
         if (site := self.site(SiteKind.COINS)) is None or not fallen.size or fallen.ndim > 2:
             return fallen
+        self._begin_cohort(site)
         chance, rows = min(float(np.max(chances)), 1.0), []
         even = bool(np.min(chances) == np.max(chances))
         for number, row in enumerate(fallen.reshape(-1, fallen.shape[-1] if fallen.ndim else 1)):
@@ -214,10 +296,25 @@ class Recorder:
 
     def shortens(self, site: int, chosen: Sequence[Any], population: int) -> bool:
         """A batch was chosen without coins. Returns whether it is to lose its last record."""
+        self._begin_cohort(site)
         self.mark(by_torch=self.ending.sites[site].kind is SiteKind.LOADER)
         chance = len(chosen) / max(population, 1)
         toss = Toss(site, population, chance, self.sums.count, self.draws - 1)
         return self.coins.loses_a_record(toss, chosen)
+
+    def _begin_cohort(self, site: int) -> None:
+        if self.plan.shares and site == self.plan.shares.cohorts:
+            self._end_round()
+
+    @property
+    def marks(self) -> int:
+        return self._marks
+
+    def updated(self, optimizer: object) -> None:
+        """It has taken a step."""
+        self.ending.bare_updates += self._updates.get(id(optimizer), 0) == self.sums.count
+        self._updates[id(optimizer)] = self.sums.count
+        self.mark(by_torch=True)
 
     def mark(self, *, by_torch: bool = False) -> None:
         """Whatever noise comes next belongs to another step."""
@@ -231,8 +328,7 @@ class Recorder:
                 self._loops.look()
             if self.plan.max_steps is not None and self.steps >= self.plan.max_steps:
                 self.ending.loop_turns = self._loops.turns(self.sums.count - self._sums_before)
-                self.ending.stopped = True
-                raise SystemExit(0)
+                self.stop()
             self.steps, self._step = self.steps + 1, (self._marks, set())
             self._sums_before = self.sums.count
             self.on_step()
@@ -273,5 +369,3 @@ def active() -> Recorder | None:
 # Not a context variable, since the script's own threads must see it.
 _recorders: list[Recorder] = []
 _thread = threading.local()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=end)

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.runtime.script.script import STANDARD_OUTPUT, Script
-from dpaudit.audit.training.pipeline.recording import numpy_draws, recorder
+from dpaudit.audit.runtime.script.script import STANDARD_OUTPUT, Script, Stage
+from dpaudit.audit.training.pipeline.recording import flower, numpy_draws, recorder
 from dpaudit.audit.training.pipeline.recording.accounts import AccountListener
+from dpaudit.audit.training.pipeline.recording.children import ScriptProcesses
 from dpaudit.audit.training.pipeline.recording.dataflow import Follower
 from dpaudit.audit.training.pipeline.recording.log import Ending
+from dpaudit.audit.training.pipeline.recording.merging import merge_recordings
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.saved import fingerprint, saved_values
 from dpaudit.audit.training.watch.files import note_files_read
@@ -30,13 +32,25 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
     """`content` is that of the private file. The recording goes to `folder`."""
     own = recorder.Recorder(plan, folder)
     ending, accounts = own.ending, AccountListener(own)
-    random.seed(plan.entropy)
-    np.random.seed(plan.entropy % 2**32)
+    system, entropies = np.random.PCG64(), [plan.entropy]
+
+    def seed(entropy: int, fresh: bool) -> None:
+        """A fork keeps the state of NumPy's and torch's generators."""
+        random.seed(entropy)
+        system.state = np.random.PCG64(entropy).state
+        if fresh:
+            entropies.append(entropy)
+            np.random.seed(entropy % 2**32)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(entropy)
+
+    seed(plan.entropy, True)
     numpy_draws.install()
-    after_import("torch", lambda: _install_torch(plan.entropy))
+    after_import("torch", lambda: _install_torch(entropies[-1], own, folder))
+    after_import("flwr.simulation", lambda: flower.install(own))
     read: dict[str, int] = {}
 
-    def prepare() -> None:
+    def start(stage: Stage) -> None:
         note_files_read(read)
         _overhear(ending, accounts.note_printing)
         recorder.begin(own)
@@ -45,25 +59,35 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
             follower = Follower(lambda: (own.sums.count, len(ending.tosses)), files)
             ending.dataflow = follower.flow
             sys.settrace(follower.entered)
+        ScriptProcesses(own, folder, seed, finish).run(stage)
+
+    def finish(place: Path) -> None:
+        sys.settrace(None)
+        recorder.end()
+        cancel_actions()
+        own.finish()
+        ending.read = {path.removeprefix(str(script.root)): time for path, time in read.items()}
+        ending.modules = [name for name in sys.modules if name not in modules]
+        if not own.process or ending.ranks.leads or (own.sums.count and not ending.ranks.rank):
+            accounts.finish()
+        (place / "ending").write_bytes(pickle.dumps(ending))
 
     clock, modules = script.clock_start + plan.entropy % _SECONDS_IN_A_YEAR, set(sys.modules)
-    script = replace(script, clock_start=clock, entropy=np.random.PCG64(plan.entropy))
+    script = replace(script, clock_start=clock, entropy=system)
     try:
-        run = script.run(content, prepare)
+        run = script.run(content, start)
     except BaseException:
         ending.failure = None if ending.stopped else traceback.format_exc()
         run = None
     sys.settrace(None)
     recorder.end()
     cancel_actions()
-    ending.read = {path.removeprefix(str(script.root)): time for path, time in read.items()}
-    ending.modules = [name for name in sys.modules if name not in modules]
     if run is not None:
         ending.written, ending.opened_data = run.paths, run.opened_data
         for name in run.files.keys() - {STANDARD_OUTPUT}:
             ending.outputs.update(saved_values(run.reader.read(name, run.files.pop(name)), (name,)))
-    accounts.finish()
-    (folder / "ending").write_bytes(pickle.dumps(ending))
+    finish(folder)
+    merge_recordings(folder, plan)
 
 
 def main(folder: str) -> None:
@@ -72,21 +96,20 @@ def main(folder: str) -> None:
     os._exit(0)
 
 
-def _install_torch(entropy: int) -> None:
-    from dpaudit.audit.training.pipeline.recording import torch_draws
+def _install_torch(entropy: int, own: recorder.Recorder, folder: Path) -> None:
+    from dpaudit.audit.training.pipeline.recording import collectives, torch_draws
 
     torch_draws.install(entropy)
+    collectives.install(own, folder)
 
 
 def _overhear(ending: Ending, printing: Callable[[], object]) -> None:
     write: Callable[[str], int] = sys.stdout.write
-    process = os.getpid()
 
     def noted(text: str) -> int:
-        if os.getpid() == process:
-            printing()
-            line = users_line()
-            ending.printed[line] = fingerprint((ending.printed.get(line), text))
+        printing()
+        line = users_line()
+        ending.printed[line] = fingerprint((ending.printed.get(line), text))
         return write(text)
 
     with suppress(AttributeError):

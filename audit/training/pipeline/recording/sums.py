@@ -5,9 +5,9 @@ path, and whatever still differs between them has gone round the noise.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,16 @@ _NUDGE = 1000
 _BLOCK = 2**20
 
 
+class _Earlier(NamedTuple):
+    """A sum of the last step, with some points of its two parts."""
+
+    step: int
+    value: Any
+    noise: Any
+    noisy: Any
+    """All of its result, where the next value holds that."""
+
+
 class HeldSums:
     """The noisy sums of one run."""
 
@@ -33,6 +43,10 @@ class HeldSums:
         self._twins = by_site(base.sums) if base else {}
         self._counts: Counter[int] = Counter()
         self._met: set[int] = set()
+        self._earlier: dict[tuple[int, int], deque[_Earlier]] = defaultdict(deque)
+        self._kept_noise: dict[int, Any] = defaultdict(lambda: np.zeros(2))
+        self._carried = base.ending.carried if base else set()
+        self._shared = plan.shares.sites if plan.shares else frozenset()
         # Unbuffered, or a fork of the script would write them again.
         self._rows, self._values = ((folder / name).open("wb", 0) for name in ("sums", "values"))
 
@@ -41,14 +55,27 @@ class HeldSums:
         points = points_of(noise)
         row["loudness"], row["width"] = math.sqrt(points @ points), value.itemsize
         row["twin"], row["move"], row["offset"] = -1, np.nan, ZEROS
-        held = (
-            self._store(row, value)
-            if self._base is None
-            else self._hold(row, noise, value, self._base)
-        )
+        site, step, own = int(row["site"]), int(row["step"]), points_of(value)
+        waiting = self._earlier[site, len(value)]
+        earlier = waiting.popleft() if waiting and waiting[0].step < step else None
+        if earlier is not None:
+            change = own - earlier.value
+            self._kept_noise[site] += change @ earlier.noise, earlier.noise @ earlier.noise
+        if self._base is None:
+            held = self._store(row, value)
+        else:
+            held = self._hold(row, noise, value, earlier and earlier.noisy)
+        whole = held is not None and site in self._carried - self._shared
+        waiting.append(_Earlier(step, own, points, held + noise if whole else None))
         self._rows.write(row.tobytes())
         self.count += 1
         return held
+
+    @property
+    def carried(self) -> set[int]:
+        """Sites whose value changes by the last step's noise, so that it is weights."""
+        kept = self._kept_noise.items()
+        return {site for site, (part, whole) in kept if 0.5 * whole < part < 1.5 * whole}
 
     def _store(self, row: Any, value: Any) -> Any:
         site = int(row["site"])
@@ -63,8 +90,9 @@ class HeldSums:
         self._values.write(np.ascontiguousarray(value).data)
         return None
 
-    def _hold(self, row: Any, noise: Any, value: Any, base: Recording) -> Any:
-        site = int(row["site"])
+    def _hold(self, row: Any, noise: Any, value: Any, origin: Any) -> Any:
+        site, base = int(row["site"]), self._base
+        assert base is not None
         number, twins = self._counts[site], self._twins.get(site, ())
         self._counts[site] += 1
         if number >= len(twins) or (twin := base.sums[twins[number]])["size"] != len(value):
@@ -75,8 +103,16 @@ class HeldSums:
         held = base.value(twins[number])
         if twin["offset"] != BLANKED:
             # In the units of the twin's noise, since a mean and its noise share their divisor.
-            own = value * (theirs / loudness) if row["rescaled"] and loudness else value
+            is_mean = row["rescaled"] and loudness and site not in self._carried | self._shared
+            own = value * (theirs / loudness) if is_mean else value
             row["move"], row["move_l1"], row["move_across"] = _moves(held, own)
+            if site in self._carried and row["move"] > 0:
+                # A mean of weights shrinks towards the last step's, which the first step lacks.
+                row["move_across"] = (
+                    row["move_across"] / 2
+                    if origin is None
+                    else _moves(held - origin, own - origin)[2]
+                )
         if twins[number] in self._plan.nudged:
             held = (held + _NUDGE * noise).astype(held.dtype)
         if twins[number] in self._plan.raised:

@@ -194,6 +194,11 @@ def _marking(original: Any) -> Any:
     return call
 
 
+def _updated(optimizer: Any, *_: Any) -> None:
+    if recorder := active():
+        recorder.updated(optimizer)
+
+
 def _of_plain_data(original: Any) -> Any:
     def parameter(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
         if (recorder := active()) and (lineage := getattr(data, "lineage", None)):
@@ -233,7 +238,7 @@ def install(entropy: int) -> None:
     wrap(torch.nn.Parameter, "__new__", _of_plain_data)
     wrap(_BaseDataLoaderIter, "_next_index", _choosing)
     wrap(_BaseDataLoaderIter, "__next__", _marking)
-    register_optimizer_step_post_hook(_marking(lambda *_: None))
+    register_optimizer_step_post_hook(_updated)
     _kept.append(no_dropout())
     _kept[-1].__enter__()
     for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU, torch.nn.MultiheadAttention):

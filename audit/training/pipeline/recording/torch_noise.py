@@ -129,6 +129,8 @@ def _added(recorder: Recorder, call: Any, args: list[Any], at: int, in_place: bo
     if (alpha := call.keywords.get("alpha", 1)) not in (0, 1):
         values = values * float(alpha if at else 1 / alpha)
     held, after = recorder.add(lineage, values, as_array(value))
+    if recorder.muted:
+        args[at] = noise.zero_() if in_place and not at else torch.zeros_like(noise)
     if held is not None:
         held = torch.from_numpy(held).reshape(value.shape).to(value.device, noise.dtype)
         if in_place and at:
