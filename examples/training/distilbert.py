@@ -6,6 +6,7 @@ It needs the `frameworks` extra, and downloads the model (270 MB) on its first r
 import argparse
 import itertools
 
+import pandas as pd
 import torch
 from opacus import PrivacyEngine
 from torch.utils.data import DataLoader
@@ -14,23 +15,29 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 NAME = "distilbert/distilbert-base-uncased"
 
 
-def reviews(tokenizer):
+def made_up_reviews():
     things = ["film", "book", "meal", "hotel", "concert", "lecture", "game", "journey"]
     degrees = ["quite", "truly", "rather", "simply"]
     verdicts = {"dull": 0, "awful": 0, "tiresome": 0, "lovely": 1, "superb": 1, "delightful": 1}
     for thing, degree, verdict in itertools.product(things, degrees, verdicts):
-        text = f"The {thing} was {degree} {verdict}."
+        yield f"The {thing} was {degree} {verdict}.", verdicts[verdict]
+
+
+def encoded(reviews, tokenizer):
+    for text, label in reviews:
         tokens = tokenizer(text, padding="max_length", max_length=12, truncation=True)
         yield {
             "input_ids": torch.tensor(tokens["input_ids"]),
             "attention_mask": torch.tensor(tokens["attention_mask"]),
-            "labels": torch.tensor(verdicts[verdict]),
+            "labels": torch.tensor(label),
         }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--reviews", help="a CSV file with the columns text and label")
+    parser.add_argument("--out", help="where to save the weights that were trained")
     options = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -40,7 +47,8 @@ def main():
         part.requires_grad_(True)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    data = list(reviews(AutoTokenizer.from_pretrained(NAME)))
+    reviews = pd.read_csv(options.reviews).to_numpy() if options.reviews else made_up_reviews()
+    data = list(encoded(reviews, AutoTokenizer.from_pretrained(NAME)))
     engine = PrivacyEngine()
     model, optimizer, loader = engine.make_private_with_epsilon(
         module=model.train(),
@@ -56,6 +64,8 @@ def main():
             optimizer.zero_grad()
             model(**{key: value.to(device) for key, value in batch.items()}).loss.backward()
             optimizer.step()
+    if options.out:
+        torch.save([parameter.detach() for parameter in trained], options.out)
     print(f"epsilon = {engine.get_epsilon(1e-5):.2f}")
 
 

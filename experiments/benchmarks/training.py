@@ -66,7 +66,7 @@ def cost_of(arguments: Sequence[object], *, weigh_memory: bool) -> Cost:
     )
 
     def weigh() -> None:
-        while weigh_memory and not over.wait(1):
+        while weigh_memory and not over.wait(0.2):
             with suppress(OSError):
                 peak.append(megabytes_in_use(process.pid))
 

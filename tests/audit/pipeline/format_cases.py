@@ -69,5 +69,19 @@ PIPELINES = [
     *(on_file(name, "centred", "unprotected-state") for name in ("arrays.npz", "by_class")),
     on_file("notes.txt", "vocabulary", "domain"),
     on_file("sites", "", "sampling", unit="file"),
+    *(
+        Pipeline(
+            f"lora_trainer.py notes.txt {variant}",
+            None,
+            cause,
+            {"data": "notes.txt"},
+            write=write_file,
+        )
+        for variant, cause in (
+            ("correct", None),
+            ("default_seed", "randomness"),
+            ("saves_the_log", "unprotected-state"),
+        )
+    ),
 ]
 CASES = cases_of(PIPELINES)
