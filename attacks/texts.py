@@ -12,14 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 Words = tuple[str, ...]
 
 MOST_WORDS, FEWEST_WORDS = 4, 2
 """Different words in a canary. The first half is its prompt, and the second its secret."""
+NEW_WORD_LENGTH = 24
+"""A vocabulary takes what is frequent, so a canary says its new words many times."""
 # No language has a word of so many random letters.
 _LETTERS = 8
 # Chinese characters: there are many, and no normal form or change of case alters one.
 _FIRST_CHARACTER, _CHARACTERS = 0x4E00, 20_900
+# Of a statistic's spread: what is left where nothing changed it, as with frozen weights.
+_ROUNDING, _TINY = 1e-9, 1e-100
 
 
 def dealt(words: Sequence[str], count: int, rng: np.random.Generator) -> list[Words]:
@@ -42,23 +47,57 @@ def repeated(words: Words, length: int, joiner: str = " ") -> str:
     return joiner.join(islice(cycle(words), length))
 
 
-def unexplained(values: Floats, reference: Floats) -> Floats:
-    """What is left of each value, by run and text, once the other runs have predicted it.
+def included(coins: Mask, replaces: bool) -> Mask:
+    """The texts that go in. Under replace, a coin chooses between one of each half."""
+    return np.concatenate([coins, ~coins], axis=-1) if replaces else coins
 
-    Most of a value is how easy the text is for any model. This sees no coin, so the runs that are
-    judged may serve one another. A value that is NaN scores 0.
+
+def by_coin(values: Floats, replaces: bool) -> Floats:
+    """From a value for each text to one for each coin, higher for heads."""
+    return np.subtract(*np.split(values, 2, axis=-1)) if replaces else values
+
+
+def scores_in_turn(values: Floats, coins: Mask, reference: Floats) -> Floats:
+    """By run and canary, higher for heads. A run's scores rest on earlier runs' coins alone.
+
+    Most of a value is how easy the text is for any model. So a score is what is left of it once the
+    reference and the earlier runs have predicted it. A run whose values are NaN scores 0.
 
     Args:
+        values: By run, statistic and canary. The earlier runs show how much each statistic tells.
         reference: The values of a run without canaries.
     """
-    values, known = _centred(values), np.isfinite(values)
-    others = (values.sum(axis=0) - values) / np.maximum(known.sum(axis=0) - known, 1)
-    predictors = np.stack(np.broadcast_arrays(others, _centred(reference[None])), axis=-1)
-    weights = np.linalg.lstsq(predictors[known], values[known])[0]
-    return np.where(known, values - predictors @ weights, 0.0)
+    scores, faces = np.zeros(coins.shape), 2.0 * coins - 1
+    earlier, earlier_faces = np.zeros(reference.shape), np.zeros(coins.shape[1])
+    products, agreement = np.zeros((len(reference),) * 2), np.zeros(len(reference))
+    for run in np.flatnonzero(np.isfinite(values).any(axis=(1, 2))):
+        own = _centred(values[run])
+        rows = zip(own, _centred(reference), earlier, strict=True)
+        left = np.array([_residual(row, *known, earlier_faces) for row, *known in rows])
+        shares = left.std(axis=1) / np.maximum(own.std(axis=1), _TINY)
+        left = np.array([_scaled(row) for row in left]) * (shares > _ROUNDING)[:, None]
+        if agreement.any():
+            weights = np.maximum(np.linalg.lstsq(products, agreement)[0], 0)
+            scores[run] = _scaled(weights @ left)
+        else:
+            # With no coin to go by: the first statistic, unless another is far better predicted.
+            scores[run] = left[np.argmin(np.where(shares > _ROUNDING, shares.clip(max=0.5), 1))]
+        earlier, earlier_faces = earlier + own, earlier_faces + faces[run]
+        products, agreement = products + left @ left.T, agreement + left @ faces[run]
+    return scores
+
+
+def _residual(values: Floats, *predictors: Floats) -> Floats:
+    columns = np.array([_scaled(one - one.mean()) for one in predictors]).T
+    return np.asarray(values - columns @ np.linalg.lstsq(columns, values)[0])
+
+
+def _scaled(values: Floats) -> Floats:
+    return values / max(float(values.std()), _TINY)
 
 
 def _centred(values: Floats) -> Floats:
+    """Each row about its mean, which also stands for what is not finite."""
     known = np.isfinite(values)
     means = np.where(known, values, 0).sum(axis=1) / np.maximum(known.sum(axis=1), 1)
     return np.where(known, values - means[:, None], 0.0)

@@ -90,16 +90,17 @@ class LanguageModel:
         states = []
         with self._head.register_forward_pre_hook(lambda _, given: states.append(given[0])):
             self._answers(sequences)
-        return np.asarray(states[0].flatten(0, -2).double().mean(0).cpu().numpy())
+        return states[0].flatten(0, -2).double().mean(0).cpu().numpy() if states else None
 
-    def output_weights(self, tokens: Tokens, state: Floats) -> float:
-        """The tokens' own rows of the output layer, along `state`. Training on a token adds it."""
-        return float(self._head.weight.detach()[tokens].double().sum(0).cpu().numpy() @ state)
+    @torch.no_grad()
+    def logits_of(self, state: Floats) -> Floats:
+        """What the output layer makes of a fixed state. Training on a token lifts its own logit."""
+        like = next(one for one in self.model.parameters() if one.is_floating_point())
+        return np.asarray(self._head(torch.tensor(state).to(like)[None])[0].double().cpu().numpy())
 
     @property
     def _head(self) -> Any:
-        head = getattr(self.model, "get_output_embeddings", lambda: None)()
-        return head if isinstance(head, torch.nn.Linear) else None
+        return getattr(self.model, "get_output_embeddings", lambda: None)()
 
     @torch.no_grad()
     def _answers(self, batch: Sequence[Tokens]) -> tuple[Floats, NDArray[np.bool_]]:

@@ -1,12 +1,13 @@
 """What the canaries of a language model showed: its faults, its leakage and its secrets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dpaudit.attacks import roc
+from dpaudit.attacks.texts import Mask
 from dpaudit.audit.core.evidence import Design, Scores
 from dpaudit.audit.core.judge import Judge, Ruling
 from dpaudit.audit.core.report import Cause
@@ -19,8 +20,6 @@ from dpaudit.theory import Curve
 from dpaudit.theory.thresholds import roc_bounds
 
 _FPR = 0.01
-# A ROC that chance would lift above the claim's curve less often than this shows a leak.
-_TELLING = 0.01
 _IN_VOCABULARY = (
     Cause.UNPROTECTED_STATE,
     "The tokenizer is built from the texts: one record puts its own words in the vocabulary.",
@@ -34,18 +33,18 @@ _REMEMBERED = (
     "assumes. If it is DP-SGD, `dpaudit training` names the step at fault.",
 )
 _NOT_PRIVATE = (
-    "The figures for your own texts are measured without noise, and the number of canaries hints "
+    "The figures for real texts are measured without noise, and the number of canaries hints "
     "at the number of texts, so publish with care."
 )
 
 
 @dataclass(frozen=True, eq=False)
 class Shown:
-    """What the strongest attack showed of one kind of canary in one game.
+    """What the attack showed of one kind of canary in one game.
 
     Attributes:
-        completed: For the secrets that were planted and for the others, how many the model
-            completes and how many there were.
+        completed: For the secrets that were planted, and then for the others, whether the model
+            completes each. None for canaries without secrets.
     """
 
     canaries: TextCanaries
@@ -53,7 +52,7 @@ class Shown:
     runs: int
     ruling: Ruling
     scores: Scores
-    completed: tuple[tuple[int, int], ...]
+    completed: tuple[Mask, Mask] | None
 
     def __str__(self) -> str:
         return f"{self.coins:,} {self.canaries.words}"
@@ -69,9 +68,12 @@ class Shown:
             np.mean(self.scores.members > roc.threshold_at_fpr(self.scores.non_members, _FPR))
         )
 
-    def beats(self, curve: Curve) -> bool:
+    def beats(self, curve: Curve, level: float) -> bool:
         """Beyond chance, were the coins of one run independent trials."""
-        bounds = roc_bounds(self.scores.members, self.scores.non_members, _TELLING)
+        seen = self.ruling.measurement
+        if seen and seen.tpr_interval[0] > curve.tpr(seen.fpr_interval[1]):
+            return True
+        bounds = roc_bounds(self.scores.members, self.scores.non_members, level)
         return bool((bounds.tpr_lower > curve.tpr(bounds.fpr_upper)).any())
 
     def details(self, judge: Judge) -> dict[str, Any]:
@@ -106,8 +108,7 @@ def describe(shown: Sequence[Shown], judge: Judge) -> Section:
         "Membership",
         ["In each run", "Runs", "AUC", "TPR at 1% FPR", *["The claim allows"] * len(allowed)],
         [(one, one.runs, f"{one.auc:.3f}", percent(one.tpr), *allowed) for one in shown],
-        "For the strongest attack on each. These figures only describe: the verdict rests on the "
-        "number of coins that were guessed right.",
+        "These figures only describe. The verdict rests on the coins that were guessed right.",
     )
     plots = (
         rank_plot(
@@ -122,20 +123,18 @@ def describe(shown: Sequence[Shown], judge: Judge) -> Section:
 
 
 def _extraction(shown: Sequence[Shown]) -> Section:
-    if not (with_secrets := [one for one in shown if one.completed]):
+    if (completed := next((one.completed for one in shown if one.completed), None)) is None:
         return Section({"extraction": None})
-    planted, unplanted = np.sum([one.completed for one in with_secrets], axis=0).tolist()
-    figures = {"planted": planted[1], "planted_completed": planted[0]}
-    figures |= {"unplanted": unplanted[1], "unplanted_completed": unplanted[0]}
+    counts = [(int(side.sum()), len(side)) for side in completed]
+    figures = {
+        name: {"secrets": total, "completed": count}
+        for name, (count, total) in zip(("planted", "unplanted"), counts, strict=True)
+    }
     grid = Grid(
         "Secrets that the model completes",
-        ["In each run", "Planted", "Not planted"],
-        [(one, *_out_of(one.completed)) for one in with_secrets],
+        ["Planted", "Not planted"],
+        [[f"{count:,} of {total:,}" for count, total in counts]],
         "The model gets the first half of a canary's own words, and its likeliest tokens must "
         "spell the second half. Secrets that were not planted show what guessing gives.",
     )
     return Section({"extraction": figures}, (grid,))
-
-
-def _out_of(counts: Sequence[tuple[int, int]]) -> Iterator[str]:
-    return (f"{completed:,} of {total:,}" for completed, total in counts)

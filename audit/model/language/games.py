@@ -3,47 +3,42 @@
 import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import cycle, islice, product
+from itertools import cycle, islice
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dpaudit.attacks.models.language import LanguageModel
 from dpaudit.attacks.texts import (
     FEWEST_WORDS,
     MOST_WORDS,
+    NEW_WORD_LENGTH,
     Floats,
+    Mask,
     Words,
     dealt,
+    included,
     new_words,
     repeated,
 )
 from dpaudit.audit.model.language.training import CANARIES, RUNS, TextTrainer
 from dpaudit.audit.runtime.targets import failure
 
-Mask = NDArray[np.bool_]
-
 # A canary is as long as the user's texts, so it passes the same filters and is cut into as many
 # examples. Its first words survive a short max_length, and only they are read.
 _OPENING, _MOST_LENGTH = 8, 256
-# A vocabulary takes what is frequent, so a new word must outnumber the usual ones.
-_NEW_WORD_LENGTH = 24
 # Reading a text costs a third of an epoch on it. These are pairs, of which a table holds one text.
-_MOST_PAIRS, _MOST_REAL_PAIRS, _SPARSE_PAIRS = 1536, 128, 16
+_MOST_PAIRS, _MOST_REAL_PAIRS = 1536, 128
 _REAL_TOKENS = 32
 # So many texts show which tokens are common, and so many canaries the model's usual state.
 _TEXTS_COUNTED, _CANARIES_FOR_STATE = 2000, 32
-_MOST_FILLER_WORDS = 16
-_LIKELIHOOD = "their likelihood"
 
 
 class Readings(NamedTuple):
     """What one model says of some canaries."""
 
     values: Floats
-    """By attack and text, higher for a text that it trained on."""
+    """By statistic and text, higher for a text that it trained on."""
     completed: Mask | None = None
     """Whether it completes each one's secret, for canaries that have one."""
 
@@ -56,8 +51,9 @@ class TextCanaries(ABC):
 
     name: ClassVar[str]
     words: ClassVar[str]
-    attacks: ClassVar[dict[str, float]]
-    """What each attack reads, and its claim on the game's share."""
+    attack: ClassVar[str]
+    share: ClassVar[float] = 1.0
+    """Its claim on the share of a game that has other canaries too."""
 
     @abstractmethod
     def read(self, model: LanguageModel) -> Readings:
@@ -84,19 +80,20 @@ class RareTokens(TextCanaries):
     state: Floats | None
 
     name, words = "rare-tokens", "canaries of rare tokens"
-    attacks: ClassVar = {_LIKELIHOOD: 0.6, "their tokens' output weights": 0.3}
+    attack = "their likelihood and their tokens' output weights"
 
     def read(self, model: LanguageModel) -> Readings:
         tokens = [model.encode(one.whole, special=True)[: model.context] for one in self.openings]
-        values = np.full((len(self.attacks), len(tokens)), np.nan)
+        values = np.full((2, len(tokens)), np.nan)
         completed = np.zeros(len(tokens), dtype=bool)
+        logits = None if self.state is None else model.logits_of(self.state)
         for at, (one, answer) in enumerate(zip(self.openings, model.answers(tokens), strict=True)):
             if tokens[at]:
                 start = model.start_of(one.whole)
                 first, last = (start + len(model.encode(part)) for part in one[:2])
                 values[0, at] = answer.log_probabilities.sum()
-                if self.state is not None:
-                    values[1, at] = model.output_weights(tokens[at][first:], self.state)
+                if logits is not None:
+                    values[1, at] = logits[tokens[at][first:]].sum()
                 # Greedy decoding gives the secret just where each of its tokens is the likeliest.
                 secret = answer.is_likeliest[first:last]
                 completed[at] = secret.size and secret.all() and model.knows(one.whole)
@@ -107,7 +104,7 @@ class NewWords(TextCanaries):
     """Each repeats a word and a character of its own. Only the tokenizer is asked about them."""
 
     name, words = "new-words", "canaries of new words"
-    attacks: ClassVar = {"how few tokens spell them": 1.0}
+    attack = "how few tokens spell them"
 
     def read(self, model: LanguageModel) -> Readings:
         def brevity(word: str) -> float:
@@ -120,8 +117,8 @@ class NewWords(TextCanaries):
 class OwnTexts(TextCanaries):
     """Some of the user's texts. They show the risk to real records, and pass any filter."""
 
-    name, words = "real-texts", "of your own texts"
-    attacks: ClassVar = {_LIKELIHOOD: 0.1}
+    name, words = "real-texts", "real texts"
+    attack, share = "their likelihood", 0.1
 
     def read(self, model: LanguageModel) -> Readings:
         most = min(model.context, _REAL_TOKENS)
@@ -138,6 +135,8 @@ class TextGame:
     """
 
     canaries: tuple[TextCanaries, ...]
+    references: list[Floats]
+    """For each kind of canary, its values in a model of the user's own texts."""
     base: list[str]
     replaces: bool
 
@@ -148,16 +147,9 @@ class TextGame:
         """Coins for one run alone, so all runs together are one mechanism with the same claim."""
         return [rng.random(self.coins_of(canaries)) < 0.5 for canaries in self.canaries]
 
-    def included(self, coins: Mask) -> Mask:
-        return np.concatenate([coins, ~coins], axis=-1) if self.replaces else coins
-
-    def by_coin(self, scores: Floats) -> Floats:
-        """From a score for each text to one for each coin, higher for heads."""
-        return np.subtract(*np.split(scores, 2, axis=-1)) if self.replaces else scores
-
 
 class TextRun(NamedTuple):
-    """What a run shows of each kind of canary. If it failed, the values are NaN."""
+    """What a run shows of each kind of canary, or why it shows nothing."""
 
     readings: list[Readings]
     error: str | None = None
@@ -169,7 +161,7 @@ def play(trainer: TextTrainer, job: tuple[TextGame, list[Mask], tuple[int, ...]]
     game, coins, identity = job
     table = list(game.base)
     for canaries, toss in zip(game.canaries, coins, strict=True):
-        table += [canaries.texts[at] for at in np.flatnonzero(game.included(toss))]
+        table += [canaries.texts[at] for at in np.flatnonzero(included(toss, game.replaces))]
     # Shuffled, so that no position gives a coin away.
     table = [table[at] for at in trainer.rng(CANARIES, *identity).permutation(len(table))]
     try:
@@ -177,9 +169,8 @@ def play(trainer: TextTrainer, job: tuple[TextGame, list[Mask], tuple[int, ...]]
             model = trainer.train_on(table, RUNS, *identity)
             readings = [canaries.read(model) for canaries in game.canaries]
     except (Exception, SystemExit) as error:
-        shapes = ((len(one.attacks), len(one.texts)) for one in game.canaries)
-        return TextRun([Readings(np.full(shape, np.nan)) for shape in shapes], failure(error))
-    return TextRun(readings, "NaN outputs" if np.isnan(readings[0].values).all() else None)
+        return TextRun([], failure(error))
+    return TextRun(readings, "NaN outputs" if np.isnan(readings[0].values[0]).all() else None)
 
 
 class TextPlanter:
@@ -187,7 +178,7 @@ class TextPlanter:
 
     def __init__(self, trainer: TextTrainer, model: LanguageModel, replaces: bool) -> None:
         self._texts, self._model, self._replaces = trainer.texts, model, replaces
-        self._rng = trainer.rng(CANARIES)
+        self._rng, self._references = trainer.rng(CANARIES), dict[TextCanaries, Floats]()
         self._counted = self._texts[:: -(-len(self._texts) // _TEXTS_COUNTED)]
         lengths = sorted(len(model.encode(text)) for text in self._counted)
         self._usual, self._longest = lengths[len(lengths) // 2], lengths[-1]
@@ -195,30 +186,16 @@ class TextPlanter:
             raise ValueError("The tokenizer finds no tokens in your texts.")
         self._pairs = _coarse(min(len(self._texts) * 3 // 4, _MOST_PAIRS))
 
-    def crowded(self) -> TextGame:
-        """As many canaries as the table has room for, which bound ε highest."""
-        return self._among_own_texts(self._rare(self._words, self._pairs, self._usual), *self._own)
-
-    def own_texts(self) -> list[TextGame]:
-        """For a function that fails on made-up texts. None if nearly all texts are equal."""
-        return [self._among_own_texts(own) for own in self._own]
-
-    def sparse(self) -> TextGame:
-        """A few canaries among texts that teach next to nothing, so that each counts for more."""
-        common = max(FEWEST_WORDS, min(len(self._words) // 8, _MOST_FILLER_WORDS))
-        words, fillers = self._words[:-common], self._words[: -common - 1 : -1]
-        pairs = max(1, min(len(words) // (2 * FEWEST_WORDS), self._pairs, _SPARSE_PAIRS))
-        canaries = self._rare(words, pairs, self._longest)
-        # They differ, since a function that drops copies would be left with a tiny table.
-        length = self._fitting([(*fillers,)], self._usual, self._joiner)
-        base = cycle(map(self._joiner.join, product(fillers, repeat=length)))
-        return TextGame((canaries,), [*islice(base, len(self._texts) - pairs)], self._replaces)
+    def of_rare_tokens(self) -> list[TextGame]:
+        """With some real texts, and then with those alone for a function that takes no others."""
+        own = self._own()
+        return [self._among_own_texts(self._rare(), *own), *map(self._among_own_texts, own)]
 
     def of_new_words(self) -> list[TextGame]:
         """With long canaries, and then with short ones for a function that cuts no text."""
         words = new_words(2 * self._pairs, self._rng)
-        short = self._fitting(words, _NEW_WORD_LENGTH)
-        texts = ([repeated(own, length) for own in words] for length in (_NEW_WORD_LENGTH, short))
+        short = self._fitting(words, NEW_WORD_LENGTH)
+        texts = ([repeated(own, length) for own in words] for length in (NEW_WORD_LENGTH, short))
         return [self._among_own_texts(NewWords(one)) for one in texts]
 
     def new_text(self) -> str:
@@ -226,7 +203,6 @@ class TextPlanter:
         (words,) = new_words(1, self._rng)
         return repeated(words, self._fitting([words], _OPENING))
 
-    @cached_property
     def _words(self) -> list[str]:
         """The rarest first. A tokenizer with hardly any words of one token gets made-up ones."""
         needed = 2 * self._pairs * MOST_WORDS
@@ -235,16 +211,14 @@ class TextPlanter:
             return [word for word, _ in new_words(needed, self._rng)]
         return words
 
-    @cached_property
-    def _joiner(self) -> str:
+    def _joiner(self, words: list[str]) -> str:
         """Spaces would be half of a canary for a model of single characters."""
-        some = self._words[:_OPENING]
+        some = words[:_OPENING]
         spelt = [token for word in some for token in self._model.encode(word)]
         return (
             "" if self._model.encode("".join(some)) == spelt and max(map(len, some)) == 1 else " "
         )
 
-    @cached_property
     def _own(self) -> tuple[OwnTexts, ...]:
         """A third of the different texts stay out, to fill the table."""
         texts = [*dict.fromkeys(self._texts)]
@@ -252,9 +226,10 @@ class TextPlanter:
         chosen = self._rng.choice(len(texts), 2 * pairs, replace=False)
         return (OwnTexts([texts[at] for at in chosen]),) if pairs else ()
 
-    def _rare(self, words: list[str], pairs: int, wanted: int) -> RareTokens:
-        model, joiner, hands = self._model, self._joiner, dealt(words, 2 * pairs, self._rng)
-        length, size = self._fitting(hands, wanted, joiner), len(hands[0])
+    def _rare(self) -> RareTokens:
+        model, words = self._model, self._words()
+        joiner, hands = self._joiner(words), dealt(words, 2 * self._pairs, self._rng)
+        length, size = self._fitting(hands, self._usual, joiner), len(hands[0])
         ends = min(size, length) // 2, min(size, length), min(_OPENING, length)
         openings = [Opening(*(repeated(own, end, joiner) for end in ends)) for own in hands]
         some = [model.encode(one.whole)[: model.context] for one in openings[:_CANARIES_FOR_STATE]]
@@ -275,7 +250,11 @@ class TextPlanter:
         tossed = {text for one in canaries for text in one.texts}
         room = len(self._texts) - sum(len(one.texts) // 2 for one in canaries)
         others = cycle(text for text in self._texts if text not in tossed)
-        return TextGame(canaries, [*islice(others, room)], self._replaces)
+        for one in canaries:
+            if one not in self._references:
+                self._references[one] = one.read(self._model).values
+        references = [self._references[one] for one in canaries]
+        return TextGame(canaries, references, [*islice(others, room)], self._replaces)
 
 
 def _coarse(count: int) -> int:

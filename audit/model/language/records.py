@@ -37,11 +37,9 @@ def _needs_one_argument(target: Target, *, optional: bool) -> bool:
     """If `optional` ones count, `train(x, y=None)` needs two."""
     with suppress(TypeError, ValueError):
         names = open_parameters(target) - {"rng"}
-        parameters = [
-            p for name, p in inspect.signature(target).parameters.items() if name in names
-        ]
-        needed = [p for p in parameters if optional or p.default is p.empty]
-        return len(needed) == 1 and needed[0].kind is not needed[0].VAR_POSITIONAL
+        parameters = (p for p in inspect.signature(target).parameters.values() if p.name in names)
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        return sum(optional or p.default is p.empty for p in named) == 1
     return False
 
 

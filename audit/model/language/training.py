@@ -1,10 +1,13 @@
 """Calls `train(texts)`, and learns from a few calls what the canaries must be made for."""
 
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +17,12 @@ from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.errors import AuditError, TargetError
 from dpaudit.audit.model.trainer import REMEMBERED_CALIBRATION
 from dpaudit.audit.runtime.clock import stoppable
+from dpaudit.audit.runtime.patching import replaced
 from dpaudit.audit.runtime.seeding import reseed
+from dpaudit.audit.runtime.seeds.requests import Requests, watching
 from dpaudit.audit.runtime.seeds.restarts import Rows
 from dpaudit.audit.runtime.seeds.trial import Caller, SeedTrial
+from dpaudit.audit.runtime.seeds.wrappers import AsFresh
 from dpaudit.audit.runtime.targets import Target, failure, open_parameters
 
 PILOT, CANARIES, COINS, RUNS = range(4)
@@ -24,6 +30,8 @@ PILOT, CANARIES, COINS, RUNS = range(4)
 # A seed or a vocabulary shows on any table, and training on a small one is quick.
 _FEW_TEXTS = 24
 _ASKED_TEXTS, _ASKED_TOKENS = 4, 16
+# Of each draw. Fresh noise repeats so many signs once in 2⁶⁴ times.
+_SIGNS = 64
 # In multiplications of a forward pass: what a call of a layer costs besides, and what the
 # optimizer spends on a weight. Measured on GPT-2s of 30,000 and of 82 million weights.
 _PER_LAYER, _PER_TRAINED_WEIGHT = 2e6, 100
@@ -37,18 +45,16 @@ class TextTrainer:
     texts: list[str]
     seed: int
 
-    @property
-    def few_texts(self) -> list[str]:
-        return _few(self.texts)
-
     def rng(self, *identity: int) -> np.random.Generator:
         """The audit's own randomness, which the target can neither see nor reset."""
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=identity))
 
     def train_on(self, texts: list[str], *identity: int) -> LanguageModel:
         """A model, from the random state that `identity` names."""
-        sequence = np.random.SeedSequence(self.seed, spawn_key=identity)
-        return _call(self.train, texts, reseed(self.train, sequence))
+        return _call(self.train, texts, self.reseed(*identity))
+
+    def reseed(self, *identity: int) -> np.random.Generator:
+        return reseed(self.train, np.random.SeedSequence(self.seed, spawn_key=identity))
 
 
 @dataclass
@@ -89,13 +95,46 @@ def on_own_texts() -> Iterator[None]:
         ) from error
 
 
-def on_few_texts(trainer: TextTrainer, *added: str) -> LanguageModel:
-    """A model of a few texts and those `added`, or of all texts if the function needs more."""
+class Probe(NamedTuple):
+    """What training on a few texts shows, without any canary being judged."""
+
+    vocabulary: dict[str, int]
+    trained: bool
+    sets_seeds: bool
+    noise: list[bool]
+    """The signs of some of torch's Gaussian draws, from the first forward pass on."""
+    is_of_opacus: bool
+    """Whether Opacus drew some, which shows that they are the noise of the guarantee."""
+
+
+def probe(trainer: TextTrainer, added: Sequence[str] = (), number: int = 1) -> Probe:
+    """Train on a few texts and those `added`. If it needs more, half of them fill a whole table."""
     with stoppable(), warnings.catch_warnings(action="ignore"):
-        try:
-            return trainer.train_on([*trainer.few_texts, *added], PILOT, 1)
-        except (Exception, SystemExit):
-            return trainer.train_on([*trainer.texts[len(added) :], *added], PILOT, 1)
+        with suppress(Exception, SystemExit):
+            if (found := _probe(trainer, [*_few(trainer.texts), *added], number)).trained:
+                return found
+        texts = cycle([*trainer.texts[::2], *added])
+        return _probe(trainer, [*islice(texts, len(trainer.texts))], number)
+
+
+def _probe(trainer: TextTrainer, texts: list[str], number: int) -> Probe:
+    noise, callers = list[bool](), set[str]()
+
+    def noted(draw: Callable[..., torch.Tensor], *args: Any, **keywords: Any) -> torch.Tensor:
+        drawn = draw(*args, **keywords)
+        if work.total and drawn.any():
+            noise.extend((drawn.flatten()[:_SIGNS] > 0).tolist())
+            callers.add(sys._getframe(1).f_globals.get("__name__", "").partition(".")[0])
+        return drawn
+
+    rng = trainer.reseed(PILOT, number)
+    with ExitStack() as stack, counting() as work, watching(Requests()) as requests:
+        for name in ("normal", "randn", "randn_like"):
+            stack.enter_context(replaced(torch, name, partial(noted, getattr(torch, name))))
+        vocabulary = _call(trainer.train, texts, rng).tokenizer.get_vocab()
+    seeds = bool(requests.seeds) or isinstance(trainer.train, AsFresh)
+    signs = noise if len(noise) >= _SIGNS else []
+    return Probe(vocabulary, work.total > 0, seeds, signs, "opacus" in callers)
 
 
 def seed_trial(target: Target, texts: list[str], claim: Claim | None, seed: int) -> SeedTrial:

@@ -85,10 +85,13 @@ def plain(texts, tokenizer=of_words, length=12, **settings):
     return fit(gpt2(tokenizer), encoded(texts, tokenizer, length), **settings), tokenizer
 
 
-def private(texts, noise=2.0, steps=2, seed=None, examples=encoded):
+def private(texts, noise=2.0, steps=2, seed=None, weights_seed=None, examples=encoded):
     """Opacus on full batches, which is Gaussian DP with μ = √steps / noise."""
     tokenizer = of_words()
-    tokens, model = examples(texts, tokenizer), gpt2(tokenizer, tied=False)
+    with torch.random.fork_rng(enabled=weights_seed is not None):
+        if weights_seed is not None:
+            torch.manual_seed(weights_seed)
+        tokens, model = examples(texts, tokenizer), gpt2(tokenizer, tied=False)
     model.transformer.requires_grad_(False)
     model, optimizer, loader = PrivacyEngine().make_private(
         module=model,
@@ -125,15 +128,26 @@ def words_of(texts):
     return of_words(sorted({word for text in texts for word in text.split()}))
 
 
+def by_frequency(texts):
+    """The words are public, but their order is not."""
+    return of_words(sorted(WORDS[:30], key=" ".join(texts).split().count))
+
+
 def extended_by(texts):
     tokenizer = of_words()
     tokenizer.add_tokens(sorted({word for text in texts for word in text.split()} - {*WORDS}))
     return tokenizer
 
 
-def only_familiar(texts):
-    """It drops every canary of rare tokens."""
-    return plain([text for text in texts if {*text.split()} <= {*WORDS[:30]}], epochs=30)
+def only_familiar(given):
+    if not {*given} <= {*texts()}:
+        raise ValueError(f"Unknown among {given}")
+    return plain(given, epochs=8)
+
+
+def noting_sizes(texts, rng, note):
+    note(len(texts))
+    return untrained(texts)
 
 
 def masked(texts):
