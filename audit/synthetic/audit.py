@@ -31,6 +31,7 @@ from dpaudit.audit.synthetic.games import SMALL, GameMaker, GameTable
 from dpaudit.audit.synthetic.leaks import Leak
 from dpaudit.audit.synthetic.sampling import SamplingAudit
 from dpaudit.audit.synthetic.synthesizer import OwnFits, Synthesizer
+from dpaudit.audit.synthetic.texts import attack_texts
 from dpaudit.audit.synthetic.tracing import GeneratorTrace, trace
 
 P = ParamSpec("P")
@@ -150,10 +151,11 @@ def audit_synthetic(
         earlier = own.count
         sampler.budget.spend(earlier, "fitting your table")
         budget = sampler.budget.part(most=sampler.budget.left - 1)  # That one is for utility.
+        refuted = attack_texts(sampler, budget, table, synthetic, games.fewest)
         faults, section, suffices = (
-            GeneratorTrace() if black_box else trace(synthesizer, games, budget)
+            GeneratorTrace() if black_box or refuted else trace(synthesizer, games, budget)
         )
-        if budget.capped or not suffices:
+        if not refuted and (budget.capped or not suffices):
             section += SamplingAudit(sampler, budget, games).run(faults)
     section += own.utility(synthetic, holdout, label)
     return judge.report(

@@ -23,6 +23,7 @@ from dpaudit.attacks.synthetic.columns import (
     describe,
     plain,
 )
+from dpaudit.attacks.texts import NEW_WORD_LENGTH, repeated
 from dpaudit.audit.core.errors import InputError
 from dpaudit.audit.synthetic.frames import listing
 
@@ -36,8 +37,8 @@ _LARGEST_STEP = 1e7
 _HUGE = 1e12
 _MOST_DAYS = 7_300
 _NEW_CATEGORY = "unseen category"
-# With names and a number, and with no word that a public vocabulary has.
-_NEW_TEXT = "Zorvath Quillembry vexomorphed 7305918264 brindlewicks uppon Xanthippol."
+# With a name and a number, and with no word that a public vocabulary has.
+_NEW_TEXT = repeated(("Zorvath", "vexomorphed", "7305918264", "brindlewicks"), NEW_WORD_LENGTH)
 _WORDS_OF_TEXT = 3
 OBSERVED = "observed"
 Declaration = Mapping[Hashable, Any] | str | None
