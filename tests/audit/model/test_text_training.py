@@ -168,7 +168,7 @@ def test_texts_are_read_from_each_kind_of_file(tmp_path):
 def test_the_command_takes_a_file_of_texts(cli, tmp_path):
     (tmp_path / "texts.txt").write_text("\n".join(TEXTS))
     command = "model", f"{zoo.__file__}:plain", "--data", tmp_path / "texts.txt"
-    done = cli(*command, "--epsilon", 2, "--seed", 1, "--workers", 1, "--arg", "epochs=4")
+    done = cli(*command, "--epsilon", 2, "--seed", 1, "--workers", 1, "--secret-seed")
     assert done.code == 1 and "TPR at 1% FPR" in done.out and "Not planted" in done.out
     assert "--bounds does not apply" in cli(*command, "--bounds", 0, 1).err
 

@@ -15,6 +15,9 @@ def texts(count=64, words=30, length=8):
     return [" ".join(WORDS[at] for at in row) for row in rows]
 
 
+FAMILIAR = frozenset(texts())
+
+
 def wrapped(inner):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=inner, pad_token="<pad>", unk_token="<unk>", mask_token="<mask>"
@@ -140,7 +143,7 @@ def extended_by(texts):
 
 
 def only_familiar(given):
-    if not {*given} <= {*texts()}:
+    if not {*given} <= FAMILIAR:
         raise ValueError(f"Unknown among {given}")
     return plain(given, epochs=8)
 
