@@ -88,10 +88,17 @@ class ParticipationSearch:
             unseen -= {coins for coins in unseen if own.least[coins.steps].any()}
             is_partial = any(self._share(coins) <= 0.5 for coins in self._coin_runs)
             everywhere += is_partial and bool(own.least.all())
-            if number + 1 >= len(chosen) and not unseen and not (is_partial and own.least.all()):
+            is_settled = not is_partial or (own.least[self._quietest].any() and not own.least.all())
+            if number + 1 >= len(chosen) and not unseen and is_settled:
                 break
         self.coins_pick_groups = everywhere >= _MOST_PROBES and not changes.records.unit
         return found + [self._assumed(unseen)] * (bool(unseen) or not found)
+
+    @property
+    def _quietest(self) -> Rows:
+        """The steps with the least noise, where each client has its own."""
+        scales = self._steps.step_scales
+        return np.flatnonzero(np.isclose(scales, scales.min()))
 
     @property
     def _can_be_seen(self) -> bool:
@@ -181,13 +188,28 @@ class ParticipationSearch:
             expected = (
                 watched // cycle if cycle > 1 else int(watched * chance / 2) * coins.toss.even
             )
-            steps = [count, count]
+            steps = [coins.steps, coins.steps]
             if hits < expected or (not hits and self._share(coins) <= 0.5):
-                steps = [max((hits - 1) * cycle + 1, 0), hits * cycle]
-            for rates, number, each in zip((least, likely), steps, (copies, perhaps), strict=True):
-                rates[_spaced(coins.steps, number)] = 1 - (1 - chance) ** each
+                steps = self._some_steps(coins, coins.steps[mus[coins.steps] > 0])
+            for rates, own, each in zip((least, likely), steps, (copies, perhaps), strict=True):
+                rates[own] = 1 - (1 - chance) ** each
             most = max(most, copies)
         return Participation(least, likely, most, row, mus / 2)
+
+    def _some_steps(self, coins: _CoinRun, moved: Rows) -> list[Rows]:
+        """The least and the likely steps of a unit whose coin is not in every toss.
+
+        The first have noise like the steps that it moved. Another unit may be in the quietest.
+        """
+        scales, count = self._steps.step_scales[coins.steps], len(moved) * coins.cycle
+        own = self._steps.step_scales[moved]
+        if not count:
+            return [moved, moved]
+        alike = coins.steps[(scales > 0.999 * own.min()) & (scales < 1.001 * own.max())]
+        least = _spaced(alike, min(count - coins.cycle + 1, len(alike)))
+        if len(alike) == len(scales):
+            return [least, _spaced(alike, count)]
+        return [least, coins.steps[np.argsort(scales, kind="stable")[:count]]]
 
 
 def _spaced(steps: Rows, count: int) -> Rows:

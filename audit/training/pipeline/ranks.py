@@ -72,7 +72,7 @@ def weigh_missing_noise(run: NoisyRun, findings: Findings) -> None:
     """For ranks that were not seen to add any noise."""
     base, recording = run.base, run.base.recording
     own = recording.ending
-    if own.ranks.count == 1 or not own.bare_updates or findings.causes:
+    if not own.ranks.exchanged or findings.causes:
         return
     again = base.replay(redrawn=run.unexplained_sites)
     if again.failed or again.symptoms or again.own.ending.ranks.exchanged != own.ranks.exchanged:
