@@ -202,6 +202,8 @@ def _by_files(run: NoisyRun, changes: Changes, found: Contributions, for_steps: 
     length = len(steps) if for_steps else int(steps.sums[steps.starts].searchsorted(last)) + 1
     base = run.base.varied(max_steps=run.max_steps(length), constant=run.side_sites)
     first, exact = changes.records.units[0], bool(found.tried)
+    # Rows of the last two persons may have stood between the first one's.
+    first = first - np.sort(changes.records.rows_of([-2, -1])).searchsorted(first)
     rows = np.concatenate([first, *twins])
     labels = {*changes.classes, *list(changes.roles)[-1:]}
     others = set(changes.roles) - set(changes.classes)
