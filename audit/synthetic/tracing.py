@@ -21,6 +21,7 @@ from dpaudit.audit.synthetic.synthesizer import Synthesizer
 from dpaudit.audit.trace.alignment import is_shiftable, scale_of
 from dpaudit.audit.trace.examination import TracedFault
 from dpaudit.audit.trace.holdings import Holdings
+from dpaudit.audit.trace.outputs import Digest
 from dpaudit.audit.trace.runs import OutOfRunsError, UntraceableError
 from dpaudit.audit.trace.screening import Difference, TablePair
 from dpaudit.audit.trace.tracer import Tracer
@@ -29,8 +30,6 @@ from dpaudit.audit.trace.tracer import Tracer
 _PART, _FEWEST_RUNS = 1 / 3, 44
 # More than most generators cut a number into, so that no two of their bins look alike.
 _BINS = 64
-# Digits in a text would be read as a number.
-_LETTERS = str.maketrans("0123456789", "abcdefghij")
 
 
 class GeneratorTrace(NamedTuple):
@@ -107,7 +106,7 @@ def _pairs(games: Sequence[TargetGame], values: Values, *, public: bool) -> Iter
 
 
 def _summary(synthetic: pd.DataFrame | None, values: Values) -> Any:
-    """Counts follow the noise smoothly, unlike sampled rows. A checksum shows any other change."""
+    """Counts follow the noise smoothly, unlike sampled rows. A digest shows any other change."""
     if synthetic is None:
         return None
     counts: dict[Hashable, Any] = {}
@@ -117,4 +116,4 @@ def _summary(synthetic: pd.DataFrame | None, values: Values) -> Any:
         cells = np.searchsorted(edges, one.column.read(synthetic[one.column.name]), side="right")
         counts[one.column.name] = np.bincount(cells, minlength=len(edges) + 1).astype(np.float64)
     rows = pd.util.hash_pandas_object(synthetic.astype(str), index=False).to_numpy()
-    return {"counts": counts, "rows": str(rows.sum()).translate(_LETTERS)}
+    return {"counts": counts, "rows": Digest(int(rows.sum()))}

@@ -6,6 +6,7 @@ import enum
 import numbers
 import zlib
 from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,17 @@ class OutputPart(enum.IntEnum):
     NUMBER = 0
     LABEL = 1
     LAYOUT = 2
-    """The order of a mapping's keys, or the shape of an array."""
+    """The order of a mapping's keys, the shape of an array, or a `Digest`."""
     ERROR = 3
     GAP = 4
     """Where numbers are NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class Digest:
+    """Stands for a part of an output of which only equality matters."""
+
+    value: int
 
 
 class Columns:
@@ -94,6 +102,8 @@ class Columns:
             self._mark(name, OutputPart.LABEL, wording)
             for place, number in enumerate(found):
                 self._number((*name, place), number)
+        elif isinstance(value, Digest):
+            self._mark(name, OutputPart.LAYOUT, value)
         elif value is None or isinstance(value, enum.Enum):
             self._mark(name, OutputPart.LABEL, value)
         elif isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):

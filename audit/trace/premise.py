@@ -122,10 +122,10 @@ class _Nudges:
             offsets[value.draw.site][value.place] = amount
         return self.target.run(self.table, replace(self.levels, offsets=offsets)).row
 
-    def _numbers(self, *rows: Floats) -> Floats:
-        """After the centre's. Labels and layouts are checksums, which have no size."""
+    def _outputs(self, *rows: Floats) -> Floats:
+        """After the centre's. A layout changes with anything, and has no size."""
         table = self.target.steady([self.centre.row, *rows])
-        return table[:, self.target.columns.parts == OutputPart.NUMBER]
+        return table[:, self.target.columns.parts != OutputPart.LAYOUT]
 
     def released(self, choices: Counter[Charge]) -> Counter[Charge]:
         """The choices at those places where other outcomes change the outputs."""
@@ -143,14 +143,14 @@ class _Nudges:
     def shows_as_a_number(self, value: _Value) -> bool:
         """A comparison has two outcomes, and an unreleased value one."""
         self._up[value] = self._moved({value: value.nudge})
-        three = self._numbers(self._up[value], self._moved({value: -value.nudge}))
+        three = self._outputs(self._up[value], self._moved({value: -value.nudge}))
         return all(apart(*two).any() for two in combinations(three, 2))
 
     def effects(self, values: list[_Value]) -> dict[_Value, Floats]:
         """How each moves each output, against the most that any does, as far as the runs go."""
         for value in [value for value in values if value not in self._up][: self.target.left]:
             self._up[value] = self._moved({value: value.nudge})
-        table = self._numbers(*self._up.values())
+        table = self._outputs(*self._up.values())
         centre, rows = table[0], table[1:]
         changes = np.where(apart(rows, centre), np.nan_to_num(rows) - np.nan_to_num(centre), 0.0)
         changes = changes[:, changes.any(axis=0)]
@@ -161,7 +161,7 @@ class _Nudges:
         if self.target.left < len(_PARTS):
             return False
         moves = ({value: part * value.amount for value in counted} for part in _PARTS)
-        path = self._numbers(*map(self._moved, moves))
+        path = self._outputs(*map(self._moved, moves))
         steps = np.diff(path, axis=0)
         one_way = (steps >= 0).all(axis=0) | (steps <= 0).all(axis=0)
         return bool((one_way & apart(path[0], path[-1])).any())

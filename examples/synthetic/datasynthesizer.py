@@ -1,4 +1,4 @@
-"""DataSynthesizer's independent-attribute mode, as generators to audit. Each claims ε = 1."""
+"""DataSynthesizer's modes, as generators to audit. Each claims ε = 1."""
 
 import json
 import tempfile
@@ -10,13 +10,13 @@ from DataSynthesizer.DataGenerator import DataGenerator
 CATEGORIES = {"sex": ["female", "male"], "region": ["north", "south", "east", "west", "islands"]}
 
 
-def _synthesize(table, epsilon, seeds=({}, {}), categories=None):
+def _synthesize(table, epsilon, seeds=({}, {}), categories=None, mode="independent"):
     with tempfile.TemporaryDirectory() as folder:
         real, model, domain = (str(Path(folder, name)) for name in ("real", "model", "domain"))
         table.to_csv(real, index=False)
         Path(domain).write_text(json.dumps(categories or {}))
         describer = DataDescriber()
-        describer.describe_dataset_in_independent_attribute_mode(
+        getattr(describer, f"describe_dataset_in_{mode}_attribute_mode")(
             real,
             epsilon=epsilon,
             attribute_to_is_categorical={c: table[c].dtype.kind not in "iuf" for c in table},
@@ -26,7 +26,10 @@ def _synthesize(table, epsilon, seeds=({}, {}), categories=None):
         )
         describer.save_dataset_description_to_file(model)
         generator = DataGenerator()
-        generator.generate_dataset_in_independent_mode(200, model, **seeds[1])
+        if mode == "independent":
+            generator.generate_dataset_in_independent_mode(200, model, **seeds[1])
+        else:
+            generator.generate_dataset_in_correlated_attribute_mode(200, model, **seeds[1])
     return generator.synthetic_dataset
 
 
@@ -47,3 +50,8 @@ def with_fresh_seeds(table, rng, epsilon=1.0):
 def with_public_categories(table, rng, epsilon=1.0):
     """New seeds, and the categories of sex and region given in advance."""
     return _synthesize(table, epsilon, _fresh_seeds(rng), CATEGORIES)
+
+
+def correlated(table, rng, epsilon=1.0):
+    """A Bayesian network, with new seeds and given categories."""
+    return _synthesize(table, epsilon, _fresh_seeds(rng), CATEGORIES, "correlated")

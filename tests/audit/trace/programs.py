@@ -387,7 +387,7 @@ def choice_never_released(ages, rng, share=1.0):
 def rows_from_two_counts(ages, rng, share=1.0):
     noisy = np.array([(ages > 40).sum(), (ages <= 40).sum()]) + rng.laplace(0, share, 2)
     weights = np.maximum(noisy, 1e-9)
-    return rng.choice(2, 1000, p=weights / weights.sum())
+    return rng.choice(["old", "young"], 400, p=weights / weights.sum()).tolist()
 
 
 def means_by_group(ages, rng, share=1.0):
