@@ -266,7 +266,8 @@ class TracedSearch:
 
 def _crowded(lead: PairLead) -> Edit:
     """With copies of the records that differ, since a clamp hides the move of an empty cell."""
-    game, move = lead.pair.game, max(charge.move for charge in lead.charges)
+    game: Edit = lead.pair.game
+    move = max(charge.move for charge in lead.charges)
     copies = min(max(math.ceil(_CROWD_SCALES / move), _FEWEST_COPIES), _MOST_COPIES)
     crowd = tuple(record.times(copies) for record in (*game.first, *game.second))
     return replace(game, filler=(*game.filler, *crowd))

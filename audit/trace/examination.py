@@ -66,7 +66,7 @@ class TracedFault:
 
 
 @dataclass(eq=False)
-class Examination:
+class PairExamination:
     """Its fields hold what it has learnt, even where the runs or the time ran out."""
 
     target: TracedTarget

@@ -20,7 +20,7 @@ from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.section import Section
 from dpaudit.audit.trace.alignment import Charge
 from dpaudit.audit.trace.bill import Bill
-from dpaudit.audit.trace.examination import AMPLE_RUNS, Examination, TracedFault
+from dpaudit.audit.trace.examination import AMPLE_RUNS, PairExamination, TracedFault
 from dpaudit.audit.trace.runs import OutOfRunsError, TracedRun, TracedTarget
 from dpaudit.audit.trace.screening import Difference, PairLead, PairScreen, TablePair
 from dpaudit.audit.trace.spending import Spending, quoted_delta
@@ -60,7 +60,7 @@ class Tracer:
         self.pairs = PairScreen(self.target, pure=not quoted_delta(self._claim), sampled=sampled)
         self.bill = Bill(self._claim, is_public)
         self._leads: list[PairLead] = []
-        self._examined: dict[PairLead, Examination] = {}
+        self._examined: dict[PairLead, PairExamination] = {}
         self._over: dict[frozenset[tuple[Charge, int]], bool] = {}
         self._far_doubts: list[str] = []
 
@@ -214,7 +214,9 @@ class Tracer:
             if not by_replay and other.charged == lead.charged and other.loss > 0.99 * lead.loss
         ]
         longest = max(alike, key=lambda one: (one.pair.public_move, one.pair.rows), default=lead)
-        one = Examination(self.target, self._judge, lead, longest, self._name, self.bill.noiseless)
+        one = PairExamination(
+            self.target, self._judge, lead, longest, self._name, self.bill.noiseless
+        )
         self._examined[lead] = one
         with np.errstate(all="ignore"):
             one.run(by_replay=by_replay or self.pairs.sampled)

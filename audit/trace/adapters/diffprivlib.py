@@ -216,7 +216,7 @@ def _bingham_loss(first: Any, second: Any) -> float:
 @replaces("diffprivlib.models.logistic_regression", "_logistic_regression_path")
 def _logistic_regression(original: Any, x: Any, y: Any, **settings: Any) -> Any:
     """Objective perturbation, by the analysis of Chaudhuri et al. on the records that differ."""
-    if np.size(settings.get("Cs")) != 1 or np.ndim(settings["Cs"]) != 1:
+    if np.shape(settings.get("Cs", ())) != (1,):
         return original(x, y, **settings)
     extra, epsilon, (inverse,) = settings["fit_intercept"], settings["epsilon"], settings["Cs"]
     norm, strength = np.sqrt(settings["data_norm"] ** 2 + extra), 1 / inverse
