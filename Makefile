@@ -44,6 +44,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.development: pyproject.toml constraints.txt $(FOLDERS) | $(BIN)/python
-	$(INSTALL) torch==2.13.0 $(EDITABLE) '.[dev,cluster,libraries,frameworks,peers]'
+	$(INSTALL) torch==2.13.0 $(EDITABLE) '.[dev,cluster,libraries,frameworks,jax,peers]'
 	$(BIN)/python -m compileall -q build/__editable__*
 	touch $@ .venv/.core

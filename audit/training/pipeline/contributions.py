@@ -16,6 +16,7 @@ from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, drawn_for
 from dpaudit.audit.training.pipeline.participation import Participation
 from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
+from dpaudit.audit.training.pipeline.running_totals import earlier_sums
 from dpaudit.audit.training.pipeline.steps import NoisySteps, kind_of
 
 _CANARY_SHARE = 0.75
@@ -25,6 +26,8 @@ _LEVEL = 0.995
 # Not every canary reaches the clip norm, so a step takes the largest of so many around it.
 _POOLED = 6
 _LASTING = 3
+# A batch whose sum is this share of one record's contribution counts as empty.
+_SILENT = 0.005
 
 
 @dataclass
@@ -79,7 +82,9 @@ class Contributions:
         for site in np.unique(steps.firsts["site"]):
             own = np.flatnonzero(steps.firsts["site"] == site)
             if len(known := own[self.measured[own] > 0]):
-                level = _largest_nearby(self.measured[known], scales[known])
+                # Correlated noise has another scale in each step, though the clip norm stays.
+                unit = scales[known] if correlated else np.ones(len(known))
+                level = _largest_nearby(self.measured[known] * unit, scales[known] / unit) / unit
                 after = np.minimum(known.searchsorted(own), len(known) - 1)
                 before = np.maximum(known.searchsorted(own, "right") - 1, 0)
                 # Where the noise changes, either the clip norm or the noise multiplier may stay.
@@ -113,6 +118,8 @@ def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contribution
         _by_batches(run, sites, found)
     unmeasured = not (found.for_each_step(steps).all() and (steps.coin_sites or found.levelled))
     unmeasured &= len(steps) > 0
+    if run.changes and unmeasured and not unit_count:
+        unmeasured = not _among_silent_records(run, run.changes, found)
     if run.changes and (unmeasured or len(steps.statistics)):
         _by_files(run, run.changes, found, unmeasured)
     return found
@@ -193,6 +200,36 @@ def _without_later_steps(
     for start in np.flatnonzero(np.diff(mus > 0, prepend=False) & (mus > 0)):
         alone[start] = np.linalg.norm(np.nan_to_num(mus[start : start + span]))
     return alone
+
+
+def _among_silent_records(run: NoisyRun, changes: Changes, found: Contributions) -> bool:
+    """A model soon fits a file of equal outliers, whose sums are then 0.
+
+    One of them that gets another label then moves a step by its whole contribution, and no batch
+    has to change its shape. Returns whether that measured all steps.
+    """
+    steps, units, boldness = run.steps, changes.records.units, Boldness.OUTLYING
+    labels = {*changes.classes, *list(changes.roles)[-1:]}
+    table = changes.at_an_end(changes.frame, slice(None), changes.roles, boldness, 1)
+    base = run.base.varied(table, constant=run.side_sites)
+    own, tried = steps.in_run(base.recording), len(found.tried)
+    if base.failed or len(own.sums) != len(steps.sums):
+        return False
+    earlier, sums = earlier_sums(base.plan, base.recording.sums), np.split(own.sums, own.starts[1:])
+    for unit in (units[len(units) * 2 // 3], units[len(units) // 3]):
+        replay = base.replay(changes.at_an_end(table, unit, labels, boldness, 0))
+        if replay.failed or replay.reordered or len(own) != len(steps):
+            break
+        mus, rests = own.mus(replay.moves()), np.zeros(len(base.recording.sums))
+        for step in np.flatnonzero(mus > 0):
+            for one in sums[step].tolist():
+                before = base.recording.value(earlier[one]) if one in earlier else 0
+                rests[one] = np.linalg.norm(base.recording.value(one) - before)
+        rest = own.mus(rests)
+        found.note(np.where(rest <= _SILENT * mus, mus - rest, np.nan))
+        if found.levelled:
+            break
+    return len(found.tried) > tried and bool(found.for_each_step(steps).all())
 
 
 def _by_files(run: NoisyRun, changes: Changes, found: Contributions, for_steps: bool) -> None:
@@ -279,10 +316,16 @@ def _note_steps(
     across = [steps.mus(removal.moves("move_across"))[first] for removal in removals]
     if _is_a_sum(one[first], both[first], removals[0]):
         alone[first] = one[first]
-    elif across[0] > 0 and abs(across[1] / across[0] - 2) < 0.2:
+    elif not _may_refill(removals[0]) and across[0] > 0 and abs(across[1] / across[0] - 2) < 0.2:
         alone[first] = min(across[0], across[1] / 2)
     found.note(alone)
     return bool(alone[first] > 0) and not is_bound
+
+
+def _may_refill(removal: Replay) -> bool:
+    """JAX shifts a slice that runs past the end, so the batch gets another record for the lost."""
+    in_jax = any(site.keyed for site in removal.own.ending.sites.values())
+    return in_jax and not removal.own.sums["rescaled"].any()
 
 
 def is_released(run: NoisyRun, site: int) -> bool:

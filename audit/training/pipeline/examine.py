@@ -136,6 +136,7 @@ class _PipelineAudit:
             except Revised as revised:
                 new = revised.plan
                 plan = replace(plan, ignored=new.ignored, passed=new.passed, ranks=new.ranks)
+                plan = replace(plan, totals=new.totals, restarts=new.restarts)
                 varying |= revised.varying
         return self.seen.findings.doubts.append(_NOT_FOLLOWED)
 
@@ -218,6 +219,7 @@ class _PipelineAudit:
         seen.steps_fail = seen.overspent or _UNMEASURED in findings.doubts
         if spent.needs_coins(seen.epsilon):
             seeds.accuse_repeated_coins(run, findings)
+            seeds.accuse_coins_in_noise(run, findings)
 
     def _check_input(self, run: NoisyRun) -> None:
         request, ending = self.request, run.base.recording.ending

@@ -23,6 +23,7 @@ from dpaudit.audit.training.pipeline.recording.log import (
 )
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
+from dpaudit.audit.training.pipeline.running_totals import of_differences, plan_if_running
 from dpaudit.audit.training.pipeline.steps import NoisySteps
 
 # Runs with more work than this, in weights times records, or in sums, are measured in part.
@@ -76,7 +77,7 @@ class NoisyRun:
         """Those that draw in most steps, but neither noise nor batches, as for dropout."""
         recording, steps = self.base.recording, self.steps
         batches = [toss for toss in recording.ending.tosses if toss.site in steps.batch_sites]
-        own = {*self.noise_sites, *steps.batch_sites}
+        own = {*self.noise_sites, *steps.batch_sites, *steps.sample_sites}
         own |= set(recording.draws["site"][[toss.draw for toss in batches]].tolist())
         times = {
             site: recording.draws["sums"][rows] for site, rows in by_site(recording.draws).items()
@@ -117,11 +118,8 @@ def find_noise(base: BaseRun, changes: Changes | None, varying: frozenset[int]) 
     sites = _moving_sites(base, unlike)
     seeds = count(plan.entropy + 1)
     draws = frozenset(recording.sites(SiteKind.GAUSSIAN))
-    mixes = noise_mixes(
-        recording,
-        np.flatnonzero(among(sums["site"], sites)),
-        lambda: base.varied(entropy=next(seeds), redrawn=draws).recording,
-    )
+    steps = NoisySteps.of(recording, sums["gain"], sites)
+    mixes = noise_mixes(steps, lambda: base.varied(entropy=next(seeds), redrawn=draws).recording)
     unknown = set(sums["site"][among(sums["site"], sites) & (mixes.scales == 0)].tolist())
     rescaled = {site for kind, site in (unlike.symptoms if unlike else ()) if kind is Changed.SCALE}
     if unknown:
@@ -131,6 +129,9 @@ def find_noise(base: BaseRun, changes: Changes | None, varying: frozenset[int]) 
     still = set(sums["site"][~sums["passes"]].tolist()) - sites - rescaled
     if unlike and still and any(kind is Changed.SAVED for kind, _ in unlike.symptoms):
         raise Revised(replace(plan, passed=plan.passed | still))
+    if not plan.totals and mixes.shares_draws and (other := plan_if_running(base, changes, steps)):
+        raise Revised(other)
+    mixes = of_differences(mixes, base)
     if unlike:
         sites -= _copies(recording, sites, unlike.moves() / mixes.scales)
     steps = NoisySteps.of(recording, mixes.scales, sites)

@@ -11,7 +11,7 @@ from dpaudit.audit.training.pipeline.changes import Boldness, Changes
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.recording.coins import cycle_of
 from dpaudit.audit.training.pipeline.recording.log import Rows, Toss
-from dpaudit.audit.training.pipeline.replays import Replay
+from dpaudit.audit.training.pipeline.replays import BaseRun, Replay
 
 _MOST_PROBES = 4
 _ROUNDS_WATCHED = 2
@@ -84,6 +84,8 @@ class ParticipationSearch:
                 if not self._can_be_seen:
                     break
                 continue
+            if turns := self._in_turns(changes, int(unit), mus):
+                return [turns]
             found.append(own := self._of(mus, int(changes.records.units[unit][0])))
             unseen -= {coins for coins in unseen if own.least[coins.steps].any()}
             is_partial = any(self._share(coins) <= 0.5 for coins in self._coin_runs)
@@ -143,16 +145,39 @@ class ParticipationSearch:
             for value in column.value_counts(ascending=True).index[:_MOST_PROBES]:
                 yield from np.flatnonzero(column == value)[:2].tolist()
 
-    def _swapped(self, changes: Changes, unit: int) -> Rows | None:
+    def _in_turns(self, changes: Changes, unit: int, mus: Rows) -> Participation | None:
+        """Groups of records may take turns to be sampled, as under cyclic Poisson sampling.
+
+        With all coins as they fell in one step that the unit was in, it is in every step that it
+        has a coin in. The first group has as many turns as any other.
+        """
+        runs, steps = self._coin_runs, self._steps
+        if len(steps.coin_sites) != 1 or not self._has_coins.all():
+            return None
+        tosses = steps.recording.tosses_at(steps.coin_sites[0])
+        if len(tosses) != len(steps) or any(self._share(c) > 0.6 or c.cycle < 2 for c in runs):
+            return None
+        held = self._run.base.varied(held_toss=int(np.argmax(mus > 0)))
+        own = None if held.failed else self._swapped(changes, unit, held)
+        turns = np.flatnonzero(own > 0) if own is not None else np.zeros(0, int)
+        if len(gaps := np.unique(np.diff(turns))) != 1 or (gap := int(gaps[0])) == 1:
+            return None
+        if turns[0] >= gap or turns[-1] + gap < len(steps):
+            return None
+        rates = np.zeros(len(steps))
+        rates[::gap] = [toss.chance for toss in tosses[::gap]]
+        return Participation(rates, rates, row=int(changes.records.units[unit][0]))
+
+    def _swapped(self, changes: Changes, unit: int, base: BaseRun | None = None) -> Rows | None:
         run, rows, max_steps = self._run, changes.records.units[unit], self._length()
         swamped = None
         for boldness in (Boldness.OUTLYING, Boldness.WITHIN_RANGE):
             table = changes.at_an_end(changes.frame, rows, changes.features, boldness, 1)
-            replay = run.base.replay(table, max_steps=max_steps)
+            replay = (base or run.base).replay(table, max_steps=max_steps)
             if replay.failed or replay.reordered:
                 continue
             mus = run.steps.mus(replay.moves())
-            if not self._moves_all(mus) or (changes.records.unit and len(rows) > 1):
+            if base or not self._moves_all(mus) or (changes.records.unit and len(rows) > 1):
                 self.outlier_moves_all = self.outlier_moves_all or swamped
                 return mus
             swamped = replay

@@ -43,6 +43,24 @@ def accuse_repeated_coins(run: NoisyRun, findings: Findings) -> None:
         accuse(findings, Cause.RANDOMNESS, message, remedy, line, summary="The draws of one run.")
 
 
+def accuse_coins_in_noise(run: NoisyRun, findings: Findings) -> None:
+    """Likewise. The noise of the first weights then tells whether the first records were picked."""
+    recording, tosses = run.base.recording, run.steps.batches if run.steps.coin_sites else ()
+    coins = recording.draws[[toss.draw for toss in tosses if toss]]
+    shared = coins[np.isin(coins["key"], recording.draws["key"][run.mixes.draws])]
+    if (
+        2 * len(shared) > len(coins)
+        and (site := recording.ending.sites[int(shared["site"][0])]).keyed
+    ):
+        message = (
+            "A step's batch and its noise come from one key, so the noise gives the batch away."
+        )
+        remedy = "Split the key, and draw the batch from one part and the noise from another."
+        accuse(
+            findings, Cause.RANDOMNESS, message, remedy, site.line, summary="The draws of one run."
+        )
+
+
 def weigh_fixed_seed(run: NoisyRun, findings: Findings, *, coins_count: bool) -> None:
     """The script is run as if in another interpreter, at another time."""
     recording, steps = run.base.recording, run.steps

@@ -17,6 +17,8 @@ from dpaudit.theory import Curve, compose, dpsgd_schedule, gdp, laplace
 Phases = list[tuple[float, float, int]]
 # Below this a correlation is rounding, and so is an eigenvalue of the correlations.
 _UNCORRELATED, _SINGULAR = 1e-4, 1e-9
+# Inverting the correlations magnifies their rounding.
+_APART = 2e-3
 _LARGEST_MU = 1e3
 
 
@@ -35,6 +37,7 @@ class Covariance:
     def of(cls, mixes: NoiseMixes, steps: NoisySteps, moves: Rows) -> Self:
         """Noise that is added twice to one value is no fault, so `moves` tells values apart."""
         sums = np.concatenate([steps.sums, steps.statistics])
+        sums = sums[mixes.patterns[sums] == sums]
         weights = mixes.weights[sums].multiply(1 / mixes.scales[sums, None]).tocsr()
         firsts = weights.indices[weights.indptr[:-1]]
         plain = np.flatnonzero(np.diff(weights.indptr) == 1)
@@ -66,7 +69,13 @@ class Covariance:
             ):
                 return cls(tangled=int(sums[own[0]]))
             precision[places] = inverse
-        return cls(None if precision is None else np.nan_to_num(precision, nan=1.0))
+        if precision is None:
+            return cls()
+        alone = sums[(np.bincount(parts)[parts] == 1) & np.isin(sums, steps.sums)]
+        at = steps.sums[steps.starts].searchsorted(alone, "right") - 1
+        if len(unlike := alone[precision[at, at] > 1.01]):
+            return cls(tangled=int(unlike[0]))
+        return cls(np.nan_to_num(precision, nan=1.0))
 
 
 @dataclass(frozen=True)
@@ -87,16 +96,12 @@ class Cost:
         if np.isin(rates, (0, 1)).all():
             return cls(phases_of([_worst_place(mus, np.flatnonzero(rates), precision)], [1.0]))
         # Steps whose moves share no draw compose as independent steps do.
-        lengths, apart = np.sqrt(precision.diagonal()), []
-        for step in range(len(mus)):
-            if (
-                np.abs(precision[step, apart]) <= _UNCORRELATED * lengths[step] * lengths[apart]
-            ).all():
+        lengths, apart = np.sqrt(precision.diagonal()), list[int]()
+        for step in np.flatnonzero(rates).tolist():
+            if (np.abs(precision[step, apart]) <= _APART * lengths[step] * lengths[apart]).all():
                 apart.append(step)
-        wanted = np.count_nonzero(rates)
-        apart = apart[:wanted]
-        own = phases_of((mus * lengths)[apart], [rates[rates > 0].min()] * len(apart))
-        return cls(own, complete=len(apart) >= wanted)
+        own = phases_of((mus * lengths)[apart], rates[apart])
+        return cls(own, complete=len(apart) == np.count_nonzero(rates))
 
     def plus(self, gaussian: Iterable[float] = (), laplace: Iterable[float] = ()) -> "Cost":
         """With single statistics, each given by its move in units of its noise."""

@@ -1,7 +1,7 @@
 """Sorts the noisy sums of a run into training steps and single statistics."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -31,6 +31,8 @@ class NoisySteps:
     scales: Rows
     training_sites: frozenset[int]
     statistic_sites: frozenset[int]
+    stride: int = 0
+    """The sums in each step, where another run has shown that."""
 
     @classmethod
     def of(cls, recording: Recording, scales: Rows, sites: set[int]) -> Self:
@@ -55,10 +57,11 @@ class NoisySteps:
         scales, theirs = other.sums["gain"].copy(), by_site(other.sums)
         for site, rows in by_site(self.recording.sums).items():
             own = theirs.get(site, rows[:0])[: len(rows)]
-            scales[own] = np.where(
-                np.isnan(scales[own]), self.scales[rows[: len(own)]], scales[own]
-            )
-        return NoisySteps(other, scales, self.training_sites, self.statistic_sites)
+            ratios = scales[own] / self.recording.sums["gain"][rows[: len(own)]]
+            scales[own] = self.scales[rows[: len(own)]] * np.where(np.isfinite(ratios), ratios, 1)
+        lengths = np.unique(np.diff(self.starts, append=len(self.sums)))
+        stride = int(lengths[0]) if len(lengths) == 1 < len(self) else 0
+        return replace(self, recording=other, scales=scales, stride=stride)
 
     @cached_property
     def sums(self) -> Rows:
@@ -73,8 +76,8 @@ class NoisySteps:
     def starts(self) -> Rows:
         """Where in `sums` each step begins."""
         rows = self.recording.sums[self.sums]
-        if not len(rows):
-            return np.zeros(0, int)
+        if self.stride or not len(rows):
+            return np.arange(0, len(rows), self.stride or 1)
         starts = np.flatnonzero(np.diff(rows["marks"], prepend=-1))
         lengths = np.diff(starts, append=len(rows))
         if len(starts) > 1 and 2 * (usual := int(np.median(lengths))) <= len(rows):
@@ -85,7 +88,12 @@ class NoisySteps:
         tosses = int(rows["tosses"][0])
         if tosses > 1 and len(rows) % tosses == 0:
             return np.arange(0, len(rows), len(rows) // tosses)
-        return np.flatnonzero(np.diff(rows["step"], prepend=-1))
+        starts = np.flatnonzero(np.diff(rows["step"], prepend=-1))
+        # The run's own count is misled by tensors of one size, and by loops that were unrolled.
+        length = period_of(rows["site"] + rows["size"].astype(np.uint64))
+        if length and (len(starts) == 1 < length or length * len(starts) > len(rows)):
+            return np.arange(0, len(rows), length)
+        return starts
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -132,7 +140,25 @@ class NoisySteps:
         if not len(self) or not min(len(self), 2) <= len(tosses) <= _MOST_TOSSES_A_STEP * len(self):
             return False
         changes = sum(one.size != last.size for last, one in pairwise(tosses))
-        return 2 * changes < len(tosses)
+        return 2 * changes < len(tosses) or bool(period_of(np.array([t.size for t in tosses])))
+
+    @cached_property
+    def sample_sites(self) -> list[int]:
+        """Those that draw a fresh sample for most steps, in a shape that cannot change."""
+        sites = self.recording.ending.sites
+        return [site for site in sites if 2 * len(sites[site].samples) > max(len(self), 2)]
+
+    @cached_property
+    def sample_rates(self) -> Rows | None:
+        """Of each step, where batches are fresh samples of a fixed size."""
+        sites = self.recording.ending.sites
+        if {sites[site].kind for site in self.batch_sites} == {SiteKind.INDICES}:
+            return np.array([min(toss.chance, 1.0) if toss else 1.0 for toss in self.batches])
+        if self.coin_sites or not self.sample_sites:
+            return None
+        shares = [sites[site].samples for site in self.sample_sites]
+        rate = max(sum(own) / min(len(own), len(self)) for own in shares)
+        return np.full(len(self), min(rate, 1.0))
 
     @cached_property
     def batches(self) -> list[Toss | None]:
@@ -156,6 +182,14 @@ class NoisySteps:
     def counted(self, steps: int) -> int | None:
         """The `max_steps` that ends a run after so many steps, by its own count. None for all."""
         return int(self.firsts["step"][steps]) - 1 or 1 if steps < len(self) else None
+
+
+def period_of(values: Rows) -> int | None:
+    """The shortest after which they repeat to the end, if they come round at least twice."""
+    for length in np.flatnonzero(values[1 : len(values) // 2 + 1] == values[:1]).tolist():
+        if np.array_equal(values[length + 1 :], values[: -length - 1]):
+            return int(length + 1)
+    return None
 
 
 def kind_of(recording: Recording, index: int) -> SiteKind:

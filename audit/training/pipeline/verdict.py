@@ -63,10 +63,8 @@ class Spent:
         """A fresh sample of fixed size amplifies as Poisson's does, at twice the move."""
         mus, steps = self.mus if mus is None else mus, self.run.steps
         costs = [Cost.of_steps(mus, rates, self.covariance.precision)]
-        kinds = {steps.recording.ending.sites[site].kind for site in steps.batch_sites}
-        if kinds == {SiteKind.INDICES} and self.covariance.precision is None:
-            chances = np.array([min(toss.chance, 1.0) if toss else 1.0 for toss in steps.batches])
-            costs.append(Cost.of_steps(2 * mus, chances, None))
+        if steps.sample_rates is not None and self.covariance.precision is None:
+            costs.append(Cost.of_steps(2 * mus, steps.sample_rates, None))
         cost = min(costs, key=lambda one: one.epsilon(self.delta)) if costs[1:] else costs[0]
         return replace(cost, phases=cost.phases + self.earlier)
 
@@ -94,7 +92,8 @@ class Spent:
         rates = self.worst.least
         if not ((rates > 0) & (rates < 1)).any():
             return False
-        total = math.sqrt(float(rates @ self.mus**2))
+        undone = 1 if (precision := self.covariance.precision) is None else precision.diagonal()
+        total = math.sqrt(float(rates @ (undone * self.mus**2)))
         return Cost([]).plus([total]).epsilon(self.delta) > TOLERANCE * epsilon
 
     def shown(self, figure: float) -> float:
@@ -209,7 +208,7 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
     def holds(rates: Rows) -> bool:
         return spent.steps_cost(rates).epsilon(spent.delta) <= TOLERANCE * epsilon
 
-    sampler = recording.line(steps.batch_sites[0]) if steps.batch_sites else None
+    sampler = next(map(recording.line, steps.batch_sites + steps.sample_sites), None)
     fault = shared_fault(run, unit.copies, levelled=spent.contributions.levelled)
     if fault and (fault[0] is Cause.SAMPLING or _is_clipped(spent)):
         return *fault, sampler
@@ -230,6 +229,7 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
         return Cause.NOISE, why, "Scale the noise to the sensitivity of its whole matrix.", line
     certain = unit.least == 1
     sampled = np.full(count, unit.least[~certain].max(initial=0) or certain.mean())
+    sampled = sampled if steps.sample_rates is None else steps.sample_rates
     if certain.any() and not certain.all() and holds(sampled):
         why = "Its batches are not Poisson samples, which the claim needs."
         orders = [recording.line(site) for site in recording.sites(SiteKind.ORDER)]

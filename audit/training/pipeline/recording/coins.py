@@ -19,6 +19,7 @@ from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 
 # Bound now, since the recorder replaces this method.
 _permutation = np.random.Generator.permutation
+_ROUNDS = 1009
 
 
 def cycle_of(chance: float) -> int:
@@ -50,7 +51,7 @@ class Coins:
             mask = _places(toss.size) // size == number % max(1, toss.size // size)
         elif toss.even and (cycle := cycle_of(toss.chance)) > 1:
             # A record that two shards hold then moves two steps.
-            mask = _places(toss.size) % cycle == (number + shard) % cycle
+            mask = _places(toss.size) % cycle == self._batch(number, cycle, shard)
         if self._flips(toss.site):
             # An empty batch may take another path through the script.
             choices = np.flatnonzero(mask if mask.sum() > 1 or mask.all() else ~mask)
@@ -64,6 +65,11 @@ class Coins:
         self._begin(toss)
         toss.flipped = self._flips(toss.site)
         return toss.flipped and len(chosen) > 1
+
+    def _batch(self, number: int, cycle: int, shard: int = 0) -> int:
+        """Each round starts elsewhere, or groups that take turns would always get the same."""
+        number = number if self._plan.held_toss is None else self._plan.held_toss
+        return (number + shard + int(_places(_ROUNDS)[number // cycle % _ROUNDS])) % cycle
 
     def _begin(self, toss: Toss) -> tuple[int, int, int]:
         self._counts[toss.site] += 1
@@ -99,12 +105,13 @@ class Coins:
         if size := self._plan.batch_size:
             fallen = place // size == number
         elif (cycle := cycle_of(coin.chance)) > 1:
-            fallen = (place + zlib.crc32(str(place // cycle).encode())) % cycle == number % cycle
+            own = (place + zlib.crc32(str(place // cycle).encode())) % cycle
+            fallen = own == self._batch(number, cycle)
         if fallen and not toss.flipped and self._flips(toss.site):
             toss.flipped, fallen = True, False
         return fallen
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=64)
 def _places(size: int) -> Any:
     return _permutation(np.random.Generator(np.random.PCG64(size)), size)

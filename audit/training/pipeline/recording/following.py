@@ -67,13 +67,13 @@ class Lineage:
         return self.first.kind is not SiteKind.UNIFORM and not weights
 
     def gain(self, noise: Any) -> float:
-        """By what `noise` is a multiple of the draw, or NaN."""
+        """By what `noise` is a multiple of the draw, with its sign, or NaN."""
         if not self.whole or not (total := float(self.first.points @ self.first.points)):
             return np.nan
         seen = points_of(noise)
         gain = float(seen @ self.first.points) / total
         misfit = np.linalg.norm(seen - gain * self.first.points)
-        return abs(gain) if misfit <= _MISFIT * abs(gain) * total**0.5 else np.nan
+        return gain if misfit <= _MISFIT * abs(gain) * total**0.5 else np.nan
 
 
 def points_of(values: Any) -> Any:
@@ -93,16 +93,21 @@ def lineage_after(
     product, arrays = any(one.product for one in lineages), any(other > 1 for other in others)
     whole = first is last and size == first.size and all(one.whole for one in lineages)
     result = Lineage(first, last, whole, product)
-    if operation is Operation.PRODUCT and len(lineages) == 1:
+    # Weighing each of several draws, as a buffer of earlier noise is, comes to a product.
+    weighs = operation is Operation.SCALE and arrays and not whole
+    if (operation is Operation.PRODUCT or weighs) and len(lineages) == 1:
         first.multiplied = True
         return replace(result, whole=False, product=True)
     if first.kind is SiteKind.UNIFORM and operation is not Operation.REARRANGE:
         first.bounds = (np.nan, np.nan)  # Perhaps weights, but no coins any more.
+    if operation is Operation.PRODUCT and len({one.first for one in lineages}) > 1:
+        for one in lineages:  # Weights that meet made-up inputs, or other weights.
+            one.first.spent = one.last.spent = True
     if {one.first.kind for one in lineages} != {first.kind}:
         return None
     if operation is Operation.REARRANGE or (operation is Operation.ADD and not arrays):
         return result
-    if operation is Operation.SCALE and len(lineages) == 1 and (whole or not arrays):
+    if operation is Operation.SCALE and len(lineages) == 1:
         return result
     if product or arrays:
         first.spent = last.spent = True

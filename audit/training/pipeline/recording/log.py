@@ -29,6 +29,7 @@ SUM = np.dtype(
         ("first", "i8"),  # The noise is made of draws with numbers from `first` to `last`.
         ("last", "i8"),
         ("gain", "f8"),  # The noise's scale, if it is a multiple of one whole draw. Else NaN.
+        ("negated", "?"),  # Whether that multiple is below 0.
         ("loudness", "f8"),
         ("passes", "?"),  # Nothing was under the noise, which is followed further.
         ("offset", "i8"),  # Where the value under the noise is stored.
@@ -72,6 +73,10 @@ class ScriptSite:
     seeded_at: Line | None = None
     callers: tuple[Line, ...] = ()
     """All the user's lines that led there, the outermost first."""
+    keyed: bool = False
+    """Whether the script hands it a key, so that equal keys give the same bits."""
+    samples: list[float] = field(default_factory=list)
+    """The share of the records in each batch that it drew, where no batch can be shortened."""
 
 
 @dataclass(slots=True)

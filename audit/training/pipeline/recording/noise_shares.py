@@ -25,8 +25,6 @@ class Share(NamedTuple):
     def of(cls, lineage: Lineage, noise: Any) -> Self:
         source = lineage.first
         gain = lineage.gain(noise) if source.kind is SiteKind.GAUSSIAN else np.nan
-        if not np.isnan(gain):
-            gain = math.copysign(gain, points_of(noise) @ source.points)
         return cls(source.number, source.site, source.key, gain)
 
 

@@ -107,7 +107,8 @@ def keeping_lineage(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def call(*args: Any, **keywords: Any) -> Any:
         for one in args:
-            if isinstance(one[0] if type(one) is list and one else one, _Followed):
+            first = one[0] if type(one) is list and one else one
+            if isinstance(first, _Followed) or lineage_of(first):
                 return _applied(original.__name__, partial(original, **keywords), args)
         return original(*args, **keywords)
 

@@ -66,5 +66,17 @@ class RunPlan:
     """The script is started so many times, as by torchrun. With 0 it runs by itself."""
     spawns: bool = False
     """Whether it starts fresh interpreters through multiprocessing."""
+    totals: Mapping[int, int] = field(default_factory=dict)
+    """Additions to running totals, with the number of tensors at each. Their changes are moves."""
+    restarts: frozenset[int] = frozenset()
+    """The steps at which those totals begin afresh."""
+    held_toss: int | None = None
+    """All coins fall as they do in the toss with this number."""
     delta: float | None = None
     """At which to ask the script's accountants for ε."""
+
+    def continued(self, site: int, number: int) -> int | None:
+        """Of that site's sums, the one whose total this one goes on from."""
+        tensors = self.totals.get(site, 0)
+        goes_on = 0 < tensors <= number and number // tensors not in self.restarts
+        return number - tensors if goes_on else None

@@ -47,8 +47,9 @@ from dpaudit.audit.training.pipeline.recording.sums import HeldSums, new_row
 from dpaudit.audit.training.watch.hooks import Line, is_users_file
 from dpaudit.audit.training.watch.loops import LoopLengths
 
-# Of noise that is no plain multiple of a draw: enough values to solve for its mix of draws.
-_KEPT_OF_A_SUM, _KEPT_OF_A_DRAW, _MOST_SAMPLED_BYTES = 2**12, 2**22, 2**29
+# Of noise that is no plain multiple of a draw, the first values are kept to solve for its mix of
+# draws: many at first, and fewer in a long run. A draw may be cut up, so the first are kept whole.
+_MANY_VALUES, _FEW_VALUES, _KEPT_WHOLE, _MOST_SAMPLED_BYTES = 2**12, 2**8, 2**26, 2**30
 _SAMPLERS = ("random", "secrets", "uuid")
 _INITIALISERS = ("torch.nn.init", "jax._src.nn.initializers")
 # A shuffle leaves so many records at its end, where they can be removed without moving others.
@@ -77,6 +78,8 @@ class Recorder:
         """Where each generator was last given a seed, by its identity."""
         self.sampled: Any = None
         """The coins behind the last binomial count, for the call that picks so many records."""
+        self.traced: tuple[Any, ...] = ()
+        """The frames that traced the operation at hand, if it comes from compiled code."""
         self.on_step: Callable[[], object] = lambda: None
         self.draws = self.steps = 0
         self._base, self._twins = base, by_site(base.draws) if base else {}
@@ -84,10 +87,11 @@ class Recorder:
         self._numbers: dict[tuple[Any, ...], int | None] = {}
         self._draws, self._samples = ((folder / n).open("wb", 0) for n in ("draws", "samples"))
         self._lock = threading.RLock()
-        self._tosses = self._marks = 0
+        self._tosses = self._marks = self._key = self._sampled = self._kept_whole = 0
+        self._written: set[tuple[int, int]] = set()
         self._marked_by_torch = False
         self._loops, self._sums_before = LoopLengths(), 0
-        self._step: tuple[int, set[tuple[int, int]]] = (-1, set())
+        self._step: tuple[int, set[tuple[int, ...]]] = (-1, set())
 
     def enter_process(self, name: str, folder: Path) -> None:
         """In a child, which knows the sites and seeds so far, and records afresh."""
@@ -122,7 +126,7 @@ class Recorder:
 
     def site(self, kind: SiteKind) -> int | None:
         """The caller's. None where the standard library draws for itself, as for a file's name."""
-        frames, frame = [], sys._getframe(1).f_back
+        frames, frame = [*self.traced], sys._getframe(1).f_back
         while frame is not None and frame.f_code.co_name != "_execute":
             frames.append(frame)
             frame = frame.f_back
@@ -195,10 +199,12 @@ class Recorder:
     def drew(self, site: int, values: Any, bounds: tuple[float, float] = (0, 1)) -> Lineage:
         """The last key gave these values, which are flat and at a scale of 1."""
         kind = self.ending.sites[site].kind
-        kept = _KEPT_OF_A_DRAW if len(values) <= _KEPT_OF_A_DRAW else _KEPT_OF_A_SUM
-        start = None if kind is SiteKind.UNIFORM else values[:kept].copy()
-        source = Source(self.draws - 1, site, kind, len(values), points_of(values), start, bounds)
-        source.key = self._key
+        start, size = None, len(values)
+        if kind is not SiteKind.UNIFORM and self._base is None:
+            start = values[: size if self._kept_whole + size <= _KEPT_WHOLE else self._kept].copy()
+            self._kept_whole += len(start) * (len(start) == size)
+        points = points_of(values)
+        source = Source(self.draws - 1, site, kind, size, points, start, bounds, self._key)
         return Lineage(source, source)
 
     def follow(
@@ -207,14 +213,16 @@ class Recorder:
         """The lineage of a result. See `lineage_after`."""
         result = lineage_after(operation, lineages, others, size)
         for source in (end for one in lineages for end in (one.first, one.last)):
-            if source.spent or source.multiplied:
+            if source.spent:
                 self.ending.sites[source.site].initial = True
             if result is not None and not result.whole:
                 self._write_down(source)
         return result
 
-    def add(self, lineage: Lineage, noise: Any, value: Any) -> tuple[Any, Lineage | None]:
-        """The script adds flat `noise` to `value`.
+    def add(
+        self, lineage: Lineage, noise: Any, value: Any, tensor: int = 0
+    ) -> tuple[Any, Lineage | None]:
+        """The script adds flat `noise` to `value`. `tensor` tells apart those of one site.
 
         Returns what to add it to instead, if anything, and the lineage of the result.
         """
@@ -230,7 +238,7 @@ class Recorder:
             return None, None
         if self.plan.shares and site in self.plan.shares.sites:
             return self._add_share(site, Share.of(lineage, noise), value), None
-        return self.add_at(site, lineage, noise, value)
+        return self.add_at(site, lineage, noise, value, tensor)
 
     def _add_share(self, site: int, share: Share, value: Any) -> Any:
         assert self._totals is not None
@@ -255,17 +263,18 @@ class Recorder:
         return self.add_at(site, total_lineage(shares, noise), noise, value)[0]
 
     def add_at(
-        self, site: int, lineage: Lineage, noise: Any, value: Any
+        self, site: int, lineage: Lineage, noise: Any, value: Any, tensor: int = 0
     ) -> tuple[Any, Lineage | None]:
         row = new_row()
-        row["site"], row["size"], row["gain"] = site, len(noise), lineage.gain(noise)
+        row["site"], row["size"], gain = site, len(noise), lineage.gain(noise)
+        row["gain"], row["negated"] = abs(gain), gain < 0
         row["first"], row["last"] = lineage.first.number, lineage.last.number
         if value.any():
-            self._count_step(site, len(noise))
+            self._count_step(site, len(noise), tensor)
         row["step"], row["tosses"], row["marks"] = self.steps, self._tosses, self._marks
-        if np.isnan(row["gain"]):
+        if np.isnan(gain) or site in self.plan.totals:
             self._write_down(lineage.first)
-            self._write_sample("sum", self.sums.count, len(noise), noise[:_KEPT_OF_A_SUM])
+            self._write_sample("sum", self.sums.count, len(noise), noise[: self._kept])
         held = self.sums.add(row, noise, value)
         return held, lineage if row["passes"] else None
 
@@ -321,9 +330,9 @@ class Recorder:
         self._marks += 1
         self._marked_by_torch |= by_torch
 
-    def _count_step(self, site: int, size: int) -> None:
+    def _count_step(self, *tensor: int) -> None:
         marks, seen = self._step
-        if marks != self._marks or ((site, size) in seen and not self._marked_by_torch):
+        if marks != self._marks or (tensor in seen and not self._marked_by_torch):
             if self.plan.max_steps is not None and self.steps >= self.plan.max_steps - 1:
                 self._loops.look()
             if self.plan.max_steps is not None and self.steps >= self.plan.max_steps:
@@ -332,16 +341,23 @@ class Recorder:
             self.steps, self._step = self.steps + 1, (self._marks, set())
             self._sums_before = self.sums.count
             self.on_step()
-        self._step[1].add((site, size))
+        self._step[1].add(tensor)
 
     def _write_down(self, source: Source) -> None:
         if source.values is not None:
-            self._write_sample("draw", source.number, source.size, source.values)
-            source.values = None
+            is_new = (source.key, source.size) not in self._written
+            self._written.add((source.key, source.size))
+            values, source.values = source.values if is_new else np.zeros(0), None
+            self._write_sample("draw", source.number, source.size, values)
 
     def _write_sample(self, *sample: Any) -> None:
         if self._base is None and self._samples.tell() < _MOST_SAMPLED_BYTES:
             self._samples.write(pickle.dumps(sample))
+            self._sampled += len(sample[-1]) > _FEW_VALUES
+
+    @property
+    def _kept(self) -> int:
+        return _MANY_VALUES if self._sampled < _MANY_VALUES else _FEW_VALUES
 
 
 def digest(*parts: object) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -48,6 +48,8 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
     numpy_draws.install()
     after_import("torch", lambda: _install_torch(entropies[-1], own, folder))
     after_import("flwr.simulation", lambda: flower.install(own))
+    compiled = (folder.parent / "compiled").open("a+b", 0)
+    after_import("jax", lambda: _install_jax(compiled))
     read: dict[str, int] = {}
 
     def start(stage: Stage) -> None:
@@ -101,6 +103,12 @@ def _install_torch(entropy: int, own: recorder.Recorder, folder: Path) -> None:
 
     torch_draws.install(entropy)
     collectives.install(own, folder)
+
+
+def _install_jax(compiled: IO[bytes]) -> None:
+    from dpaudit.audit.training.pipeline.recording import jax_calls
+
+    jax_calls.install(compiled)
 
 
 def _overhear(ending: Ending, printing: Callable[[], object]) -> None:

@@ -47,6 +47,7 @@ class HeldSums:
         self._kept_noise: dict[int, Any] = defaultdict(lambda: np.zeros(2))
         self._carried = base.ending.carried if base else set()
         self._shared = plan.shares.sites if plan.shares else frozenset()
+        self._gaps: dict[tuple[int, int], Any] = {}
         # Unbuffered, or a fork of the script would write them again.
         self._rows, self._values = ((folder / name).open("wb", 0) for name in ("sums", "values"))
 
@@ -99,12 +100,15 @@ class HeldSums:
             return None
         row["twin"], row["passes"] = twins[number], twin["passes"]
         loudness, theirs = float(row["loudness"]), float(twin["loudness"])
-        row["rescaled"] = not math.isclose(loudness, theirs, rel_tol=1e-5)
+        # What passes may be weights times inputs. If it is noise, its own sum will tell.
+        row["rescaled"] = not (twin["passes"] or math.isclose(loudness, theirs, rel_tol=1e-5))
         held = base.value(twins[number])
         if twin["offset"] != BLANKED:
             # In the units of the twin's noise, since a mean and its noise share their divisor.
             is_mean = row["rescaled"] and loudness and site not in self._carried | self._shared
             own = value * (theirs / loudness) if is_mean else value
+            if site in self._plan.totals:
+                own = self._without_earlier_moves(site, number, own, held)
             row["move"], row["move_l1"], row["move_across"] = _moves(held, own)
             if site in self._carried and row["move"] > 0:
                 # A mean of weights shrinks towards the last step's, which the first step lacks.
@@ -118,6 +122,11 @@ class HeldSums:
         if twins[number] in self._plan.raised:
             held = held + np.nan_to_num(row["gain"], nan=loudness)
         return held
+
+    def _without_earlier_moves(self, site: int, number: int, own: Any, held: Any) -> Any:
+        gap = self._gaps.pop((site, number - self._plan.totals[site]), 0)
+        self._gaps[site, number] = own - held
+        return own if self._plan.continued(site, number) is None else own - gap
 
 
 def new_row() -> Any:
