@@ -4,12 +4,16 @@
 trials of an attack that was fixed beforehand.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
 from dpaudit.theory.checks import Floats
 
+# More than any count of trials can show, and finer than any report prints.
+_LARGEST_EPSILON, _EPSILON_STEP = 100.0, 1e-6
 _QUANTILE_TOLERANCE = 1e-6
 
 
@@ -36,6 +40,22 @@ def epsilon_from_rates(tpr: ArrayLike, fpr: ArrayLike, delta: float) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = np.fmax((tpr - delta) / fpr, (1 - fpr - delta) / (1 - tpr))
     return np.asarray(np.log(np.fmax(ratio, 1.0)))
+
+
+def group_epsilon(tpr: float, fpr: float, delta: float, group: int) -> float:
+    """The same for tables that are `group` records apart, rounded down.
+
+    Each record on the way from one table to the other may take a rate up to the curve once more
+    (Dong, Roth and Su, "Gaussian Differential Privacy", 2019).
+    """
+    low, high = 0.0, min(float(epsilon_from_rates(tpr, fpr, delta)), _LARGEST_EPSILON)
+    while high - low > _EPSILON_STEP:
+        middle, rate = (low + high) / 2, fpr
+        growth = math.exp(middle)
+        for _ in range(group):
+            rate = min(1.0, delta + growth * rate, 1 - (1 - delta - rate) / growth)
+        low, high = (middle, high) if rate < tpr else (low, middle)
+    return low
 
 
 def mu_from_rates(tpr: ArrayLike, fpr: ArrayLike) -> Floats:

@@ -28,6 +28,8 @@ class Counts:
     members: int
     false_positives: int
     non_members: int
+    group: int = 1
+    """How many steps between neighbours lead from one table to the other. A run is one trial."""
 
     def __post_init__(self) -> None:
         if not (
@@ -48,6 +50,7 @@ class Counts:
             self.members + other.members,
             self.false_positives + other.false_positives,
             self.non_members + other.non_members,
+            max(self.group, other.group),
         )
 
 

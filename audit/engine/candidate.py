@@ -188,8 +188,13 @@ def confirm_attacks(
     *,
     premise: Premise | None = None,
     fewest: int | None = None,
+    group: int = 1,
 ) -> Confirmation | None:
-    """Spend the budget's runs and share on these attacks, and return the one that does best."""
+    """Spend the budget's runs and share on these attacks, and return the one that does best.
+
+    Args:
+        group: How many records the game's tables are apart.
+    """
     budget = budget.part(most=2 * candidate.affordable(budget.left // 2, sampler))
     events, batched = [attack.event for attack in attacks], candidate.is_batched(sampler)
     binnings = tuple(event.binning for event in events)
@@ -207,7 +212,8 @@ def confirm_attacks(
             kept.extend(filter(None, [drawn.sides]))
             for own, tally in zip(tallies, drawn.tallies, strict=True):
                 own.append(tally)
-        return [_counts(event, own, batched) for event, own in zip(events, tallies, strict=True)]
+        seen = zip(events, tallies, strict=True)
+        return [replace(_counts(event, own, batched), group=group) for event, own in seen]
 
     words = [(attack.words, attack.share) for attack in attacks]
     rulings = confirm_together(draw, budget, attacks=words, premise=premise, cost=2, fewest=fewest)

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.evidence import Evidence, RateLimits, Rates
 from dpaudit.audit.core.judge.ruling import Ruling, Standard
+from dpaudit.audit.core.report import Basis
 from dpaudit.audit.core.tightness import Tightness
 from dpaudit.audit.render.figures import Series
 from dpaudit.theory import calibrate, gdp, laplace
 from dpaudit.theory.checks import Floats
-from dpaudit.theory.intervals import rate_lower, rate_upper
+from dpaudit.theory.intervals import mu_from_rates, rate_lower, rate_upper
 
 # Beyond these no audit resolves an advantage.
 _LEAST_MU, _MOST_MU = 1e-6, 100.0
@@ -48,7 +49,7 @@ def tightness_of(weighed: Sequence[Weighed], claim: Claim | None, level: float) 
     """That of the attack which is surest to come near its curve, the claim's own if possible."""
     if claim is None:
         return None
-    judged = [one for one in weighed if one.standard.curve is not None]
+    judged = [_per_record(one, claim) for one in weighed if one.standard.curve is not None]
     attacks = [one for one in judged if one.ruling.measurement]
     refuted = any(one.ruling.refuted for one in weighed)
     if on_claim := [one for one in attacks if one.standard.curve is claim.curve]:
@@ -82,6 +83,13 @@ def tightness_of(weighed: Sequence[Weighed], claim: Claim | None, level: float) 
     return replace(found, usual_shares=usual)
 
 
+def _per_record(one: Weighed, claim: Claim) -> Weighed:
+    """A large group's curve allows nearly any advantage, so its attack is set beside the claim."""
+    if one.standard.group == 1 or one.standard.basis is Basis.PREMISE:
+        return one
+    return replace(one, standard=replace(one.standard, curve=claim.curve, description="the claim"))
+
+
 def _reached(one: Weighed, level: float) -> Tightness | None:
     """At the best threshold. Its interval is that of one point, so it only describes."""
     seen, curve = one.ruling.measurement, one.standard.curve
@@ -95,7 +103,12 @@ def _reached(one: Weighed, level: float) -> Tightness | None:
         at, trials = np.argmax(tpr - fpr), np.array([seen.members, seen.non_members])
         hits = np.rint(np.array([tpr[at], fpr[at]]) * trials)
         lower, upper = rate_lower(hits, trials, level / 2), rate_upper(hits, trials, level / 2)
-        gaps = tpr[at] - fpr[at], lower[0] - upper[1], upper[0] - lower[1]
+        rates = np.array([[tpr[at], lower[0], upper[0]], [fpr[at], upper[1], lower[1]]])
+        gaps = rates[0] - rates[1]
+        if one.standard.basis is Basis.CLAIM and one.standard.group > 1:
+            # What one record would show, if the group's separation is that of Gaussian noise.
+            rates = np.clip(rates, 0.5 / trials[:, None], 1 - 0.5 / trials[:, None])
+            gaps = 2 * ndtr(mu_from_rates(*rates) / one.standard.group / 2) - 1
         share, low, high = (max(float(gap), 0.0) / allowed for gap in gaps)
     return Tightness(
         allowed_by=one.standard.description,

@@ -1,5 +1,7 @@
 """Rulings on independent runs: Clopper-Pearson bounds against the curve."""
 
+import math
+
 import numpy as np
 
 from dpaudit.audit.core.evidence import Counts, Scores
@@ -7,7 +9,13 @@ from dpaudit.audit.core.judge.power import SmallestFault, shortfall, smallest_fa
 from dpaudit.audit.core.judge.ruling import Ruling, Standard
 from dpaudit.audit.core.report import Basis, Measurement
 from dpaudit.theory.checks import Floats
-from dpaudit.theory.intervals import epsilon_from_rates, mu_from_rates, rate_lower, rate_upper
+from dpaudit.theory.intervals import (
+    epsilon_from_rates,
+    group_epsilon,
+    mu_from_rates,
+    rate_lower,
+    rate_upper,
+)
 from dpaudit.theory.thresholds import RocBounds, roc_bounds
 
 # Rounding in the curve must not tip a tie against the target.
@@ -113,13 +121,19 @@ def _ruling(
     seen: tuple[Floats, Floats],
     perfect: tuple[Floats, Floats],
 ) -> Ruling:
-    on_premise = standard.basis is Basis.PREMISE
+    on_premise, group = standard.basis is Basis.PREMISE, standard.group
 
     def epsilon(rates: tuple[Floats, Floats]) -> float | None:
         if on_premise:
             return None
+        if group > 1:
+            return group_epsilon(*_best(*rates), standard.delta, group)
         return float(epsilon_from_rates(*rates, standard.delta).max())
 
+    # A group shows the average step between its tables, and so clears no single one.
+    lacking = (
+        math.inf if group > 1 else 1.0 if on_premise else shortfall(standard, *_best(*perfect))
+    )
     return Ruling(
         refuted=bool(_beats(standard, *seen).any()),
         could_refute=bool(_beats(standard, *perfect).any()),
@@ -127,6 +141,6 @@ def _ruling(
         measurement=measurement,
         epsilon_lower=epsilon(seen),
         epsilon_ceiling=epsilon(perfect),
-        shortfall=1.0 if on_premise else shortfall(standard, *_best(*perfect)),
-        mu_lower=None if standard.mu is None else float(mu_from_rates(*seen).max()),
+        shortfall=lacking,
+        mu_lower=None if standard.mu is None else float(mu_from_rates(*seen).max()) / group,
     )

@@ -97,14 +97,15 @@ class Judge:
         if not 0 <= share <= self.unspent + 1e-9:
             raise ValueError(f"A share of {share:g} was asked, and {self.unspent:g} is left.")
         self._spent += share
-        standard = self._standard(premise)
+        group = evidence.group if isinstance(evidence, Counts) else 1
+        standard = self._standard(premise).for_group(group)
         ruling = self._rule(evidence, standard, self.level(share), attack)
         roc = measured_roc(evidence, self.level(1))
         self._judged[id(ruling)] = Weighed(ruling, standard, roc, computed_advantage(evidence))
         self._rulings.append(ruling)
         if isinstance(evidence, RateLimits):
             self._traced.append(ruling)
-        if ruling.basis is Basis.CLAIM and isinstance(evidence, Counts | Scores):
+        if ruling.basis is Basis.CLAIM and isinstance(evidence, Counts | Scores) and group == 1:
             best = self._most_trials
             if best is None or _power(ruling) > _power(best[0]):
                 self._most_trials = ruling, evidence, self.level(share)

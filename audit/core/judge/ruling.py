@@ -1,6 +1,6 @@
 """What one piece of evidence is held against, and what it shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpaudit.audit.core.report import Basis, Measurement
 from dpaudit.theory import Curve
@@ -27,6 +27,14 @@ class Standard:
     """Set where the curve is that of plain (ε, δ)-DP."""
     mu: float | None = None
     """Set where the curve is that of a claim of Gaussian DP."""
+    group: int = 1
+    """The records that the curve covers at once. ε and μ are always those of one."""
+
+    def for_group(self, size: int) -> "Standard":
+        if size == 1 or self.curve is None:
+            return replace(self, group=size)
+        words = f"{self.description}, for a group of {size:,} records,"
+        return replace(self, curve=self.curve.group(size), description=words, group=size)
 
 
 @dataclass(frozen=True)
