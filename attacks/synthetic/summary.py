@@ -24,8 +24,8 @@ from dpaudit.attacks.synthetic.text import letters
 Flags = NDArray[np.bool_]
 Table = dict[Hashable, pd.Series]
 
-# Windows around a number, since the generator's bins are unknown.
-_NARROW, _WIDE = 0.025, 0.1
+# A window around a number, since the generator's bins are unknown.
+_WIDE = 0.1
 _ROUNDING = 1e-7
 _MARGIN = 0.25
 _MOST_OF_A_ROW = 0.8
@@ -55,10 +55,6 @@ class Of(StrEnum):
     CORRELATION = "the correlation of {} and {}"
     COPIES = "the share of near copies of the target"
     NEAREST = "the distance from the target to the nearest row"
-    COUNTED = "the estimated count of the target, summed over columns"
-    COUNTED_WIDELY = "the estimated count near the target, summed over columns"
-    COUNTED_FREELY = "the unclipped count near the target, summed over columns"
-    ABSENT = "the number of columns with no value near the target's"
     WORDING = "the share of the target's own wording in {} that comes out anywhere"
     UNMATCHED = "the number of values of {} that are like no real one"
     CHECKSUM = "a checksum of the values of {} that are like no real one"
@@ -153,15 +149,9 @@ class Summary:
         return np.array(usual)
 
     @cached_property
-    def _known_counts(self) -> Floats:
-        return _counts(self._all_gaps(self._known))
-
-    @cached_property
     def _landmarks(self) -> Floats:
-        """The usual record, the target, and its rival if it has one."""
-        return np.array([self._usual, self.target, self.others[:, -1]])[
-            : 2 + self.replaces, :, None
-        ]
+        """The usual record and the target."""
+        return np.array([self._usual, self.target])[:, :, None]
 
     @cached_property
     def _missing_landmarks(self) -> list[list[int]]:
@@ -190,19 +180,17 @@ class Summary:
         if not present.any():
             return
         all_gaps, like = self._all_gaps(values), self._like(values)
-        gaps, counts = all_gaps[1], _counts(all_gaps)
         ascending = np.sort(values, axis=1)
         for_all = {
             Of.LIKE: _share(like),
-            Of.USUAL: counts[1, 0] / rows,
+            Of.USUAL: _share(all_gaps[0] <= _WIDE),
             Of.MISSING: _share(np.isnan(values)),
             Of.DISTINCT: 1.0 + (np.diff(ascending) > _ROUNDING * self._span).sum(axis=1),
         }
         yield from _by_column(for_all, present)
         if (ordered := present & self._ordered).any():
             yield from _by_column(self._of_numbers(ascending, all_gaps), ordered)
-        yield from self._of_rows(gaps[present])
-        yield from self._counted(counts, present)
+        yield from self._of_rows(all_gaps[1, present])
         if self.relations:
             yield from self._related(values, like, np.flatnonzero(present)[:_MOST_RELATED])
 
@@ -252,17 +240,6 @@ class Summary:
         yield Statistic(Of.COPIES), float(copies.sum()) / len(copies)
         yield Statistic(Of.NEAREST), float(gaps.sum(axis=0).min()) / len(gaps)
 
-    def _counted(self, seen: Floats, present: Flags) -> Iterator[tuple[Statistic, float]]:
-        """Under Laplace noise, the log likelihood ratio follows the count clipped to [0, 1]."""
-        known = self._known_counts
-        extra = (seen * known[:, :1] / (seen[:, :1] + 0.5) - known)[:, 1:, present]
-        signs = np.array([1, -1])[: extra.shape[1]]
-        clipped, free = (np.clip(extra, *ends).sum(axis=2) @ signs for ends in ((0, 1), (-8, 8)))
-        yield Statistic(Of.COUNTED), float(clipped[0])
-        yield Statistic(Of.COUNTED_WIDELY), float(clipped[1])
-        yield Statistic(Of.COUNTED_FREELY), float(free[1])
-        yield Statistic(Of.ABSENT), float((seen[0, 1:, present] == 0).sum(axis=0) @ signs)
-
     def _related(
         self, values: Floats, like: Flags, places: NDArray[np.intp]
     ) -> Iterator[tuple[Statistic, float]]:
@@ -281,11 +258,6 @@ class Summary:
 
 def _share(rows: Flags) -> Floats:
     return np.asarray(rows.sum(axis=1) / rows.shape[1])
-
-
-def _counts(gaps: Floats) -> Floats:
-    """The rows in the narrow window and in the wide one, by record and column."""
-    return np.array([(gaps <= width).sum(axis=2) for width in (_NARROW, _WIDE)], dtype=np.float64)
 
 
 def _by_column(found: dict[Of, Floats], kept: Flags) -> Iterator[tuple[Statistic, float]]:

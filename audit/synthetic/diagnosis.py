@@ -18,17 +18,24 @@ _HARDLY_EVER = 0.04
 _CAUTION = 3.0
 _EDGES = (Of.LEAST, Of.GREATEST, Of.CLOSEST, Of.EQUAL, Of.DISTINCT)
 _RELATIONS = (Of.BOTH, Of.CORRELATION)
+# In records. Counting moves a share by at most one record's part of the table.
+_HEAVY = 1.5
+
+Control = Callable[[], Summaries | None]
+"""Makes a few fits on the target beside one other record, if the runs allow."""
 
 
-def diagnose(outputs: Summaries, goal: Goal, read: Sequence[Feature]) -> LeakDiagnosis:
+def diagnose(
+    outputs: Summaries, goal: Goal, read: Sequence[Feature], control: Control
+) -> LeakDiagnosis:
     """The likeliest fault, given the features that the attack reads."""
-    case = _Case(outputs, goal, statistics_in(read))
+    case = _Case(outputs, goal, statistics_in(read), control)
     if read[0].kind is Kind.SCORE and not case.shows_alone:
         return LeakDiagnosis(Leak.UNEXPLAINED)
     rules: list[Callable[[], LeakDiagnosis | None]] = [
         case.failure,
         case.size,
-        case.votes,
+        case.heavy_record,
         case.whole_rows,
         case.wording,
         case.fixed_seed,
@@ -73,6 +80,7 @@ class _Case:
     outputs: Summaries
     goal: Goal
     used: Sequence[Statistic]
+    control: Control
 
     @property
     def shows_alone(self) -> bool:
@@ -124,19 +132,16 @@ class _Case:
             return LeakDiagnosis(Leak.FIXED_SEED)
         return None
 
-    def votes(self) -> LeakDiagnosis | None:
-        """Public rows with one private column, as PATE releases.
+    def heavy_record(self) -> LeakDiagnosis | None:
+        """A category that noise alone brings out, and that the target moves as many records would.
 
-        A label that follows a public column makes whole records appear, which are no copies.
+        Where the other records drown it, it seems to come out of the target alone.
         """
-        if self.outputs.is_constant:
+        heavy = [s for s in self.outputs.of(Of.LIKE) if self._outweighs(s)]
+        if not heavy or (control := self.control()) is None:
             return None
-        varying = {s.columns[0] for s in self._single if np.ptp(np.hstack(self.outputs[s])) != 0}
-        if len(varying) == 1 < len(self.outputs.of(Of.LIKE)) and not varying & {*self._outlying}:
-            others = [s for s in self.outputs.of(Of.DISTINCT) if s.columns[0] not in varying]
-            if any(self.outputs.mean(statistic)[0] > 1 for statistic in others):
-                return LeakDiagnosis.among(Leak.VOTES, varying)
-        return None
+        columns = [s.columns[0] for s in heavy if control.seen(s)[1]]
+        return LeakDiagnosis.among(Leak.HEAVY_RECORD, columns) if columns else None
 
     def values_appear(self) -> LeakDiagnosis | None:
         outputs, appearing = self.outputs, self._appearing
@@ -255,6 +260,14 @@ class _Case:
         """Whether the target raises it by more than it varies without the target."""
         member, other = map(np.nan_to_num, self.outputs[statistic])
         return bool(member.mean() > other.mean() + other.std())
+
+    def _outweighs(self, share: Statistic) -> bool:
+        if self._is_ordered(share.columns[0]) or share.columns[0] in self._outlying:
+            return False
+        member, other = map(np.nan_to_num, self.outputs[share])
+        error = np.sqrt((member.var() + other.var()) / self.outputs.fits)
+        shift = member.mean() - other.mean() - _CAUTION * error
+        return bool(shift * self.outputs.summary.others.shape[1] > _HEAVY)
 
     def _is_ordered(self, at: int) -> bool:
         return self.outputs.values.columns[at].ordered

@@ -9,17 +9,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from dpaudit.attacks.synthetic.coding import occurrences, row_keys
 from dpaudit.attacks.synthetic.columns import ColumnReader
+from dpaudit.attacks.synthetic.marginals import Marginals, Probe
 from dpaudit.attacks.synthetic.summary import Summary
 from dpaudit.attacks.synthetic.text import letters, own_fragments
 from dpaudit.audit.engine.game import Games
 from dpaudit.audit.synthetic.domain import MadeUp, Record, Values
+
+Reader = TypeVar("Reader", Summary, Probe, Marginals)
 
 SMALL = 8
 """Rows enough for a range and a few classes, and few enough for one of them to count."""
@@ -38,15 +41,15 @@ _IDEAS = {
 
 
 @dataclass(frozen=True, eq=False)
-class GameTable:
+class GameTable(Generic[Reader]):
     """One table of a game, and how the attacker reads what comes of it."""
 
     table: pd.DataFrame
-    summary: Summary
+    summary: Reader
     tries: int = 1
     """More than one only for the pilot, which a generator that fails at random must pass."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GameTable":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GameTable[Reader]":
         """`Synthesizer` copies the table, and nothing else here can change."""
         return self
 
@@ -70,9 +73,9 @@ class TargetGame:
     balanced: bool = False
     """Whether all pairs of columns are tied, so that the target decides any choice among them."""
     copies: int = 1
-    """Of the target. With more than one the tables are no neighbours, and only guide the search."""
+    """Of the target. With more than one, the tables are no neighbours."""
 
-    def tables(self, values: Values, /) -> tuple[GameTable, GameTable]:
+    def tables(self, values: Values, /) -> tuple[GameTable[Summary], GameTable[Summary]]:
         """With the target, then without."""
         if self not in values.built:
             values.built[self] = self._build(values)
@@ -84,7 +87,7 @@ class TargetGame:
         member, other = self.tables(values)
         return other.table, member.table
 
-    def _build(self, values: Values) -> tuple[GameTable, GameTable]:
+    def _build(self, values: Values) -> tuple[GameTable[Summary], GameTable[Summary]]:
         others = self._others(values)
         member = np.vstack([others, np.tile(self.target, (self.copies, 1))])
         other = others if self.rival is None else np.vstack([others, self.rival])
@@ -103,15 +106,20 @@ class TargetGame:
         others = f"up to {count:,} real" if self.real_rows else f"{count:,} made-up"
         others += f" record{'s' * (count != 1)}"
         change = "alone" if self.rival is None else "with an ordinary record in its place"
+        idea = self.idea
+        if self.copies > 1:
+            idea = f"{self.copies:,} copies of {idea}"
+            change = "alone" if self.rival is None else "with ordinary records in their place"
         return {
-            "summary": f"{others} with {self.idea}, against the same {change}",
+            "summary": f"{others} with {idea}, against the same {change}",
             "pair": {
                 "real_rows": self.real_rows,
                 "filler": [{"values": values.describe(r), "copies": n} for r, n in self.crowd],
                 "target": values.describe(self.target),
+                "copies": self.copies,
                 "replaces": self.rival and values.describe(self.rival),
             },
-            "table_sizes": [count + 1, count + (self.rival is not None)],
+            "table_sizes": [count + self.copies, count + self.copies * (self.rival is not None)],
         }
 
     def _real_rows(self, values: Values) -> np.ndarray:
@@ -219,12 +227,10 @@ class GameMaker:
         others = [
             *self._made_up(),
             *self._balanced(),
-            self.odd_one(_MEDIUM),
             self.own(rows=SMALL),
             self.own(),
             *self._crossings(SMALL, 3),
             self.alone(self.other),
-            self._among_copies("a common record among rare ones", self._usual, SMALL, self.other),
             self._among_real("a record of high values", self.other, SMALL),
             self.odd_one(_LARGE),
             *(self.own(rank, _MEDIUM) for rank in range(1, _EXPOSED)),
@@ -248,11 +254,9 @@ class GameMaker:
     def _rival(self, record: Record) -> Record | None:
         return record if self.replaces else None
 
-    def _among_copies(
-        self, idea: str, target: Record, copies: int, usual: Record | None = None
-    ) -> TargetGame:
-        crowd = ((usual or self._usual, copies if self.fewest <= SMALL else self.fewest + copies),)
-        return TargetGame(idea, target, self._rival(usual or self.values.typical(2)), crowd)
+    def _among_copies(self, idea: str, target: Record, copies: int) -> TargetGame:
+        crowd = ((self._usual, copies if self.fewest <= SMALL else self.fewest + copies),)
+        return TargetGame(idea, target, self._rival(self.values.typical(2)), crowd)
 
     def _among_real(self, idea: str, target: Record, rows: int) -> TargetGame:
         rows = max(rows, self.fewest)

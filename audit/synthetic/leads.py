@@ -14,11 +14,10 @@ from dpaudit.attacks.outputs.events import Binning, Event
 from dpaudit.attacks.outputs.features import Feature, Kind, features_of
 from dpaudit.attacks.outputs.views import Single
 from dpaudit.attacks.synthetic.summary import Of, Statistic
-from dpaudit.audit.core.evidence import Counts
 from dpaudit.audit.engine.budget import Budget
 from dpaudit.audit.engine.goal import Goal
 from dpaudit.audit.engine.sampler import Sampler
-from dpaudit.audit.engine.search import CAREFUL, HOPEFUL
+from dpaudit.audit.engine.search import HOPEFUL
 from dpaudit.audit.synthetic.domain import Record
 from dpaudit.audit.synthetic.games import GameMaker, TargetGame
 from dpaudit.audit.synthetic.summaries import ROUNDING, ROWS, Summaries, feature_of
@@ -35,20 +34,19 @@ _FLATTERY = 0.6
 _CROWD, _CROWD_FITS = 128, 4
 # Where the crowd has less than this part of its true share, its rows only trickle out.
 _TRICKLE = 0.2
-# The runs that a crowd's threshold, and a leak that takes counting, need at the least.
-_RUNS_FOR_CROWDS, _RUNS_FOR_COUNTS = 300, 600
-_COUNTING_PART, _MOST_COUNTING_FITS = 1 / 8, 600
-_COUNTS = (Of.COUNTED, Of.COUNTED_WIDELY, Of.COUNTED_FREELY)
+# Parts of the runs that are left: for a first look at all games, and for one doubling of fits.
+_FIRST_LOOKS, _DOUBLING_PART = 1 / 15, 1 / 6
+# To see a crowd's value, and then to find its threshold by halving.
+_CROWD_RUNS = 2 * _CROWD_FITS * _CROWD.bit_length()
 
 
 @dataclass(frozen=True)
 class Lead:
-    """An attack that deserves fresh fits, and the rates that may be expected of it."""
+    """An attack that deserves fresh fits, and the TPR that may be expected of it at no FPR."""
 
     outputs: Summaries
     event: Event
     tpr: float
-    fpr: float = 0.0
     part: float = 0.75
     """Of the runs that are left, the most that it is worth."""
 
@@ -62,44 +60,41 @@ class LeadFinder:
     games: GameMaker
     goal: Goal
     ignores_failures: bool = False
-    spent: int = 0
     promising: list[TargetGame] = field(default_factory=list)
     """Games that showed too little for a lead, and deserve a place in the search."""
 
-    def gross(self) -> Iterator[Lead]:
-        """Statistics that show on one table and never on the other."""
-        allowed, start = self.budget.left // 5, self.spent
-        fits = int(np.clip(allowed // 50, _FEWEST_FITS, _MOST_FITS // 3))
-        for game in self.games.quick():
-            yield from self._one_sided(game, fits)
-            if self.spent - start + 2 * fits > allowed:
+    def gross(self, spare: Budget) -> Iterator[Lead]:
+        """Statistics that show on one table and never on the other, while `spare` runs last."""
+        games = self.games.quick()
+        fits = self.budget.part(_FIRST_LOOKS).left // (2 * len(games))
+        fits = int(np.clip(fits, _FEWEST_FITS, _MOST_FITS // 3))
+        for game in games:
+            yield from self._one_sided(game, fits, spare)
+            if spare.left < 2 * fits:
                 break
 
-    def subtle(self) -> Iterator[Lead]:
-        """Those of huge numbers, of thresholds and of noisy counts, as far as the runs allow."""
+    def subtle(self, spare: Budget) -> Iterator[Lead]:
+        """Those of huge numbers and of thresholds, as far as the `spare` runs allow."""
         # A generator that reads its range from the data could exhaust memory on this one.
-        if self.budget.left > _RUNS_FOR_CROWDS / 2 and (game := self.games.huge()):
-            yield from self._one_sided(game, 2 * _FEWEST_FITS)
+        if spare.left >= 4 * _FEWEST_FITS and (game := self.games.huge()):
+            yield from self._one_sided(game, 2 * _FEWEST_FITS, spare)
         for target in (self.games.other, self.games.stranger):
-            if target and self.budget.left > _RUNS_FOR_CROWDS:
-                yield from self._in_company(target)
-        if self.budget.left > _RUNS_FOR_COUNTS:
-            yield from self._counted()
+            if target and spare.left >= _CROWD_RUNS:
+                yield from self._in_company(target, spare)
 
-    def fit(self, game: TargetGame, fits: int, stage: str = "screening") -> Summaries:
+    def fit(
+        self, game: TargetGame, fits: int, budget: Budget, stage: str = "screening"
+    ) -> Summaries:
         """So many fresh fits on each table."""
-        self.spent += 2 * fits
-        return Summaries(
-            game, self.games.values, self.sampler.outputs(game, fits, self.budget, stage)
-        )
+        return Summaries(game, self.games.values, self.sampler.outputs(game, fits, budget, stage))
 
-    def _one_sided(self, game: TargetGame, fits: int) -> Iterator[Lead]:
-        outputs = self.fit(game, fits) if self.budget.left >= 2 * fits else None
+    def _one_sided(self, game: TargetGame, fits: int, budget: Budget) -> Iterator[Lead]:
+        outputs = self.fit(game, fits, budget) if self.budget.left >= 2 * fits else None
         while outputs and (found := _most_one_sided(outputs)):
             feature, hits = found
             if self.ignores_failures and outputs.has_failures:
                 return
-            costly = 12 * outputs.fits > self.budget.left
+            costly = 2 * outputs.fits > self.budget.part(_DOUBLING_PART).left
             if hits >= _CONVINCING_HITS or (costly and hits >= min(outputs.fits, _FEWEST_HITS)):
                 event = outputs.best_event(feature, self.goal, HOPEFUL).event
                 yield Lead(outputs, event, _FLATTERY * hits / outputs.fits)
@@ -107,12 +102,12 @@ class LeadFinder:
             if costly or outputs.fits >= _MOST_FITS:
                 self.promising.append(game)
                 return
-            outputs += self.fit(game, outputs.fits)
+            outputs += self.fit(game, outputs.fits, budget)
 
-    def _in_company(self, target: Record) -> Iterator[Lead]:
+    def _in_company(self, target: Record, budget: Budget) -> Iterator[Lead]:
         """Values that seem never to come out of one record may do so once many have them."""
         values, game = self.games.values, self.games.in_company(target, 0)
-        crowd = self.fit(replace(game, copies=_CROWD), _CROWD_FITS)
+        crowd = self.fit(replace(game, copies=_CROWD), _CROWD_FITS, budget)
         # Values of a public domain may come out with no record behind them.
         unknown = values.undeclared(target) or range(len(target))
         own = [s for s in crowd.of(Of.LIKE, Of.WORDING) if s.columns[0] in unknown]
@@ -126,34 +121,17 @@ class LeadFinder:
         ):
             # No threshold, then: each record has a small chance of its own to come out.
             rate = min(share * crowd.mean(ROWS)[0] / _CROWD, 0.5)
-            yield Lead(self.fit(alone, 1), _appears(best), _FLATTERY * rate, part=0.9)
+            yield Lead(self.fit(alone, 1, budget), _appears(best), _FLATTERY * rate, part=0.9)
             return
         low, high = 0, _CROWD
         while high - low > 1:
             middle = (low + high) // 2
-            seen = self.fit(replace(game, copies=middle), _CROWD_FITS).seen(best)[0]
+            seen = self.fit(replace(game, copies=middle), _CROWD_FITS, budget).seen(best)[0]
             low, high = (low, middle) if seen >= 0.5 else (middle, high)
-        yield from self._one_sided(self.games.in_company(target, low), _FEWEST_FITS)
+        yield from self._one_sided(self.games.in_company(target, low), _FEWEST_FITS, budget)
         if best.columns[0] in values.unguessable(target):
             # Noise may lift one record over a low threshold too seldom for a search to notice.
-            yield Lead(self.fit(alone, 1), _appears(best), 0.0, part=1 / 3)
-
-    def _counted(self) -> Iterator[Lead]:
-        """The best attack on noisy counts is known, so it need not pay for a search."""
-        fits = min(int(self.budget.left * _COUNTING_PART / 2), _MOST_COUNTING_FITS)
-        outputs = self.fit(self.games.odd_one(), fits, "searching")
-        read = [*_scores(outputs), *map(feature_of, outputs.of(*_COUNTS))]
-        choices = [outputs.best_event(feature, self.goal, CAREFUL) for feature in read]
-        if best := max(choices, key=lambda choice: choice.merit, default=None):
-            counts = Counts(round(best.tpr * fits), fits, round(best.fpr * fits), fits)
-            # One that falls short of the claim gets no extra runs, but gives the best bound on ε.
-            if (excess := self.goal.excess(counts, HOPEFUL)) > -self.goal.bar * 0.6:
-                tpr = best.tpr if excess > 0 else 0.0
-                yield Lead(outputs, best.event, tpr, max(best.fpr, 1 / fits), part=0.55)
-
-
-def _scores(outputs: Summaries) -> list[Feature]:
-    return [feature for feature in features_of(outputs.sides) if feature.kind is Kind.SCORE]
+            yield Lead(self.fit(alone, 1, budget), _appears(best), 0.0, part=1 / 3)
 
 
 def _appears(statistic: Statistic) -> Event:
@@ -170,7 +148,8 @@ def _most_one_sided(outputs: Summaries) -> tuple[Feature, int] | None:
     One that is constant there counts for more. Of equals the first is taken, so the number of rows
     before any other, and with it a failure.
     """
-    read = [feature_of(ROWS), *_scores(outputs), *map(feature_of, outputs.statistics)]
+    scores = (feature for feature in features_of(outputs.sides) if feature.kind is Kind.SCORE)
+    read = [feature_of(ROWS), *scores, *map(feature_of, outputs.statistics)]
     sides = [np.nan_to_num(side.matrix(read), nan=-np.inf) for side in outputs.sides]
     found = []
     for side, sign in product((0, 1), (1, -1)):

@@ -20,7 +20,7 @@ class Leak(StrEnum):
     FIXED_SEED = "fixed-seed"
     STALE_NOISE = "stale-noise"
     UNNOISED_COLUMN = "unnoised-column"
-    VOTES = "votes"
+    HEAVY_RECORD = "votes"
     STRUCTURE = "structure"
     CORRELATION = "correlation"
     UNBOUNDED = "unbounded"
@@ -87,11 +87,11 @@ _WORDS = {
         "The shares in {} follow the real ones as closely as sampling allows: they get no noise.",
         "Give every column a part of the budget, and sample it from noisy counts.",
     ),
-    Leak.VOTES: (
+    Leak.HEAVY_RECORD: (
         Cause.SENSITIVITY,
-        "The rows are the same at every fit but for {}, and there one record sways more than the "
-        "noise hides, as when teachers share rows.",
-        "Give each record to one teacher only, and count every label in the budget.",
+        "One record moves the shares in {} as far as many would, so it counts more than once, as "
+        "when teachers share rows or rare records are weighted up.",
+        "Let each record enter each count or vote once, or scale the noise to its weight.",
     ),
     Leak.STRUCTURE: (
         Cause.NOISE,

@@ -1,11 +1,15 @@
 """Has the engine confirm each lead, or else search all games, and names what it refutes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 
+import numpy as np
 from scipy.special import bdtrc
 
+from dpaudit.audit.core.evidence import Counts
 from dpaudit.audit.core.judge import Premise
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.core.section import Section
@@ -19,11 +23,13 @@ from dpaudit.audit.engine.candidate import (
 from dpaudit.audit.engine.confirm import last_share
 from dpaudit.audit.engine.game import Games
 from dpaudit.audit.engine.goal import goal_for, trials_to_refute
-from dpaudit.audit.engine.sampler import Sampler
+from dpaudit.audit.engine.sampler import Sampler, runs_to_clear
 from dpaudit.audit.engine.sampling import attack_games
 from dpaudit.audit.runtime.clock import Stopped, current_clock
+from dpaudit.audit.synthetic import groups
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.games import GameMaker, TargetGame
+from dpaudit.audit.synthetic.groups import GroupCandidate, GroupGame, GroupSearch
 from dpaudit.audit.synthetic.leads import Lead, LeadFinder
 from dpaudit.audit.synthetic.leaks import Leak, LeakDiagnosis
 from dpaudit.audit.synthetic.summaries import (
@@ -34,6 +40,7 @@ from dpaudit.audit.synthetic.summaries import (
     statistics_in,
 )
 from dpaudit.audit.trace.examination import TracedFault
+from dpaudit.theory import Curve
 
 _OF_NOISE = {Cause.NOISE: Leak.TOO_LITTLE_NOISE, Cause.COMPOSITION: Leak.BUDGET}
 # A lead's part of the share that is left, and its part where the runs allow for no second one.
@@ -44,7 +51,19 @@ _MOST_ADDED, _USEFUL_RUNS = 30_000, 400
 # standard errors past the claim, which a generator right at it is in about 1 audit of 300, or if
 # they have this many hits and no false alarm.
 _SUSPECT_CAUTION, _SUSPECT_HITS, _UNLIKELY = 2.0, 5, 0.01
-# For the sensitivity of the user's own rows: fits on each side, and as a part of the audit's runs.
+# The search of all games keeps half of the runs, up to this many, and always this part of them.
+_SEARCH_RUNS, _SEARCH_PART = 1000, 1 / 8
+# Where the runs are too few to clear the claim, the attacks before that search still get a part.
+_LEAST_SPARE = 0.2
+# A group's search has this part of its runs. More than so many no longer improve its score.
+_LEARNING_PART, _MOST_LEARNING = 1 / 4, 800
+# Of what is left, for a group that is expected to refute.
+_LIKELY_PART = 0.8
+# Its noise overlaps, so it has false alarms even where a few fits showed none.
+_LEAST_FPR = 0.005
+# On each side, for a diagnosis. Every lead leaves them.
+_CONTROL_FITS = 2
+# For each measurement of sensitivity: fits on each side, and as a part of the audit's runs.
 _OWN_FITS, _OWN_PART = 60, 1 / 16
 
 
@@ -56,8 +75,9 @@ class SamplingAudit:
         self._sampler, self._budget, self._games = sampler, budget, games
         self._claim, self._names = budget.judge.claim, games.values.names
         self._finder = LeadFinder(sampler, budget, games, goal_for(self._claim))
+        self._runs_to_clear = runs_to_clear(budget.judge)
         self._premise: Premise | None = None
-        self._leaks: dict[Leak, tuple[Confirmation, TargetGame, LeakDiagnosis]] = {}
+        self._leaks: dict[Leak, tuple[Confirmation, TargetGame | GroupGame, LeakDiagnosis]] = {}
         self._measured: dict[str, Summaries] = {}
 
     def run(self, traced: Sequence[TracedFault]) -> Section:
@@ -67,6 +87,8 @@ class SamplingAudit:
             traced: What the trace has refuted. Only a cap on runs then asks for more.
         """
         judge = self._budget.judge
+        if traced:
+            self._runs_to_clear = 0
         try:
             if self._budget.capped or not traced:
                 self._attack()
@@ -76,11 +98,13 @@ class SamplingAudit:
         if not self._budget.capped and (traced or self._leaks):
             self._sampler.untested.add("Further faults, as the audit ended at the first.")
         spent = self._sampler.budget.spent
-        fits = min(_OWN_FITS, int(spent * _OWN_PART), self._budget.left // 2)
+        games = {"worst case": self._games.odd_one()} if self._leaks else {}
         with suppress(Stopped):
-            if fits >= FEWEST_FITS:
-                own = self._finder.fit(self._games.own(), fits, "measuring sensitivity")
-                self._measured["your own"] = own
+            for name, game in (games | {"your own": self._games.own()}).items():
+                fits = min(_OWN_FITS, int(spent * _OWN_PART), self._budget.left // 2)
+                if fits >= FEWEST_FITS and name not in self._measured:
+                    stage = "measuring sensitivity"
+                    self._measured[name] = self._finder.fit(game, fits, self._budget, stage)
         return sensitivity(self._measured, judge.level(1))
 
     def _accuse(self, traced: Sequence[TracedFault]) -> None:
@@ -99,15 +123,17 @@ class SamplingAudit:
             judge.accuse(fault.ruling, why.cause, why.message, why.remedy, witness, why.location)
 
     def _attack(self) -> None:
-        self._follow(self._finder.gross())
+        self._follow(self._finder.gross(self._spare()))
         if Leak.SIZE in self._leaks:
             # Every statistic now betrays the size, so other faults show only at equal sizes.
             twice = "the claim, for a removal and then an addition,"
             self._premise = Premise(self._claim.curve.group(2), twice)
             self._finder.games = replace(self._games, replaces=True)
-            self._follow(self._finder.gross())
+            self._follow(self._finder.gross(self._spare()))
         if not self._leaks:
-            self._follow(self._finder.subtle())
+            self._follow(self._finder.subtle(self._spare()))
+        if not self._leaks and self._group:
+            self._attack_group(self._group)
         # A lead that has used up the runs is all that there is to judge by.
         if not self._leaks and (self._budget.left >= FEWEST_RUNS or not self._measured):
             games = self._games.for_search(self._finder.promising)
@@ -121,59 +147,128 @@ class SamplingAudit:
 
     def _follow(self, leads: Iterable[Lead]) -> None:
         """Confirm one after another, until one refutes the claim and hides no graver fault."""
+        curve = (self._premise or self._claim).curve
         for lead in leads:
-            found = self._confirmed(lead)
-            if found is not None:
+            # A faint lead may use up the runs and prove nothing, so a likelier attack goes first.
+            if self._is_faint(lead) and self._group and self._group.beats_claim():
+                self._attack_group(self._group)
+                if self._leaks:
+                    return
+            only = self._budget.left < _RUNS_FOR_ONE_LEAD
+            part, share = (1, _ONLY_LEAD_SHARE) if only else (lead.part, _LEAD_SHARE)
+            budget = self._planned(curve, part, share, lead.tpr)
+            if found := confirm_attacks(
+                self._sampler,
+                budget,
+                GameCandidate(lead.outputs.game, self._finder.goal),
+                [FrozenAttack(lead.event, describe(lead.event, self._names))],
+                premise=self._premise,
+                fewest=trials_to_refute(curve, budget.judge.level(last_share(budget))),
+            ):
                 fresh = replace(lead.outputs, sides=found.sides)
                 diagnosis = self._diagnosed(found, fresh + lead.outputs)
                 if not found.ruling.refuted:
-                    self._doubt(found, fresh, diagnosis)
+                    read = statistics_in(found.event.binning.view.features)
+                    made_up = fresh.values.unguessable(fresh.game.target)
+                    unguessable = any(at in made_up for one in read for at in one.columns)
+                    if _is_suspect(found.counts, curve, 1 if unguessable else _SUSPECT_HITS):
+                        self._doubt(found.counts, curve, diagnosis)
                 elif not fresh.has_failures:
                     return
                 else:
                     self._finder.ignores_failures = True
             current_clock().check()
 
-    def _confirmed(self, lead: Lead) -> Confirmation | None:
-        budget, curve = self._budget, (self._premise or self._claim).curve
-        only = budget.left < _RUNS_FOR_ONE_LEAD
-        share = _ONLY_LEAD_SHARE if only else _LEAD_SHARE
+    def _is_faint(self, lead: Lead) -> bool:
+        budget = self._budget
+        trials = trials_to_refute(self._claim.curve, budget.level * _LEAD_SHARE, lead.tpr)
+        affordable = trials and (not budget.capped or 2 * trials <= budget.left * lead.part)
+        return not (self._leaks or affordable) and budget.left >= _RUNS_FOR_ONE_LEAD
+
+    @cached_property
+    def _group(self) -> GroupCandidate | None:
+        """The best group of targets, if the runs allow a search for one."""
+        spare = self._for_groups()
+        if spare.left < groups.FEWEST_RUNS:
+            return None
+        runs = np.clip(spare.left * _LEARNING_PART, groups.FEWEST_RUNS, _MOST_LEARNING)
+        best = GroupSearch(self._sampler, spare.part(most=runs), self._games).best()
+        current_clock().check()
+        return best
+
+    def _attack_group(self, group: GroupCandidate) -> None:
+        """Where it refutes nothing, it still gives the best bound, and so has most of the runs."""
+        self._group = None  # It has one turn.
+        size, attacks = group.game.size, group.attacks()
+        curve, candidate = self._claim.curve.group(size), GameCandidate(group.game, group.goal)
+        candidate.distinguisher.sides = group.sides  # They order the report's ROC.
+
+        def confirmed(part: float, tpr: float = 0.0, fpr: float = 0.0) -> Confirmation | None:
+            budget = self._planned(curve, part, max(part, _LEAD_SHARE), tpr, max(fpr, _LEAST_FPR))
+            fewest = trials_to_refute(curve, budget.judge.level(last_share(budget)))
+            return confirm_attacks(
+                self._sampler, budget, candidate, attacks, fewest=fewest, group=size
+            )
+
+        part = self._for_groups().left / max(self._budget.left, 1)
+        if group.beats_claim():
+            found = confirmed(max(part, _LIKELY_PART), 1 - group.errors, group.errors)
+        else:
+            found = confirmed(part)
+        if found and not found.ruling.refuted and _is_suspect(found.counts, curve):
+            # The audit can no longer clear the claim, so its other runs may as well go into this.
+            again = confirmed(_LIKELY_PART, found.seen.tpr, found.seen.fpr)
+            if not (again and again.ruling.refuted):
+                self._doubt(found.counts, curve, group.diagnose(found.event, found.sides))
+            found = again
+        if found and found.ruling.refuted:
+            diagnosis = group.diagnose(found.event, found.sides)
+            self._leaks[diagnosis.leak] = found, group.game, diagnosis
+        current_clock().check()
+
+    def _for_groups(self) -> Budget:
+        left = self._budget.left
+        return self._spare(max(min(left // 2, _SEARCH_RUNS), left * _SEARCH_PART))
+
+    def _spare(self, for_search: float = 0) -> Budget:
+        """The runs that the search of all games can do without, and still clear the claim."""
+        needed = max(self._runs_to_clear, for_search)
+        return self._budget.part(max(1 - needed / max(self._budget.left, 1), _LEAST_SPARE))
+
+    def _planned(
+        self, curve: Curve, part: float, share: float, tpr: float = 0.0, fpr: float = 0.0
+    ) -> Budget:
+        """These parts of what is left, or the runs that an attack with these rates needs."""
+        budget = self._budget
         level = budget.judge.level(last_share(budget) * share)
-        needed = 2 * (trials_to_refute(curve, level, lead.tpr, lead.fpr) or 0)
-        runs = int(budget.left * (1 if only else lead.part))
-        if needed and not lead.fpr and budget.capped:
+        needed = 2 * (trials_to_refute(curve, level, tpr, fpr) or 0)
+        runs = planned = min(int(budget.left * part), budget.left - 2 * _CONTROL_FITS)
+        if needed and not fpr and budget.capped:
             runs = min(runs, max(needed, min(_USEFUL_RUNS, budget.left // 4)))
         elif needed and not budget.capped and needed <= _MOST_ADDED / 2:
             # Runs to spare cost nothing where the lead holds, since its looks then end early.
-            runs = 2 * needed if not lead.fpr else max(runs, 2 * needed)
-            budget.extend(runs - int(budget.left * lead.part))
-        return confirm_attacks(
-            self._sampler,
-            budget.part(share=share, most=runs),
-            GameCandidate(lead.outputs.game, self._finder.goal),
-            [FrozenAttack(lead.event, describe(lead.event, self._names))],
-            premise=self._premise,
-            fewest=trials_to_refute(curve, level),
-        )
+            runs = 2 * needed if not fpr else max(runs, 2 * needed)
+            budget.extend(runs - planned)
+        return budget.part(share=share, most=max(runs, 0))
 
     def _diagnosed(self, found: Confirmation, outputs: Summaries) -> LeakDiagnosis:
-        diagnosis = diagnose(outputs, self._finder.goal, found.event.binning.view.features)
+        read, control = found.event.binning.view.features, partial(self._control, outputs.game)
+        diagnosis = diagnose(outputs, self._finder.goal, read, control)
         if not self._leaks:
             self._measured["worst case"] = outputs
         if found.ruling.refuted:
             self._leaks.setdefault(diagnosis.leak, (found, outputs.game, diagnosis))
         return diagnosis
 
-    def _doubt(self, found: Confirmation, fresh: Summaries, diagnosis: LeakDiagnosis) -> None:
-        """Note fresh fits that look like a leak, though they do not prove one."""
-        curve, counts = (self._premise or self._claim).curve, found.counts
+    def _control(self, game: TargetGame) -> Summaries | None:
+        with suppress(Stopped):
+            if self._budget.left >= 2 * _CONTROL_FITS:
+                alone = self._games.alone(game.target)
+                return self._finder.fit(alone, _CONTROL_FITS, self._budget, "diagnosing")
+        return None
+
+    def _doubt(self, counts: Counts, curve: Curve, diagnosis: LeakDiagnosis) -> None:
         hits, alarms, fits = counts.true_positives, counts.false_positives, counts.members
-        read = {at for s in statistics_in(found.event.binning.view.features) for at in s.columns}
-        made_up = read.intersection(fresh.values.unguessable(fresh.game.target))
-        telling = not alarms and hits >= (1 if made_up else _SUSPECT_HITS)
-        beyond_delta = telling and bdtrc(hits - 1, fits, curve.tpr(0.0)) < _UNLIKELY
-        if not beyond_delta and goal_for(curve).excess(counts, _SUSPECT_CAUTION) <= 0:
-            return
         level = self._budget.judge.level(_LEAD_SHARE / 2)
         needed = trials_to_refute(curve, level, hits / fits, alarms / fits)
         runs = f"about --runs {10 * max(needed, fits)}" if needed else "more than can be drawn"
@@ -182,3 +277,12 @@ class SamplingAudit:
             f"{hits:,} of {fits:,} fits on one table and in {alarms:,} on the other. Refuting "
             f"this claim needs {runs}."
         )
+
+
+def _is_suspect(counts: Counts, curve: Curve, fewest_hits: float = math.inf) -> bool:
+    """Whether fresh fits look like a leak. So do `fewest_hits` with no false alarm."""
+    hits = counts.true_positives
+    telling = not counts.false_positives and hits >= fewest_hits
+    if telling and bdtrc(hits - 1, counts.members, curve.tpr(0.0)) < _UNLIKELY:
+        return True
+    return goal_for(curve).excess(counts, _SUSPECT_CAUTION) > 0

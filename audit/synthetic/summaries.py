@@ -19,7 +19,7 @@ from dpaudit.attacks.outputs.features import (
     features_of,
     joined_sides,
 )
-from dpaudit.attacks.outputs.views import Single
+from dpaudit.attacks.outputs.views import Single, View
 from dpaudit.attacks.synthetic.summary import Of, Statistic, Summary
 from dpaudit.audit.core.ranks import rank_plot
 from dpaudit.audit.core.section import Section
@@ -81,11 +81,7 @@ class Summaries:
 
     def best_event(self, feature: Feature, goal: Goal, caution: float) -> Choice:
         """The best attack that reads this feature alone."""
-        ordered = [np.sort(side.column(feature)) for side in self.sides]
-        with np.errstate(all="ignore"):
-            binning = binning_for(Single(feature), ordered, {})
-            tallies = np.array([binning.tally_sorted(side) for side in ordered])
-            return best_event(binning, tallies, goal.merit, caution)
+        return best_event_on(Single(feature), self.sides, goal, caution)
 
     def seen(self, statistic: Statistic) -> tuple[float, float]:
         """The share of fits on each side in which a statistic is above 0."""
@@ -99,6 +95,15 @@ class Summaries:
 
     def of(self, *kinds: Of) -> list[Statistic]:
         return [statistic for statistic in self.statistics if statistic.of in kinds]
+
+
+def best_event_on(view: View, sides: Sides, goal: Goal, caution: float) -> Choice:
+    """The best attack that reads this view alone."""
+    with np.errstate(all="ignore"):
+        ordered = [np.sort(view(side)) for side in sides]
+        binning = binning_for(view, ordered, {})
+        tallies = np.array([binning.tally_sorted(side) for side in ordered])
+        return best_event(binning, tallies, goal.merit, caution)
 
 
 def feature_of(statistic: Statistic) -> Feature:

@@ -50,7 +50,7 @@ class Synthesizer:
             # A panic in a Rust library would pass through every `except Exception`.
             raise RuntimeError(f"PanicException: {error}") from error
 
-    def __call__(self, given: GameTable, rng: np.random.Generator) -> Any:
+    def __call__(self, given: GameTable[Any], rng: np.random.Generator) -> Any:
         for _ in range(given.tries - 1):
             with suppress(Exception):
                 return self(replace(given, tries=1), rng)

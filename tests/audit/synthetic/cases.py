@@ -9,6 +9,7 @@ import pandas as pd
 from dpaudit import Claim, audit_synthetic
 from dpaudit.audit.runtime.targets import load_target
 from dpaudit.teaching import GaussianMarginals, LaplaceMarginals, PateLabels
+from experiments.marginals import Mst
 from experiments.zoo import Case
 from tests.audit.synthetic import notes, zoo
 
@@ -17,6 +18,7 @@ PUBLIC = {"sex": ["Female", "Male"], "income": ["<=50K", ">50K"]}
 ONE, REPLACE = Claim(epsilon=1), Claim(epsilon=1, neighbours="replace")
 GAUSSIAN = Claim(epsilon=1, delta=1e-5)
 WITH_DELTA = Claim(epsilon=1, delta=1e-6)
+HALF = Claim(gdp=0.5)
 
 
 def _sample(column, categories):
@@ -45,6 +47,7 @@ _rng = np.random.default_rng(0)
 CENSUS = pd.DataFrame({name: _rng.choice(v, 16, p=[0.7, 0.3]) for name, v in PUBLIC.items()})
 PATIENTS = pd.read_csv(EXAMPLES / "data" / "patients.csv")[["sex", "region"]]
 TWO, THREE = people("colour", "kind"), people("colour", "kind", "side")
+BITS = pd.DataFrame(_rng.integers(2, size=(16, 3)), columns=["a", "b", "c"])
 SENTENCES, FILLED = notes.table(16, 0), notes.table(16, 0, notes.from_templates)
 
 
@@ -72,6 +75,17 @@ def short_of_noise(share):
     yield case(
         f"gaussian_marginals, {name}", True, partial(gaussian, share=share), TWO, None, GAUSSIAN
     )
+
+
+def in_a_black_box(name, generate, table, claim=HALF):
+    """`generate` has all of its noise at a `share` of 1."""
+    for share, runs in (1.0, 800), (0.5, 1200):
+        title, one = f"{name}, black box, {share:.0%} of the noise", partial(generate, share=share)
+        yield case(title, share < 1, one, table, runs, claim, black_box=True)
+
+
+def mst(table, rng, share):
+    return Mst((2, 2, 2), 0.5, share)(table, rng)
 
 
 def with_its_twin(generator, runs):
@@ -119,6 +133,7 @@ CASES = [
     broken("one_column_without_noise", TWO, 600),
     broken("correlation_without_noise", people("age", "weight"), 800),
     broken("structure_without_noise", THREE, 1000),
+    broken("weights_up_rare_values", people("kind"), 400),
     broken("unclipped_mean", people("age"), 600),
     broken("casts_to_32_bits", people("age"), 600),
     broken("carries_one_word_over", SENTENCES, 400),
@@ -131,6 +146,12 @@ CASES = [
     *(
         case(f"edits_text, {edit}", True, partial(zoo.edits_text, edit=edit), SENTENCES, 300)
         for edit in notes.EDITS
+    ),
+    *in_a_black_box("mst", mst, BITS),
+    *in_a_black_box("gaussian_joint", zoo.gaussian_joint, people("colour", "age")),
+    *in_a_black_box("drops_rare_values", zoo.drops_rare_values, TWO),
+    *in_a_black_box(
+        "gaussian_mean", zoo.gaussian_mean, people("age"), Claim(gdp=0.5, neighbours="replace")
     ),
     *short_of_noise(0.5),
     *short_of_noise(0.8),

@@ -39,10 +39,11 @@ def leaks(report):
         ("copies_a_few", TWO, 600, "copied-rows", "unprotected-state"),
         ("fixed_seed", TWO, 100, "fixed-seed", "randomness"),
         ("fixed_seed_for_noise", TWO, 400, "stale-noise", "randomness"),
-        ("whole_budget_per_column", THREE, 1800, "budget-per-column", "composition"),
+        ("whole_budget_per_column", THREE, 600, "budget-per-column", "composition"),
         ("one_column_without_noise", TWO, 400, "unnoised-column", "noise"),
         ("correlation_without_noise", ("age", "weight"), 600, "correlation", "noise"),
         ("structure_without_noise", THREE, 600, "structure", "noise"),
+        ("weights_up_rare_values", ("kind",), 200, "votes", "sensitivity"),
         ("unclipped_mean", ("age",), 400, "unbounded", "sensitivity"),
     ],
 )

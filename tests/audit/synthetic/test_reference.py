@@ -16,20 +16,22 @@ def audit(generator, runs):
 
 
 def test_laplace_marginals_stand_with_a_bound_of_half_their_epsilon():
-    report = audit(LaplaceMarginals({"kind": DOMAIN["kind"]}), 1500)
+    report = audit(LaplaceMarginals({"kind": DOMAIN["kind"]}), 1200)
     assert report.verdict == "not_refuted"
     assert 0.5 <= report.epsilon_lower <= 1
 
 
 @pytest.mark.parametrize("generator", [GaussianMarginals(DOMAIN), PATE])
-def test_the_others_stand(generator):
-    assert audit(generator, 300).verdict == "not_refuted"
+def test_the_others_stand_with_a_bound_above_zero(generator):
+    report = audit(generator, 700)
+    assert report.verdict == "not_refuted"
+    assert 0 < report.epsilon_lower <= 1
 
 
 @pytest.mark.parametrize(
     ("generator", "runs", "cause"),
     [
-        (LaplaceMarginals(zoo.CATEGORIES), 1800, "composition"),
+        (LaplaceMarginals(zoo.CATEGORIES), 600, "composition"),
         (GaussianMarginals(DOMAIN), 300, "domain"),
         (PATE, 300, "sensitivity"),
     ],

@@ -157,6 +157,27 @@ def gaussian_marginals(table, rng, share=1.0):
     return pd.DataFrame(columns)
 
 
+def gaussian_joint(table, rng, share=1.0):
+    """0.5-GDP with all of its noise, from one histogram over all columns."""
+    counts = _joint(table)
+    return pd.DataFrame(_from_joint(table, counts + rng.normal(0, 2 * share, counts.shape), rng))
+
+
+def gaussian_mean(table, rng, share=1.0):
+    """0.5-GDP with all of its noise, where a record is replaced. It has no bins."""
+    mean = (table["age"].to_numpy().clip(0, 100).sum() + rng.normal(0, 200 * share)) / len(table)
+    return pd.DataFrame({"age": rng.normal(mean, 15, ROWS)})
+
+
+def drops_rare_values(table, rng, share=1.0):
+    """0.5-GDP with all of its noise. Counts under three standard deviations become 0."""
+    sigma, columns = 2 * share * np.sqrt(table.shape[1]), {}
+    for name, column in table.items():
+        counts = _counts(column) + rng.normal(0, sigma, _size(name))
+        columns[name] = _values(name, _draw(counts * (counts > 3 * sigma), rng), rng)
+    return pd.DataFrame(columns)
+
+
 def private_structure(table, rng, selection="exponential", epsilon=0.5):
     """Half of the budget picks the pair of columns that agree most, and half pays for counts."""
     cells = {name: np.minimum(_cells(column), 1) for name, column in table.items()}
@@ -260,6 +281,13 @@ def whole_budget_per_column(table, rng):
 def one_column_without_noise(table, rng):
     kinds = _values("kind", _draw(_counts(table["kind"]), rng), rng)
     return pd.DataFrame(_columns(table, rng, table.shape[1]) | {"kind": kinds})
+
+
+def weights_up_rare_values(table, rng):
+    """Balances the classes before it adds noise for one record."""
+    counts = _counts(table["kind"])
+    balanced = np.where(counts > 0, counts.max(), 0)
+    return pd.DataFrame({"kind": _values("kind", _draw(_noisy(balanced, 1, rng), rng), rng)})
 
 
 def correlation_without_noise(table, rng):
