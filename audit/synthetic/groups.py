@@ -49,8 +49,8 @@ _LARGEST_GROUP, _MOST_ROWS = 200, 4000
 _PROBE_ROWS, _PROBE_ROWS_PER_TARGET, _PROBE_REST = 400, 100, 1 / 8
 # Fits on each side: of a probe, and to size a group by.
 _PROBE_FITS, _SIZING_FITS = 3, 12
-FEWEST_RUNS = 2 * (_PROBE_FITS + 2 * _SIZING_FITS)
-"""With which the search can learn anything."""
+RUNS_TO_LEARN = 2 * (_PROBE_FITS + 2 * _SIZING_FITS)
+"""The fewest with which the search can learn anything."""
 _RUNS_FOR_A_CROWD = 10 * _SIZING_FITS
 # Standard errors of a separation. A generator right at its claim passes them in 1 audit of 50.
 _DOUBT = 2.0
@@ -236,7 +236,7 @@ class GroupSearch:
         merged = [at for at in range(len(target)) if at not in layout.cells]
         third = _mixed(target, values.typical(2), merged), usual
         for first, second in ((ends[0] or target, ends[1] or usual), third):
-            if (first, second) == (target, usual) or self._budget.left < FEWEST_RUNS:
+            if (first, second) == (target, usual) or self._budget.left < RUNS_TO_LEARN:
                 continue
             found = self._probe(first, second)
             better = {

@@ -22,14 +22,13 @@ from dpaudit.audit.engine.candidate import (
 )
 from dpaudit.audit.engine.confirm import last_share
 from dpaudit.audit.engine.game import Games
-from dpaudit.audit.engine.goal import goal_for, trials_to_refute
+from dpaudit.audit.engine.goal import goal_for, trials_to_clear, trials_to_refute
 from dpaudit.audit.engine.sampler import Sampler, runs_to_clear
 from dpaudit.audit.engine.sampling import attack_games
 from dpaudit.audit.runtime.clock import Stopped, current_clock
-from dpaudit.audit.synthetic import groups
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.games import GameMaker, TargetGame
-from dpaudit.audit.synthetic.groups import GroupCandidate, GroupGame, GroupSearch
+from dpaudit.audit.synthetic.groups import RUNS_TO_LEARN, GroupCandidate, GroupGame, GroupSearch
 from dpaudit.audit.synthetic.leads import Lead, LeadFinder
 from dpaudit.audit.synthetic.leaks import Leak, LeakDiagnosis
 from dpaudit.audit.synthetic.summaries import (
@@ -53,8 +52,8 @@ _MOST_ADDED, _USEFUL_RUNS = 30_000, 400
 _SUSPECT_CAUTION, _SUSPECT_HITS, _UNLIKELY = 2.0, 5, 0.01
 # The search of all games keeps half of the runs, up to this many, and always this part of them.
 _SEARCH_RUNS, _SEARCH_PART = 1000, 1 / 8
-# Where the runs are too few to clear the claim, the attacks before that search still get a part.
-_LEAST_SPARE = 0.2
+# Where the runs are too few to clear the claim, the leads still get this part of them.
+_LEAST_FOR_LEADS = 0.2
 # A group's search has this part of its runs. More than so many no longer improve its score.
 _LEARNING_PART, _MOST_LEARNING = 1 / 4, 800
 # Of what is left, for a group that is expected to refute.
@@ -87,8 +86,8 @@ class SamplingAudit:
             traced: What the trace has refuted. Only a cap on runs then asks for more.
         """
         judge = self._budget.judge
-        if traced:
-            self._runs_to_clear = 0
+        if traced or self._budget.left < 2 * trials_to_clear(judge, 1.0):
+            self._runs_to_clear = 0  # Nothing can clear the claim, so no runs are kept for that.
         try:
             if self._budget.capped or not traced:
                 self._attack()
@@ -123,15 +122,15 @@ class SamplingAudit:
             judge.accuse(fault.ruling, why.cause, why.message, why.remedy, witness, why.location)
 
     def _attack(self) -> None:
-        self._follow(self._finder.gross(self._spare()))
+        self._follow(self._finder.gross(self._for_leads()))
         if Leak.SIZE in self._leaks:
             # Every statistic now betrays the size, so other faults show only at equal sizes.
             twice = "the claim, for a removal and then an addition,"
             self._premise = Premise(self._claim.curve.group(2), twice)
             self._finder.games = replace(self._games, replaces=True)
-            self._follow(self._finder.gross(self._spare()))
+            self._follow(self._finder.gross(self._for_leads()))
         if not self._leaks:
-            self._follow(self._finder.subtle(self._spare()))
+            self._follow(self._finder.subtle(self._for_leads()))
         if not self._leaks and self._group:
             self._attack_group(self._group)
         # A lead that has used up the runs is all that there is to judge by.
@@ -189,9 +188,9 @@ class SamplingAudit:
     def _group(self) -> GroupCandidate | None:
         """The best group of targets, if the runs allow a search for one."""
         spare = self._for_groups()
-        if spare.left < groups.FEWEST_RUNS:
+        if spare.left < RUNS_TO_LEARN:
             return None
-        runs = np.clip(spare.left * _LEARNING_PART, groups.FEWEST_RUNS, _MOST_LEARNING)
+        runs = np.clip(spare.left * _LEARNING_PART, RUNS_TO_LEARN, _MOST_LEARNING)
         best = GroupSearch(self._sampler, spare.part(most=runs), self._games).best()
         current_clock().check()
         return best
@@ -226,14 +225,15 @@ class SamplingAudit:
             self._leaks[diagnosis.leak] = found, group.game, diagnosis
         current_clock().check()
 
+    def _for_leads(self) -> Budget:
+        """The runs that the search of all games can do without, and still clear the claim."""
+        left = self._budget.left
+        return self._budget.part(most=max(left - self._runs_to_clear, left * _LEAST_FOR_LEADS))
+
     def _for_groups(self) -> Budget:
         left = self._budget.left
-        return self._spare(max(min(left // 2, _SEARCH_RUNS), left * _SEARCH_PART))
-
-    def _spare(self, for_search: float = 0) -> Budget:
-        """The runs that the search of all games can do without, and still clear the claim."""
-        needed = max(self._runs_to_clear, for_search)
-        return self._budget.part(max(1 - needed / max(self._budget.left, 1), _LEAST_SPARE))
+        kept = max(self._runs_to_clear, min(left // 2, _SEARCH_RUNS), left * _SEARCH_PART)
+        return self._budget.part(most=max(left - kept, 0))
 
     def _planned(
         self, curve: Curve, part: float, share: float, tpr: float = 0.0, fpr: float = 0.0

@@ -1,13 +1,15 @@
 """Verdicts on known generators, and the time and memory of the audit of a table alone.
 
-python -m experiments.benchmarks.synthetic [--quick] [--data FILE] [--seed N] [generators | tables]
+python -m experiments.benchmarks.synthetic [--quick] [--data FILE] [--seed N] [PART]
 
+PART is generators, tables or black-box. The last takes minutes, and runs only by name.
 FILE needs the columns sex and income, as the Adult file has. The default is a simulated census.
 """
 
 import argparse
 import time
 import tracemalloc
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from pathlib import Path
@@ -16,13 +18,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dpaudit import Claim, audit_synthetic, audit_synthetic_table
+from dpaudit import Claim, audit_synthetic, audit_synthetic_table, theory
 from dpaudit.audit.data.tables import read_table
 from dpaudit.teaching import GaussianMarginals, LaplaceMarginals, PateLabels
 from experiments.census import ADULT_ROWS, census
+from experiments.marginals import Mst
 
 COLUMNS = ["sex", "income"]
 COPIED = 0.02
+SEEDS = 10
 
 
 def marginals(
@@ -70,6 +74,37 @@ def verdicts(table: pd.DataFrame, seed: int, quick: bool) -> None:
     ):
         line(name, generator, generator.claim, runs, f"not_refuted{bound}")
         line(f"{name}, broken twin", generator.broken_twin(), generator.claim, runs, "violated")
+
+
+def black_box(table: pd.DataFrame, seeds: range, quick: bool) -> None:
+    """How often too little noise is refuted, and how near the bounds come to the claims."""
+    table = table[COLUMNS]
+    domain: dict[Hashable, Any] = {name: sorted(set(table[name])) for name in COLUMNS}
+    bits = pd.DataFrame(np.random.default_rng(0).integers(2, size=(100, 3)), columns=list("abc"))
+    half, published, pate = Claim(gdp=0.5), Claim(gdp=0.45), PateLabels(domain, label="income")
+
+    def gaussian(noise: float) -> GaussianMarginals:
+        return GaussianMarginals(domain, theory.gdp(0.5 / noise).epsilon(1e-5))
+
+    rows: list[tuple[str, Callable[..., Any], pd.DataFrame, Claim, int | None, float]] = [
+        ("MST, single columns", Mst((2, 2, 2), 0.45, pairs=False), bits, published, 10_000, 0.95),
+        ("Gaussian marginals, 25% too little noise", gaussian(0.75), table, half, None, 0.999),
+        ("Gaussian marginals", gaussian(1), table, half, None, 0.999),
+        ("PATE labels", pate, table, pate.claim, 2000, 0.999),
+        ("MST", Mst((2, 2, 2), 0.45), bits, published, 5000, 0.95),
+    ]
+    for name, generate, real, claim, runs, confidence in rows:
+        audit = partial(audit_synthetic, black_box=True, confidence=confidence, workers=1)
+        reports = [audit(generate, real, claim, runs=600 if quick else runs, seed=s) for s in seeds]
+        found = [report.tightness for report in reports if report.tightness]
+        bounds = [t.mu_lower for t in found] if claim.gdp else [r.epsilon_lower for r in reports]
+        print(
+            f"{name}, at {confidence:.1%}: {dict(Counter(str(one.verdict) for one in reports))}"
+            f"\n  fits: {sorted(report.runs for report in reports)}"
+            f"\n  {'μ' if claim.gdp else 'ε'} at least: {sorted(round(b or 0, 3) for b in bounds)}"
+            f"\n  share of the advantage: {sorted(round(t.share or 0, 2) for t in found)}",
+            flush=True,
+        )
 
 
 def tables_alone(table: pd.DataFrame, rng: np.random.Generator) -> tuple[float, float, float]:
@@ -120,7 +155,7 @@ def scaling(table: pd.DataFrame, seed: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["generators", "tables"])
+    parser.add_argument("part", nargs="?", choices=["generators", "tables", "black-box"])
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--data", type=Path)
     parser.add_argument("--seed", type=int, default=0)
@@ -128,9 +163,12 @@ def main() -> None:
     rng = np.random.default_rng(options.seed)
     table = read_table(options.data).frame if options.data else census(ADULT_ROWS, rng)
     table = table[:1000] if options.quick else table
-    if options.part != "tables":
+    if options.part == "black-box":
+        seeds = range(options.seed + 1, options.seed + 1 + (1 if options.quick else SEEDS))
+        black_box(table[:1000], seeds, options.quick)
+    if options.part in (None, "generators"):
         verdicts(table, options.seed, options.quick)
-    if options.part != "generators":
+    if options.part in (None, "tables"):
         scaling(table, options.seed)
 
 
