@@ -1,4 +1,4 @@
-"""Quick generators of Gaussian marginals that claim μ-Gaussian DP, for the benchmarks and tests."""
+"""A quick MST, for the benchmarks and the tests."""
 
 import math
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ class Mst:
     A third of the budget measures single columns, a third chooses a tree of pairs with the
     exponential mechanism, and a third measures those. Inference is least squares over the whole
     domain, which has the same optimum as message passing and is far quicker on a small one.
+
+    The budget is that of zCDP, with ρ = μ²/2. With no tree to choose, that is μ-Gaussian DP.
     """
 
     sizes: tuple[int, ...]

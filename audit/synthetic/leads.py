@@ -131,7 +131,8 @@ class LeadFinder:
         yield from self._one_sided(self.games.in_company(target, low), _FEWEST_FITS, budget)
         if best.columns[0] in values.unguessable(target):
             # Noise may lift one record over a low threshold too seldom for a search to notice.
-            yield Lead(self.fit(alone, 1, budget), _appears(best), 0.0, part=1 / 3)
+            part = float(np.clip(budget.left / max(self.budget.left, 1), 1 / 3, 1 / 2))
+            yield Lead(self.fit(alone, 1, budget), _appears(best), 0.0, part)
 
 
 def _appears(statistic: Statistic) -> Event:

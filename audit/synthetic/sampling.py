@@ -179,10 +179,12 @@ class SamplingAudit:
             current_clock().check()
 
     def _is_faint(self, lead: Lead) -> bool:
+        """Whether it has a rate, and one that the runs are unlikely to prove."""
         budget = self._budget
+        if self._leaks or not lead.tpr or budget.left < _RUNS_FOR_ONE_LEAD:
+            return False
         trials = trials_to_refute(self._claim.curve, budget.level * _LEAD_SHARE, lead.tpr)
-        affordable = trials and (not budget.capped or 2 * trials <= budget.left * lead.part)
-        return not (self._leaks or affordable) and budget.left >= _RUNS_FOR_ONE_LEAD
+        return not trials or (budget.capped and 2 * trials > budget.left * lead.part)
 
     @cached_property
     def _group(self) -> GroupCandidate | None:

@@ -47,7 +47,7 @@ _rng = np.random.default_rng(0)
 CENSUS = pd.DataFrame({name: _rng.choice(v, 16, p=[0.7, 0.3]) for name, v in PUBLIC.items()})
 PATIENTS = pd.read_csv(EXAMPLES / "data" / "patients.csv")[["sex", "region"]]
 TWO, THREE = people("colour", "kind"), people("colour", "kind", "side")
-BITS = pd.DataFrame(_rng.integers(2, size=(16, 3)), columns=["a", "b", "c"])
+BITS = pd.DataFrame(_rng.integers(2, size=(16, 2)), columns=["a", "b"])
 SENTENCES, FILLED = notes.table(16, 0), notes.table(16, 0, notes.from_templates)
 
 
@@ -85,7 +85,7 @@ def in_a_black_box(name, generate, table, claim=HALF):
 
 
 def mst(table, rng, share):
-    return Mst((2, 2, 2), 0.5, share)(table, rng)
+    return Mst((2, 2), 0.5, share)(table, rng)
 
 
 def with_its_twin(generator, runs):
