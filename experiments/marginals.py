@@ -90,4 +90,4 @@ def _query(sizes: tuple[int, ...], columns: Columns) -> Floats:
     """Sums the counts of the whole domain into those of these columns."""
     kept = np.indices(sizes).reshape(len(sizes), -1)[list(columns)]
     cells = np.ravel_multi_index(tuple(kept), [sizes[at] for at in columns])
-    return (np.arange(cells.max() + 1)[:, None] == cells).astype(np.float64)
+    return np.asarray(np.arange(cells.max() + 1)[:, None] == cells, dtype=np.float64)

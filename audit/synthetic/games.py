@@ -22,7 +22,7 @@ from dpaudit.attacks.synthetic.text import letters, own_fragments
 from dpaudit.audit.engine.game import Games
 from dpaudit.audit.synthetic.domain import MadeUp, Record, Values
 
-Reader = TypeVar("Reader", Summary, Probe, Marginals)
+Reader = TypeVar("Reader", bound=Summary | Probe | Marginals)
 
 SMALL = 8
 """Rows enough for a range and a few classes, and few enough for one of them to count."""
