@@ -94,7 +94,10 @@ def add_noise(value: Any, noise: Noise, scale: Any) -> Any:
 
 def add_laplace_within(value: float, scale: float, low: float, high: float) -> float:
     """Laplace noise that is drawn again until the result lies in a range that holds `value`."""
-    draws = _caller()[0].draws
+    tape = _caller()[0]
+    if not tape.redraws:
+        return float(min(low + abs(add_noise(value, "laplace", scale) - low), high))
+    draws = tape.draws
     while not low <= (noisy := add_noise(value, "laplace", scale)) <= high:
         if draws[-1].move is not None:
             draws[-1].move[:] = 0  # A draw that is thrown away costs nothing.

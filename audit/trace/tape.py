@@ -138,6 +138,9 @@ def _line(frame: FrameType) -> Location:
 class Tape:
     """With `recorded`, each noisy value is handed back as it was there, and its move is noted."""
 
+    redraws = True
+    """Whether it can tell a draw that is thrown away from one that is kept."""
+
     def __init__(
         self,
         sites: CallSites,
@@ -285,6 +288,11 @@ def _flat(values: Any, shape: tuple[int, ...]) -> Any:
 def playing() -> Tape | None:
     """The tape that owns the next draw, if any."""
     return _playing[-1] if _playing and not _playing[-1].busy else None
+
+
+def keep_playing(tape: Tape) -> None:
+    """In a process that ends with its run."""
+    _playing.append(tape)
 
 
 _NONE = np.empty(0)

@@ -41,11 +41,11 @@ def _mechanisms(*names: str) -> Callable[[Randomise], Randomise]:
             mechanism._check_all(value)
             sampler = getattr(mechanism, "_laplace_sampler", original)
             is_stock = sampler.__module__.startswith("diffprivlib.")
+            _seeded(mechanism._rng)
             result = randomise(mechanism, value) if is_stock else NotImplemented
             if result is NotImplemented:
                 unseen(f"diffprivlib's {original.__qualname__.partition('.')[0]}")
                 return original(mechanism, value)
-            _seeded(mechanism._rng)
             return result
 
         for name in names:

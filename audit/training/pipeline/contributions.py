@@ -190,11 +190,13 @@ def _without_later_steps(
     if len(moved := np.flatnonzero(single > 0)) <= 1:
         return mus
     later, found.spread = single[moved[0] :], True
-    if len(later) > _LASTING and len(moved) > 0.75 * len(later):
+    span = int((moved - moved[0] == np.arange(len(moved))).sum())
+    # Other weights do not show in a batch whose records are all clipped along their inputs.
+    lasts = len(moved) > 0.75 * len(later) or len(moved) - span > len(later) / 3
+    if len(later) > _LASTING and lasts:
         found.lasting = int(moved[0])
         return alone
     # Each batch enters a few steps, so leave as many between two records, and add up each burst.
-    span = int((moved - moved[0] == np.arange(len(moved))).sum())
     apart = dict.fromkeys(steps.coin_sites, range(0, _EVERY, spacing // 2 * (span + 1)))
     mus = _flipped_mus(base, steps, base.replay(flipped=apart), found)
     for start in np.flatnonzero(np.diff(mus > 0, prepend=False) & (mus > 0)):

@@ -97,7 +97,7 @@ def source_of_lasting(run: NoisyRun) -> LeakSource:
     for one in pair.slice_to(paths_at(pair.base, _noise_line(run))).dependences:
         if _is_after_the_noise(run, pair, one):
             return LeakSource(one.line, LeakKind.DIVISOR)
-        if one.part.origin.moment.tosses < pair.base[one.reader].tosses[one.key]:
+        if 0 < one.part.origin.moment.tosses < pair.base[one.reader].tosses[one.key]:
             return LeakSource(one.line, LeakKind.STATE)
     return LeakSource(_noise_line(run))
 

@@ -65,6 +65,12 @@ def weigh_differences(request: ScriptRun, run: NoisyRun, findings: Findings) -> 
     """Of the replay on other records."""
     if run.changes is None:
         return
+    if lines := run.base.recording.ending.uncounted:
+        findings.doubts.append(
+            f"The mechanism at {listing(sorted(map(where, lines)))} does something else than add "
+            "Laplace or Gaussian noise, so its ε could not be counted. Audit that part with "
+            "`dpaudit release`."
+        )
     if (replay := run.unlike) is None:
         findings.doubts.append(
             "The script failed, or trained on another number of records, on every file with other "

@@ -26,6 +26,7 @@ CallPath = tuple[Line, ...]
 RETURNED = "()"
 """Ends the label of a value that a function of the user's gave back."""
 _CODE = (ModuleType, FunctionType, BuiltinFunctionType, MethodType, type, type(None))
+_OF_A_MODULE = ("_modules", "_parameters", "_buffers")
 _USING_GRADIENTS = {"step", "grad", "grad_sample"}
 # A single number is hashed so many times, and after that as any value is: at each power of two.
 _OFTEN = 256
@@ -342,9 +343,11 @@ class _FollowedFrame:
             value, origin = frame.f_globals.get(name), assigned.get((id(frame.f_globals), name))
         for attribute in dotted[1:]:
             space = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-            if not isinstance(space, dict) or attribute not in space:
+            spaces = [space, *map(space.get, _OF_A_MODULE)] if isinstance(space, dict) else []
+            holders = (one for one in spaces if isinstance(one, dict) and attribute in one)
+            if (holding := next(holders, None)) is None:
                 return value, origin, False
             origin = origin and _later(origin, self._follower.origins.changed.get(id(value)))
-            value, own = space[attribute], assigned.get((id(space), attribute))
+            value, own = holding[attribute], assigned.get((id(space), attribute))
             origin = _later(origin, own) if origin else own
         return value, origin, True

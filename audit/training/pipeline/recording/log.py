@@ -154,6 +154,8 @@ class Ending:
     delta: float | None = None
     column_loss: Line | None = None
     """Where ghost clipping was given a loss with more than one axis."""
+    uncounted: set[Line | None] = field(default_factory=set)
+    """Where a library's mechanism does something else than add noise."""
     dataflow: Dataflow = field(default_factory=dict)
     loop_turns: int | None = None
     """Of the training loop in the whole run, if it was stopped and its length could be told."""

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +26,7 @@ from dpaudit.audit.training.pipeline.recording.saved import fingerprint, saved_v
 from dpaudit.audit.training.watch.files import note_files_read
 from dpaudit.audit.training.watch.hooks import after_import, cancel_actions, users_line
 
+_ADAPTED = ("diffprivlib", "opendp", "pydp")
 _SECONDS_IN_A_YEAR = 31_536_000
 
 
@@ -50,6 +52,8 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
     after_import("flwr.simulation", lambda: flower.install(own))
     compiled = (folder.parent / "compiled").open("a+b", 0)
     after_import("jax", lambda: _install_jax(compiled))
+    for library in _ADAPTED:
+        after_import(library, partial(_install_adapter, own, library))
     read: dict[str, int] = {}
 
     def start(stage: Stage) -> None:
@@ -109,6 +113,12 @@ def _install_jax(compiled: IO[bytes]) -> None:
     from dpaudit.audit.training.pipeline.recording import jax_calls
 
     jax_calls.install(compiled)
+
+
+def _install_adapter(own: recorder.Recorder, library: str) -> None:
+    from dpaudit.audit.training.pipeline.recording import library_noise
+
+    library_noise.install(own, library)
 
 
 def _overhear(ending: Ending, printing: Callable[[], object]) -> None:

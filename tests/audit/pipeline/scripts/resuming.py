@@ -26,7 +26,7 @@ private, optimizer, loader = engine.make_private(
     optimizer=torch.optim.SGD(model.parameters(), lr=0.5),
     data_loader=DataLoader(TensorDataset(x, y), batch_size=60),
     noise_multiplier=2.0,
-    max_grad_norm=0.5,
+    max_grad_norm=1.5,
 )
 for _ in range(2):
     for inputs, labels in loader:
