@@ -103,7 +103,8 @@ def _examine(request: ScriptRun, run: RealRun, stack: ExitStack) -> Report:
 
 
 def _note_earlier_steps(request: ScriptRun, log: RunLog, first: FitCheck) -> None:
-    files = checkpoints_read(request, log.files_read, written_beside(request, log.files_read))
+    written = written_beside(request, log.files_read)
+    files = checkpoints_read(request, log.files_read, written, stopped=log.stopped_early)
     history, taken = first.claim.history if first.claim else [], len(first.fit.steps)
     first.earlier = earlier_phases(request, files, history, taken, first.findings)
 

@@ -12,6 +12,8 @@ RESUMED = (
     "That includes the earlier steps which the restored accountant holds.",
     "Claim the ε of the whole training, from its first step.",
 )
+_USUAL = re.compile(r"(?i)checkpoint|ckpt|resume")
+_OF_WEIGHTS = {".pt", ".pth", ".safetensors", ".msgpack"}
 _Phase = tuple[float, float, int]
 
 
@@ -20,15 +22,24 @@ def checkpoints_read(
     read: Mapping[str, int],
     written: Iterable[str | Path],
     suffixes: Iterable[str] = (),
+    *,
+    stopped: bool,
 ) -> list[Path]:
-    """Files from before the run that are named like one that it writes, or end in `suffixes`."""
+    """Files from before the run that are named like one that it writes, or end in `suffixes`.
+
+    A run that was `stopped` has not shown what it writes, so the usual names stand in for that.
+    """
     known = {(request.folder / one).resolve() for one in (*request.public, request.data) if one}
     names, endings = set(map(_without_numbers, written)), set(suffixes)
+    if stopped and request.data:  # Otherwise such a file may hold the records.
+        endings |= _OF_WEIGHTS
     return [
         file
         for file in files_from_before(request, read)
         if known.isdisjoint([file.resolve(), *file.resolve().parents])
-        if _without_numbers(file) in names or file.suffix in endings
+        if _without_numbers(file) in names
+        or file.suffix in endings
+        or (stopped and _USUAL.search(file.name))
     ]
 
 
@@ -62,7 +73,7 @@ def earlier_phases(
         )
     else:
         findings.doubts.append(
-            f"The script starts from {names}, which is like what it writes, with no account of "
+            f"The script starts from {names}, which may be a checkpoint, with no account of "
             "earlier steps. Audit the run from its start, or restore the accountant. If no private "
             "record went into that file, name it with --public."
         )

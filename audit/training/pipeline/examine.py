@@ -258,7 +258,9 @@ class _PipelineAudit:
         arrays = {keys[0] for keys, digest in ending.outputs.items() if digest.startswith(ARRAY)}
         # Without --data, a file of another name may hold the records.
         suffixes = {Path(name).suffix for name in arrays if request.data} - {".csv"}
-        files = checkpoints_read(request, ending.read, ending.written, suffixes)
+        files = checkpoints_read(
+            request, ending.read, ending.written, suffixes, stopped=ending.stopped
+        )
         history = [phase for one in ending.accounts for phase in one.history]
         return earlier_phases(request, files, history, len(run.steps), self.seen.findings)
 

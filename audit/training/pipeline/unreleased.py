@@ -9,6 +9,7 @@ from dpaudit.audit.training.pipeline.dependence import (
     statement_of,
 )
 from dpaudit.audit.training.pipeline.noise import NoisyRun
+from dpaudit.audit.training.pipeline.recording.dataflow import CallPath, Dataflow
 from dpaudit.audit.training.pipeline.recording.log import Rows
 from dpaudit.audit.training.pipeline.replays import Changed
 
@@ -47,19 +48,31 @@ def _reaches_an_output(run: NoisyRun, sums: frozenset[int]) -> bool:
     if replay.failed or symptoms or (replay.moves()[max(sums) + 1 :] != 0).any():
         return True
     base = run.base.replay(followed=files).own.ending.dataflow
-    return _may_be_chosen(RunPair(base, replay.own.ending.dataflow), max(sums))
+    return _may_be_chosen(RunPair(base, replay.own.ending.dataflow), min(sums), max(sums) + 1)
 
 
-def _may_be_chosen(pair: RunPair, last_sum: int) -> bool:
+def _may_be_chosen(pair: RunPair, start: int, end: int) -> bool:
     """A fit that lost a comparison changes nothing when it is nudged, and still counts."""
     paths = paths_that_write(pair.base)
     for path in paths:
         statement, reads = statement_of(path), pair.base[path].reads.values()
         chooses = statement.is_branch or statement.selects or statement.compares
         chooses |= any(name in ("min", "max", "sorted", "sort") for name, _ in statement.calls)
-        later = (one for one in pair.differing(path) if one.key.sums > last_sum)
-        if chooses and any(not one.part.opaque for one in later):
+        later = (one for one in pair.differing(path) if one.key.sums >= end)
+        chooses &= any(not one.part.opaque for one in later)
+        if chooses and not _is_within_the_fit(pair.base, path, start, end):
             return True
         inputs = [*(writer for parts in reads for writer in parts), *guards_of(pair.base, path)]
         paths += [one for one in dict.fromkeys(inputs) if one not in paths and one in pair.base]
     return not paths
+
+
+def _is_within_the_fit(flow: Dataflow, choice: CallPath, start: int, end: int) -> bool:
+    """Whether it is made between the fit's sums, and keeps nothing from one fit to another."""
+    reads = flow[choice].reads
+    for key, parts in reads.items():
+        for writer, part in parts.items():
+            is_kept = any(part.origin.moment.sums <= edge < key.sums for edge in (start, end))
+            if is_kept and choice in guards_of(flow, writer):
+                return False
+    return any(start < key.sums < end for key in reads)

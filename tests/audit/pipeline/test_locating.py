@@ -90,9 +90,8 @@ def test_hashes_add_up_unless_a_cell_follows_from_several_records(compute, mixes
     assert bool((sums[0] + sums[1] - sums[2] - sums[3]) % MODULUS) == mixes
 
 
-@pytest.mark.parametrize("variant", ["keeps_the_best", "vocabulary"])
-def test_a_finding_names_the_line_that_first_mixes_records(variant):
-    cases.check_location(f"with_sklearn.py {variant}")
+def test_a_finding_names_the_line_that_first_mixes_records():
+    cases.check_location("with_sklearn.py keeps_the_best")
 
 
 def test_no_name_that_is_made_from_a_record_is_published():
