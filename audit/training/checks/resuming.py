@@ -14,6 +14,7 @@ RESUMED = (
 )
 _USUAL = re.compile(r"(?i)checkpoint|ckpt|resume")
 _OF_WEIGHTS = {".pt", ".pth", ".safetensors", ".msgpack"}
+_OF_LOGS = {".csv", ".tsv", ".json", ".jsonl", ".txt", ".log", ".yaml", ".db"}
 _Phase = tuple[float, float, int]
 
 
@@ -44,9 +45,10 @@ def checkpoints_read(
 
 
 def written_beside(request: ScriptRun, read: Mapping[str, int]) -> list[Path]:
-    """After a real run: what it has written in the folders that it read from."""
+    """After a real run: what it has written in the folders that it read from, other than logs."""
     folders = {file.parent for file in files_from_before(request, read)}
     files = (file for folder in folders if folder.is_dir() for file in folder.iterdir())
+    files = (file for file in files if file.suffix not in _OF_LOGS)
     return [one for one in files if one.is_file() and one.stat().st_mtime_ns >= request.started]
 
 
