@@ -112,7 +112,7 @@ class Follower:
     def entered(self, frame: FrameType, event: str, argument: Any) -> Any:
         """For `sys.settrace`."""
         code = frame.f_code
-        if not is_users_file(code.co_filename):
+        if not (is_users_file(code.co_filename) and statements_of(code.co_filename)):
             return None
         # A comprehension or a lambda is part of its statement.
         if code.co_name.startswith("<") and code.co_name != "<module>":
