@@ -17,6 +17,7 @@ from dpaudit.audit.training.watch.statements import source_of
 WORD = re.compile(r"[^\W\d_]+|\d+")
 _CODE = (".py", ".pyc", ".ipynb", ".so")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
+_WRITES = os.O_WRONLY | os.O_TRUNC
 _MOST_NOTED = 100_000
 
 
@@ -24,7 +25,7 @@ def note_files_read(paths: dict[str, int]) -> None:
     """From now on, adds each file that is read, other than code, with its time of change."""
 
     def note(event: str, given: tuple[Any, ...]) -> None:
-        if event != "open" or not isinstance(given[0], str | os.PathLike) or given[2] & os.O_WRONLY:
+        if event != "open" or not isinstance(given[0], str | os.PathLike) or given[2] & _WRITES:
             return
         with suppress(OSError):
             path = os.path.abspath(given[0])  # noqa: PTH100
