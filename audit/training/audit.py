@@ -181,7 +181,7 @@ def checked_script(script: str | os.PathLike[str] | None, module: str | None = N
     if script is None or module is not None or Path(script).suffix == ".ipynb":
         from dpaudit.audit.runtime.script.program import Program
 
-        return Program.of(script and Path(script), module).file
+        return Program.of(None if script is None else Path(script), module).file
     if not (file := Path(script)).is_file():
         raise InputError(f"There is no file {str(file)!r}. Give the path of the training script.")
     return file
@@ -191,11 +191,8 @@ def checked_data(
     data: str | os.PathLike[str] | None, unit: str | None, outputs: Iterable[str], secret_size: bool
 ) -> Path | None:
     if data is None:
-        for flag, given in {
-            "--unit": unit,
-            "--output": outputs,
-            "--secret-size": secret_size,
-        }.items():
+        flags = {"--unit": unit, "--output": outputs, "--secret-size": secret_size}
+        for flag, given in flags.items():
             if given:
                 raise InputError(f"{flag} needs --data, the private file that the script reads.")
         return None

@@ -57,7 +57,8 @@ class TrainingJob(Job):
 
         script, arguments, claim = self.script, self.arguments or [], self.claim(unit=self.unit)
         if self.module and script is not None:  # The first word after `--` was taken for it.
-            script, arguments = None, [script, *arguments]
+            arguments = [script, *arguments]
+            script = None
         audit.checked_script(*audit.with_torchrun(script, self.module, (), self.processes)[:2])
         audit.checked_options(claim, self.delta, self.max_steps)
         audit.checked_data(self.data, self.unit, self.output or (), self.secret_size)

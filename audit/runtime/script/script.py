@@ -39,7 +39,8 @@ _folders: dict[tuple[Path, int], Folder] = {}
 class DataFile(Protocol):
     """The private file."""
 
-    path: Path
+    @property
+    def path(self) -> Path: ...
 
     def content(self, table: Any, /) -> bytes:
         """The file as it would be with the rows of `table`."""

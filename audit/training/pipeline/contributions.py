@@ -276,7 +276,7 @@ def _note_statistics(
     for index in steps.statistics.tolist():
         kind = "move_l1" if kind_of(steps.recording, index) is SiteKind.LAPLACE else "move"
         one, both, *swapped = (
-            np.nan_to_num(replay.own.sums[kind][index] / steps.scales[index])
+            float(np.nan_to_num(replay.own.sums[kind][index] / steps.scales[index]))
             if index < replay.in_step
             else 0.0
             for replay in (*removals, *(swap for swap in swaps if not swap.reordered))

@@ -146,10 +146,10 @@ def drawn_for(recording: Recording, sites: set[int]) -> set[int]:
 
 def _copies(recording: Recording, sites: set[int], mus: Rows) -> set[int]:
     """Sites that only add the same draws to the same values as an earlier one, in other units."""
-    rows, found = by_site(recording.sums), set()
+    rows, draws, found = by_site(recording.sums), recording.sums[["first", "last"]], set()
     for earlier, later in combinations(sorted(sites, key=lambda site: rows[site][0]), 2):
         one, other = rows[earlier], rows[later]
-        same = np.array_equal(*(recording.sums[["first", "last"]][own] for own in (one, other)))
+        same = np.array_equal(draws[one], draws[other])
         if same and np.allclose(mus[one], mus[other], 1e-2, equal_nan=True):
             found.add(later)
     return found

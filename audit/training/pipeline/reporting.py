@@ -56,7 +56,7 @@ class Examination:
 def write_report(request: ScriptRun, seen: Examination, runs: int) -> Report:
     findings, judge, records = seen.findings, seen.findings.judge, seen.records
     if seen.epsilon is not None:
-        judge.claim = Claim(seen.epsilon, seen.delta or 0.0, unit=records and records.unit)
+        judge.claim = Claim(seen.epsilon, seen.delta or 0.0, unit=records.unit if records else None)
     judge.delta = seen.delta or 0.0
     findings.hand_over()
     section = Section(_scope(request, seen)) + (
@@ -106,7 +106,7 @@ def _scope(request: ScriptRun, seen: Examination) -> dict[str, Any]:
 def _gaps(request: ScriptRun, seen: Examination) -> Iterator[str]:
     if seen.run and seen.run.base.recording.ending.stopped:
         yield f"Everything after step {len(seen.run.steps):,}, and the files that are written then."
-    known = np.flatnonzero(seen.spent.contributions.measured > 0) if seen.spent else []
+    known = np.flatnonzero(seen.spent.contributions.measured > 0) if seen.spent else ()
     if seen.spent and len(known) and known[-1] + 1 < 0.75 * len(seen.spent.mus):
         yield f"A clip norm that changes after step {known[-1] + 1:,} while the noise does not."
     if seen.run and (changes := seen.run.changes):

@@ -43,12 +43,12 @@ class Covariance:
         plain = np.flatnonzero(np.diff(weights.indptr) == 1)
         seen: dict[int, int] = {}
         copies = np.zeros(len(sums), bool)
-        for at in plain.tolist():
-            if (earlier := seen.setdefault(int(firsts[at]), at)) != at:
-                pair = moves[sums[[earlier, at]]]
-                copies[at] = pair[0] == pair[1] or not pair.all()
-                if not copies[at]:
-                    return cls(repeated=(int(sums[earlier]), int(sums[at])))
+        for later in plain.tolist():
+            if (earlier := seen.setdefault(int(firsts[later]), later)) != later:
+                pair = moves[sums[[earlier, later]]]
+                copies[later] = pair[0] == pair[1] or not pair.all()
+                if not copies[later]:
+                    return cls(repeated=(int(sums[earlier]), int(sums[later])))
         sums, weights = sums[~copies], weights[~copies]
         correlations = weights @ weights.T
         _, parts = connected_components(abs(correlations) > _UNCORRELATED, directed=False)
@@ -101,7 +101,7 @@ class Cost:
             if (np.abs(precision[step, apart]) <= _APART * lengths[step] * lengths[apart]).all():
                 apart.append(step)
         own = phases_of((mus * lengths)[apart], rates[apart])
-        return cls(own, complete=len(apart) == np.count_nonzero(rates))
+        return cls(own, complete=len(apart) == int(np.count_nonzero(rates)))
 
     def plus(self, gaussian: Iterable[float] = (), laplace: Iterable[float] = ()) -> "Cost":
         """With single statistics, each given by its move in units of its noise."""

@@ -40,7 +40,7 @@ class AccountListener:
         """What the script last read, unless that was a progress message, or else its target."""
         history, readings = list(accountant.history), self._log.readings
         own = [one for one in readings if one.accountant is accountant and one.history]
-        last = (own or [one for one in readings if one.epsilon > 0] or [None])[-1]
+        last = next(reversed(own or [one for one in readings if one.epsilon > 0]), None)
         stopped = self._recorder.ending.stopped
         final = last and (not last.in_loop or last.printed_after == len(self._log.steps))
         if last is not None and (last.history == history or (final and not stopped)):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.audit.runtime.patching import looked_up_afresh, write_methods
+from dpaudit.audit.runtime.patching import Method, looked_up_afresh, write_methods
 from dpaudit.audit.training.pipeline.recording.log import SiteKind
 from dpaudit.audit.training.pipeline.recording.numpy_noise import flat, followed, keeping_lineage
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder, active, digest
@@ -236,7 +236,7 @@ def noting_seed(original: Any, generator_of: Callable[[Any], object]) -> Any:
 
 def install() -> None:
     """For good, since the process ends with the run."""
-    methods = [
+    methods: list[Method] = [
         (kind, name, _stand_in(method, *_NUMPY.get(name, (SiteKind.OTHER, _Call.draw))))
         for kind in (_Generator, _RandomState)
         for name, method in vars(kind).items()

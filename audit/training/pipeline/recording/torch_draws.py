@@ -241,8 +241,8 @@ def install(entropy: int) -> None:
     register_optimizer_step_post_hook(_updated)
     _kept.append(no_dropout())
     _kept[-1].__enter__()
-    for kind in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU, torch.nn.MultiheadAttention):
-        wrap(kind, "forward", _without_dropout)
+    for layer in (torch.nn.RNN, torch.nn.LSTM, torch.nn.GRU, torch.nn.MultiheadAttention):
+        wrap(layer, "forward", _without_dropout)
 
 
 _kept: list[Any] = []

@@ -30,7 +30,7 @@ _LISTS = ("_foreach_add", "_foreach_sub", "_foreach_mul", "_foreach_div")
 def carry(tensor: Any, lineage: Lineage | None) -> Any:
     """The same tensor, now with that lineage. Its class changes, so aliases see it too."""
     if type(tensor) is FollowedTensor:
-        tensor.__class__ = Tensor
+        tensor.__class__ = Tensor  # type: ignore[assignment]
         vars(tensor).pop("lineage", None)
     if lineage and type(tensor) is Tensor and tensor.is_floating_point() and is_concrete(tensor):
         tensor.__class__ = FollowedTensor
