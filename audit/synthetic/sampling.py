@@ -25,6 +25,7 @@ from dpaudit.audit.engine.game import Games
 from dpaudit.audit.engine.goal import goal_for, trials_to_clear, trials_to_refute
 from dpaudit.audit.engine.sampler import Sampler, runs_to_clear
 from dpaudit.audit.engine.sampling import attack_games
+from dpaudit.audit.engine.search import HOPEFUL
 from dpaudit.audit.runtime.clock import Stopped, current_clock
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.games import GameMaker, TargetGame
@@ -216,10 +217,11 @@ class SamplingAudit:
             found = confirmed(max(part, _LIKELY_PART), 1 - group.errors, group.errors)
         else:
             found = confirmed(part)
-        if found and not found.ruling.refuted and _is_suspect(found.counts, curve):
-            # The audit can no longer clear the claim, so its other runs may as well go into this.
+        if found and not found.ruling.refuted and group.goal.excess(found.counts, HOPEFUL) > 0:
+            # A few fits seldom reach suspicion, so rates that lean past the claim get more.
             again = confirmed(_LIKELY_PART, found.seen.tpr, found.seen.fpr)
-            if not (again and again.ruling.refuted):
+            leans = not again or group.goal.excess(again.counts, 0.0) > 0
+            if (leans or _is_suspect(found.counts, curve)) and not (again and again.ruling.refuted):
                 self._doubt(found.counts, curve, group.diagnose(found.event, found.sides))
             found = again
         if found and found.ruling.refuted:
