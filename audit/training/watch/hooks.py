@@ -63,7 +63,8 @@ def note_lines(lines: list[Line]) -> Callable[[], None]:
     def stop() -> None:
         sys.settrace(before)
         while running:
-            frame, frame.f_trace = running.popitem()
+            followed, earlier = running.popitem()
+            followed.f_trace = earlier
 
     for frame in running:
         frame.f_trace = trace

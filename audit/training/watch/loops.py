@@ -59,14 +59,14 @@ def _loops(frame: FrameType) -> Iterator[_Loop]:
         return
     names = frame.f_globals | dict(frame.f_locals)
     inline = [node for node in statement.nodes if isinstance(node, ast.comprehension)]
-    for node in [*(one.syntax for one in (*statement.parents, statement) if one.is_loop), *inline]:
-        length, head = None, node.test if isinstance(node, ast.While) else node.target  # type: ignore[attr-defined]
+    loops: list[Any] = [one.syntax for one in (*statement.parents, statement) if one.is_loop]
+    for loop in [*loops, *inline]:
+        is_while, length = isinstance(loop, ast.While), None
+        head = loop.test if is_while else loop.target
         with suppress(Exception):  # Such as a generator, which has no length.
-            length = (
-                _limit(head, names) if isinstance(node, ast.While) else _length(node.iter, names)
-            )  # type: ignore[attr-defined]
+            length = _limit(head, names) if is_while else _length(loop.iter, names)
         first = next((one.id for one in ast.walk(head) if isinstance(one, ast.Name)), "")
-        yield _Loop(node, length, names.get(first))
+        yield _Loop(loop, length, names.get(first))
 
 
 def _length(items: ast.expr, names: dict[str, Any]) -> int:

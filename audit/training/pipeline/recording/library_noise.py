@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -33,7 +33,9 @@ def install(recorder: Recorder, library: str) -> None:
 
 def _replace(module: str, name: str, make: Callable[[Any], Any]) -> None:
     *path, last = name.split(".")
-    home = reduce(lambda at, step: getattr(at, step, None), path, import_module(module))
+    home: Any = import_module(module)
+    for step in path:
+        home = getattr(home, step, None)
     if hasattr(home, last):
         setattr(home, last, make(getattr(home, last)))
 
