@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, cast
 
@@ -89,6 +90,7 @@ class CallSites:
 
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], CallSite | None] = {}
+        self._sites: dict[tuple[Any, ...], CallSite | None] = {}
         self.left_alone: set[CallSite] = set()
         self.closed = False
         """Whether places that are new from now on are left alone."""
@@ -105,7 +107,11 @@ class CallSites:
             frame = frame.f_back
         key = tuple([(frame.f_code.co_filename, frame.f_lasti, frame.f_lineno) for frame in frames])
         if key not in self._known:
-            self._known[key] = self._new(frames)
+            # The instruction of one call changes once Python specialises it. Its span does not.
+            spans = tuple(map(_span, frames))
+            if spans not in self._sites:
+                self._sites[spans] = self._new(frames)
+            self._known[key] = self._sites[spans]
         site = self._known[key]
         return None if site in self.left_alone else site
 
@@ -118,7 +124,12 @@ class CallSites:
         if library or module.startswith("dpaudit.audit.runtime"):
             return None
         own = tuple(_line(frame) for frame in frames if is_own(frame))
-        return CallSite(sum(map(bool, self._known.values())), _line(frames[0]), own)
+        return CallSite(sum(map(bool, self._sites.values())), _line(frames[0]), own)
+
+
+def _span(frame: FrameType) -> tuple[Any, ...]:
+    positions = islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    return frame.f_code.co_filename, *next(positions)
 
 
 def _module(frame: FrameType) -> str:

@@ -128,3 +128,16 @@ def test_followed_noise_passes_for_plain_numbers():
     noise, _ = played(lambda: [_rng.laplace(), _rng.normal(size=2)])
     assert json.loads(json.dumps(noise[0])) == noise[0]
     assert list(map(type, pickle.loads(pickle.dumps(noise)))) == [float, np.ndarray]
+
+
+def test_a_place_keeps_its_identity_once_python_has_specialised_its_call():
+    rng, sites = np.random.default_rng(0), CallSites()
+
+    def release():
+        return sum(rng.laplace() for _ in range(2))
+
+    tapes = [Tape(sites, Levels(0)) for _ in range(40)]
+    with draws_owned():
+        for tape in tapes:
+            tape.play(release)
+    assert len({site for tape in tapes for site in tape.by_site}) == 1
