@@ -176,5 +176,6 @@ def _call(train: Target, texts: list[str], rng: np.random.Generator) -> Language
         from transformers import PreTrainedTokenizerFast
 
         unknown = getattr(tokenizer.model, "unk_token", None)
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, unk_token=unknown)
+        wrap: Any = PreTrainedTokenizerFast
+        tokenizer = wrap(tokenizer_object=tokenizer, unk_token=unknown)
     return LanguageModel(model.eval(), tokenizer)

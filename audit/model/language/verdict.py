@@ -104,7 +104,7 @@ class GameRuns:
     def shown(self) -> Iterator[Shown]:
         trained = [n for n, run in enumerate(self.runs) if not run.error]
         for at, ruling in self.rulings.items():
-            scores, coins = (part[trained] for part in self._scored(at))
+            scores, coins = self._scored(at, trained)
             canaries, planted = self.game.canaries[at], included(coins, self.game.replaces)
             answers = [self.runs[n].readings[at].completed for n in trained]
             whole = None if answers[0] is None else np.array(answers)
@@ -121,18 +121,18 @@ class GameRuns:
             self.runs.append(run)
             budget.spend(1, "Training with canaries")
 
-    def _scored(self, at: int) -> tuple[Floats, Mask]:
+    def _scored(self, at: int, runs: slice | list[int]) -> tuple[Floats, Mask]:
         reference = self.game.references[at]
         failed = np.full(reference.shape, np.nan)
         values = np.array([failed if run.error else run.readings[at].values for run in self.runs])
         coins = np.array([toss[at] for toss in self.tosses[: len(self.runs)]])
         values, reference = (by_coin(one, self.game.replaces) for one in (values, reference))
-        return scores_in_turn(values, coins, reference), coins
+        return scores_in_turn(values, coins, reference)[runs], coins[runs]
 
     def _evidence(self, at: int, first: int) -> Scores | None:
         is_pooled = len(self.runs) - first >= _FEWEST_POOLED
         judged = slice(first if is_pooled else -1, None)
-        scores, coins = (part[judged] for part in self._scored(at))
+        scores, coins = self._scored(at, judged)
         if all(run.error for run in self.runs[judged]) or coins.all() or not coins.any():
             return None
         if is_pooled:
