@@ -94,7 +94,8 @@ class Network:
 
     def logits(self, weights: Weights, inputs: Tensor) -> Floats:
         with torch.no_grad():
-            return np.concatenate([_array(self._run(weights, x)[0]) for x in inputs.split(_BATCH)])
+            batches = torch.split(inputs, _BATCH)
+            return np.concatenate([_array(self._run(weights, x)[0]) for x in batches])
 
     def reaches(self, weights: Weights, layer: str, inputs: Tensor) -> bool:
         """Whether these records give the layer any input, without which it has no gradient."""
@@ -185,4 +186,5 @@ def _array(values: Tensor) -> Floats:
 
 def _unit_rows(values: Tensor) -> NDArray[np.float32]:
     rows = np.nan_to_num(_array(values), posinf=0, neginf=0)
-    return (rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)).astype("f")
+    lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    return np.asarray(rows / lengths, dtype=np.float32)

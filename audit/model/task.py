@@ -152,8 +152,8 @@ def refuse_nan(margins: NDArray[np.floating], positions: NDArray[np.intp]) -> No
 def network_in(model: Any) -> Any:
     """The torch module that the model is or holds, if any, without Opacus's wrapper."""
     torch = sys.modules.get("torch")
-    for part in (model, *getattr(model, "__dict__", {}).values()) if torch else ():
-        if isinstance(part, torch.nn.Module):
+    for part in (model, *getattr(model, "__dict__", {}).values()):
+        if torch and isinstance(part, torch.nn.Module):
             return getattr(part, "_module", part)
     return None
 
