@@ -20,7 +20,7 @@ from dpaudit.audit.training.pipeline.dependence import (
     paths_that_write,
 )
 from dpaudit.audit.training.pipeline.noise import NoisyRun
-from dpaudit.audit.training.pipeline.recording.dataflow import CallPath, Dataflow
+from dpaudit.audit.training.pipeline.recording.dataflow import CallPath, Dataflow, Origin
 from dpaudit.audit.training.pipeline.replays import Changed
 from dpaudit.audit.training.watch.hooks import Line
 from dpaudit.audit.training.watch.statements import clipping_line, repeating_line
@@ -116,11 +116,11 @@ def line_of_size(run: NoisyRun, shorter: pd.DataFrame) -> Line | None:
 
 def line_of_copies(run: NoisyRun, rows: int) -> Line | None:
     """The one that makes more rows of the file's, of which so many are then sampled."""
-    flow, records = _followed(run, max_steps=run.max_steps(1)), run.base.records
-    if records is None or rows == len(records.frame):
+    if (records := run.base.records) is None or rows == len(records.frame):
         return None
+    flow = _followed(run, max_steps=run.max_steps(1))
 
-    def earliest(readers: Iterable[CallPath], fits: Callable[[int], bool]) -> Any:
+    def earliest(readers: Iterable[CallPath], fits: Callable[[int], bool]) -> Origin | None:
         values = (parts for path in readers for parts in flow[path].reads.values())
         origins = (
             one.origin for parts in values for one in parts.values() if fits(one.hashes.length)
@@ -133,7 +133,7 @@ def line_of_copies(run: NoisyRun, rows: int) -> Line | None:
         if before.moment >= origin.moment:
             break
         origin = before
-    return origin and origin.path[-1]
+    return origin.path[-1] if origin else None
 
 
 def line_of_clipping(run: NoisyRun) -> Line | None:

@@ -60,7 +60,8 @@ def _loops(frame: FrameType) -> Iterator[_Loop]:
     names = frame.f_globals | dict(frame.f_locals)
     inline = [node for node in statement.nodes if isinstance(node, ast.comprehension)]
     loops: list[Any] = [one.syntax for one in (*statement.parents, statement) if one.is_loop]
-    for loop in [*loops, *inline]:
+    loops += inline
+    for loop in loops:
         is_while, length = isinstance(loop, ast.While), None
         head = loop.test if is_while else loop.target
         with suppress(Exception):  # Such as a generator, which has no length.
