@@ -32,6 +32,8 @@ def released_steps(run: NoisyRun) -> Rows:
 
 def end_of_fit(run: NoisyRun, start: int) -> int:
     """The number of the first step from which on nothing depends on the noise of step `start`."""
+    if run.steps.training_sites & run.base.recording.ending.carried:
+        return len(run.steps)  # The next sum is the weights, so holding it hides all later moves.
     moved = run.steps.mus(run.base.replay(nudged=_sums(run, start, start + 1)).moves()) != 0
     return int(np.flatnonzero(moved).max(initial=start)) + 1
 

@@ -37,8 +37,6 @@ UNSEEDED = [
 WAITING_FOR_TRACING = [
     ("dp_fedavg.py people.csv client", 1.5, False),
     ("dp_fedavg.py people.csv client --broken", 1.5, True),
-    ("ddp.py", 1.5, False),
-    ("ddp.py --broken", 1.5, True),
     ("from_a_file.py people.csv centred_on_the_data", 1.5, True),
     ("from_a_file.py people.csv best_checkpoint", 1.5, True),
     ("from_a_file.py people.csv oversampled", 1.5, True),

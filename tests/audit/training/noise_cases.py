@@ -61,9 +61,8 @@ def seeded(flags, seed, *, secret_seed=False):
     return audit_script(f"seeded.py {flags}", None, seed, max_steps=most, secret_seed=secret_seed)
 
 
-def _unknown(command, epsilon, *, broken):
-    audit = partial(audit_script, f"as_written/{command}", epsilon)
-    return Case(command, broken, audit, waits_for_tracing=True)
+def _as_written(command, epsilon, *, broken):
+    return Case(command, broken, partial(audit_script, f"as_written/{command}", epsilon))
 
 
 CASES = [
@@ -85,9 +84,9 @@ CASES = [
     ),
     Case("step: default_rng()", False, lambda n: steps.with_generator(n, np.random.default_rng())),
     Case("step: a seed from its count", True, steps.seeded_by_count),
-    _unknown("dp_ftrl.py", 1, broken=False),
-    _unknown("dp_ftrl.py --broken", 1, broken=True),
-    _unknown("noise_cancels.py", 1.5, broken=True),
+    _as_written("dp_ftrl.py", 1, broken=False),
+    _as_written("dp_ftrl.py --broken", 1, broken=True),
+    _as_written("noise_cancels.py", 1.5, broken=True),
     *(
         Case(f"linked_noise.py {one}", linked, partial(linked_noise, one), linked)
         for linked, names in [(False, AFTER_THE_NOISE), (True, LINKED)]

@@ -37,7 +37,7 @@ WORDS = {
     "second_fit": "2 private models",
     "federated": "not DP-SGD",
     "noise_on_the_result": "not DP-SGD",
-    "in_a_fork": "several processes",
+    "in_a_fork": "No Gaussian or Laplace noise was seen",
 }
 
 
