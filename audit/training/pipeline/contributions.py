@@ -139,7 +139,8 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions) -> None:
             if ((moved := mus > 0)[1:] & moved[:-1]).any():
                 mus = _without_later_steps(base, own, mus, spacing, found)
             found.note(mus)
-            if found.levelled or found.lasting is not None or found.spread:
+            # Where the noise changes, a step's neighbours may tell little about it.
+            if (found.levelled and alike) or found.lasting is not None or found.spread:
                 return
         if (found.measured > 0).any():
             return

@@ -67,11 +67,11 @@ def test_a_step_that_takes_its_noise_back_is_told_from_momentum():
         assert "back 1 step later" in why(steps.with_memory(1, kept))
 
 
-def test_tree_noise_is_neither_accused_nor_given_an_epsilon():
+def test_tree_noise_is_judged_by_a_replay():
     report = noise_cases.audit_script("as_written/dp_ftrl.py --broken", 1, 1, max_steps=4)
-    assert "DP-FTRL" in why(report)
+    assert causes(report) == ["noise"], str(report)
+    assert report.details["method"] == "replay"
     assert not any("Poisson" in note for note in report.notes)
-    assert not any(probe["noise_multiplier"] for probe in report.details["probes"])
 
 
 @pytest.mark.parametrize(("variant", "lag"), [("drawn_again", 1), ("cancels_a_little_later", 7)])

@@ -227,6 +227,8 @@ class Recorder:
         Returns what to add it to instead, if anything, and the lineage of the result.
         """
         site, self.muted = self.site(SiteKind.SUM), False
+        if site in self.plan.ignored and lineage.product:  # Random inputs, times the weights.
+            lineage.first.spent = lineage.last.spent = True
         if site is None or site in self.plan.ignored or not noise.any():
             return None, None
         if site in self.plan.passed:
