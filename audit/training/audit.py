@@ -166,7 +166,9 @@ def with_torchrun(
     """Each way to ask for ranks, as the script, module and arguments of one."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("Start dpaudit once, not under torchrun, and give it --processes N.")
-    is_torchrun = module == TORCHRUN or (str(script) == "torchrun" and not Path("torchrun").exists())
+    is_torchrun = module == TORCHRUN or (
+        str(script) == "torchrun" and not Path("torchrun").exists()
+    )
     if processes is None:
         return (None, TORCHRUN, arguments) if is_torchrun else (script, module, arguments)
     if not isinstance(processes, Integral) or processes < 1:

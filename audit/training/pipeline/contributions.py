@@ -122,6 +122,8 @@ def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contribution
         unmeasured = not _among_silent_records(run, run.changes, found)
     if run.changes and (unmeasured or len(steps.statistics)):
         _by_files(run, run.changes, found, unmeasured)
+    if steps.training_sites & steps.recording.ending.carried and not steps.coin_sites:
+        found.exact &= found.levelled  # A mean of weights hides what a client shares with others.
     return found
 
 

@@ -56,7 +56,9 @@ def test_shares_that_are_joined_out_of_sight_are_not_accused():
 def test_clients_shares_count_as_their_total_unless_one_is_saved():
     shares = Pipeline("clients.py shares", USUAL, None, CLIENT)
     assert shares.check().details["bill"]["epsilon"] == pytest.approx(USUAL.epsilon(1e-5), rel=0.02)
-    assert replace(shares, command="clients.py shares saves_shares").audit().verdict != "not_refuted"
+    assert (
+        replace(shares, command="clients.py shares saves_shares").audit().verdict != "not_refuted"
+    )
 
 
 def test_a_mean_of_the_clients_weights_is_cleared():
