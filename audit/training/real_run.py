@@ -54,9 +54,11 @@ class RealRun:
     def can_fork(self) -> bool:
         return self.request.fork and can_fork()
 
-    def _spawned(self) -> None:
+    def _spawned(self, processes: Any) -> None:
         """The steps of those processes cannot be counted here, so only replays stop in time."""
         if self.request.max_steps is not None:
+            for process in processes:  # The interpreter would wait for them at its end.
+                process.kill()
             self.watcher.log.stopped_early = True
             raise _ScriptStopped
 

@@ -339,7 +339,7 @@ def _marked(optimizer: Optimizer) -> torch.Tensor:
 class TrainingProcesses:
     """Those of `torch.distributed`, and forks of the script that take steps of their own."""
 
-    def __init__(self, watcher: Watcher, scratch: Path, stop: Callable[[], object]) -> None:
+    def __init__(self, watcher: Watcher, scratch: Path, stop: Callable[[Any], object]) -> None:
         self._watcher, self._stop = watcher, stop
         self._mark, self._own = scratch / "trains-in-a-fork", os.getpid()
         self._most = 1
@@ -352,7 +352,7 @@ class TrainingProcesses:
         def started(context: Any, processes: Any, *arguments: Any, **keywords: Any) -> None:
             self._most = max(self._most, 1 + len(processes))
             real(context, processes, *arguments, **keywords)
-            self._stop()
+            self._stop(processes)
 
         setattr(ProcessContext, "__init__", started)  # noqa: B010
 
