@@ -69,7 +69,7 @@ class Recorder:
         """Decides which additions wait for an `all_reduce`, once the script has torch."""
         self.muted = False
         """Whether the last addition is to be made without its noise."""
-        self._totals = plan.shares and ClientTotals(plan.shares)
+        self._totals = ClientTotals(plan.shares) if plan.shares else None
         self._key = 0
         self._updates: dict[int, int] = {}
         self.plan, self.coins, self.sums = plan, Coins(plan), HeldSums(plan, folder, base)
