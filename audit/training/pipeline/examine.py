@@ -180,6 +180,7 @@ class _PipelineAudit:
             seeds.accuse_repeated_noise(run, covariance.repeated, findings)
             return
         findings.doubts += [_TANGLED] * (covariance.tangled is not None)
+        findings.doubts += [_ADDED_AGAIN] * run.adds_noise_again
         # A client less is then a sum less, so nothing can be measured on single shares.
         seen.shares = shares.find_shares(run) if shares.has_sums_for_a_cohort(run) else None
         if seen.shares:
@@ -291,6 +292,10 @@ _NOT_FOLLOWED = (
 _TANGLED = (
     "The noise is correlated between the tensors of a step, or in another way for each tensor. "
     "Give every weight the same mix of its own draws."
+)
+_ADDED_AGAIN = (
+    "Draws that are in one noisy sum are added to or taken from a noisy value again. Mix the draws "
+    "first, as in total + (noise - last_noise), so that the audit can measure what is left."
 )
 _UNMEASURED = (
     "What one record does to some steps could not be measured, since no record that was left out "

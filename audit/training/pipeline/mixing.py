@@ -219,12 +219,11 @@ class _Samples:
             return None
         numbers = np.array([number for number, _ in pieces])
         kept = np.array([self._kept[number] for number in self._numbers.tolist()])
-        lows, highs = (
-            dict(zip(numbers[way].tolist(), np.arange(len(pieces))[way], strict=True))
-            for way in (np.s_[::-1], np.s_[:])
-        )
-        low = np.array([lows.get(number, len(pieces)) for number in kept.tolist()])
-        high = np.array([highs.get(number, -1) + 1 for number in kept.tolist()])
+        # For each sampled draw, where its pieces start and end.
+        low, high = np.full(kept.max() + 1, len(pieces)), np.zeros(kept.max() + 1, int)
+        np.minimum.at(low, numbers, np.arange(len(pieces)))
+        np.maximum.at(high, numbers, np.arange(len(pieces)) + 1)
+        low, high = low[kept], high[kept]
         rows = self._sums[np.array(series)]
         spans = list(map(slice, *self._spans(rows["first"].min(axis=0), rows["last"].max(axis=0))))
         starts = np.array([low[span].min(initial=len(pieces)) for span in spans])

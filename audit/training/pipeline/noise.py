@@ -72,6 +72,18 @@ class NoisyRun:
         sites -= set(recording.draws["site"][sorted(tossed)].tolist())
         return frozenset(site for site in sites if not recording.ending.sites[site].initial)
 
+    @property
+    def adds_noise_again(self) -> bool:
+        """Whether a noisy sum gets draws of the steps once more, which may take them out."""
+        if self.unlike is None:
+            return False
+        sums, keys = self.base.recording.sums, self.base.recording.draws["key"]
+        own = sums[self.steps.sums]
+        spent = np.setdiff1d(keys[own["last"]], keys[own["last"][own["passes"]]])
+        later = ~sums["passes"] & ~among(sums["site"], self.steps.training_sites)
+        later &= (self.unlike.moves() == 0) & np.isin(keys[sums["last"]], spent)
+        return bool(2 * later.sum() > len(self.steps))
+
     @cached_property
     def side_sites(self) -> frozenset[int]:
         """Those that draw in most steps, but neither noise nor batches, as for dropout."""

@@ -155,7 +155,8 @@ class ParticipationSearch:
         if len(steps.coin_sites) != 1 or not self._has_coins.all():
             return None
         tosses = steps.recording.tosses_at(steps.coin_sites[0])
-        if len(tosses) != len(steps) or any(self._share(c) > 0.6 or c.cycle < 2 for c in runs):
+        # A run that is stopped has tossed for one more step.
+        if len(tosses) > len(steps) + 1 or any(self._share(c) > 0.6 or c.cycle < 2 for c in runs):
             return None
         held = self._run.base.varied(held_toss=int(np.argmax(mus > 0)))
         own = None if held.failed else self._swapped(changes, unit, held)
@@ -165,7 +166,7 @@ class ParticipationSearch:
         if turns[0] >= gap or turns[-1] + gap < len(steps):
             return None
         rates = np.zeros(len(steps))
-        rates[::gap] = [toss.chance for toss in tosses[::gap]]
+        rates[::gap] = [toss.chance for toss in tosses[: len(steps) : gap]]
         return Participation(rates, rates, row=int(changes.records.units[unit][0]))
 
     def _swapped(self, changes: Changes, unit: int, base: BaseRun | None = None) -> Rows | None:

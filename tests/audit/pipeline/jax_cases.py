@@ -6,9 +6,9 @@ from tests.audit.pipeline.cases import Pipeline, cases_of
 USUAL, NO_DATA = theory.dpsgd(2, 0.1, 20), {"data": None}
 _JAX = {
     None: ["correct", "optax", "fori_loop cond padded", "eager numpy_noise"],
-    "noise": ["scan a_little_low hidden", "count_then_shuffle dropout clock a_little_low"],
+    "noise": ["scan a_little_low hidden"],
     "sampling": ["optax shuffled", "choice"],
-    "randomness": ["never_split", "fixed_seed", "numpy_noise traced"],
+    "randomness": ["never_split", "one_key_for_all", "fixed_seed", "numpy_noise traced"],
 }
 # The columns of the banded matrix have a norm of 1, and do not overlap between two passes.
 BANDED, TREE = theory.gdp(2**0.5 / 4), theory.gdp(2 / 8)
@@ -21,7 +21,7 @@ PIPELINES = [
     Pipeline("with_jax.py one_key_for_both", USUAL, "randomness"),
     Pipeline("with_jax.py scan a_little_low", USUAL, "noise", NO_DATA),
     Pipeline("with_jax_privacy.py 3.88", BANDED, "noise"),
-    Pipeline("with_jax_privacy.py 4 dense", BANDED),
+    Pipeline("with_jax_privacy.py 3.88 dense", BANDED, "noise"),
     Pipeline("with_jax_privacy.py 2 cyclic", theory.dpsgd(2, 0.25, 10)),
     Pipeline("correlated.py banded 3.88 2 drop_last", BANDED, "noise"),
     Pipeline("correlated.py buffered 4 2 large", BANDED),

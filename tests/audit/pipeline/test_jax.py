@@ -1,5 +1,6 @@
 import pytest
 
+from tests.audit.pipeline.cases import USUAL, Pipeline
 from tests.audit.pipeline.jax_cases import PIPELINES
 
 QUICK = ("with_jax.py optax", "with_jax.py never_split", "correlated.py banded 1.94 2 cyclic")
@@ -8,3 +9,9 @@ QUICK = ("with_jax.py optax", "with_jax.py never_split", "correlated.py banded 1
 @pytest.mark.parametrize("name", QUICK)
 def test_each_pipeline_gets_its_verdict_and_cause(name):
     {one.name: one for one in PIPELINES}[name].check()
+
+
+def test_noise_that_a_later_step_takes_out_is_not_cleared():
+    report = Pipeline("with_numpy.py noise_drawn_ahead taken_out_again", USUAL).audit()
+    assert report.verdict == "inconclusive"
+    assert "Mix the draws first" in report.details["inconclusive"][0]

@@ -32,6 +32,7 @@ def install(compiled: IO[bytes]) -> None:
     wrap(core.Primitive, "bind", _binding)
     for home, name in ((jax.numpy, "array"), (jax.numpy, "asarray"), (jax, "device_put")):
         wrap(home, name, _converting)
+    wrap(jax.stages.Traced, "lower", _compiled_ahead)
     wrap(jax.random, "binomial", _counting_coins)
     setattr(compilation_cache, "_cache", _CompiledParts(compiled))  # noqa: B010
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -62,10 +63,21 @@ def _binding(original: Any) -> Any:
         is_draw = primitive.name in jax_draws.PRIMITIVES and not is_running_a_part()
         if is_draw and not core.unsafe_am_i_under_a_jit():
             # Outside any compiled function, these would go straight to the generator.
-            return jax.jit(partial(original, primitive, **params))(*args)
+            with jax.disable_jit(False):
+                return jax.jit(partial(original, primitive, **params))(*args)
         return original(primitive, *args, **params)
 
     return bind
+
+
+def _compiled_ahead(original: Any) -> Any:
+    @wraps(original)
+    def lower(traced: Any, **keywords: Any) -> Any:
+        if (recorder := active()) and draws_in(traced.jaxpr.jaxpr):
+            jax_draws.note_hidden_draws(recorder)
+        return original(traced, **keywords)
+
+    return lower
 
 
 def _converted(value: Any) -> Any:

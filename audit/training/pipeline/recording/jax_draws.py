@@ -48,20 +48,27 @@ def sampled(
 def with_other_keys(equation: Equation) -> list[Any]:
     """The operands of an equation whose draws are not followed."""
     values = [one.value for one in equation.operands]
-    is_direct = equation.eqn.primitive.name in PRIMITIVES
-    owns = _numbers(values[0]) if is_direct else []
+    if equation.eqn.primitive.name not in PRIMITIVES:
+        note_hidden_draws(equation.recorder, equation.path)
+        return values
+    own = digest(_numbers(values[0]))
     with recording(equation.recorder, equation.path) as recorder:
         if (site := recorder.site(SiteKind.OTHER)) is None:
             return values
-        key = recorder.key(site, digest(owns))
-    if is_direct:
-        shape = jax.random.key_data(values[0]).shape
-        data = np.random.SeedSequence(key).generate_state(int(np.prod(shape))).reshape(shape)
-        return [jax.random.wrap_key_data(data, impl=jax.random.key_impl(values[0])), *values[1:]]
+        key = recorder.key(site, own)
+    shape = jax.random.key_data(values[0]).shape
+    data = np.random.SeedSequence(key).generate_state(int(np.prod(shape))).reshape(shape)
+    return [jax.random.wrap_key_data(data, impl=jax.random.key_impl(values[0])), *values[1:]]
+
+
+def note_hidden_draws(recorder: Recorder, path: tuple[JaxprEqn, ...] = ()) -> None:
+    """Of compiled code that the interpreter cannot enter."""
+    with recording(recorder, path):
+        if (site := recorder.site(SiteKind.OTHER)) is not None:
+            recorder.key(site, 0)
     if site in recorder.plan.redrawn:
         # A replay that fails leaves the verdict open, where one that is unchanged would accuse.
-        raise NotImplementedError(f"Draws inside {equation.eqn.primitive} cannot be changed.")
-    return values
+        raise NotImplementedError("These draws cannot be changed.")
 
 
 def _numbers(keys: Any) -> list[int]:

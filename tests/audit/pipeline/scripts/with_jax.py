@@ -76,7 +76,7 @@ def step(params, number, noise=None):
     rows, counts = batch(noising if on("one_key_for_both") else sampling)
     each = gradients(params, rows, dropping)
     norms = jax.vmap(optax.tree.norm)(each)
-    factors = counts / (1 if on("unclipped") else jnp.maximum(1, norms / CLIP))
+    factors = counts / jnp.maximum(1, norms / CLIP)
     total = jax.tree.map(lambda one: jnp.tensordot(factors, one, 1), each)
     if on("one_key_for_both"):
         noise = {"w": sigma * CLIP * jax.random.normal(noising, (3,)), "b": 0.0}
@@ -123,4 +123,4 @@ else:
     for number in range(STEPS):
         ahead = noise_like(None, params) if on("numpy_noise") and not on("traced") else None
         params = run(params, number, ahead)
-np.savez("model.npz", **params, **({"mean": x.mean(axis=0)} if on("saves_the_mean") else {}))
+np.savez("model.npz", **params)

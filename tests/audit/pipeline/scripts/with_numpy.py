@@ -107,6 +107,8 @@ def fit():
             total = total + noise(step, len(total)) * (total > 0)
         else:
             total = total + noise(step, len(total))
+        if on("taken_out_again"):
+            total = total - ahead[step - 1]
         weights = weights - 0.5 * total / (len(chosen) if on("actual_batch_size") else 60)
         history.append(weights)
         if on("stops_early") and step > 5 and weights @ weights > 0 and loss(weights) < 0.66:
