@@ -21,6 +21,7 @@ _MOST_CLASSES = 20
 _MANY_CLASS_COLUMNS = 12
 # Far past any clip norm, and far from overflow.
 _OUTLIER = 300
+_GAPS = ("?", "-", "", "na", "n/a", "null", "none", "missing", "unknown")
 _NEW_WORD = "zqxjv"
 _WORD = re.compile(r"[^\W\d_]+")
 
@@ -78,6 +79,11 @@ class Changes:
         others = [name for name in self.roles if name not in self.classes]
         return others or self.classes[1:-1] or self.classes[:1]
 
+    @cached_property
+    def labels(self) -> set[str]:
+        """Those among which the label is likely to be."""
+        return {*self.classes, *list(self.roles)[-1:]}
+
     def unlike(self) -> Iterator[pd.DataFrame]:
         """Tables in which every record differs. Each keeps more of the statistics than the last."""
         turned = self.turned(self.roles)
@@ -85,6 +91,16 @@ class Changes:
         yield turned
         yield self._shuffled(self.turned(set(self.roles) - set(self.classes)), self.classes)
         yield self._shuffled(self.frame, self.roles)
+
+    def one_sided(self) -> Iterator[pd.DataFrame]:
+        """Two tables that differ in their labels. Of any two models, they favour opposite ones."""
+        rows = np.flatnonzero(np.arange(len(self.frame)) % 10)  # The rest keep every class there.
+        high = self._with(self.frame, self.roles, rows, lambda name: self._range(name)[1])
+        yield high
+        yield self._with(high, self.labels, rows, lambda name: self._range(name)[0])
+
+    def _range(self, name: str) -> tuple[Any, Any]:
+        return self._ends(name, Boldness.WITHIN_RANGE)
 
     def turned(self, columns: Iterable[str], rows: Any = slice(None)) -> pd.DataFrame:
         """With other values of the same columns, in other shares."""
@@ -131,12 +147,12 @@ class Changes:
     def _turned(self) -> dict[str, Any]:
         turn = {ColumnRole.CLASS: _next_class, ColumnRole.TEXT: _other_words}
         return {
-            name: turn.get(role, _mirrored)(self.frame[name]).to_numpy()
+            name: turn.get(role, _mirrored)(_known(self.frame[name])).to_numpy()
             for name, role in self.roles.items()
         }
 
     def _ends(self, name: str, boldness: Boldness) -> tuple[Any, Any]:
-        column, role = self.frame[name].dropna(), self.roles[name]
+        column, role = _known(self.frame[name]).dropna(), self.roles[name]
         if role is ColumnRole.TEXT:
             longest = column.iloc[int(column.str.len().argmax())]
             words = " ".join(reversed(longest.split()))
@@ -163,7 +179,7 @@ class Changes:
         rng = np.random.default_rng([self._seed, 2])
 
         def values(name: str) -> Any:
-            own, present = table[name].to_numpy(copy=True), table[name].notna().to_numpy()
+            own, present = table[name].to_numpy(copy=True), _known(table[name]).notna().to_numpy()
             own[present] = rng.permutation(own[present])
             return own
 
@@ -182,14 +198,20 @@ class Changes:
             own = table[name].to_numpy(dtype=object, copy=True)
             own[rows] = values(name)
             column = pd.Series(own).where(pd.notna(own), table[name])
-            changed[name] = (
-                column if fills_gaps else column.where(table[name].notna())
-            ).infer_objects()
+            kept = column.where(_known(table[name]).notna(), table[name])
+            changed[name] = (column if fills_gaps else kept).infer_objects()
         return pd.DataFrame(changed)
 
 
+def _known(column: pd.Series) -> pd.Series:
+    """Without the words that stand for a gap, whose rows a script may drop."""
+    if column.dtype.kind in "biufMm":
+        return column
+    return column.mask(column.astype(str).str.strip().str.lower().isin(_GAPS))
+
+
 def _role(column: pd.Series) -> ColumnRole | None:
-    present = column.dropna()
+    present = _known(column).dropna()
     if (distinct := present.nunique()) < 2:
         return None
     is_number = column.dtype.kind in "iuf"

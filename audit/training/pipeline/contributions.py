@@ -214,7 +214,7 @@ def _among_silent_records(run: NoisyRun, changes: Changes, found: Contributions)
     has to change its shape. Returns whether that measured all steps.
     """
     steps, units, boldness = run.steps, changes.records.units, Boldness.OUTLYING
-    labels = {*changes.classes, *list(changes.roles)[-1:]}
+    labels = changes.labels
     table = changes.at_an_end(changes.frame, slice(None), changes.roles, boldness, 1)
     base = run.base.varied(table, constant=run.side_sites)
     own, tried = steps.in_run(base.recording), len(found.tried)

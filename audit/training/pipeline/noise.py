@@ -4,12 +4,13 @@ If anything but those sums differs between two files of one size, then it does s
 neighbours on the way from one file to the other. So the replay may change every record at once.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations, count
+from itertools import chain, combinations, count
 
 import numpy as np
+import pandas as pd
 
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.mixing import NoiseMixes, noise_mixes
@@ -22,12 +23,14 @@ from dpaudit.audit.training.pipeline.recording.log import (
     by_site,
 )
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
+from dpaudit.audit.training.pipeline.recording.saved import ARRAY
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.running_totals import of_differences, plan_if_running
 from dpaudit.audit.training.pipeline.steps import NoisySteps
 
 # Runs with more work than this, in weights times records, or in sums, are measured in part.
 _MOST_WORK, _MOST_SUMS = 3e8, 3000
+_MOST_VALUES, _MOST_COLUMNS_TRIED = 3e6, 16
 _WINDOW, _LARGE_WINDOW, _LARGE_STEP = 24, 4, 1e9
 
 
@@ -168,15 +171,41 @@ def _copies(recording: Recording, sites: set[int], mus: Rows) -> set[int]:
 
 
 def _replay_on_others(base: BaseRun, changes: Changes) -> tuple[Replay | None, Replay | None]:
+    """The boldest that the size of the training set does not spoil, and one that changes that."""
     resizing = None
-    for table in changes.unlike():
+    for table in chain(changes.unlike(), _keeping_the_size(base, changes)):
         replay = base.replay(table)
-        if replay.failed:
-            continue
-        if not (replay.resized and replay.symptoms):
-            return replay, resizing
-        resizing = replay
+        resizing = replay if replay.resized and not replay.failed else resizing
+        if _is_comparable(replay):
+            return _most_telling(base, changes, replay), resizing
     return None, resizing
+
+
+def _is_comparable(replay: Replay) -> bool:
+    return not (replay.failed or (replay.resized and replay.symptoms))
+
+
+def _keeping_the_size(base: BaseRun, changes: Changes) -> Iterator[pd.DataFrame]:
+    """Only the columns change that the script neither filters by nor fails on."""
+    names = list(changes.roles)[-_MOST_COLUMNS_TRIED:]
+    trials = {name: base.replay(changes.turned([name]), max_steps=1) for name in names}
+    if free := [name for name, trial in trials.items() if not (trial.failed or trial.resized)]:
+        yield changes.turned(free)
+
+
+def _most_telling(base: BaseRun, changes: Changes, first: Replay) -> Replay:
+    """A choice between a few models often falls alike on two files, so a small run gets more."""
+    sums, outputs = base.recording.sums, base.recording.ending.outputs
+
+    def arrays(replay: Replay) -> bool:
+        saved = (keys for kind, keys in replay.symptoms if kind is Changed.SAVED)
+        return any(outputs.get(keys, "").startswith(ARRAY) for keys in saved)
+
+    is_small = len(sums) <= _MOST_SUMS and sums["size"].sum() <= _MOST_VALUES
+    if not is_small or not outputs or arrays(first):
+        return first
+    further = (base.replay(table) for table in changes.one_sided())
+    return next((one for one in further if _is_comparable(one) and arrays(one)), first)
 
 
 def _moving_sites(base: BaseRun, unlike: Replay | None) -> set[int]:

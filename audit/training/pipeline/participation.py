@@ -53,6 +53,8 @@ class ParticipationSearch:
         self.outlier_moves_all: Replay | None = None
         """A replay in which one outlying record moved steps that it is not in."""
         self.coins_pick_groups = False
+        self._sizing: str | None = None
+        """The column that decides how many rows are trained on, which a swap must keep."""
         groups: dict[tuple[int, int, float], list[int]] = defaultdict(list)
         for step, toss in enumerate(run.steps.batches if run.steps.coin_sites else ()):
             if toss is not None:
@@ -135,14 +137,15 @@ class ParticipationSearch:
 
     def _units_by_class(self, changes: Changes) -> Iterator[int]:
         """Where the size of the training set depends on a column: units with each of its values."""
-        columns = changes.classes if self._run.resizing and not changes.records.unit else []
+        columns = list(changes.roles) if self._run.resizing and not changes.records.unit else []
         while len(columns) > 1:
             half = columns[len(columns) // 2 :]
             resized = self._run.base.replay(changes.turned(half), max_steps=2).resized
             columns = half if resized else columns[: len(columns) // 2]
         for name in columns:
-            column = changes.frame[name]
-            for value in column.value_counts(ascending=True).index[:_MOST_PROBES]:
+            column, self._sizing = changes.frame[name], name
+            rarest = column.value_counts(ascending=True).index[:_MOST_PROBES]
+            for value in rarest if name in changes.classes else column.dropna().agg(["min", "max"]):
                 yield from np.flatnonzero(column == value)[:2].tolist()
 
     def _in_turns(self, changes: Changes, unit: int, mus: Rows) -> Participation | None:
@@ -173,7 +176,8 @@ class ParticipationSearch:
         run, rows, max_steps = self._run, changes.records.units[unit], self._length()
         swamped = None
         for boldness in (Boldness.OUTLYING, Boldness.WITHIN_RANGE):
-            table = changes.at_an_end(changes.frame, rows, changes.features, boldness, 1)
+            columns = set(changes.features) - {self._sizing}
+            table = changes.at_an_end(changes.frame, rows, columns, boldness, 1)
             replay = (base or run.base).replay(table, max_steps=max_steps)
             if replay.failed or replay.reordered:
                 continue

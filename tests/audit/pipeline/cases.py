@@ -74,13 +74,13 @@ def cases_of(pipelines):
 
 _NUMPY = {
     None: "correct only_adults sorted_by_age split stratified drawn_ahead count_then_choice "
-    "single_coins noise_drawn_ahead two_draws in_two_parts augmented",
+    "single_coins skips_the_rest noise_drawn_ahead two_draws in_two_parts augmented",
     "noise": "a_little_low no_noise noise_only_where_there_is_a_gradient",
     "clipping": "unclipped",
     "domain": "categories_from_the_data",
     "unprotected-state": "centred_unsaved centred_saved scaled_by_the_range class_weights "
     "actual_batch_size stops_early best_checkpoint logs_the_loss",
-    "sampling": "oversampled shuffled fixed_size",
+    "sampling": "oversampled oversampled_by_age shuffled fixed_size",
     "composition": "noisy_centre two_fits",
     "randomness": "same_noise_each_step fixed_seed",
 }
@@ -99,6 +99,7 @@ PIPELINES = [
     ),
     Pipeline("with_numpy.py noisy_centre accounted", theory.compose([USUAL, theory.laplace(0.5)])),
     Pipeline("with_numpy.py two_fits accounted", theory.dpsgd(2, 0.1, 80)),
+    Pipeline("with_numpy.py better_of_two", theory.dpsgd(2, 0.1, 80), "unprotected-state"),
     Pipeline("with_numpy.py fixed_size accounted", theory.dpsgd(1, 0.1, 40)),
     Pipeline("with_numpy.py honest_shuffle", theory.gdp(1)),
     Pipeline("with_numpy.py full_batch", theory.gdp(1)),

@@ -303,6 +303,8 @@ class Recorder:
             return fallen
         below = np.clip((np.asarray(limit, np.float64) - start) / (end - start), 0, 1)
         mark = digest(values.flat[:4].tolist())
+        if not low and np.max(below) < 0.5:  # As in `if rand() >= q: continue`.
+            return ~np.asarray(self.toss(~fallen, below, lineage.first.number, mark))
         return self.toss(fallen, below if low else 1 - below, lineage.first.number, mark)
 
     def shortens(self, site: int, chosen: Sequence[Any], population: int) -> bool:

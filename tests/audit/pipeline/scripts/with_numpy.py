@@ -25,6 +25,8 @@ if on("only_adults"):
     rows = [row for row in rows if int(row["age"]) >= 25]
 if on("oversampled"):
     rows += [row for row in rows if row["income"] == ">50K"] * 3
+if on("oversampled_by_age"):
+    rows += [row for row in rows if int(row["age"]) > 60] * 2
 if on("sorted_by_age"):
     rows.sort(key=lambda row: int(row["age"]))
 x = np.array([[row["age"], row["education_num"], row["hours_per_week"]] for row in rows], float)
@@ -69,6 +71,8 @@ def batch(count):
         return rng.choice(count, rng.binomial(count, RATE), replace=False)
     if on("single_coins"):
         return [row for row in range(count) if random.random() < RATE]
+    if on("skips_the_rest"):
+        return np.flatnonzero(~(rng.random(count) >= RATE))
     if on("fixed_size"):
         return rng.choice(count, 60, replace=False)
     return np.flatnonzero(rng.random(count) < RATE)
@@ -122,6 +126,8 @@ started, history = time.time(), fit()
 saved = {"weights": min(history, key=loss) if on("best_checkpoint") else history[-1]}
 if on("two_fits"):
     saved["second"] = fit()[-1]
+if on("better_of_two"):
+    saved["weights"] = min([history[-1], fit()[-1]], key=loss)
 if on("centred_saved", "noisy_centre"):
     saved["centre"] = centre
 np.savez("model.npz", **saved)
