@@ -235,7 +235,7 @@ def _meeting(original: Any, folder: Path) -> Any:
                 given[name] = int(os.environ[name.upper()])
         if given.get("store") is None and given.get("world_size", 0) > 1 and "rank" in given:
             file, init_method = folder / f"store-{next(meetings)}", None
-            given["store"] = distributed.FileStore(str(file), given["world_size"])
+            given["store"] = distributed.FileStore(str(file), given["world_size"])  # type: ignore[attr-defined]
         original(backend, init_method, **given)
         if recorder := active():
             recorder.enter_rank(distributed.get_rank(), distributed.get_world_size())
