@@ -199,6 +199,8 @@ def _power(request: ScriptRun, spent: Spent, epsilon: float) -> Section:
         )
     section = Section({"smallest_fault": {"epsilon": fault, "delta": None}}, notes=tuple(notes))
     stopped = spent.run.base.recording.ending.stopped and not request.secret_size
+    # Correlated noise has its own scale in each step, so later steps cannot be foretold.
+    stopped &= spent.covariance.precision is None
     if stopped and contributions.levelled and spent.run.steps.coin_sites:
         whole = _whole_run(request, spent)
         section += whole if whole.notes else Section(notes=(_lasts_for(spent, epsilon),))
