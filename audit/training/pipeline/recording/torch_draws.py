@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._device import _device_constructors
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dpaudit.audit.training.pipeline.recording.log import SiteKind
@@ -123,7 +124,7 @@ def _bernoulli(call: _TorchCall, input: Tensor, p: Any = None, **keywords: Any) 
 def _randperm(call: _TorchCall, n: int, **keywords: Any) -> Any:
     generator = call.generator or torch.default_generator
     order = call.recorder.order(call.site, call.next_key(), generator, int(n))
-    return torch.from_numpy(order).to(keywords.get("device"), keywords.get("dtype"))
+    return torch.as_tensor(order, dtype=keywords.get("dtype"), device=keywords.get("device"))
 
 
 def _randint(call: _TorchCall, *args: Any, **keywords: Any) -> Any:
@@ -228,6 +229,8 @@ def _seed_afresh() -> int:
 def install(entropy: int) -> None:
     """For good, since the process ends with the run."""
     torch.default_generator.manual_seed(entropy)
+    # torch lists them once, and must list the originals, or a default device would pass them by.
+    _device_constructors()
     for home, names, kind, handler in _SAMPLERS:
         for name in names.split():
             wrap(home, name, partial(_stand_in, kind=kind, handler=handler))
