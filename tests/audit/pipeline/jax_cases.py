@@ -6,7 +6,7 @@ from tests.audit.pipeline.cases import Pipeline, cases_of
 USUAL, NO_DATA = theory.dpsgd(2, 0.1, 20), {"data": None}
 _JAX = {
     None: ["correct", "optax", "fori_loop cond padded", "eager numpy_noise"],
-    "noise": ["scan a_little_low hidden"],
+    "noise": ["scan a_little_low hidden", "count_then_shuffle dropout clock a_little_low"],
     "sampling": ["optax shuffled", "choice"],
     "randomness": ["never_split", "one_key_for_all", "fixed_seed", "numpy_noise traced"],
 }

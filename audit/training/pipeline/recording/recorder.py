@@ -147,7 +147,9 @@ class Recorder:
         # Not the instruction's offset, which shifts once Python has specialised a call.
         spans = [list(frame.f_code.co_positions())[frame.f_lasti // 2] for frame in frames]
         # A loader asks its sampler by several ways, as it draws ahead or goes on.
-        own_way = slice(1 if kind in (SiteKind.COINS, SiteKind.LOADER) else None)
+        # In JAX the innermost line is its own, which batches and dropout share.
+        by_line = kind in (SiteKind.COINS, SiteKind.LOADER) and not self.traced
+        own_way = slice(1 if by_line else None)
         number = digest(kind.value, lines[own_way], spans[own_way])
         own = tuple(line for line in reversed(lines) if is_users_file(line[0]))
         initial = any(_module(frame) in _INITIALISERS for frame in frames)
