@@ -34,7 +34,12 @@ def end_of_fit(run: NoisyRun, start: int) -> int:
     """The number of the first step from which on nothing depends on the noise of step `start`."""
     if run.steps.training_sites & run.base.recording.ending.carried:
         return len(run.steps)  # The next sum is the weights, so holding it hides all later moves.
-    moved = run.steps.mus(run.base.replay(nudged=_sums(run, start, start + 1)).moves()) != 0
+    nudged = _sums(run, start, start + 1)
+    mus = run.steps.mus(run.base.replay(nudged=nudged).moves())
+    moved, size = mus != 0, run.base.recording.sums["size"][list(nudged)].sum()
+    # So it is, too, where the nudge moves the next step alone, and by about its own length.
+    if moved.sum() == 1 and (mus[start + 1 : start + 2] > 0.3 * size**0.5).any():
+        return len(run.steps)
     return int(np.flatnonzero(moved).max(initial=start)) + 1
 
 
