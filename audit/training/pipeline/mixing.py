@@ -245,7 +245,7 @@ class _Samples:
 
     def _arrays(self, series: list[Rows], pieces: Sequence[Piece], most: int) -> tuple[Rows, Rows]:
         """The noise of each step and the values of each piece, or NaN where none were kept."""
-        noises, draws = [], []
+        noises, draws = list[Rows](), list[Rows]()
         for run in self._runs:
             own = [
                 np.concatenate(list(self._start_of(step, run)))
