@@ -125,7 +125,11 @@ class ModelJob(AttackJob):
             )
         self._refuse("a training function", *_OF_SAVED, "reference", "outputs")
         train = self._callable(target)
-        settings = {"runs": self.runs, "design": self.design, "keep_seeds": self.keep_seeds}
+        settings: dict[str, Any] = {
+            "runs": self.runs,
+            "design": self.design,
+            "keep_seeds": self.keep_seeds,
+        }
         if takes_texts(train, self.data, self.label):
             self._refuse("train(texts)", "label", "group", "bounds", "cache", "risk_table")
             return partial(audit_model, train, read_texts(self.data, self._text)[0], **settings)

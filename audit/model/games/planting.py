@@ -245,7 +245,7 @@ class Planter:
 
     def _calls(self, table: Examples) -> int:
         """How often training calls a torch module."""
-        calls, modules = [], sys.modules["torch"].nn.modules.module
+        calls, modules = list[None](), sys.modules["torch"].nn.modules.module
         with modules.register_module_forward_pre_hook(lambda *_: calls.append(None)):
             self.train(table)
         return len(calls)

@@ -292,7 +292,7 @@ def _note_statistics(
             found.statistics[index] = max(least, widest / 2), max(most, widest)
 
 
-def _is_a_sum(one: Rows | float, both: Rows | float, removal: Replay) -> bool:
+def _is_a_sum(one: float, both: float, removal: Replay) -> bool:
     """A mean of n moves by 2/n more for the second of two equal records than for the first."""
     assert removal.table is not None
     return bool(abs(both / one - 2) < 0.5 / len(removal.table))

@@ -106,9 +106,9 @@ def _scope(request: ScriptRun, seen: Examination) -> dict[str, Any]:
 def _gaps(request: ScriptRun, seen: Examination) -> Iterator[str]:
     if seen.run and seen.run.base.recording.ending.stopped:
         yield f"Everything after step {len(seen.run.steps):,}, and the files that are written then."
-    known = np.flatnonzero(seen.spent.contributions.measured > 0) if seen.spent else ()
-    if seen.spent and len(known) and known[-1] + 1 < 0.75 * len(seen.spent.mus):
-        yield f"A clip norm that changes after step {known[-1] + 1:,} while the noise does not."
+    known = np.flatnonzero(seen.spent.contributions.measured > 0) if seen.spent else [0]
+    if seen.spent and 0 < (last := max(known, default=-1) + 1) < 0.75 * len(seen.spent.mus):
+        yield f"A clip norm that changes after step {last:,} while the noise does not."
     if seen.run and (changes := seen.run.changes):
         kept = {changes.records.unit, *changes.records.fixed, *changes.roles}
         if names := [name for name in changes.frame if name not in kept]:
