@@ -86,6 +86,8 @@ def _watch(request: ScriptRun) -> None:
 
     count_loops()
     process = os.getpid()
+    # Opacus may be what imports torch, and is then only half there when `begin` runs.
+    after_import("opacus", lambda: None)
     after_import("torch", begin)
     note_files_read(read := dict[str, int]())
     error = _execute_script(request)

@@ -104,7 +104,7 @@ def count_loops() -> None:
 
 
 def after_import(name: str, action: Callable[[], object]) -> None:
-    if name in sys.modules:
+    if name in sys.modules and name not in _HOOK.actions:
         action()
         return
     if _HOOK not in sys.meta_path:

@@ -80,7 +80,7 @@ _NUMPY = {
     "domain": "categories_from_the_data",
     "unprotected-state": "centred_unsaved centred_saved scaled_by_the_range class_weights "
     "actual_batch_size stops_early best_checkpoint logs_the_loss",
-    "sampling": "oversampled oversampled_by_age shuffled fixed_size",
+    "sampling": "oversampled oversampled_by_age shuffled fixed_size start_of_a_shuffle",
     "composition": "noisy_centre two_fits",
     "randomness": "same_noise_each_step fixed_seed",
 }
@@ -101,6 +101,9 @@ PIPELINES = [
     Pipeline("with_numpy.py two_fits accounted", theory.dpsgd(2, 0.1, 80)),
     Pipeline("with_numpy.py better_of_two", theory.dpsgd(2, 0.1, 80), "unprotected-state"),
     Pipeline("with_numpy.py fixed_size accounted", theory.dpsgd(1, 0.1, 40)),
+    Pipeline("two_additions.py 8", theory.gdp(2 / 8)),
+    Pipeline("two_additions.py 7.76", theory.gdp(2 / 8), "noise"),
+    Pipeline("with_numpy.py start_of_a_shuffle accounted", theory.dpsgd(1, 0.1, 40)),
     Pipeline("with_numpy.py honest_shuffle", theory.gdp(1)),
     Pipeline("with_numpy.py full_batch", theory.gdp(1)),
     Pipeline("with_numpy.py full_batch a_little_low", theory.gdp(1), "noise"),

@@ -159,7 +159,8 @@ def _added(equation: Equation) -> list[Operand]:
     at, arrays = _place_of_noise(equation), np.broadcast_arrays(*_arrays(equation))
     noise, value = arrays[at], arrays[1 - at]
     with recording(equation.recorder, equation.path) as recorder:
-        held, after = recorder.add(equation.lineages[0], flat(noise), flat(value), equation.place)
+        signed = flat(-noise if equation.eqn.primitive.name == "sub" else noise)
+        held, after = recorder.add(equation.lineages[0], signed, flat(value), equation.place)
         noise = np.zeros_like(noise) if recorder.muted else noise
     if held is not None:
         value = held.reshape(value.shape).astype(value.dtype)

@@ -144,9 +144,30 @@ def _choice(
     return call.batch(call.draw(a, size, replace, p, **more), count)
 
 
+class _Order(np.ndarray):
+    """A shuffle, whose start may be taken as a batch."""
+
+    samples: list[float] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        self.samples = note_sample(self.samples, key, len(self))
+        return self.view(np.ndarray)[key]
+
+
+def note_sample(samples: list[float] | None, key: Any, count: int) -> list[float] | None:
+    """Returns `samples` for as long as no start of the shuffle has been taken."""
+    if samples is None or not isinstance(key, slice) or key.start or not count:
+        return samples
+    samples.append(len(range(count)[key]) / count)
+    return None
+
+
 def _permutation(call: _Call, x: Any, axis: int = 0) -> Any:
     items = np.arange(x) if isinstance(x, int | np.integer) else np.asarray(x)
-    return items.take(call.order(items.shape[axis]), axis)
+    shuffled = items.take(call.order(items.shape[axis]), axis)
+    if isinstance(x, int | np.integer):
+        (shuffled := shuffled.view(_Order)).samples = call.recorder.ending.sites[call.site].samples
+    return shuffled
 
 
 def _shuffle(call: _Call, x: Any, axis: int = 0) -> None:

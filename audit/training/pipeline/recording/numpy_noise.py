@@ -75,7 +75,7 @@ def _applied(name: str, function: Callable[..., Any], inputs: tuple[Any, ...]) -
             lineage, noise, other = lineages[0], plain[at], np.asarray(plain[1 - at])
             if other.dtype.kind in "biuf" and np.size(noise) == np.broadcast(noise, other).size:
                 if operation is Operation.ADD and lineage.is_noise:
-                    return _added(recorder, function, plain, at, lineage)
+                    return _added(recorder, function, plain, at, lineage, name == "subtract")
                 if operation is Operation.COMPARE and lineage.first.kind is SiteKind.UNIFORM:
                     low, fallen = name.startswith("less") != at, np.asarray(function(*plain))
                     return recorder.toss_below(lineage, np.asarray(noise), other, fallen, low)[()]
@@ -90,10 +90,15 @@ def _applied(name: str, function: Callable[..., Any], inputs: tuple[Any, ...]) -
 
 
 def _added(
-    recorder: Recorder, function: Callable[..., Any], inputs: Any, at: int, lineage: Lineage
+    recorder: Recorder,
+    function: Callable[..., Any],
+    inputs: Any,
+    at: int,
+    lineage: Lineage,
+    subtracts: bool,
 ) -> Any:
     noise, value = np.broadcast_arrays(inputs[at], inputs[1 - at])
-    held, after = recorder.add(lineage, flat(noise), flat(value))
+    held, after = recorder.add(lineage, flat(-noise if subtracts else noise), flat(value))
     if held is not None:
         held = held.reshape(value.shape) if value.ndim else float(held[0])
         own = inputs[at] * 0 if recorder.muted else inputs[at]

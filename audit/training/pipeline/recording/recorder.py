@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from dpaudit.audit.training.pipeline.recording.additions import OpenSum, OpenSums
 from dpaudit.audit.training.pipeline.recording.coins import Coins
 from dpaudit.audit.training.pipeline.recording.following import (
     Lineage,
@@ -87,6 +88,7 @@ class Recorder:
         self._numbers: dict[tuple[Any, ...], int | None] = {}
         self._draws, self._samples = ((folder / n).open("wb", 0) for n in ("draws", "samples"))
         self._lock = threading.RLock()
+        self._open = OpenSums()
         self._tosses = self._marks = self._key = self._sampled = self._kept_whole = 0
         self._written: set[tuple[int, int]] = set()
         self._marked_by_torch = False
@@ -224,7 +226,9 @@ class Recorder:
     def add(
         self, lineage: Lineage, noise: Any, value: Any, tensor: int = 0
     ) -> tuple[Any, Lineage | None]:
-        """The script adds flat `noise` to `value`. `tensor` tells apart those of one site.
+        """The script adds flat `noise` to `value`, with the sign that it has in the sum.
+
+        `tensor` tells apart those of one site.
 
         Returns what to add it to instead, if anything, and the lineage of the result.
         """
@@ -242,7 +246,20 @@ class Recorder:
             return None, None
         if self.plan.shares and site in self.plan.shares.sites:
             return self._add_share(site, Share.of(lineage, noise), value), None
+        if begun := self._open.take(value, site, self._marks):
+            self._extend(begun, lineage, noise)
+            return None, None
         return self.add_at(site, lineage, noise, value, tensor)
+
+    def _extend(self, begun: OpenSum, lineage: Lineage, noise: Any) -> None:
+        """The noise of both additions is one mix, at the first."""
+        self._open.keep(whole := begun.plus(lineage, noise))
+        for source in (begun.lineage.first, lineage.first):
+            self._write_down(source)
+        row, ends = whole.row, whole.lineage
+        row["gain"], row["first"], row["last"] = np.nan, ends.first.number, ends.last.number
+        self.sums.amend(whole.index, row)
+        self._write_sample("sum", whole.index, len(noise), whole.start)
 
     def _add_share(self, site: int, share: Share, value: Any) -> Any:
         assert self._totals is not None
@@ -280,6 +297,13 @@ class Recorder:
             self._write_down(lineage.first)
             self._write_sample("sum", self.sums.count, len(noise), noise[: self._kept])
         held = self.sums.add(row, noise, value)
+        if not row["passes"]:
+            parts = (
+                points_of(one).astype(value.dtype)
+                for one in (value if held is None else held, noise)
+            )
+            start = noise[: self._kept].copy()
+            self._open.keep(OpenSum(self.sums.count - 1, row, lineage, start, sum(parts)))
         return held, lineage if row["passes"] else None
 
     def toss(self, fallen: Any, chances: Any, draw: int, mark: int) -> Any:

@@ -5,6 +5,7 @@ path, and whatever still differs between them has gone round the noise.
 """
 
 import math
+import os
 from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +72,9 @@ class HeldSums:
         self._rows.write(row.tobytes())
         self.count += 1
         return held
+
+    def amend(self, index: int, row: Any) -> None:
+        os.pwrite(self._rows.fileno(), row.tobytes(), index * SUM.itemsize)
 
     @property
     def carried(self) -> set[int]:

@@ -15,7 +15,7 @@ from torch.utils._device import _device_constructors
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from dpaudit.audit.training.pipeline.recording.log import SiteKind
-from dpaudit.audit.training.pipeline.recording.numpy_draws import noting_seed, wrap
+from dpaudit.audit.training.pipeline.recording.numpy_draws import note_sample, noting_seed, wrap
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder, active, digest
 from dpaudit.audit.training.pipeline.recording.torch_noise import (
     FollowedTensor,
@@ -121,10 +121,27 @@ def _bernoulli(call: _TorchCall, input: Tensor, p: Any = None, **keywords: Any) 
     return values.copy_(torch.as_tensor(np.array(mask)))
 
 
+class _TorchOrder(Tensor):
+    """A shuffle, whose start may be taken as a batch. All results from it are plain."""
+
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    samples: list[float] | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        self.samples = note_sample(self.samples, key, len(self))
+        return super().__getitem__(key)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
 def _randperm(call: _TorchCall, n: int, **keywords: Any) -> Any:
     generator = call.generator or torch.default_generator
     order = call.recorder.order(call.site, call.next_key(), generator, int(n))
-    return torch.as_tensor(order, dtype=keywords.get("dtype"), device=keywords.get("device"))
+    result = torch.as_tensor(order, dtype=keywords.get("dtype"), device=keywords.get("device"))
+    own = result.as_subclass(_TorchOrder)
+    own.samples = call.recorder.ending.sites[call.site].samples
+    return own
 
 
 def _randint(call: _TorchCall, *args: Any, **keywords: Any) -> Any:

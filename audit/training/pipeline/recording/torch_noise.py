@@ -92,7 +92,7 @@ def _applied(recorder: Recorder, name: str, call: Any, args: Any) -> Any:
         and _fit(args[at], args[1 - at])
     ):
         if operation is Operation.ADD and lineages[0].is_noise:
-            return _added(recorder, call, list(args), at, in_place)
+            return _added(recorder, call, list(args), at, in_place, "sub" in name)
         if operation is Operation.COMPARE and lineages[0].first.kind is SiteKind.UNIFORM:
             return _tossed(recorder, call(*args), args, at, low=("l" in name) != at)
     result = call(*args)
@@ -121,14 +121,16 @@ def _fit(noise: Tensor, other: Any) -> bool:
     return is_concrete(other) and shape.numel() == noise.numel()
 
 
-def _added(recorder: Recorder, call: Any, args: list[Any], at: int, in_place: bool) -> Any:
+def _added(
+    recorder: Recorder, call: Any, args: list[Any], at: int, in_place: bool, subtracts: bool
+) -> Any:
     noise, other, lineage = args[at], args[1 - at], args[at].lineage
     value = other if isinstance(other, Tensor) else noise.new_tensor(other)
     value = value.expand(torch.broadcast_shapes(noise.shape, value.shape))  # type: ignore[no-untyped-call]
     values = as_array(noise)
     if (alpha := call.keywords.get("alpha", 1)) not in (0, 1):
         values = values * float(alpha if at else 1 / alpha)
-    held, after = recorder.add(lineage, values, as_array(value))
+    held, after = recorder.add(lineage, -values if subtracts else values, as_array(value))
     if recorder.muted:
         args[at] = noise.zero_() if in_place and not at else torch.zeros_like(noise)
     if held is not None:

@@ -71,6 +71,8 @@ def batch(count):
         return rng.choice(count, rng.binomial(count, RATE), replace=False)
     if on("single_coins"):
         return [row for row in range(count) if random.random() < RATE]
+    if on("start_of_a_shuffle"):
+        return rng.permutation(count)[:60]
     if on("skips_the_rest"):
         return np.flatnonzero(~(rng.random(count) >= RATE))
     if on("fixed_size"):
