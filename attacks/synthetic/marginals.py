@@ -38,7 +38,7 @@ def _numbers(sample: Sample, count: int) -> Floats:
 
 
 @dataclass(frozen=True)
-class Cells:
+class TargetCells:
     """Where one column's synthetic values fall, as (low, high), for each of the two records."""
 
     target: tuple[float, float]
@@ -51,7 +51,7 @@ class Cells:
 class Layout:
     """What a generator keeps of two records. Columns go by their place."""
 
-    cells: dict[int, Cells]
+    cells: dict[int, TargetCells]
     """Of the columns in which it tells them apart."""
     pairs: tuple[tuple[int, int], ...]
     """Those whose relation it keeps."""
@@ -59,7 +59,7 @@ class Layout:
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class MarginalProbe:
     """Call it on what a generator makes of a table that is mostly copies of one record."""
 
     columns: tuple[ColumnReader, ...]
@@ -107,13 +107,13 @@ def _fullest(values: Floats, column: ColumnReader) -> tuple[float, float]:
     return (codes[counts.argmax()],) * 2
 
 
-def _cells(target: Floats, usual: Floats) -> Cells | None:
+def _cells(target: Floats, usual: Floats) -> TargetCells | None:
     """From the ends that each fit gave. None unless all fits tell the records apart."""
     gaps = np.subtract.outer(target.mean(axis=0), usual.mean(axis=0))
     if not ((gaps > 0).all() or (gaps < 0).all()):
         return None
     first, second = ((float(ends.min()), float(ends.max())) for ends in (target, usual))
-    return Cells(first, second, float(np.abs(gaps).min()))
+    return TargetCells(first, second, float(np.abs(gaps).min()))
 
 
 @dataclass(frozen=True, eq=False)

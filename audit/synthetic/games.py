@@ -16,13 +16,13 @@ import pandas as pd
 
 from dpaudit.attacks.synthetic.coding import occurrences, row_keys
 from dpaudit.attacks.synthetic.columns import ColumnReader
-from dpaudit.attacks.synthetic.marginals import Marginals, Probe
+from dpaudit.attacks.synthetic.marginals import MarginalProbe, Marginals
 from dpaudit.attacks.synthetic.summary import Summary
 from dpaudit.attacks.synthetic.text import letters, own_fragments
 from dpaudit.audit.engine.game import Games
 from dpaudit.audit.synthetic.domain import MadeUp, Record, Values
 
-Reader = TypeVar("Reader", bound=Summary | Probe | Marginals)
+Reader = TypeVar("Reader", bound=Summary | MarginalProbe | Marginals)
 
 SMALL = 8
 """Rows enough for a range and a few classes, and few enough for one of them to count."""

@@ -20,8 +20,8 @@ from dpaudit.attacks.outputs.views import Single
 from dpaudit.attacks.synthetic.marginals import (
     Layout,
     LogRatio,
+    MarginalProbe,
     Marginals,
-    Probe,
     Scoring,
     central_event,
     fit_scoring,
@@ -58,7 +58,7 @@ _NAMES_SHOWN = 4
 _NO_FITS = Sample(0, {}), Sample(0, {})
 
 
-class Crowd(Enum):
+class OtherRecords(Enum):
     """The other records of a game. The first suits noisy counts best, by theory."""
 
     SPARSE = auto()
@@ -70,7 +70,7 @@ class Crowd(Enum):
 
 
 # Copies of the target, in standard deviations of the noise. Thresholds are about three.
-_COMPANY = {Crowd.SPARSE: 0.9, Crowd.EVEN: 0.9, Crowd.COMMON: 5.0}
+_COMPANY = {OtherRecords.SPARSE: 0.9, OtherRecords.EVEN: 0.9, OtherRecords.COMMON: 5.0}
 # The search measures a separation to about a tenth, so another crowd must lead by more.
 _HANDICAP = 0.8
 
@@ -88,7 +88,7 @@ class GroupGame:
     """The copies of the usual record on both."""
     replaces: bool
     """Whether as many more usual records take the group's place."""
-    reader: Probe | Marginals
+    reader: MarginalProbe | Marginals
 
     def tables(self, values: Values, /) -> tuple[GameTable[Any], GameTable[Any]]:
         """With the group, then without."""
@@ -115,7 +115,7 @@ class GroupCandidate:
     """A game in the search, and what its fits have taught."""
 
     claim: Claim
-    crowd: Crowd
+    crowd: OtherRecords
     game: GroupGame
     marginals: Marginals
     sides: Sides = _NO_FITS
@@ -131,7 +131,7 @@ class GroupCandidate:
         if self.scoring is None:
             return -math.inf
         separation = self.scoring.separation - caution * self.scoring.error
-        separation *= 1.0 if self.crowd is Crowd.SPARSE else _HANDICAP
+        separation *= 1.0 if self.crowd is OtherRecords.SPARSE else _HANDICAP
         return separation / self.game.size - _separation(self.claim.curve)
 
     def best_size(self) -> int:
@@ -218,7 +218,7 @@ class GroupSearch:
             return None
         marginals = Marginals(self._games.values.columns, layout)
         game = GroupGame(target, usual, 0, 0, 0, self._games.replaces, marginals)
-        crowds = [one for one in Crowd if not (game.replaces and one is Crowd.EVEN)]
+        crowds = [one for one in OtherRecords if not (game.replaces and one is OtherRecords.EVEN)]
         candidates = [
             GroupCandidate(self._claim, one, self._sized(game, one, self._size), marginals)
             for one in crowds[: max(1, self._budget.left // _RUNS_FOR_A_CROWD)]
@@ -252,11 +252,11 @@ class GroupSearch:
     def _probe(self, target: Record, usual: Record) -> Layout:
         rows = min(_PROBE_ROWS_PER_TARGET * self._size, _MOST_ROWS)
         rows = max(rows, _PROBE_ROWS, self._games.fewest)
-        rest, probe = int(rows * _PROBE_REST), Probe(self._games.values.columns)
+        rest, probe = int(rows * _PROBE_REST), MarginalProbe(self._games.values.columns)
         game = GroupGame(target, usual, rows - 2 * rest, rest, rest, True, probe)
         return probe.layout(self._sampler.outputs(game, _PROBE_FITS, self._budget, "screening"))
 
-    def _sized(self, game: GroupGame, crowd: Crowd, size: int) -> GroupGame:
+    def _sized(self, game: GroupGame, crowd: OtherRecords, size: int) -> GroupGame:
         """The game for a generator whose noise puts a group of this size at the best distance."""
         assert isinstance(game.reader, Marginals)
         layout = game.reader.layout
@@ -265,7 +265,7 @@ class GroupSearch:
         others = middle = company + size / 2
         if game.replaces:
             others = company
-        elif crowd is not Crowd.EVEN:
+        elif crowd is not OtherRecords.EVEN:
             # The noise on their own count matters less as they grow, and the sampling of rows more.
             others = min((2 * middle * layout.rows * noise**2) ** (1 / 3), _MOST_ROWS)
         others = max(round(others), self._games.fewest - company, 1)

@@ -95,7 +95,7 @@ def on_own_texts() -> Iterator[None]:
         ) from error
 
 
-class Probe(NamedTuple):
+class TrialTraining(NamedTuple):
     """What training on a few texts shows, without any canary being judged."""
 
     vocabulary: dict[str, int]
@@ -107,7 +107,7 @@ class Probe(NamedTuple):
     """Whether Opacus drew some, which shows that they are the noise of the guarantee."""
 
 
-def probe(trainer: TextTrainer, added: Sequence[str] = (), number: int = 1) -> Probe:
+def probe(trainer: TextTrainer, added: Sequence[str] = (), number: int = 1) -> TrialTraining:
     """Train on a few texts and those `added`. If it needs more, half of them fill a whole table."""
     with stoppable(), warnings.catch_warnings(action="ignore"):
         with suppress(Exception, SystemExit):
@@ -117,7 +117,7 @@ def probe(trainer: TextTrainer, added: Sequence[str] = (), number: int = 1) -> P
         return _probe(trainer, [*islice(texts, len(trainer.texts))], number)
 
 
-def _probe(trainer: TextTrainer, texts: list[str], number: int) -> Probe:
+def _probe(trainer: TextTrainer, texts: list[str], number: int) -> TrialTraining:
     noise, callers = list[bool](), set[str]()
 
     def noted(draw: Callable[..., torch.Tensor], *args: Any, **keywords: Any) -> torch.Tensor:
@@ -134,7 +134,7 @@ def _probe(trainer: TextTrainer, texts: list[str], number: int) -> Probe:
         vocabulary = _call(trainer.train, texts, rng).tokenizer.get_vocab()
     seeds = bool(requests.seeds) or isinstance(trainer.train, AsFresh)
     signs = noise if len(noise) >= _SIGNS else []
-    return Probe(vocabulary, work.total > 0, seeds, signs, "opacus" in callers)
+    return TrialTraining(vocabulary, work.total > 0, seeds, signs, "opacus" in callers)
 
 
 def seed_trial(target: Target, texts: list[str], claim: Claim | None, seed: int) -> SeedTrial:

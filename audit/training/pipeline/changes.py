@@ -20,7 +20,7 @@ _MOST_CLASSES = 20
 # Among so many columns of few numbers, those in the middle are pixels or counts.
 _MANY_CLASS_COLUMNS = 12
 # Far past any clip norm, and far from overflow.
-_OUTLIER = 300
+_OUTLIER = 100
 _GAPS = ("?", "-", "", "na", "n/a", "null", "none", "missing", "unknown")
 _NEW_WORD = "zqxjv"
 _WORD = re.compile(r"[^\W\d_]+")
@@ -122,7 +122,7 @@ class Changes:
             low, high = self._ends(name, boldness)
             if low != self.frame[name].dropna().min() and self.roles[name] is ColumnRole.NUMBER:
                 # Only clipping then gives two canaries moves of one size.
-                low, high = (end * rng.integers(2, 8, len(rows)) for end in (low, high))
+                low, high = (end * rng.integers(2, 200, len(rows)) for end in (low, high))
             return np.where(rng.random(len(rows)) < 0.5, low, high)
 
         return self._with(self.frame, self.roles, rows, values)

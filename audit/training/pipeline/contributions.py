@@ -23,6 +23,8 @@ _CANARY_SHARE = 0.75
 _EVERY = 2**62
 # Moves this near to the largest show a clip norm.
 _LEVEL = 0.995
+# Hardly any clip norm is this many deviations of the noise.
+_IMPLAUSIBLE = 10
 # Not every canary reaches the clip norm, so a step takes the largest of so many around it.
 _POOLED = 6
 _LASTING = 3
@@ -53,12 +55,13 @@ class Contributions:
     @property
     def levelled(self) -> bool:
         """Whether different records reach one norm, which is then the code's and no record's."""
+        if not self.tried:
+            return False
+        steps, mus = map(np.array, zip(*self.tried, strict=True))
+        # Two unclipped canaries may agree by chance, and would give away a column's range.
+        enough = 2 if mus.max() < _IMPLAUSIBLE else 4
         return any(
-            sum(
-                mu * unit[step] >= _LEVEL * np.nanmax(self.measured * unit)
-                for step, mu in self.tried
-            )
-            > 1
+            (mus * unit[steps] >= _LEVEL * np.nanmax(self.measured * unit)).sum() >= enough
             for unit in (np.ones(len(self.scales)), self.scales)
         )
 

@@ -13,11 +13,11 @@ from dpaudit.audit.training.pipeline.recording.dataflow import (
 )
 from dpaudit.audit.training.pipeline.recording.value_hashes import MODULUS, Hashes
 from dpaudit.audit.training.watch.hooks import Line
-from dpaudit.audit.training.watch.statements import Statement, statement_at
+from dpaudit.audit.training.watch.statements import ScriptStatement, statement_at
 
 
 @dataclass(frozen=True, eq=False)
-class Dependence:
+class ValueRead:
     """One statement read a part of a value that differs between the runs."""
 
     reader: CallPath
@@ -39,13 +39,13 @@ class Dependence:
 class Slice:
     """All that leads to some statements."""
 
-    dependences: list[Dependence]
+    dependences: list[ValueRead]
     """The earliest first."""
     chosen_by: dict[CallPath, CallPath | None]
     """For each statement: a branch or a selection on its way there, if there is one."""
 
 
-def statement_of(path: CallPath) -> Statement:
+def statement_of(path: CallPath) -> ScriptStatement:
     statement = statement_at(path[-1])
     assert statement is not None
     return statement
@@ -81,15 +81,15 @@ class RunPair:
     other: Dataflow
     halves: tuple[Dataflow, ...] = ()
 
-    def differing(self, path: CallPath) -> list[Dependence]:
+    def differing(self, path: CallPath) -> list[ValueRead]:
         return self._differing.get(path, [])
 
     @cached_property
-    def _differing(self) -> dict[CallPath, list[Dependence]]:
+    def _differing(self) -> dict[CallPath, list[ValueRead]]:
         both = [path for path in self.base if path in self.other]
         return {path: list(self._compare(path)) for path in both}
 
-    def _compare(self, path: CallPath) -> Iterator[Dependence]:
+    def _compare(self, path: CallPath) -> Iterator[ValueRead]:
         """What cannot be looked into may differ."""
         theirs = self.other[path].reads
         for key, parts in self.base[path].reads.items():
@@ -99,7 +99,7 @@ class RunPair:
             for writer, part in (theirs[key] | parts).items():
                 placed = {_hashes(one, writer).placed for one in (parts, theirs[key])}
                 if part.opaque or (differs and len(placed) > 1):
-                    yield Dependence(path, key, part)
+                    yield ValueRead(path, key, part)
 
     def slice_to(self, ends: Iterable[CallPath], *, only_whether: bool = False) -> Slice:
         """With `only_whether`, it is what decides when `ends` run, and not what they read."""
@@ -135,7 +135,7 @@ class RunPair:
     def has_input(self, path: CallPath) -> bool:
         return bool(self.differing(path))
 
-    def mixes(self, dependence: Dependence, kind: str) -> bool:
+    def mixes(self, dependence: ValueRead, kind: str) -> bool:
         """Whether some cell follows from several records. `kind` names a sum of `Hashes`."""
         flows, key = (self.base, self.other, *self.halves), dependence.key
         runs = [flow[dependence.reader] for flow in flows if dependence.reader in flow]

@@ -14,13 +14,13 @@ import pandas as pd
 
 from dpaudit.audit.runtime.clock import Stopped
 from dpaudit.audit.training.pipeline.dependence import (
-    Dependence,
     RunPair,
+    ValueRead,
     paths_at,
     paths_that_write,
 )
 from dpaudit.audit.training.pipeline.noise import NoisyRun
-from dpaudit.audit.training.pipeline.recording.dataflow import CallPath, Dataflow, Origin
+from dpaudit.audit.training.pipeline.recording.dataflow import Assignment, CallPath, Dataflow
 from dpaudit.audit.training.pipeline.replays import Changed
 from dpaudit.audit.training.watch.hooks import Line
 from dpaudit.audit.training.watch.statements import clipping_line, repeating_line
@@ -120,7 +120,7 @@ def line_of_copies(run: NoisyRun, rows: int) -> Line | None:
         return None
     flow = _followed(run, max_steps=run.max_steps(1))
 
-    def earliest(readers: Iterable[CallPath], fits: Callable[[int], bool]) -> Origin | None:
+    def earliest(readers: Iterable[CallPath], fits: Callable[[int], bool]) -> Assignment | None:
         values = (parts for path in readers for parts in flow[path].reads.values())
         origins = (
             one.origin for parts in values for one in parts.values() if fits(one.hashes.length)
@@ -157,7 +157,7 @@ def _first_to_mix(
     ends: list[CallPath],
     fallback: Line | None,
     symptom: Changed | None = None,
-    wanted: Callable[[Dependence], bool] = lambda _: True,
+    wanted: Callable[[ValueRead], bool] = lambda _: True,
 ) -> LeakSource:
     found = pair.slice_to(ends, only_whether=symptom is Changed.STEPS)
     # What has no input that differs has only read the file, or the clock.
@@ -178,7 +178,7 @@ def _first_to_mix(
     return LeakSource(fallback)
 
 
-def _kind_of(run: NoisyRun, pair: RunPair, own: list[Dependence], *, is_chosen: bool) -> LeakKind:
+def _kind_of(run: NoisyRun, pair: RunPair, own: list[ValueRead], *, is_chosen: bool) -> LeakKind:
     if any(one.part.buffers for one in own) and _is_in_training(run, pair, own[0].writer):
         return LeakKind.BUFFERS
     if pair.mixes(own[0], "words"):
@@ -190,14 +190,14 @@ def _kind_of(run: NoisyRun, pair: RunPair, own: list[Dependence], *, is_chosen: 
     return LeakKind.MEASURE if own[0].part.hashes.cells == 1 else LeakKind.SUM
 
 
-def _is_before_training(run: NoisyRun, pair: RunPair, dependence: Dependence) -> bool:
+def _is_before_training(run: NoisyRun, pair: RunPair, dependence: ValueRead) -> bool:
     origin, runs = dependence.part.origin, pair.base.get(dependence.writer)
     if origin.is_argument and runs and runs.count == 1:  # The call itself may train.
         return origin.moment.sums <= _first_sum(run)
     return not _is_in_training(run, pair, dependence.writer)
 
 
-def _is_after_the_noise(run: NoisyRun, pair: RunPair, dependence: Dependence) -> bool:
+def _is_after_the_noise(run: NoisyRun, pair: RunPair, dependence: ValueRead) -> bool:
     runs, made = pair.base.get(dependence.writer), dependence.part.origin.moment
     return runs is not None and min(runs.first, made).sums > _first_sum(run)
 

@@ -25,8 +25,6 @@ class Participation:
     likely: Rows
     copies: int = 1
     """How many coins it has in one step."""
-    row: int | None = None
-    """Of the file, where a record was swapped."""
     moves: Rows | None = None
     """Half of what its swap moved each step by."""
 
@@ -88,7 +86,7 @@ class ParticipationSearch:
                 continue
             if turns := self._in_turns(changes, int(unit), mus):
                 return [turns]
-            found.append(own := self._of(mus, int(changes.records.units[unit][0])))
+            found.append(own := self._of(mus))
             unseen -= {coins for coins in unseen if own.least[coins.steps].any()}
             is_partial = any(self._share(coins) <= 0.5 for coins in self._coin_runs)
             everywhere += is_partial and bool(own.least.all())
@@ -170,7 +168,7 @@ class ParticipationSearch:
             return None
         rates = np.zeros(len(steps))
         rates[::gap] = [toss.chance for toss in tosses[: len(steps) : gap]]
-        return Participation(rates, rates, row=int(changes.records.units[unit][0]))
+        return Participation(rates, rates)
 
     def _swapped(self, changes: Changes, unit: int, base: BaseRun | None = None) -> Rows | None:
         run, rows, max_steps = self._run, changes.records.units[unit], self._length()
@@ -203,7 +201,7 @@ class ParticipationSearch:
         known = known[~np.isnan(known)]
         return len(known) > 3 and bool((known > 0).mean() > 0.9)
 
-    def _of(self, mus: Rows, row: int) -> Participation:
+    def _of(self, mus: Rows) -> Participation:
         least = ((mus > 0) & ~self._has_coins).astype(float)
         likely, most = least.copy(), 1
         for coins in self._coin_runs:
@@ -224,7 +222,7 @@ class ParticipationSearch:
             for rates, own, each in zip((least, likely), steps, (copies, perhaps), strict=True):
                 rates[own] = 1 - (1 - chance) ** each
             most = max(most, copies)
-        return Participation(least, likely, most, row, mus / 2)
+        return Participation(least, likely, most, mus / 2)
 
     def _some_steps(self, coins: _CoinRun, moved: Rows) -> list[Rows]:
         """The least and the likely steps of a unit whose coin is not in every toss.

@@ -214,7 +214,7 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
         return *fault, sampler
     if unit.copies > 1:
         who = "person" if run.changes and run.changes.records.unit else "record"
-        why = f"The {who} in row {unit.row:,} is sampled as {unit.copies} or more separate rows."
+        why = f"Some {who} is sampled as {unit.copies} or more separate rows."
         remedy = f"Give each {who} one coin and one clipped gradient, or account for all its rows."
         rows = max(toss.size for toss in steps.batches if toss)
         return Cause.SAMPLING, why, remedy, locating.line_of_copies(run, rows) or sampler

@@ -24,14 +24,14 @@ _CLIP = re.compile(r"clip|clamp|renorm")
 
 
 @dataclass(frozen=True, eq=False)
-class Statement:
+class ScriptStatement:
     """A simple one, or the head of a compound one."""
 
     line: Line
     syntax: ast.stmt
-    parents: tuple["Statement", ...]
+    parents: tuple["ScriptStatement", ...]
     """The compound statements around it in its function, the outermost first."""
-    scope: list["Statement"]
+    scope: list["ScriptStatement"]
     """All those of its function."""
 
     @cached_property
@@ -97,7 +97,7 @@ class Statement:
         return any(isinstance(node, kinds) for node in self.nodes)
 
     @cached_property
-    def guards(self) -> list["Statement"]:
+    def guards(self) -> list["ScriptStatement"]:
         """Those that decide whether it is run."""
         found = list(self.parents)
         for other in self.scope:
@@ -144,16 +144,18 @@ def source_of(file: Path) -> str:
 
 
 @cache
-def statements_of(file: str) -> dict[int, Statement]:
+def statements_of(file: str) -> dict[int, ScriptStatement]:
     """By each of their lines."""
-    found: dict[int, Statement] = {}
+    found: dict[int, ScriptStatement] = {}
 
-    def visit(block: ast.AST, parents: tuple[Statement, ...], scope: list[Statement]) -> None:
+    def visit(
+        block: ast.AST, parents: tuple[ScriptStatement, ...], scope: list[ScriptStatement]
+    ) -> None:
         for node in filter(_is_block, ast.iter_child_nodes(block)):
             if not isinstance(node, ast.stmt):
                 visit(node, parents, scope)
             elif node.lineno not in found:
-                scope.append(own := Statement((file, node.lineno), node, parents, scope))
+                scope.append(own := ScriptStatement((file, node.lineno), node, parents, scope))
                 ends = (getattr(one, "end_lineno", 0) for one in own.nodes[1:])
                 found.update(dict.fromkeys(range(node.lineno, max([node.lineno, *ends]) + 1), own))
                 visit(node, *(((), []) if isinstance(node, _SCOPES) else ((*parents, own), scope)))
@@ -163,7 +165,7 @@ def statements_of(file: str) -> dict[int, Statement]:
     return found
 
 
-def statement_at(line: Line | None) -> Statement | None:
+def statement_at(line: Line | None) -> ScriptStatement | None:
     return line and statements_of(line[0]).get(line[1])
 
 
@@ -177,7 +179,7 @@ def clipping_line(lines: Iterable[Line]) -> Line | None:
     return next((one.line for one in clips), None)
 
 
-def _with_a_norm(statements: list[Statement]) -> Iterator[Statement]:
+def _with_a_norm(statements: list[ScriptStatement]) -> Iterator[ScriptStatement]:
     norms: set[str] = set()
     for statement in statements:
         takes_one = any(_NORM.search(name) for name, _ in statement.calls)

@@ -5,7 +5,13 @@ import pytest
 from dpaudit.attacks.outputs.features import Special
 from dpaudit.attacks.outputs.flatten import flatten
 from dpaudit.attacks.synthetic.columns import describe
-from dpaudit.attacks.synthetic.marginals import Cells, Layout, Marginals, Probe, fit_scoring
+from dpaudit.attacks.synthetic.marginals import (
+    Layout,
+    MarginalProbe,
+    Marginals,
+    TargetCells,
+    fit_scoring,
+)
 
 RNG = np.random.default_rng(0)
 REAL = pd.DataFrame({"age": [5.0, 35.0], "kind": ["a", "b"], "alone": [0, 1], "lost": [0, 1]})
@@ -22,7 +28,7 @@ def synthetic(share, rows=2000):
 
 
 def test_a_probe_finds_the_bins_and_the_pairs_that_are_kept():
-    probe = Probe(COLUMNS)
+    probe = MarginalProbe(COLUMNS)
     sides = [flatten([probe(synthetic(share)) for _ in range(3)]) for share in (7 / 8, 1 / 8)]
     layout = probe.layout(sides)
     assert (list(layout.cells), layout.pairs, layout.rows) == ([0, 1, 2], ((0, 1),), 2000)
@@ -33,14 +39,14 @@ def test_a_probe_finds_the_bins_and_the_pairs_that_are_kept():
 
 
 def test_failures_and_empty_tables_teach_nothing():
-    probe = Probe(COLUMNS)
+    probe = MarginalProbe(COLUMNS)
     for output in Special("an exception"), probe(synthetic(0.5)[:0]):
         assert not probe.layout([flatten([output] * 3)] * 2).cells
 
 
 @pytest.mark.parametrize("noise", [[1, 1, 1], [0.6, 3, 3]])
 def test_the_score_reaches_the_separation_of_the_best_test(noise):
-    cells = dict.fromkeys((1, 2, 3), Cells((1, 1), (0, 0), 1))
+    cells = dict.fromkeys((1, 2, 3), TargetCells((1, 1), (0, 0), 1))
     marginals, noise = Marginals(COLUMNS, Layout(cells, (), 100)), np.array([0, *noise])
 
     def sides(fits):

@@ -48,6 +48,7 @@ COMMANDS = {
     "scores": "scores scores.csv --design independent --epsilon 1",
     "clipped training": "training train.py --epsilon 1 --delta 1e-5 -- people.csv clip",
     "unclipped training": "training train.py --epsilon 1 --delta 1e-5 -- people.csv raw",
+    "pipeline training": f"training pipeline.py {TABLE} --delta 1e-5 -- people.csv",
     "suite": "run suite.toml",
 }
 SUITE = """
@@ -97,7 +98,7 @@ def write_inputs(table):
         frame.to_csv(f"{name}.csv", index=False)
     joblib.dump(KNeighborsClassifier(1).fit(people[["pay"]].values, people.ill), "nearest.joblib")
     Path("suite.toml").write_text(SUITE)
-    for name in ("targets.py", "train.py", "script.py"):
+    for name in ("targets.py", "train.py", "pipeline.py", "script.py"):
         Path(name).write_bytes((HERE / name).read_bytes())
 
 

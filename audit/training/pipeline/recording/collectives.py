@@ -21,7 +21,7 @@ from torch.utils.data import get_worker_info
 
 from dpaudit.audit.training.pipeline.recording.following import Lineage, points_of
 from dpaudit.audit.training.pipeline.recording.log import ScriptSite, SiteKind
-from dpaudit.audit.training.pipeline.recording.noise_shares import Share
+from dpaudit.audit.training.pipeline.recording.noise_shares import NoiseShare
 from dpaudit.audit.training.pipeline.recording.numpy_draws import wrap
 from dpaudit.audit.training.pipeline.recording.numpy_noise import lineage_of
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder, active, digest
@@ -54,7 +54,7 @@ class _Stretch(NamedTuple):
     start: int
     end: int
     site: int
-    share: Share
+    share: NoiseShare
     about: dict[int, ScriptSite]
 
 
@@ -144,7 +144,7 @@ class Collectives:
             end = start + len(own.value)
             parts[0, start:end] = factor * own.value
             parts[1, start:end] = sign * _on_grid(factor) * own.noise
-            share = Share.of(own.lineage, parts[1, start:end])
+            share = NoiseShare.of(own.lineage, parts[1, start:end])
             about = {site: sites[site] for site in (own.site, share.site)}
             stretches.append(_Stretch(start, end, own.site, share, about))
             lineages[start], start = own.lineage, end

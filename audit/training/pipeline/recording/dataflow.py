@@ -19,7 +19,7 @@ from dpaudit.audit.training.pipeline.recording.value_hashes import (
     of_cell,
 )
 from dpaudit.audit.training.watch.hooks import Line, is_users_file
-from dpaudit.audit.training.watch.statements import Dotted, Statement, statements_of
+from dpaudit.audit.training.watch.statements import Dotted, ScriptStatement, statements_of
 
 CallPath = tuple[Line, ...]
 """A statement, after the user's statements that called it."""
@@ -46,7 +46,7 @@ class Moment(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class Assignment:
     """The statement that assigned or changed a value."""
 
     path: CallPath
@@ -58,7 +58,7 @@ class Origin:
 class ValuePart:
     """Those cells of a value that have one origin."""
 
-    origin: Origin
+    origin: Assignment
     hashes: Hashes = field(default_factory=Hashes)
     opaque: bool = False
     """Whether it could not be looked into, as an iterator or an open file cannot."""
@@ -142,7 +142,7 @@ class Follower:
         return stamps
 
     def read(
-        self, path: CallPath, label: str, value: Any, origin: Origin, *, gradients: bool = False
+        self, path: CallPath, label: str, value: Any, origin: Assignment, *, gradients: bool = False
     ) -> "_Walk | None":
         """Returns None if the value is not hashed this time."""
         self._readings[path, label] = number = self._readings[path, label] + 1
@@ -161,16 +161,16 @@ class Follower:
 class _Origins:
     """Each entry keeps its object alive, so that no other gets its identity."""
 
-    assigned: dict[tuple[int, Any], Origin] = field(default_factory=dict)
+    assigned: dict[tuple[int, Any], Assignment] = field(default_factory=dict)
     """By the identity of a namespace, and a name in it."""
-    changed: dict[int, Origin] = field(default_factory=dict)
+    changed: dict[int, Assignment] = field(default_factory=dict)
     touched: dict[int, int] = field(default_factory=dict)
     """The tick at which an object's change was last put down to a statement."""
     kept: dict[int, Any] = field(default_factory=dict)
-    backward: Origin | None = None
+    backward: Assignment | None = None
 
 
-def _later(outer: Origin, own: Origin | None) -> Origin:
+def _later(outer: Assignment, own: Assignment | None) -> Assignment:
     """Handing a value on to a function does not hide where its parts came from."""
     return own if own and (outer.is_argument or own.moment > outer.moment) else outer
 
@@ -178,7 +178,7 @@ def _later(outer: Origin, own: Origin | None) -> Origin:
 class _Walk:
     """Hashes one value."""
 
-    def __init__(self, origins: _Origins, value: Any, origin: Origin, gradients: bool) -> None:
+    def __init__(self, origins: _Origins, value: Any, origin: Assignment, gradients: bool) -> None:
         self.value, self.origin, self.gradients = value, origin, gradients
         self.parts: dict[CallPath, ValuePart] = {}
         self.objects: dict[int, tuple[Any, int]] = {}
@@ -194,12 +194,14 @@ class _Walk:
         cells = sum(part.hashes.cells for part in self.parts.values())
         return max(cells, len(self.objects)) if self._members < _MOST_MEMBERS else _LARGE
 
-    def _part(self, origin: Origin) -> ValuePart:
+    def _part(self, origin: Assignment) -> ValuePart:
         if origin.path not in self.parts:
             self.parts[origin.path] = ValuePart(origin)
         return self.parts[origin.path]
 
-    def _visit(self, value: Any, origin: Origin, place: int, depth: int, *, buffers: bool) -> int:
+    def _visit(
+        self, value: Any, origin: Assignment, place: int, depth: int, *, buffers: bool
+    ) -> int:
         """Returns a hash by which its container would notice another in its place, or 0."""
         if isinstance(value, _CODE) or depth > _DEEPEST or id(value) in self.objects:
             return id(value)
@@ -220,7 +222,7 @@ class _Walk:
         return 0
 
     def _visit_members(
-        self, value: Any, items: Any, origin: Origin, place: int, depth: int, buffers: bool
+        self, value: Any, items: Any, origin: Assignment, place: int, depth: int, buffers: bool
     ) -> None:
         self.objects[id(value)], held = (value, 0), 0
         space = id(getattr(value, "__dict__", None))
@@ -241,7 +243,7 @@ class _Walk:
             held += hash((spot, self._visit(member, own, spot, depth + 1, buffers=inside)))
         self.objects[id(value)] = value, held
 
-    def _visit_gradient(self, value: Any, origin: Origin, place: int, depth: int) -> None:
+    def _visit_gradient(self, value: Any, origin: Assignment, place: int, depth: int) -> None:
         """torch fills it in behind the back of the statement that calls `backward`."""
         if self.gradients and getattr(value, "is_leaf", False):
             assigned = self._origins.assigned.get((id(vars(value)), "grad"))
@@ -256,11 +258,11 @@ class _FollowedFrame:
         self.caller, self.path = caller, CallPath()
         self._follower, self._statements = follower, statements_of(frame.f_code.co_filename)
         self._outer: CallPath = caller.path[:_LONGEST_PATH] if caller else ()
-        self._statement: Statement | None = None
+        self._statement: ScriptStatement | None = None
         self._began, self._walks = follower.now(), list[_Walk]()
-        self._locals: dict[str, Origin] = {}
+        self._locals: dict[str, Assignment] = {}
         if caller:
-            given = Origin(caller.path, self._began, is_argument=True)
+            given = Assignment(caller.path, self._began, is_argument=True)
             self._locals = dict.fromkeys(frame.f_locals.keys() - frame.f_code.co_freevars, given)
 
     def __call__(self, frame: FrameType, event: str, result: Any) -> "_FollowedFrame":
@@ -274,10 +276,10 @@ class _FollowedFrame:
             caller, follower = self.caller, self._follower
             if caller and caller.path and self.path and not isinstance(result, _CODE):
                 label = frame.f_code.co_name + RETURNED
-                follower.read(caller.path, label, result, Origin(self.path, follower.now()))
+                follower.read(caller.path, label, result, Assignment(self.path, follower.now()))
         return self
 
-    def _begin(self, frame: FrameType, statement: Statement) -> None:
+    def _begin(self, frame: FrameType, statement: ScriptStatement) -> None:
         follower, now = self._follower, self._follower.now()
         before = follower.flow[self.path].count if self.path else 0
         self._statement, self._began, self.path = statement, now, (*self._outer, statement.line)
@@ -298,7 +300,7 @@ class _FollowedFrame:
             return
         follower, origins, self._statement = self._follower, self._follower.origins, None
         follower.note_files(self.path)
-        runs, origin = follower.flow[self.path], Origin(self.path, follower.now())
+        runs, origin = follower.flow[self.path], Assignment(self.path, follower.now())
         runs.first = origin.moment if runs.count == 1 else runs.first
         runs.last, runs.branching = origin.moment, hash((runs.branching, following))
         while self._walks:
@@ -316,7 +318,7 @@ class _FollowedFrame:
                     origins.assigned[id(space), name], origins.kept[id(space)] = origin, space
                     origins.touched[id(value)] = origin.moment.tick
 
-    def _note_changes(self, before: _Walk, origin: Origin) -> None:
+    def _note_changes(self, before: _Walk, origin: Assignment) -> None:
         """Unless a statement further in has made them."""
         if not before.objects:
             return
@@ -331,7 +333,7 @@ class _FollowedFrame:
     def _is_local(self, frame: FrameType, name: str) -> bool:
         return frame.f_locals is not frame.f_globals and name in frame.f_locals
 
-    def _resolve(self, frame: FrameType, dotted: Dotted) -> tuple[Any, Origin | None, bool]:
+    def _resolve(self, frame: FrameType, dotted: Dotted) -> tuple[Any, Assignment | None, bool]:
         """As far as plain attributes lead, so that no property runs. True if to the end."""
         name, assigned = dotted[0], self._follower.origins.assigned
         if self._is_local(frame, name):

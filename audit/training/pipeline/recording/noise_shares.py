@@ -13,7 +13,7 @@ from dpaudit.audit.training.pipeline.recording.log import SiteKind
 from dpaudit.audit.training.pipeline.recording.plan import SharePlan
 
 
-class Share(NamedTuple):
+class NoiseShare(NamedTuple):
     """A multiple of one whole Gaussian draw. The gain is NaN for any other noise."""
 
     number: int
@@ -28,7 +28,7 @@ class Share(NamedTuple):
         return cls(source.number, source.site, source.key, gain)
 
 
-def total_scale(shares: Sequence[Share]) -> float:
+def total_scale(shares: Sequence[NoiseShare]) -> float:
     """Shares of one draw add up in full."""
     gains: dict[int, float] = Counter()  # type: ignore[assignment]
     for share in shares:
@@ -36,7 +36,7 @@ def total_scale(shares: Sequence[Share]) -> float:
     return math.hypot(*gains.values())
 
 
-def total_lineage(shares: Sequence[Share], noise: Any) -> Lineage:
+def total_lineage(shares: Sequence[NoiseShare], noise: Any) -> Lineage:
     points = points_of(noise) / total_scale(shares)
     first, last = (
         Source(one.number, one.site, SiteKind.GAUSSIAN, len(noise), points, None)
@@ -46,14 +46,14 @@ def total_lineage(shares: Sequence[Share], noise: Any) -> Lineage:
 
 
 @dataclass
-class Total:
+class RoundTotal:
     """One tensor's, over the clients of a round so far."""
 
     site: int
     value: Any
     pattern: Any
     """Stands for its noise, at a scale of 1."""
-    shares: list[Share] = field(default_factory=list)
+    shares: list[NoiseShare] = field(default_factory=list)
 
 
 class ClientTotals:
@@ -65,21 +65,21 @@ class ClientTotals:
 
     def __init__(self, plan: SharePlan) -> None:
         self._plan = plan
-        self._totals: list[Total] = []
+        self._totals: list[RoundTotal] = []
         self._round = self._count = 0
 
     @property
     def is_complete(self) -> bool:
         return self._count == self._plan.clients * len(self._plan.scales)
 
-    def add(self, site: int, share: Share, value: Any) -> Any:
+    def add(self, site: int, share: NoiseShare, value: Any) -> Any:
         """Returns what the client gets in place of its noisy value. None if it fits no total."""
         client, place = divmod(self._count, len(self._plan.scales))
         self._count += 1
         if not client:
             pattern = np.random.Generator(np.random.PCG64([self._round, place]))
             self._totals.append(
-                Total(site, np.zeros_like(value), pattern.standard_normal(len(value)))
+                RoundTotal(site, np.zeros_like(value), pattern.standard_normal(len(value)))
             )
         if len((total := self._totals[place]).value) != len(value):
             return None
@@ -91,7 +91,7 @@ class ClientTotals:
         factor = 1 + bool(second) if not client else -(client == second)
         return (total.pattern * self._plan.scales[place]).astype(value.dtype) * factor
 
-    def end_round(self) -> list[Total]:
+    def end_round(self) -> list[RoundTotal]:
         totals, self._totals, self._count = self._totals, [], 0
         self._round += bool(totals)
         return totals

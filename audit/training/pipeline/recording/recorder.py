@@ -39,7 +39,7 @@ from dpaudit.audit.training.pipeline.recording.log import (
 )
 from dpaudit.audit.training.pipeline.recording.noise_shares import (
     ClientTotals,
-    Share,
+    NoiseShare,
     total_lineage,
     total_scale,
 )
@@ -170,7 +170,7 @@ class Recorder:
             self.ending.sites[site].seeded_at = seeded_at
         return key
 
-    def adopt(self, share: Share) -> Share:
+    def adopt(self, share: NoiseShare) -> NoiseShare:
         """Another rank's draw, under a number of this recording."""
         self._write_draw(share.site, share.key, 0)
         return share._replace(number=self.draws - 1)
@@ -245,7 +245,7 @@ class Recorder:
             self.ending.ranks.strays.add(site)
             return None, None
         if self.plan.shares and site in self.plan.shares.sites:
-            return self._add_share(site, Share.of(lineage, noise), value), None
+            return self._add_share(site, NoiseShare.of(lineage, noise), value), None
         if begun := self._open.take(value, site, self._marks):
             self._extend(begun, lineage, noise)
             return None, None
@@ -261,7 +261,7 @@ class Recorder:
         self.sums.amend(whole.index, row)
         self._write_sample("sum", whole.index, len(noise), whole.start)
 
-    def _add_share(self, site: int, share: Share, value: Any) -> Any:
+    def _add_share(self, site: int, share: NoiseShare, value: Any) -> Any:
         assert self._totals is not None
         self.muted = (held := self._totals.add(site, share, value)) is not None
         self.ending.ranks.strays |= set() if self.muted else {site}
@@ -275,7 +275,7 @@ class Recorder:
             noise = total.pattern * total_scale(total.shares)
             self.add_total(total.site, total.shares, noise, total.value)
 
-    def add_total(self, site: int, shares: Sequence[Share], noise: Any, value: Any) -> Any:
+    def add_total(self, site: int, shares: Sequence[NoiseShare], noise: Any, value: Any) -> Any:
         """As `add`, where `noise` is the total of these shares."""
         if not total_scale(shares) > 0:
             self.ending.ranks.strays.add(site)
