@@ -121,7 +121,7 @@ class Inventory:
         self.containers.append(attributes)
         self.names[id(attributes)] = name
         self._queue.append((name, kind, None))
-        if issubclass(kind, nn.Module | Optimizer | Dataset) or not _defined_by_user(kind):
+        if issubclass(kind, nn.Module | Optimizer | Dataset):
             read = None
         for key, item in list(attributes.items()):
             if type(item) in _ATOMS:

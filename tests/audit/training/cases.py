@@ -45,7 +45,7 @@ WAITING_FOR_TRACING = [
 # Of the variants that are inconclusive, these are correct.
 CORRECT_BUT_UNKNOWN = (
     "federated noise_on_the_result baseline_by_hand private_by_hand in_one_module "
-    "in_one_module_by_hand loose_tensor in_a_closure in_one_dict"
+    "in_one_module_by_hand loose_tensor in_a_closure in_one_dict in_a_librarys_object"
 )
 
 

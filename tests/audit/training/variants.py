@@ -81,7 +81,7 @@ _AROUND = {
     },
     "loose": {
         "violated": "taught_by_the_baseline noise_thrown_away",
-        "inconclusive": "loose_tensor in_a_closure in_one_dict",
+        "inconclusive": "loose_tensor in_a_closure in_one_dict in_a_librarys_object",
     },
     "not_dp_sgd": {
         "violated": "no_noise_anywhere",

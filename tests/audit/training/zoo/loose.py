@@ -1,5 +1,7 @@
 """A private loop whose weights no module owns, and a baseline on the very same batches."""
 
+import argparse
+
 import torch
 from common import CLASSES, FEATURES, data, on
 from opacus.data_loader import DPDataLoader
@@ -36,10 +38,12 @@ def private_learner():
     return learn
 
 
-learn = private_learner()
+learn, held = private_learner(), argparse.Namespace(weight=torch.zeros(CLASSES, FEATURES))
 for x, y in DPDataLoader(data, sample_rate=RATE):
     if on("in_a_closure"):
         learn(x, y)
+    elif on("in_a_librarys_object"):
+        held.weight = held.weight - 0.1 * noisy_gradient(held.weight, x, y)
     elif on("noise_thrown_away"):
         unused = noisy_gradient(weights["private"], x, y)
     else:
