@@ -32,9 +32,14 @@ def _modules() -> Iterator[str]:
             yield ".".join(file.relative_to(_ROOT).with_suffix("").parts)
 
 
-def _rows(module: str) -> list[Row]:
+def _rows(module: str, words: list[str]) -> dict[int, Row]:
+    """Those that hold one of the words, by their place."""
     audit = module.split(".")[2]
-    return [Row(audit, one.name, one.broken, one.waits_for_tracing, ()) for one in _cases(module)]
+    return {
+        place: Row(audit, one.name, one.broken, one.waits_for_tracing, ())
+        for place, one in enumerate(_cases(module))
+        if any(word in f"{audit} {one.name}" for word in words or [""])
+    }
 
 
 def _outcome(module: str, place: int, seed: int) -> Outcome:
@@ -58,17 +63,14 @@ def _keep_standard_output_clear() -> None:
     os.dup2(2, 1)
 
 
-def _measured(module: str, options: argparse.Namespace, saved: Path) -> Iterator[Row]:
+def _measured(
+    module: str, rows: dict[int, Row], options: argparse.Namespace, saved: Path
+) -> Iterator[Row]:
     """In new processes, so that no list of programs meets the libraries of another."""
     lines = map(json.loads, saved.read_text().splitlines())
     done = {(name, seed): Outcome(*rest) for own, name, seed, *rest in lines if own == module}
     seeds, context = range(1, options.seeds + 1), multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.workers, context, _keep_standard_output_clear) as pool:
-        rows = {
-            place: row
-            for place, row in enumerate(pool.submit(_rows, module).result())
-            if any(word in f"{row.audit} {row.name}" for word in options.words or [""])
-        }
         # Seed by seed, so that a run that is stopped has tried every program.
         futures = {
             (row.name, seed): pool.submit(_outcome, module, place, seed)
@@ -100,7 +102,7 @@ def main() -> int:
         (saved := options.save or Path(cache_folder, "results")).touch()
         print(HEADER)
         for module in _modules():
-            for row in _measured(module, options, saved):
+            for row in _measured(module, _rows(module, options.words), options, saved):
                 print(row, flush=True)
                 rows.append(row)
     print(f"\n{summary(rows)}")
