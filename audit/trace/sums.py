@@ -57,9 +57,6 @@ class Sums:
             if len(fitted) > len(self.fitted):
                 self.fitted, self.bases = fitted, chosen
 
-    def draws_of(self, column: int) -> tuple[int, ...]:
-        return tuple(self._draws[self.fitted[column].weights != 0].tolist())
-
     def law(self, one: Sum) -> Affine | None:
         """None unless the sum has a distribution that is known."""
         used = np.flatnonzero(one.weights)

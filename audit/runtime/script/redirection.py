@@ -44,7 +44,7 @@ _NATIVE = {
     "torch.serialization": "_open_zipfile_writer",
     "numpy.lib._datasource": "open",
 }
-_PATH_NAMES = {"path", "file", "name", "src", "dst", "database"}
+_PATH_NAMES = {"path", "file", "filename", "name", "src", "dst", "database"}
 
 # Not a context variable, since the script's own threads must see it.
 _current: list[Folder] = []
@@ -58,6 +58,8 @@ def import_native_readers(source: str) -> None:
         if any(f"{verb} {module.partition('.')[0]}" in source for verb in ("import", "from")):
             with suppress(ImportError):  # The script's own import says so.
                 importlib.import_module(module)
+    with suppress(ImportError):
+        importlib.import_module("safetensors")  # It is small, and mostly other libraries call it.
 
 
 def find_file_calls() -> None:
@@ -242,6 +244,12 @@ def _sites() -> Iterator[Site]:
     for module, name in _NATIVE.items():
         if hasattr(sys.modules.get(module), name):
             yield sys.modules[module], name, partial(_with_paths, access=Access.NATIVE)
+    second = partial(_with_paths, access=Access.REPLACE, places=(1,))
+    if safetensors := sys.modules.get("safetensors"):
+        yield safetensors, "safe_open", partial(_with_paths, access=Access.READ)
+        yield safetensors, "serialize_file", second
+    if scripted := getattr(sys.modules.get("torch.jit"), "RecursiveScriptModule", None):
+        yield scripted, "save", second
 
 
 _PATCH = Patch(_sites)

@@ -9,10 +9,11 @@ from dpaudit.attacks.gradients.noise import Echo
 from dpaudit.attacks.gradients.probe import Probe
 from dpaudit.attacks.gradients.step import Array
 from dpaudit.audit.core.evidence import Scores
+from dpaudit.audit.core.judge import EPSILON_TOLERANCE
 from dpaudit.audit.training.watch.hooks import Line
 from dpaudit.audit.training.watch.log import OptimizerSetting
 
-TOLERANCE = 1.01
+TOLERANCE = 1 + EPSILON_TOLERANCE
 """Differences under 1% are not findings."""
 
 

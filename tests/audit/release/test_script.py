@@ -128,6 +128,22 @@ def test_no_file_of_the_users_is_changed_wherever_the_script_writes(project, wri
         assert [120] in [column.tolist() for column in flatten([outputs[name]]).columns.values()]
 
 
+SAVERS = {
+    "safetensors": "from safetensors.numpy import load_file, save_file\n"
+    "save_file({'n': np.array([total])}, path); print(load_file(path)['n'].item())",
+    "torchscript": "import torch; layer = torch.nn.Linear(1, 1); layer.bias.data.fill_(total)\n"
+    "torch.jit.save(torch.jit.script(layer), path)\n"
+    "print(int(torch.jit.load(open(path, 'rb')).bias))",
+}
+
+
+@pytest.mark.parametrize("saver", SAVERS)
+def test_a_model_that_compiled_code_saves_far_away_does_not_replace_the_users(project, saver):
+    (model := project.parent / "elsewhere/model").write_text("old")
+    code = f"{TOTAL}path = '{model}'\n{SAVERS[saver]}"
+    assert outputs_of(code, outputs=["-"]) == {"printed": ["120"]}
+
+
 def test_a_script_may_delete_and_append_and_each_run_starts_from_the_users_files(project):
     (project / "out").mkdir()
     (project / "out/old.txt").write_text("old")
