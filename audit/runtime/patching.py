@@ -3,9 +3,10 @@
 import ctypes
 import gc
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -61,6 +62,31 @@ def looked_up_afresh(bound: Any) -> Callable[..., Any]:
         return getattr(bound.__self__, bound.__name__)(*args, **keywords)
 
     return method
+
+
+class ImportHook:
+    """In `sys.meta_path`, it calls a module's actions as soon as that has been imported."""
+
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[], object]]] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self.actions else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            for action in self.actions.pop(name, []):
+                action()
+
+        loader.exec_module = execute_then_act
+        return spec
 
 
 class Patch:

@@ -2,7 +2,6 @@
 
 import builtins
 import bz2
-import importlib
 import io
 import os
 import pkgutil
@@ -17,7 +16,7 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.runtime.patching import Patch, Site, replaced
+from dpaudit.audit.runtime.patching import ImportHook, Patch, Site, replaced
 from dpaudit.audit.runtime.script.folder import Access, Folder
 
 _READING = ("stat", "lstat", "access", "chdir", "listxattr", "getxattr")
@@ -44,22 +43,13 @@ _NATIVE = {
     "torch.serialization": "_open_zipfile_writer",
     "numpy.lib._datasource": "open",
 }
+_NATIVE_MODULES = (*_NATIVE, "safetensors", "torch.jit")
 _PATH_NAMES = {"path", "file", "filename", "name", "src", "dst", "database"}
 
 # Not a context variable, since the script's own threads must see it.
 _current: list[Folder] = []
 _open_files: WeakSet[Any] = WeakSet()
 _thread = threading.local()
-
-
-def import_native_readers(source: str) -> None:
-    """A library that the script imports during its first run would get its paths unchanged."""
-    for module in _NATIVE:
-        if any(f"{verb} {module.partition('.')[0]}" in source for verb in ("import", "from")):
-            with suppress(ImportError):  # The script's own import says so.
-                importlib.import_module(module)
-    with suppress(ImportError):
-        importlib.import_module("safetensors")  # It is small, and mostly other libraries call it.
 
 
 def find_file_calls() -> None:
@@ -75,11 +65,27 @@ def redirected(folder: Folder) -> Iterator[None]:
     finders = {p: one for p, one in sys.path_importer_cache.items() if os.path.isabs(p)}
     with ExitStack() as stack:
         stack.enter_context(_PATCH.applied())
+        stack.enter_context(_patched_on_import())
         stack.enter_context(replaced(sys, "path_hooks", [_users_modules, *sys.path_hooks]))
         stack.enter_context(replaced(sys, "path_importer_cache", finders))
         stack.callback(close_files)
         stack.callback(_current.pop)
         _current.append(folder)
+        yield
+
+
+@contextmanager
+def _patched_on_import() -> Iterator[None]:
+    """For the native readers and writers that the script is the first to import."""
+
+    def patch(module: str) -> None:
+        for home, name, make in _native_sites(module):
+            stack.enter_context(replaced(home, name, make(getattr(home, name))))
+
+    with ExitStack() as stack:
+        sys.meta_path.insert(0, hook := ImportHook())
+        stack.callback(sys.meta_path.remove, hook)
+        hook.actions = {module: [partial(patch, module)] for module in _NATIVE_MODULES}
         yield
 
 
@@ -241,15 +247,21 @@ def _sites() -> Iterator[Site]:
     ):
         stand_in = partial(_with_paths, access=access, places=places)
         yield from ((os, name, stand_in) for name in names if hasattr(os, name))
-    for module, name in _NATIVE.items():
-        if hasattr(sys.modules.get(module), name):
-            yield sys.modules[module], name, partial(_with_paths, access=Access.NATIVE)
+    for module in _NATIVE_MODULES:
+        yield from _native_sites(module)
+
+
+def _native_sites(name: str) -> Iterator[Site]:
+    if (module := sys.modules.get(name)) is None:
+        return
+    if hasattr(module, _NATIVE.get(name, "")):
+        yield module, _NATIVE[name], partial(_with_paths, access=Access.NATIVE)
     second = partial(_with_paths, access=Access.REPLACE, places=(1,))
-    if safetensors := sys.modules.get("safetensors"):
-        yield safetensors, "safe_open", partial(_with_paths, access=Access.READ)
-        yield safetensors, "serialize_file", second
-    if scripted := getattr(sys.modules.get("torch.jit"), "RecursiveScriptModule", None):
-        yield scripted, "save", second
+    if name == "safetensors":
+        yield module, "safe_open", partial(_with_paths, access=Access.READ)
+        yield module, "serialize_file", second
+    if name == "torch.jit" and hasattr(module, "RecursiveScriptModule"):
+        yield module.RecursiveScriptModule, "save", second
 
 
 _PATCH = Patch(_sites)

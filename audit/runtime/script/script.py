@@ -25,7 +25,7 @@ from dpaudit.audit.runtime.script.folder import Content, Folder
 from dpaudit.audit.runtime.script.incidental import Incidental
 from dpaudit.audit.runtime.script.outputs import Header, Reader, label_columns
 from dpaudit.audit.runtime.script.program import Program, interrupts
-from dpaudit.audit.runtime.script.redirection import import_native_readers, redirected
+from dpaudit.audit.runtime.script.redirection import redirected
 from dpaudit.audit.runtime.seeding import preserved_random_state, reseed
 
 STANDARD_OUTPUT = "-"
@@ -164,9 +164,6 @@ class Script:
     def _folder(self) -> Folder:
         if (key := (self.copies, os.getpid())) not in _folders:
             files = [file for file in self.program.files if file.is_file()]
-            import_native_readers(
-                "\n".join([self.program.source, *(f.read_text(errors="replace") for f in files)])
-            )
             homes = self.program.imports_from, self.called_in, self.data.path.parent
             root = str(self.root or tempfile.mkdtemp(prefix="dpaudit-", dir=self._own_copies))
             named = [*files, self.data.path]

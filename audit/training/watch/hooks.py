@@ -7,10 +7,11 @@ import sysconfig
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, ClassVar
+
+from dpaudit.audit.runtime.patching import ImportHook
 
 Line = tuple[str, int]
 """A file and a line in it."""
@@ -117,27 +118,4 @@ def cancel_actions() -> None:
     _HOOK.actions.clear()
 
 
-class _ImportHook:
-    def __init__(self) -> None:
-        self.actions: dict[str, list[Callable[[], object]]] = {}
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in self.actions else None
-        if spec is None or spec.loader is None:
-            return None
-        loader: Any = spec.loader
-        execute = loader.exec_module
-
-        def execute_then_act(module: ModuleType) -> None:
-            del loader.exec_module
-            execute(module)
-            for action in self.actions.pop(name, []):
-                action()
-
-        loader.exec_module = execute_then_act
-        return spec
-
-
-_HOOK = _ImportHook()
+_HOOK = ImportHook()

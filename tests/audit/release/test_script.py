@@ -144,6 +144,14 @@ def test_a_model_that_compiled_code_saves_far_away_does_not_replace_the_users(pr
     assert outputs_of(code, outputs=["-"]) == {"printed": ["120"]}
 
 
+def test_a_writer_that_the_run_is_the_first_to_import_is_led_to_the_copy(project, monkeypatch):
+    for name in ("sqlite3", "sqlite3.dbapi2"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    connect = f"__import__('sqlite' + '3').connect('{project.parent}/elsewhere/far')"
+    code = f"{TOTAL}{connect}.execute('create table t (n)'); print(total)"
+    assert outputs_of(code, outputs=["-"]) == {"printed": ["120"]}
+
+
 def test_a_script_may_delete_and_append_and_each_run_starts_from_the_users_files(project):
     (project / "out").mkdir()
     (project / "out/old.txt").write_text("old")
