@@ -20,7 +20,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import cached_property, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -215,11 +215,31 @@ class _Format(ABC):
         return [self.cells(row) if isinstance(row, int) else row for row in rows]
 
 
+class _NumberStyle(NamedTuple):
+    """How a column writes its numbers."""
+
+    before: str
+    width: int
+    group: str
+    decimal: str
+    after: str
+
+
 def _number_like(value: float, examples: Examples) -> str:
     """With the column's decimal mark, separator of thousands, currency and leading zeros."""
-    found = [(known, m) for known, cell in examples if (m := _NUMBER.fullmatch(str(cell)))]
-    if not found or not np.isfinite(value):
+    if not np.isfinite(value) or (style := _style_of(tuple(examples))) is None:
         return str(value)
+    digits = np.format_float_positional(value, trim="0" if style.decimal else "-")
+    whole, point, fraction = digits.partition(".")
+    whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", style.group, whole.zfill(style.width))
+    return f"{style.before}{whole}{point and (style.decimal or '.')}{fraction}{style.after}"
+
+
+@lru_cache(maxsize=1)  # A column's new values come one after another.
+def _style_of(examples: tuple[tuple[Any, Any], ...]) -> _NumberStyle | None:
+    found = [(known, m) for known, cell in examples if (m := _NUMBER.fullmatch(str(cell)))]
+    if not found:
+        return None
     decimal = group = ""
     for known, match in found:
         whole, mark, _ = match[2].rpartition(max(".,", key=match[2].rfind))
@@ -227,13 +247,10 @@ def _number_like(value: float, examples: Examples) -> str:
             group = mark
         elif mark:
             decimal, group = mark, group or next((c for c in whole if c in ".,"), "")
-    digits = np.format_float_positional(value, trim="0" if decimal else "-")
-    whole, point, fraction = digits.partition(".")
     widths = {len(match[2]) for _, match in found}
-    if len(widths) == 1 and not (decimal or group) and any(m[2][0] == "0" for _, m in found):
-        whole = whole.zfill(widths.pop())
-    whole = re.sub(r"(?<=\d)(?=(\d{3})+$)", group, whole)
-    return f"{found[0][1][1]}{whole}{point and (decimal or '.')}{fraction}{found[0][1][3]}"
+    padded = len(widths) == 1 and not (decimal or group) and any(m[2][0] == "0" for _, m in found)
+    first = found[0][1]
+    return _NumberStyle(first[1], widths.pop() if padded else 0, group, decimal, first[3])
 
 
 class _Text(NamedTuple):
