@@ -72,6 +72,8 @@ def train(rank, **meeting):
     common = torch.Generator().manual_seed(int(seed))
     if on("same_seed"):
         torch.manual_seed(int(seed))
+    if on("seeded"):
+        torch.manual_seed(rank)
     records, weights = Records(rank), [torch.zeros(2, 3), torch.zeros(2)]
     sampler = batches(records, rank, common if on("one_batch") else None)
     for x, y in DataLoader(records, None, sampler=sampler, num_workers=int(on("workers"))):
