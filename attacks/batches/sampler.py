@@ -12,7 +12,7 @@ from enum import StrEnum
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import optimize, special
+from scipy import special
 
 Rows = NDArray[np.int64]
 
@@ -170,7 +170,9 @@ def _rate(draws: int, records: int, steps: int, level: float) -> Rate:
         return float(records * steps * divergence + math.log(level))
 
     least = estimate * 1e-12
-    lower = optimize.brentq(excess, least, estimate) if excess(least) > 0 else 0.0
+    from scipy.optimize import brentq  # It takes as long to import as a small audit to run.
+
+    lower = brentq(excess, least, estimate) if excess(least) > 0 else 0.0
     return Rate(estimate, float(lower), records)
 
 

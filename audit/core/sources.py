@@ -99,11 +99,17 @@ def _library_folders(search_path: tuple[str, ...]) -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = [paths[kind] for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
     folders += [*site.getsitepackages(), site.getusersitepackages()]
-    for folder in map(Path, search_path):
-        # Such a folder may hold the user's code too, so only what pip put there counts.
-        for record in folder.glob("*.dist-info/RECORD") if str(folder) not in folders else ():
-            with suppress(OSError):
-                lines = record.read_text(errors="replace").splitlines()
-                names = {line.partition("/")[0] for line in lines if "/" in line} - {"", ".."}
-                folders += [str(folder.absolute() / name) for name in names]
+    others = [Path(one).absolute() for one in search_path if str(Path(one)) not in folders]
+    folders += [package for folder in others for package in _installed_in(folder)]
     return tuple(str(Path(folder, "x"))[:-1] for folder in folders)
+
+
+@cache
+def _installed_in(folder: Path) -> list[str]:
+    """Such a folder may hold the user's code too, so only what pip put there counts."""
+    names: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError):
+            lines = record.read_text(errors="replace").splitlines()
+            names |= {line.partition("/")[0] for line in lines if "/" in line}
+    return [str(folder / name) for name in names - {"", ".."}]

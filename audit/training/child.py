@@ -37,6 +37,7 @@ def main(scratch: str, role: str, lifeline: str) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)  # The caller may ignore it.
     if role == "replay":
         _answer(request, partial(_replay, request))
+        gc.freeze()  # No script ran here, so the exit need not look for its garbage.
     elif role == "alone":
         _run_alone(request)
     elif role == "watch":
@@ -46,8 +47,11 @@ def main(scratch: str, role: str, lifeline: str) -> None:
 
 
 def _replay(request: ScriptRun) -> object:
+    gc.disable()  # Imports leave little garbage.
     from dpaudit.audit.training.pipeline.examine import examine_pipeline
 
+    gc.freeze()
+    gc.enable()
     return examine_pipeline(request)
 
 

@@ -19,9 +19,12 @@ from dpaudit.audit.training import child, process
 from dpaudit.audit.training.process import ScriptRun
 
 # What every audit would otherwise import or look up for itself.
-for _name in ("opacus", "torch._dynamo", "dpaudit.audit.training.real_run"):
+for _name in ("opacus", "torch._dynamo"):
     import_module(_name)
-import_module("dpaudit.audit.training.examine")
+for _name in ("real_run", "examine", "pipeline.examine"):
+    import_module(f"dpaudit.audit.training.{_name}")
+for _name in ("torch_draws", "collectives"):
+    import_module(f"dpaudit.audit.training.pipeline.recording.{_name}")
 provenance.record()
 
 

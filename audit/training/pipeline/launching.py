@@ -1,8 +1,6 @@
 """Starts each recorded run in a process of its own: a fork if that is safe, which saves imports."""
 
-import ast
 import gc
-import importlib
 import os
 import pickle
 import shutil
@@ -10,18 +8,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dpaudit.audit.core.sources import syntax_nodes
 from dpaudit.audit.runtime.clock import stoppable
 from dpaudit.audit.runtime.script.program import Program
 from dpaudit.audit.runtime.script.redirection import find_file_calls
 from dpaudit.audit.runtime.script.script import Script
+from dpaudit.audit.training.pipeline.preloading import import_libraries, import_parts
 from dpaudit.audit.training.pipeline.recording.log import Recording
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.running import record_run
@@ -63,7 +60,7 @@ class Launcher:
         )
         if self._can_fork:
             with stoppable():
-                _import_libraries(program)
+                import_libraries(program)
 
     def record(self, content: Any, plan: RunPlan) -> Recording:
         self.runs += 1
@@ -83,7 +80,7 @@ class Launcher:
         recording = Recording(folder)
         if self.runs <= 1 + self._spawns and self._can_fork:
             with stoppable():
-                _import(recording.ending.modules)
+                import_parts(recording.ending.modules)
         if recording.ending.ranks.spawns and not self._spawns:
             self._spawns = True  # The run has stopped, since it kept no spare to spawn from.
             return self.record(content, plan)
@@ -122,33 +119,3 @@ class Launcher:
             xla and xla.backends_are_initialized()
         )
         return self._request.fork and sys.platform == "linux" and not started
-
-
-def _import_libraries(program: Program) -> None:
-    """Unless the script sets variables of the environment, which they may read as they load."""
-    nodes = [*ast.walk(ast.parse(program.source))]
-    nodes += [node for file in program.files[1:] for node in syntax_nodes(file)]
-    sets = (
-        node.value
-        for node in nodes
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
-    )
-    changes = any("environ" in ast.unparse(one) for one in sets)
-    own = {name.partition(".")[0] for _, name in program.own_modules}
-    for statement in (one for node in nodes if isinstance(node, ast.Module) for one in node.body):
-        if not isinstance(statement, ast.Import | ast.ImportFrom):
-            if changes and not isinstance(statement, ast.Expr):
-                return
-            continue
-        names = [getattr(statement, "module", None) or alias.name for alias in statement.names]
-        if own.isdisjoint(name.partition(".")[0] for name in names):
-            with suppress(Exception):  # The script's own import will say so.
-                exec(ast.unparse(statement), {})
-
-
-def _import(modules: Iterable[str]) -> None:
-    """Those parts of the libraries here that the first run went on to load."""
-    for name in modules:
-        if name.partition(".")[0] in sys.modules and "__main__" not in name:
-            with suppress(Exception):
-                importlib.import_module(name)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from dpaudit.audit.core.evidence import PValue
 from dpaudit.audit.core.report import Cause
@@ -198,7 +198,7 @@ def weigh_preprocessing(run: NoisyRun, changes: Changes, findings: Findings) -> 
         sizes = [toss.size for toss in steps.batches if toss]
         # A script may hold a record several times.
         chance = min(1.0, 2 * _SMALL_BATCH * len(rows) / min(max(sizes), len(changes.frame)))
-        p_value = float(stats.binom.sf((mus > 0).sum() - 1, (mus >= 0).sum(), chance))
+        p_value = float(special.bdtrc((mus > 0).sum() - 1, (mus >= 0).sum(), chance))
         if p_value > findings.level(0.01):
             continue
         others = steps.in_run(base.recording).mus(base.replay(changes.rolled()).moves())

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
 
 from dpaudit.audit.core.claim import Claim
 from dpaudit.audit.core.location import Location, published_path
@@ -224,6 +223,8 @@ def _whole_run(request: ScriptRun, spent: Spent) -> Section:
 
 
 def _lasts_for(spent: Spent, epsilon: float) -> str:
+    from scipy.optimize import brentq
+
     sigma, rate = 1 / float(spent.mus[-1]), float(spent.worst.likely.max())
 
     def excess(exponent: float) -> float:

@@ -1,10 +1,15 @@
 """The ε that a script gives for its own steps, where it has an Opacus accountant."""
 
+import hashlib
 import math
+import pickle
+from contextlib import suppress
+from functools import partial, wraps
 from typing import Any
 
 from dpaudit.audit.training.pipeline.recording.log import Account
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder
+from dpaudit.audit.training.pipeline.recording.shared_results import SharedResults
 from dpaudit.audit.training.watch.accountants import Accountants, epsilon_of
 from dpaudit.audit.training.watch.hooks import after_import
 from dpaudit.audit.training.watch.log import RunLog
@@ -13,9 +18,10 @@ from dpaudit.audit.training.watch.log import RunLog
 class AccountListener:
     """Made before the script starts."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, epsilons: SharedResults) -> None:
         self._log, self._recorder = RunLog(), recorder
         self._accountants = Accountants(self._log, lambda: None)
+        after_import("opacus", partial(_compute_once, epsilons))
         after_import("opacus", self._accountants.attach)
         recorder.on_step = self._note_step
         self.note_printing = self._accountants.note_printing
@@ -54,3 +60,28 @@ class AccountListener:
         if targets and not own:
             epsilon = min(epsilon, targets[-1].epsilon)
         return Account(history, epsilon, None)
+
+
+def _compute_once(epsilons: SharedResults) -> None:
+    """Opacus takes seconds to calibrate its noise, and every run asks it the same questions."""
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    def remembering(kind: type[Any]) -> None:
+        original = kind.get_epsilon
+
+        @wraps(original)
+        def get_epsilon(accountant: Any, *args: Any, **keywords: Any) -> Any:
+            key = None
+            with suppress(Exception):
+                question = kind.__name__, vars(accountant), args, keywords
+                key = hashlib.sha256(pickle.dumps(question)).digest()
+            if key is None or type(accountant) is not kind:  # A subclass may look at anything.
+                return original(accountant, *args, **keywords)
+            if (epsilon := epsilons.get(key)) is None:
+                epsilons.put(key, epsilon := original(accountant, *args, **keywords))
+            return epsilon
+
+        kind.get_epsilon = get_epsilon
+
+    remembering(PRVAccountant)
+    remembering(RDPAccountant)

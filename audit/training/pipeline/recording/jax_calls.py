@@ -3,11 +3,9 @@
 JAX runs even a single operation as a compiled call, so this one place sees eager code too.
 """
 
-import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial, wraps
-from typing import IO, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,10 +21,11 @@ from dpaudit.audit.training.pipeline.recording.jax_noise import FROM_NUMPY, Oper
 from dpaudit.audit.training.pipeline.recording.numpy_draws import wrap
 from dpaudit.audit.training.pipeline.recording.numpy_noise import lineage_of
 from dpaudit.audit.training.pipeline.recording.recorder import active
+from dpaudit.audit.training.pipeline.recording.shared_results import SharedResults
 
 
-def install(compiled: IO[bytes]) -> None:
-    """For good, since the process ends with the run. All runs of an audit share `compiled`."""
+def install(compiled: SharedResults) -> None:
+    """For good, since the process ends with the run. `compiled` is the cache of executables."""
     setattr(array.ArrayImpl, "lineage", None)  # noqa: B010
     wrap(pjit, "_pjit_call_impl_python", _interpreting)
     wrap(core.Primitive, "bind", _binding)
@@ -34,7 +33,7 @@ def install(compiled: IO[bytes]) -> None:
         wrap(home, name, _converting)
     wrap(jax.stages.Traced, "lower", _compiled_ahead)
     wrap(jax.random, "binomial", _counting_coins)
-    setattr(compilation_cache, "_cache", _CompiledParts(compiled))  # noqa: B010
+    setattr(compilation_cache, "_cache", compiled)  # noqa: B010
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
@@ -119,20 +118,3 @@ def _counting_coins(original: Callable[..., Any]) -> Callable[..., Any]:
         return jax.random.bernoulli(key, p, (int(n),)).sum().astype(dtype or float)
 
     return binomial
-
-
-class _CompiledParts:
-    """JAX's cache of executables, in a file that the script's copy of its folder does not hide."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._known = stream, dict[str, bytes]()
-        stream.seek(0)
-        with suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                self._known.update(pickle.load(stream))
-
-    def get(self, key: str) -> bytes | None:
-        return self._known.get(key)
-
-    def put(self, key: str, value: bytes) -> None:
-        self._stream.write(pickle.dumps({key: value}))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dpaudit.audit.runtime.script.redirection import unredirected
 from dpaudit.audit.training.pipeline.recording.dataflow import Dataflow
 from dpaudit.audit.training.watch.hooks import Line
 
@@ -199,7 +200,10 @@ class Recording:
         offset, width, size = (int(self.sums[name][index]) for name in ("offset", "width", "size"))
         if offset < 0:
             return np.zeros(size, f"f{width}")
-        return np.fromfile(self.folder / "values", f"f{width}", size, offset=offset)
+        with unredirected(), (self.folder / "values").open("rb") as stream:
+            stream.seek(offset)
+            stream.readinto(value := np.empty(size, f"f{width}"))
+        return value
 
     def samples(self) -> Iterator[tuple[str, int, int, Rows]]:
         """Of noise that is no plain multiple: "draw" or "sum", its number, its size, its start."""

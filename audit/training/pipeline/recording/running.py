@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from dpaudit.audit.training.pipeline.recording.log import Ending
 from dpaudit.audit.training.pipeline.recording.merging import merge_recordings
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.saved import fingerprint, saved_values
+from dpaudit.audit.training.pipeline.recording.shared_results import SharedResults
 from dpaudit.audit.training.watch.files import note_files_read
 from dpaudit.audit.training.watch.hooks import after_import, cancel_actions, users_line
 
@@ -32,8 +33,8 @@ _SECONDS_IN_A_YEAR = 31_536_000
 
 def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> None:
     """`content` is that of the private file. The recording goes to `folder`."""
-    own = recorder.Recorder(plan, folder)
-    ending, accounts = own.ending, AccountListener(own)
+    own, modules = recorder.Recorder(plan, folder), set(sys.modules)
+    ending, accounts = own.ending, AccountListener(own, SharedResults(folder.parent / "epsilons"))
     system, entropies = np.random.PCG64(), [plan.entropy]
 
     def seed(entropy: int, fresh: bool) -> None:
@@ -50,7 +51,7 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
     numpy_draws.install()
     after_import("torch", lambda: _install_torch(entropies[-1], own, folder))
     after_import("flwr.simulation", lambda: flower.install(own))
-    compiled = (folder.parent / "compiled").open("a+b", 0)
+    compiled = SharedResults(folder.parent / "compiled")
     after_import("jax", lambda: _install_jax(compiled))
     for library in _ADAPTED:
         after_import(library, partial(_install_adapter, own, library))
@@ -78,7 +79,7 @@ def record_run(script: Script, content: Any, plan: RunPlan, folder: Path) -> Non
             accounts.finish()
         (place / "ending").write_bytes(pickle.dumps(ending))
 
-    clock, modules = script.clock_start + plan.entropy % _SECONDS_IN_A_YEAR, set(sys.modules)
+    clock = script.clock_start + plan.entropy % _SECONDS_IN_A_YEAR
     script = replace(script, clock_start=clock, entropy=system)
     try:
         run = script.run(content, start)
@@ -109,7 +110,7 @@ def _install_torch(entropy: int, own: recorder.Recorder, folder: Path) -> None:
     collectives.install(own, folder)
 
 
-def _install_jax(compiled: IO[bytes]) -> None:
+def _install_jax(compiled: SharedResults) -> None:
     from dpaudit.audit.training.pipeline.recording import jax_calls
 
     jax_calls.install(compiled)

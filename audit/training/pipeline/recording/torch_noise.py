@@ -1,9 +1,11 @@
 """torch's noise, as tensors that tell the recorder what is done with them."""
 
+import math
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -117,8 +119,8 @@ def _fit(noise: Tensor, other: Any) -> bool:
     """Whether each value of the result would get a draw of its own."""
     if not isinstance(other, Tensor):
         return isinstance(other, int | float)
-    shape = torch.broadcast_shapes(noise.shape, other.shape)  # type: ignore[no-untyped-call]
-    return is_concrete(other) and shape.numel() == noise.numel()
+    shape = np.broadcast_shapes(noise.shape, other.shape)
+    return is_concrete(other) and math.prod(shape) == noise.numel()
 
 
 def _added(
@@ -126,7 +128,7 @@ def _added(
 ) -> Any:
     noise, other, lineage = args[at], args[1 - at], args[at].lineage
     value = other if isinstance(other, Tensor) else noise.new_tensor(other)
-    value = value.expand(torch.broadcast_shapes(noise.shape, value.shape))  # type: ignore[no-untyped-call]
+    value = value.expand(np.broadcast_shapes(noise.shape, value.shape))
     values = as_array(noise)
     if (alpha := call.keywords.get("alpha", 1)) not in (0, 1):
         values = values * float(alpha if at else 1 / alpha)
