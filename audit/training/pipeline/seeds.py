@@ -20,7 +20,7 @@ def accuse_repeated_noise(run: NoisyRun, sums: tuple[int, int], findings: Findin
     first, second = (int(steps.sums[steps.starts].searchsorted(one, "right")) for one in sums)
     which = f"Steps {first:,} and {second:,}" if first != second else "Two noisy values"
     site = recording.ending.sites[int(recording.draws["site"][recording.sums["last"][sums[1]]])]
-    message = f"{which} share their noise, so that a difference of them has none."
+    message = f"{which} share their noise, so that a sum or difference of noisy values has none."
     remedy = f"Draw each value's noise afresh from one generator. {_FRESH}"
     witness = {"summary": "The draws of one run.", "step": second, "earlier_step": first}
     accuse(findings, Cause.RANDOMNESS, message, remedy, site.seeded_at or site.line, **witness)

@@ -116,6 +116,8 @@ def fit():
         if on("taken_out_again"):
             total = total - ahead[step - 1]
         weights = weights - 0.5 * total / (len(chosen) if on("actual_batch_size") else 60)
+        if on("taken_out_of_the_weights"):
+            weights = weights + 0.5 * ahead[step - 1] / 60
         history.append(weights)
         if on("stops_early") and step > 5 and weights @ weights > 0 and loss(weights) < 0.66:
             break
