@@ -60,19 +60,27 @@ class SoftmaxDpsgd:
     ) -> Floats:
         """The weights after one batch."""
         x, y = batch
-        errors = Model(weights).predict_proba(x)
-        errors[np.arange(len(y)), y] -= 1
+        # With a column for each record, NumPy sums over the few classes far faster.
+        errors = weights.T @ x.T
+        errors = np.exp(errors - errors.max(axis=0))
+        errors /= errors.sum(axis=0)
+        errors[y, np.arange(len(y))] -= 1
         if self.clips:
             # A record's gradient is the outer product of its features and its errors.
-            norms = np.sqrt(np.einsum("ij,ij->i", x, x) * np.einsum("ij,ij->i", errors, errors))
-            errors /= np.maximum(norms, 1)[:, None]
-        noisy_sum = x.T @ errors + rng.normal(0, self.noise_multiplier, weights.shape)
+            norms = np.sqrt(np.einsum("ij,ij->i", x, x) * np.einsum("ij,ij->j", errors, errors))
+            errors /= np.maximum(norms, 1)
+        noisy_sum = (errors @ x).T + rng.normal(0, self.noise_multiplier, weights.shape)
         return np.asarray(weights - self.learning_rate * noisy_sum / self.batch_size)
 
     def train(self, x: Floats, y: Labels, rng: np.random.Generator) -> Model:
         """All steps, on Poisson batches."""
         weights = np.zeros((x.shape[1], self.classes))
+        # A blank row has no gradient, and most rows around canaries are blank.
+        rows, lit = len(y), np.flatnonzero(x.any(axis=1))
+        batch = x, y = x[lit], y[lit]
         for _ in range(self.steps):
-            drawn = slice(None) if self.sample_rate == 1 else rng.random(len(y)) < self.sample_rate
-            weights = self.step(weights, (x[drawn], y[drawn]), rng)
+            if self.sample_rate < 1:
+                drawn = rng.random(rows)[lit] < self.sample_rate
+                batch = x[drawn], y[drawn]
+            weights = self.step(weights, batch, rng)
         return Model(weights)
