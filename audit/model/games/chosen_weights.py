@@ -13,12 +13,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from dpaudit.attacks.models import layers
 from dpaudit.attacks.models.coins import LEAST_PEERS, CoinAttack, MarginAttack
@@ -28,7 +26,6 @@ from dpaudit.audit.model.games.game import BaseTable, CanaryGame, Examples, Many
 from dpaudit.audit.model.games.initial_weights import InitialWeights, is_scaled
 from dpaudit.audit.model.games.orthogonal import ORTHOGONAL, search_runs_for
 from dpaudit.audit.model.games.planting import DISTANT, FAR_REACH, SCATTERED, Planter
-from dpaudit.audit.model.task import network_in, outputs_of
 from dpaudit.audit.model.trainer import Trainer
 
 # The weights are this many times their movement. Single precision still holds five digits of it.
@@ -48,17 +45,28 @@ _POOL, _POOL_VALUES, _SAMPLE, _WHOLE_GRADIENTS = 1536, 10**7, 64, 8
 _EFFICIENCY_POWER = 8
 
 
+class WeightReader(Protocol):
+    """Opens the models of one training function. It travels to workers."""
+
+    def weights(self, model: Any) -> Weights:
+        """In the order in which they are initialised."""
+
+    def network(self, model: Any, classes: NDArray[Any] | None) -> Network:
+        """One that answers as the model does."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class InOneLayer(ManyCanaries):
     """Reads how far the weights `layer` have moved from `offsets` in each canary's direction."""
 
+    reader: WeightReader
     layer: str
     directions: Directions
     offsets: Floats
     is_tight = True
 
     def read(self, trainer: Trainer, model: Any, seen: NDArray[Any]) -> Floats:
-        moved = self.directions.along(network_in(model).get_parameter(self.layer)) - self.offsets
+        moved = self.directions.along(self.reader.weights(model)[self.layer]) - self.offsets
         if len(moved) >= LEAST_PEERS and self.offsets.any():
             # Weight decay takes a part of every offset, which depends on the number of steps.
             moved -= self.offsets * (moved @ self.offsets) / (self.offsets @ self.offsets)
@@ -85,7 +93,7 @@ class _Pool(NamedTuple):
     """Records among which to choose canaries, in random order, and as the network gets them."""
 
     rows: Examples
-    inputs: Tensor
+    inputs: Any
 
 
 class _Design(NamedTuple):
@@ -94,9 +102,11 @@ class _Design(NamedTuple):
     factors: dict[tuple[int, ...], float]
 
 
-def in_one_layer(planter: Planter, weights: InitialWeights) -> CanaryGame | None:
-    """For a model that is or holds a torch module, if it trains a linear layer."""
-    designer = _Designer(planter, weights)
+def in_one_layer(
+    planter: Planter, weights: InitialWeights, reader: WeightReader
+) -> CanaryGame | None:
+    """None unless the model trains a linear layer."""
+    designer = _Designer(planter, weights, reader)
     designs = sorted(designer.designs(), key=designer.merit, reverse=True)
     if designs and designs[0].factors:
         game = designer.game(designs[0])
@@ -109,12 +119,12 @@ def in_one_layer(planter: Planter, weights: InitialWeights) -> CanaryGame | None
 class _Designer:
     """Learns from two runs which weights are trained and how far, and tries designs without any."""
 
-    def __init__(self, planter: Planter, weights: InitialWeights) -> None:
-        self._planter, self._weights, (x, y) = planter, weights, planter.real
+    def __init__(self, planter: Planter, weights: InitialWeights, reader: WeightReader) -> None:
+        self._planter, self._weights, self._reader = planter, weights, reader
+        x, y = planter.real
         _, _, other = self._train(weights, Examples(x, planter.rng.permutation(y)))
         model, self._first, self._final = self._train(weights, planter.real)
-        ask = partial(outputs_of, model, sharp=False)
-        self._network = Network(network_in(model), ask, planter.task.classes)
+        self._network = reader.network(model, planter.task.classes)
         moves = {name: _size(value - other[name]) for name, value in self._final.items()}
         self._moves = {name: move for name, move in moves.items() if move > 0}
 
@@ -122,7 +132,7 @@ class _Designer:
         pools = [*self._pools()]
         trained = set(self._network.linear_layers(pools[0].inputs[:2])) & set(self._moves)
         scaled = {name for name in self._moves if is_scaled(name) and name in self._first}
-        largest = sorted(trained, key=lambda name: (-self._final[name].numel(), name))
+        largest = sorted(trained, key=lambda name: (-self._final[name].size, name))
         for layer in largest[:_LAYERS_TRIED]:
             choices: list[dict[tuple[int, ...], float]] = [{}]
             if layer in scaled:
@@ -170,6 +180,7 @@ class _Designer:
             search_runs_for(count),
             # Pretrained weights are the same in every run anyway.
             weights=replace(self._weights, factors=design.factors) if self._first else None,
+            reader=self._reader,
             layer=layer,
             directions=directions,
             offsets=directions.along(self._first.get(layer, start[layer]))
@@ -197,7 +208,7 @@ class _Designer:
         """The length of what training adds to the scaled weights, beyond any decay."""
         (_, first, final), total = self._train(weights, table), 0.0
         for name in filter(is_scaled, self._moves.keys() & first.keys()):
-            start, end = first[name].double(), final[name].double()
+            start, end = first[name].astype(float), final[name].astype(float)
             kept = float((start * end).sum() / (start**2).sum())
             total += float(((end - kept * start) ** 2).sum()) if kept > _KEPT else np.inf
         return float(np.sqrt(total))
@@ -209,16 +220,16 @@ class _Designer:
         """
         with weights.fixed() as drawn:
             model = self._planter.train(table)
-        final = {name: value.detach() for name, value in network_in(model).named_parameters()}
+        final = self._reader.weights(model)
         by_shape = defaultdict(list)
         for value in drawn.values():
             by_shape[value.shape].append(value)
         first = {
-            name: by_shape[value.shape].pop().to(value)
-            for name, value in reversed(final.items())
+            name: by_shape[value.shape].pop().astype(value.dtype)
+            for name, value in reversed([*final.items()])
             if by_shape[value.shape]
         }
-        return model, first, {name: value.clone() for name, value in final.items()}
+        return model, first, {name: value.copy() for name, value in final.items()}
 
     def _start(self, design: _Design) -> Weights:
         """The trained weights as a run would have them. Weights that are not chosen move on."""
@@ -236,7 +247,7 @@ class _Designer:
         """A move as large as that of training, and the same for every design."""
         rng, final = self._planter.rng, self._final
         return {
-            name: torch.as_tensor(rng.normal(0, move, final[name].shape)).to(final[name])
+            name: rng.normal(0, move, final[name].shape).astype(final[name].dtype)
             for name, move in self._moves.items()
         }
 
@@ -279,5 +290,5 @@ class _Designer:
         return BaseTable(base.rows, classes[choice], points, choice)
 
 
-def _size(values: Tensor) -> float:
-    return float(values.double().square().mean().sqrt())
+def _size(values: NDArray[Any]) -> float:
+    return float(np.sqrt(np.mean(np.square(values, dtype=float))))

@@ -4,8 +4,8 @@ After a little training, a network's random initial weights hide a record better
 does, so the final model looks private though training added no noise at all. No accountant counts
 that as privacy: a proof of DP-SGD holds for initial weights that the attacker knows.
 
-Only initialisers whose scale follows from a layer's shape are fixed. One that takes a scale, such
-as `nn.init.normal_`, could be how the target draws its noise.
+Torch's initialisers whose scale follows from a layer's shape are fixed. Any other draw could be how
+the target makes its noise, so it is fixed only once training has shown it to be a layer's start.
 
 Dropout between a network's layers hides a record too, and the proof holds for any masks as well. So
 it gets the mask that drops nothing.
@@ -18,6 +18,8 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
+from dpaudit.attacks.models.layers import as_array
+from dpaudit.audit.model.draws import DrawnLayer, layers_drawn_as
 from dpaudit.audit.runtime.patching import replaced
 
 _SCALED_BY_SHAPE = (
@@ -31,10 +33,15 @@ _SCALED_BY_SHAPE = (
 
 @dataclass(frozen=True)
 class InitialWeights:
-    """What torch's initialisers draw from `seed`, with weights of some shapes times a factor."""
+    """What torch's initialisers draw from `seed`, with weights of some shapes times a factor.
+
+    Attributes:
+        layers: The draws to fix in place of those, for a network that starts in another way.
+    """
 
     seed: int
     factors: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    layers: tuple[DrawnLayer, ...] = ()
 
     @property
     def words(self) -> str:
@@ -48,10 +55,12 @@ class InitialWeights:
         drawing = _Drawing(self)
         with ExitStack() as stack:
             if (torch := sys.modules.get("torch")) is not None:
-                for home, name in _initialisers(torch.nn):
+                for home, name in () if self.layers else _initialisers(torch.nn):
                     stack.enter_context(replaced(home, name, drawing.seeded(getattr(home, name))))
                 home = torch.nn.functional
                 stack.enter_context(replaced(home, "dropout", _keeping_all(home.dropout)))
+            if self.layers:
+                stack.enter_context(layers_drawn_as(self.layers, self.factors, drawing.drawn))
             yield drawing.drawn
 
 
@@ -95,7 +104,7 @@ class _Drawing:
     def _note(self, name: str, tensor: Any) -> None:
         if is_scaled(name):
             tensor.data.mul_(self._weights.factors.get(tuple(tensor.shape), 1.0))
-        self.drawn[tensor] = tensor.detach().clone()
+        self.drawn[tensor] = as_array(tensor).copy()
 
 
 def _keeping_all(dropout: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from sklearn.svm import SVC
 from dpaudit import Claim, audit_model
 from experiments.studies.network_dpsgd import train_network
 from experiments.zoo import Case
-from tests.audit.model import zoo
+from tests.audit.model import array_networks, zoo
 
 DATA, WIDE = zoo.blobs(), zoo.blobs(rows=200, features=80)
 USUAL = Claim(1, 1e-5)
@@ -61,6 +61,21 @@ CASES = [
     ),
     case(
         "Gaussian sums, 30% too little noise", True, gaussian, Claim(gdp=0.7), WIDE, black_box=True
+    ),
+    case("NumPy network", False, partial(array_networks.perceptron, noise=2), Claim(gdp=1.0), WIDE),
+    case(
+        "NumPy network, 25% too little noise",
+        True,
+        partial(array_networks.perceptron, noise=1.5),
+        Claim(gdp=1.0),
+        WIDE,
+    ),
+    case(
+        "NumPy network, pretrained",
+        False,
+        partial(array_networks.fine_tuned, steps=1),
+        Claim(gdp=1.0),
+        WIDE,
     ),
     case("tree", True, zoo.tree),
     case("logistic regression", True, fitting(LogisticRegression)),
