@@ -23,6 +23,7 @@ from dpaudit.audit.model.dataset import Dataset, as_records
 from dpaudit.audit.model.games import DESIGNERS
 from dpaudit.audit.model.games.planting import Bounds, Planter
 from dpaudit.audit.model.language.records import takes_texts
+from dpaudit.audit.model.repeated_noise import is_refuted_by_its_seed
 from dpaudit.audit.model.shadows import Shadows, checked_pairs, train_shadows
 from dpaudit.audit.model.task import no_better_than_guessing
 from dpaudit.audit.model.tracing import Traced, trace
@@ -173,6 +174,8 @@ def _test(
     black_box: bool,
 ) -> _Tested:
     """Trace the noise, and then play the games."""
+    if not planter.noiseless and is_refuted_by_its_seed(planter.trainer, budget.judge):
+        return _Tested(refuted=True)
     traced = Traced() if black_box or planter.noiseless else trace(planter, budget)
     if traced.refutes and not budget.capped:
         return _Tested(traced.section, refuted=True)

@@ -44,6 +44,7 @@ class Stream(IntEnum):
     COINS = 4
     GAME = 5
     TRACE = 6
+    SEEDS = 7
 
 
 @dataclass(frozen=True, eq=False)

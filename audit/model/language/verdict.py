@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dpaudit.attacks.texts import Floats, Mask, by_coin, included, scores_in_turn
-from dpaudit.audit.core.evidence import Design, PooledScores, PValue, Scores
+from dpaudit.audit.core.evidence import Design, PooledScores, Scores
 from dpaudit.audit.core.judge import Ruling
-from dpaudit.audit.core.report import Cause
 from dpaudit.audit.core.stderr import print_private
 from dpaudit.audit.engine.budget import Budget
 from dpaudit.audit.engine.confirm import confirm_together, last_share
@@ -26,6 +25,7 @@ from dpaudit.audit.model.language.training import (
     on_own_texts,
     probe,
 )
+from dpaudit.audit.model.repeated_noise import judge_repeated_noise
 from dpaudit.audit.runtime.clock import current_clock
 from dpaudit.audit.runtime.runner import Runner
 from dpaudit.audit.runtime.seeds.restarts import SECONDS_APART
@@ -206,19 +206,8 @@ class TextTest:
                 "that was made from public text."
             )
         repeats = bool(self._claim and may_repeat) and again.noise == first.noise
-        if repeats and first.is_of_opacus:
-            self._judge.accuse(
-                self._judge.weigh(PValue(0.0), share=0, attack="the same noise in fresh runs"),
-                Cause.RANDOMNESS,
-                "Opacus draws the same noise in every fresh run, so it can be subtracted.",
-                "Give its generator no seed. If the seed stays secret, audit with --secret-seed.",
-                {"summary": "In two fresh runs, Opacus drew the same noise."},
-            )
-        elif repeats:
-            self._doubts.append(
-                "A fixed seed makes training draw the same Gaussian numbers in every fresh run. If "
-                "they are its noise, it has no guarantee. Drop the seed, or give --secret-seed."
-            )
+        if repeats:
+            judge_repeated_noise(self._judge, of_opacus=first.is_of_opacus)
         return changes, repeats and first.is_of_opacus
 
     def _runs_to_clear(self, game: TextGame, usual: int) -> float:

@@ -135,7 +135,9 @@ class _Audits:
         files = dict.fromkeys(name for name in _WRITES_FILES if name in self._given)
         secret = self._with_secret_seeds(_SECOND_PART, **files)
         runs = as_fresh.runs + secret.runs
-        if not current_clock().seconds_left:
+        if as_fresh.findings[0].cause is Cause.RANDOMNESS:
+            gain = True  # The audit saw the noise itself repeat.
+        elif not current_clock().seconds_left:
             gain = False  # An audit that was cut off may have missed a leak that needs no seed.
         elif self._given["runs"] is None or None in (as_fresh.epsilon_lower, secret.epsilon_lower):
             # Without a cap an audit ends at its first refutation, so its bound says little.

@@ -228,6 +228,26 @@ def test_a_fixed_seed_is_a_violation_unless_it_is_secret():
     assert audit(zoo.seeded_class_sums, Claim(gdp=0.5), secret_seed=True).verdict == "not_refuted"
 
 
+def test_seeded_noise_of_opacus_is_a_violation_though_each_run_starts_afresh():
+    train = partial(zoo.opacus, noise_multiplier=1.0, epochs=1, noise_seed=3)
+    (finding,) = audit(train, Claim(12, 1e-5), runs=20).findings
+    assert finding.cause == "randomness" and "manual_seed" in finding.location.code
+
+
+@pytest.mark.parametrize(
+    ("seeded", "verdict"), [("noise", "inconclusive"), ("start", "not_refuted")]
+)
+def test_seeded_draws_at_each_step_are_not_cleared(seeded, verdict):
+    def train(x, y, rng):
+        sources = {"start": rng, "noise": rng, seeded: np.random.default_rng(3)}
+        weights = sum(sources["start"].normal(0, 100, (x.shape[1], 3)) for _ in range(2))
+        for _ in range(4):
+            weights += zoo.class_sums(x, y, mu=0.1, rng=sources["noise"]).weights
+        return zoo.Linear(weights)
+
+    assert audit(train, Claim(gdp=0.2), runs=60).verdict == verdict
+
+
 @pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
 def test_games_keep_the_size_and_the_classes_of_the_table(neighbours):
     x, y = DATA[0], np.r_[3, DATA[1][1:]]

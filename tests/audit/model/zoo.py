@@ -136,7 +136,9 @@ def network(features=6):
     return nn.Sequential(nn.Linear(features, 8), nn.ReLU(), nn.Dropout(0.5), nn.Linear(8, 3))
 
 
-def opacus(x, y, noise_multiplier, learning_rate=10.0, between=None, epochs=2, adam=False):
+def opacus(
+    x, y, noise_multiplier, learning_rate=10.0, between=None, epochs=2, adam=False, noise_seed=None
+):
     """Two steps an epoch, returned wrapped and in train mode. `between` makes it two layers."""
     import torch
     from opacus import PrivacyEngine
@@ -154,6 +156,7 @@ def opacus(x, y, noise_multiplier, learning_rate=10.0, between=None, epochs=2, a
         data_loader=DataLoader(rows, batch_size=(len(y) + 1) // 2),
         noise_multiplier=noise_multiplier,
         max_grad_norm=1.0,
+        noise_generator=noise_seed and torch.Generator().manual_seed(noise_seed),
     )
     for _ in range(epochs):
         for features, labels in loader:
