@@ -22,6 +22,8 @@ from dpaudit.theory import gdp
 _USUAL_DELTA = 1e-5
 # That of a gap of one standard deviation.
 _PLAIN_ADVANTAGE = 0.38
+# Bets win at about twice the standard errors that raise a doubt, and judge under half of a cap.
+_MORE_RUNS = 10
 OFFER_OF_BOUNDS = " If the claim covers only features within a range, give --bounds LO HI."
 OFFER_OF_REPLACE = "If the size of the table is public, --neighbours replace may be what you mean."
 UNCLIPPED = (
@@ -96,7 +98,12 @@ def _notes(test: CanaryTest) -> Iterator[str]:
 
 def _doubts(test: CanaryTest, planter: Planter, needed: int | None) -> Iterator[str]:
     """Leaks that there were too few runs to prove, and the runs that are lacking."""
-    if any(_beyond_gaussian(test, one) for one in test.played if one.game.fixes_weights):
+    if beating := [one.runs for one in test.played if _beats_claim(test, one)]:
+        yield (
+            "The attack guesses the canaries' coins better than the claim allows, though these "
+            f"runs cannot prove a violation. Give --runs {_MORE_RUNS * max(beating)}."
+        )
+    elif any(_beyond_gaussian(test, one) for one in test.played if one.game.fixes_weights):
         yield (
             "From known initial weights, the canaries stand out more than Gaussian noise for this "
             "claim would let them, though these runs cannot prove a violation. Give more --runs, "
@@ -130,6 +137,15 @@ def _runs_needed(test: CanaryTest) -> int | None:
     runs = [test.runs_to_clear(one, part / 2) for one in usable if not one.game.fixes_weights]
     needed = USUAL_RUNS + 1.1 * min(runs, default=math.inf) / part
     return int(float(f"{needed:.2g}")) if math.isfinite(needed) else None
+
+
+def _beats_claim(test: CanaryTest, played: Played) -> bool:
+    """Whether its advantage would break the claim, if a run's canaries were independent trials."""
+    if played.game.design is not Design.ONE_RUN or played.runs == 1:
+        return False
+    advantage = np.mean(played.heads > 0) - np.mean(played.tails > 0)
+    error = 0.5 * math.sqrt(1 / len(played.heads) + 1 / len(played.tails))
+    return bool(advantage - 3 * error > test.claim.curve.advantage())
 
 
 def _beyond_gaussian(test: CanaryTest, played: Played) -> bool:

@@ -248,6 +248,12 @@ def test_seeded_draws_at_each_step_are_not_cleared(seeded, verdict):
     assert audit(train, Claim(gdp=0.2), runs=60).verdict == verdict
 
 
+def test_guesses_beyond_the_claim_that_prove_nothing_yet_are_not_cleared():
+    strict = {"confidence": 1 - 1e-9, "runs": 120}
+    report = audit(partial(zoo.class_sums, mu=1.0), Claim(gdp=0.8), WIDE, **strict)
+    assert report.exit_code == 3 and "--runs" in report.details["inconclusive"][0]
+
+
 @pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
 def test_games_keep_the_size_and_the_classes_of_the_table(neighbours):
     x, y = DATA[0], np.r_[3, DATA[1][1:]]
