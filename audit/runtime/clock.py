@@ -1,5 +1,6 @@
 """Stops an audit at its time limit, or on Ctrl-C. The clock never plans one."""
 
+import builtins
 import inspect
 import math
 import os
@@ -80,7 +81,7 @@ class Clock:
     def _stop(self, number: int, frame: FrameType | None) -> None:
         if isinstance(sys.exception(), Stopped) and _now() < self._next_stop + _SECONDS_TO_UNWIND:
             return
-        if self._is_due() and not _is_cleaning_up(frame):
+        if self._is_due() and not _is_cleaning_up(frame) and not _is_import_hook(frame):
             # A target that swallows the exception gets it again. One that then starts its work
             # anew must be able to finish, so the pauses grow.
             self._pause *= 2
@@ -222,6 +223,12 @@ def _signals_to(clock: Clock) -> Iterator[None]:
         stack.callback(waker.join)
         stack.callback(done.set)
         yield
+
+
+def _is_import_hook(frame: FrameType | None) -> bool:
+    """Native code imports what is loaded already, and may abort the process if that raises."""
+    hook = getattr(builtins.__import__, "__code__", None)
+    return frame is not None and frame.f_code is hook
 
 
 def _is_cleaning_up(frame: FrameType | None) -> bool:

@@ -1,5 +1,6 @@
 """Real signals. Each target makes the time run out itself, so no test depends on speed."""
 
+import builtins
 import os
 import signal
 import sys
@@ -137,6 +138,23 @@ def test_an_inner_limit_only_shortens_and_only_for_a_while():
         with pytest.raises(Stopped), running_clock(0.01), stoppable():
             sleeps()
         assert clock.seconds_left > HOUR / 2
+
+
+def test_an_import_by_native_code_is_not_cut_off_in_the_audit_s_hook(monkeypatch):
+    original, imported = builtins.__import__, []
+
+    def hook(name, *args, **keywords):
+        if name == "decimal":
+            run_out()
+            time.sleep(0.2)
+            imported.append(name)
+        return original(name, *args, **keywords)
+
+    monkeypatch.setattr(builtins, "__import__", hook)
+    with pytest.raises(Stopped), running_clock(None), stoppable():
+        __import__("decimal")
+        sleeps()
+    assert imported
 
 
 def test_a_block_that_is_closing_is_not_cut_off():
