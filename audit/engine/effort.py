@@ -21,6 +21,8 @@ _WORK = 1e8
 # What a run costs beyond the target's own calls, alone and in a batch, and for each value read.
 _OVERHEAD, _BATCHED_OVERHEAD, _PER_VALUE = 250, 10, 2
 _BATCHES = 2, 8
+# Counting slows a call severalfold, and with this many it gets the fewest runs anyway.
+_MOST_CALLS = 1_000_000
 # Enough to clear ε = 1 at 95%, or to refute it at 99.9%.
 _FEWEST_RUNS = 150
 # A large ε may take this many times the usual work. Past that, the audit is inconclusive.
@@ -86,7 +88,7 @@ def _cost(pilot: Pilot, table: Any, seed: int) -> float:
     """The function calls that one more output takes."""
 
     def calls(size: int) -> int:
-        counted = _Counted(pilot.subject.target)
+        counted = _Counted(pilot.subject.target, math.inf if pilot.batched else _MOST_CALLS)
         for _ in range(2):  # The first may fill caches.
             pilot.runs += try_call(pilot.subject, table, seed, size, through=counted)[1]
         return min(counted.calls)
@@ -102,6 +104,7 @@ class _Counted:
     """Counts the functions, Python's and built-in, that each successful call enters."""
 
     target: Callable[..., Any]
+    most: float = math.inf
     calls: list[int] = field(default_factory=list)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -110,6 +113,8 @@ class _Counted:
         def note(frame: object, event: str, argument: object) -> None:
             nonlocal count
             count += event.endswith("call")
+            if count >= self.most:
+                sys.setprofile(None)
 
         profiler: Any = sys.getprofile()
         sys.setprofile(note)

@@ -65,7 +65,11 @@ Describe = Callable[[Event, GameCandidate], str]
 
 
 def attack_games(
-    sampler: Sampler, searches: Sequence[Games], describe: Describe, budget: Budget | None = None
+    sampler: Sampler,
+    searches: Sequence[Games],
+    describe: Describe,
+    budget: Budget | None = None,
+    is_check: bool = False,
 ) -> list[Confirmation]:
     """Attack each set of games, with equal parts of the runs and of the share.
 
@@ -73,6 +77,7 @@ def attack_games(
 
     Args:
         budget: By default, all that the sampler has left.
+        is_check: A trace has cleared the claim, so a pass does not rest on these games.
 
     Returns:
         For each set: what refutes, or else what came closest. An attack on outputs comes before
@@ -114,7 +119,7 @@ def attack_games(
         sampler.runner.notes.append(
             f"It had made {sampler.budget.spent:,} of the {sampler.budget.runs:,} runs planned."
         )
-    if (stopped or too_slow) and left - budget.left < _THOROUGH:
+    if too_slow and left - budget.left < _THOROUGH:
         sampler.untested.add("Most of the search's pairs, as the audit ended early.")
     for one in attempts:
         one.tell_doubts(HOPEFUL if stopped else CAREFUL)
@@ -122,6 +127,12 @@ def attack_games(
         needed = max(runs_to_clear(budget.judge, len(searches)), 2 * sampler.budget.spent)
         budget.judge.cannot_clear(
             f"The audit ended before every search had a verdict. That takes about {needed:,} runs."
+        )
+    elif stopped and not is_check and not all(one.is_covered for one in attempts):
+        # The smallest fault that a pass states would not hold for the pairs that were left out.
+        budget.judge.cannot_clear(
+            "The audit was stopped before it had tried all its pairs, and one of those could leak "
+            "any amount. Give it more time, or choose a shorter search with --runs."
         )
     return [found for one in attempts for found in one.results]
 
@@ -145,7 +156,9 @@ class _Attempts:
         self._unconfirmed: list[GameCandidate] = []
         self._doubt: str | None = None
         """About a lone key."""
-        self._saw_failure = self._has_lead = False
+        self._saw_failure = self._has_lead = self._tries_all = False
+        self.is_covered = False
+        """Whether its verdict is from an attempt that tried all the games that were planned."""
 
     @property
     def results(self) -> list[Confirmation]:
@@ -176,7 +189,7 @@ class _Attempts:
         size, best_share = budget.left, _EARLY_SHARE if runs else 1.0
         screening = Screening(sampler, self._games, self._goal, budget)
         field = self._unconfirmed = screening.candidates()
-        self._saw_failure = screening.saw_failure
+        self._saw_failure, self._tries_all = screening.saw_failure, screening.is_whole or not runs
         key = find_lone_key(sampler, self._games.lone, self._goal, budget.part(_KEY_SEARCH))
         level = budget.judge.level(last_share(budget) * best_share * _KEY_SHARE)
         wanted = key.runs_to_refute(self._curve, level) if key else 0
@@ -245,6 +258,7 @@ class _Attempts:
             # A failure that was seen stays a doubt until it has had fresh runs of its own.
             others = () if one.candidate.fails_on_one_side else self._unconfirmed
             self.latest, self._unconfirmed = found, [c for c in others if c.plainly_fails]
+            self.is_covered |= self._tries_all or one.ruling.refuted
             if one.ruling.refuted:
                 self._refuting[one.candidate.fails_on_one_side] = one
         current_clock().check()

@@ -40,6 +40,8 @@ class Screening:
     games: Games
     goal: Goal
     budget: Budget
+    is_whole: bool = False
+    """Whether the runs were enough to look at every game."""
     _failed: set[bool] = field(default_factory=set)
 
     @property
@@ -51,6 +53,7 @@ class Screening:
         """Those that deserve more runs, in the order of their games."""
         games, pilot, total = self.games, self.sampler.pilot, self.budget.left
         usual = [*games.core, *games.others]
+        self.is_whole = len(usual) == 1
         if len(usual) == 1 and total >= 100 * _USUAL_RUNS:
             return self.screened(usual, _USUAL_RUNS)
         if len(usual) == 1:
@@ -68,6 +71,7 @@ class Screening:
         swollen = max(one.size for one in entries) > 20 * pilot.size + 200
         # Where noise does not cancel, a few runs rank mostly by chance, and more bury the best.
         has_room = repeatable or len(tried) == len(usual)
+        self.is_whole = len(tried) == len(usual) and total >= _RUNS_WORTH_A_RESERVE
         if not swollen and has_room and total >= _RUNS_WORTH_A_RESERVE:
             entries += self.screened(self._unusual(int(allowed / 4 / runs), runs), runs)
         if games.channel is not Channel.MISSING_VALUES:

@@ -123,7 +123,9 @@ def audit_games(
         reporter.doubt_clocks(searches[0].core)
         tracing = Tracing(sampler, setting, searches, black_box=black_box)
         budget = tracing.trace()
-        found = attack_games(sampler, searches, reporter.attack, budget) if budget else []
+        found = []
+        if budget:
+            found = attack_games(sampler, searches, reporter.attack, budget, tracing.suffices)
         tracing.follow_up(found)
         tracing.accuse(found)
         reporter.accuse([one for one in found if one.ruling.refuted])

@@ -64,6 +64,11 @@ class Tracing:
     def clears(self) -> bool:
         return self._active and self._searched and self._tracer.can_clear
 
+    @property
+    def suffices(self) -> bool:
+        """Whether it has cleared all that the audit tests."""
+        return self._is_all and self.clears
+
     def trace(self) -> Budget | None:
         """What is then left to the sampling attacks, if they are to run at all."""
         budget, target = self._budget, self._tracer.target

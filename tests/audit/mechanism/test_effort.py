@@ -1,5 +1,6 @@
 import random
 import re
+import sys
 import time
 
 import numpy as np
@@ -159,14 +160,34 @@ def test_ending_early_hides_no_side_channel():
 @pytest.mark.parametrize("runs", [None, 10**6])
 @pytest.mark.parametrize(
     ("scale", "deadline", "verdict"),
-    [(1, 150, "violated"), (100, 200, "not_refuted"), (100, 30, "inconclusive")],
+    [(1, 150, "violated"), (100, 200, "inconclusive"), (100, 30, "inconclusive")],
 )
 def test_a_stopped_audit_reports_what_it_has_seen(runs, scale, deadline, verdict):
     release, calls = counted(lambda v, rng: total(v) + rng.laplace(scale=scale), deadline)
     report = default_audit(release, runs=runs, confidence=0.95)
     assert report.verdict == verdict
     assert report.runs <= len(calls) < deadline + 100
-    assert verdict != "not_refuted" or any("ended early" in line for line in report.untested)
+
+
+def test_a_stopped_audit_clears_a_claim_only_once_it_has_tried_all_its_pairs():
+    def exact_for_nine(values, rng):
+        return len(values) + rng.laplace() * (len(values) != 9)
+
+    early = default_audit(counted(exact_for_nine, 200)[0], confidence=0.95)
+    assert early.verdict is Verdict.INCONCLUSIVE
+    assert "tried all its pairs" in early.details["inconclusive"][0]
+    assert default_audit(counted(count, 12_000)[0]).verdict is Verdict.NOT_REFUTED
+
+
+def test_the_work_in_a_long_call_is_counted_only_as_far_as_it_matters():
+    watched = []
+
+    def release(values, rng):
+        output = laborious(1_100_000)(values, rng)
+        watched.append(sys.getprofile())
+        return output
+
+    assert planned(release, Claim(epsilon=0.1)) == 150 and not any(watched)
 
 
 def test_a_stopped_audit_says_how_many_runs_would_settle_it():
