@@ -16,11 +16,11 @@ from dpaudit.audit.mechanism.climbing import Climb
 from dpaudit.audit.mechanism.domain import Domain
 from dpaudit.audit.mechanism.masking import Vocabulary
 from dpaudit.audit.mechanism.plan import Setting
-from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe
+from dpaudit.audit.mechanism.recipes import Edit, Moves, Recipe, Record
 from dpaudit.audit.mechanism.witness import Witnesses
 from dpaudit.audit.trace.holdings import Holdings
 from dpaudit.audit.trace.screening import PairLead, TablePair
-from dpaudit.audit.trace.tracer import Tracer
+from dpaudit.audit.trace.tracer import MOST_OWN_ROWS, Tracer
 
 # With the sampling that follows, these keep a target of 10 ms within 10 s.
 _MOST_SCREENING, _MOST_EXAMINING = 400, 400
@@ -37,6 +37,7 @@ _LONGEST_STEP, _KEPT = 10, 5
 _LONG_TABLES, _RUNS_FOR_FAR_BRANCHES = (2**12, 2**15, 2**18), 70
 # A crowd lifts a count this many scales of its noise above 0.
 _CROWD_SCALES, _FEWEST_COPIES, _MOST_COPIES = 8, 10, 200
+_MOST_SHORTENED = 4
 _DONE = object()
 
 
@@ -80,6 +81,7 @@ class TracedSearch:
         if tracer.has_refuted or target.shares_state:
             return
         self._within(rest, self._further(far=rest > 0))
+        self._within(_FEWEST_SCREENING, map(self.screen, self._shortened()))
         self._allow(_RUNS_FOR_FAR_BRANCHES)
         tracer.screen_far_branches(self._long_pairs())
         self._examine(again=True)
@@ -148,6 +150,7 @@ class TracedSearch:
             made_up=(isinstance(game, Edit) and not game.rows)
             or (isinstance(game, Moves) and game.level is not None),
             public_move=not self._witnesses.moves_a_real_number(game),
+            own_rows=sum(r.copies for r in game.second) if isinstance(game, Edit) else 1,
         )
 
     def _call(self, table: Any) -> Any:
@@ -213,6 +216,15 @@ class TracedSearch:
             yield from climb.corners()
             yield from climb.edges([*self._holdings.held, *self._holdings.written])
 
+    def _shortened(self) -> Iterator[Edit]:
+        """Coins keep the fits to short tables, so the costliest records are tried on one."""
+        neighbours, sized = self._setting.neighbours, filter(None, self._screened.values())
+        leads = [lead for lead in sized if lead.is_sized and isinstance(lead.pair.game, Edit)]
+        if neighbours and self._searches[0].others and any(lead.has_coins for lead in leads):
+            for lead in sorted(leads, key=lambda lead: -lead.loss)[:_MOST_SHORTENED]:
+                first, second = map(_fewer, (lead.pair.game.first, lead.pair.game.second))
+                yield neighbours.padded(Edit(0, first, second))
+
     def _far_numbers(self, games: Games) -> Iterator[Any]:
         """Numbers past any likely bound, unless the target's work grows with them."""
         if not (games.reserve or games.limits):
@@ -271,6 +283,11 @@ def _crowded(lead: PairLead) -> Edit:
     copies = min(max(math.ceil(_CROWD_SCALES / move), _FEWEST_COPIES), _MOST_COPIES)
     crowd = tuple(record.times(copies) for record in (*game.first, *game.second))
     return replace(game, filler=(*game.filler, *crowd))
+
+
+def _fewer(person: tuple[Record, ...]) -> tuple[Record, ...]:
+    most = max(MOST_OWN_ROWS // max(len(person), 1), 1)
+    return tuple(record.times(min(record.copies, most)) for record in person)
 
 
 def _key(game: Any) -> str:

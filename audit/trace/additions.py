@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dpaudit.audit.trace.distributions import two_sided
 from dpaudit.audit.trace.tape import Draw, Tape, playing
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
@@ -31,15 +32,32 @@ class _Origin(NamedTuple):
     gain: Any
 
 
+class _Half(NamedTuple):
+    """A whole draw of one-sided noise, which hides nothing until another is taken from it."""
+
+    tape: Tape
+    draw: Draw
+    sign: float = 1.0
+    base: Any = None
+    """What it has been added to."""
+
+
 def followed(noise: Any, tape: Tape, draw: Draw) -> Any:
     """What a sampler returned, in a form that reports its first addition to the tape."""
+    if two_sided(draw.distribution):
+        return _marked(noise, _Half(tape, draw))
+    return _marked(noise, _whole_of(noise, tape, draw, 1.0))
+
+
+def _whole_of(noise: Any, tape: Tape, draw: Draw, gain: float) -> _Origin:
     shape = np.shape(noise)
     places = np.arange(len(draw.result)).reshape(shape) if shape else 0
-    return _marked(noise, _Origin(tape, draw, places, 1.0))
+    return _Origin(tape, draw, places, gain)
 
 
-def _marked(noise: Any, origin: _Origin) -> Any:
-    marked: Any = noise.view(_NoiseArray) if np.ndim(noise) else _NoiseNumber(noise)
+def _marked(noise: Any, origin: _Origin | _Half) -> Any:
+    number = _NoiseWhole if isinstance(noise, int | np.integer) else _NoiseNumber
+    marked: Any = noise.view(_NoiseArray) if np.ndim(noise) else number(noise)
     marked.origin = origin
     return marked
 
@@ -47,21 +65,31 @@ def _marked(noise: Any, origin: _Origin) -> Any:
 def _plain(value: Any) -> Any:
     if isinstance(value, _NoiseArray):
         return value.view(np.ndarray)
+    if isinstance(value, _NoiseWhole):
+        return int(value)
     return float(value) if isinstance(value, _NoiseNumber) else value
+
+
+def _operand(value: Any) -> Any:
+    """None unless it holds numbers. It is a copy, as an operation in place would overwrite it."""
+    if type(value := _plain(value)) in (np.ndarray, list):
+        return np.array(value) if np.asarray(value).dtype.kind in "biuf" else None
+    return value if isinstance(value, _NUMBERS) else None
 
 
 def _combined(operation: Any, inputs: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
     """The result of `compute`, which applies `operation` to the plain inputs."""
     origins = [one.origin if isinstance(one, _Noise) else None for one in inputs]
-    live = [at for at, origin in enumerate(origins) if origin and origin.tape is playing()]
-    if len(inputs) != 2 or len(live) != 1 or operation not in _OPERATORS:
+    origins = [origin if origin and origin.tape is playing() else None for origin in origins]
+    live = [at for at, origin in enumerate(origins) if isinstance(origin, _Origin)]
+    if len(inputs) != 2 or operation not in _OPERATORS:
         return compute()
-    origin, other, first = origins[live[0]], _plain(inputs[1 - live[0]]), live == [0]
-    assert origin is not None
-    if type(other) in (np.ndarray, list) and np.asarray(other).dtype.kind in "biuf":
-        other = np.array(other)  # An operation in place is about to overwrite it.
-    elif not isinstance(other, _NUMBERS):
+    if not live and any(origins) and operation in (np.add, np.subtract):
+        return _of_halves(inputs, origins, 1.0 if operation is np.add else -1.0, compute)
+    if len(live) != 1 or (other := _operand(inputs[1 - live[0]])) is None:
         return compute()
+    origin, first = origins[live[0]], live == [0]
+    assert isinstance(origin, _Origin)
     result = compute()
     if np.shape(result) != np.shape(origin.places):
         return result
@@ -72,6 +100,30 @@ def _combined(operation: Any, inputs: tuple[Any, ...], compute: Callable[[], Any
         gain = _OPERATORS[operation](origin.gain, np.asarray(other, dtype=np.float64))
         return _marked(result, origin._replace(gain=gain))
     return result
+
+
+def _of_halves(inputs: Any, origins: Any, sign: float, compute: Callable[[], Any]) -> Any:
+    """A sum with one-sided noise. It counts as an addition once both halves are in it."""
+    halves, bases = [], []
+    for value, half, own in zip(inputs, origins, (1.0, sign), strict=True):
+        base = half.base if half else _operand(value)
+        if base is not None:
+            bases.append(own * np.asarray(base, dtype=np.float64))
+        elif not half:
+            return compute()
+        halves += [half._replace(sign=own * half.sign)] if half else []
+    result, one, other = compute(), halves[0], halves[-1]
+    if any(np.size(result) != len(half.draw.result) for half in halves):
+        return result
+    if one is other:
+        return _marked(result, one._replace(base=sum(bases)))
+    if one.sign == other.sign or not (draw := one.tape.subtracted(one.draw, other.draw)):
+        return result
+    origin = _whole_of(result, one.tape, draw, one.sign if draw is one.draw else other.sign)
+    # Code often takes 1 from each geometric draw.
+    if not bases or (len(bases) == 2 and not np.any(sum(bases))):
+        return _marked(result, origin)
+    return _added(origin, origin.gain, sum(bases), result)
 
 
 def _added(origin: _Origin, gain: Any, other: Any, total: Any) -> Any:
@@ -90,18 +142,34 @@ def gathering(original: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def array(*args: Any, **keywords: Any) -> Any:
         result, items = original(*args, **keywords), args[0] if args else None
-        if type(items) is not list or not items or type(items[0]) is not _NoiseNumber:
+        if type(items) is not list or not items or not isinstance(items[0], _NoiseScalar):
             return result
         origins: Any = [getattr(item, "origin", None) for item in items]
-        if not all(origins) or result.shape != (len(items),) or result.dtype != np.float64:
+        single = all(isinstance(origin, _Origin) for origin in origins)
+        if not single or result.shape != (len(items),) or result.dtype != type(_plain(items[0])):
             return result
         return _marked(result, _Origin(origins[0].tape, origins, np.arange(len(items)), 1.0))
 
     return array
 
 
+def in_frames(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a DataFrame's arithmetic, which would make a plain table of the noise first."""
+
+    @wraps(original)
+    def arithmetic(frame: Any, other: Any, operation: Any) -> Any:
+        result = original(frame, _plain(other), operation)
+        adds = operation.__name__ in ("add", "radd", "sub", "rsub")
+        if not (adds and isinstance(other, _NoiseArray) and other.shape == frame.shape):
+            return result
+        total = _plain(operation(frame.to_numpy(), other))
+        return type(frame)(total, frame.index, frame.columns).astype(result.dtypes)
+
+    return arithmetic
+
+
 class _Noise:
-    origin: _Origin | None = None
+    origin: _Origin | _Half | None = None
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(map(_handles_ufuncs, inputs)):
@@ -123,7 +191,7 @@ class _Noise:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain = _plain(self)
-        return (np.array if np.ndim(plain) else float), (plain,)
+        return (np.array if np.ndim(plain) else type(plain)), (plain,)
 
     def __repr__(self) -> str:
         return repr(_plain(self))
@@ -136,7 +204,7 @@ def _handles_ufuncs(value: Any) -> bool:
 class _NoiseArray(_Noise, np.ndarray):
     def __getitem__(self, key: Any) -> Any:
         part, origin = _plain(self)[key], self.origin
-        if origin is None:
+        if not isinstance(origin, _Origin):
             return part
         gain = origin.gain
         gain = np.broadcast_to(gain, self.shape)[key] if np.ndim(gain) else gain
@@ -144,7 +212,7 @@ class _NoiseArray(_Noise, np.ndarray):
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         shaped, origin = _plain(self).reshape(*shape, **options), self.origin
-        if origin is None or np.ndim(origin.gain):
+        if not isinstance(origin, _Origin) or np.ndim(origin.gain):
             return shaped
         return _marked(shaped, origin._replace(places=origin.places.reshape(*shape, **options)))
 
@@ -163,8 +231,16 @@ def _arithmetic(operation: Any, *, reflected: bool = False) -> Callable[[Any, An
     return method
 
 
-class _NoiseNumber(_Noise, float):
+class _NoiseScalar(_Noise):
     __add__, __radd__ = _arithmetic(np.add), _arithmetic(np.add, reflected=True)
     __sub__, __rsub__ = _arithmetic(np.subtract), _arithmetic(np.subtract, reflected=True)
     __mul__, __rmul__ = _arithmetic(np.multiply), _arithmetic(np.multiply, reflected=True)
     __truediv__ = _arithmetic(np.true_divide)
+
+
+class _NoiseNumber(_NoiseScalar, float):
+    pass
+
+
+class _NoiseWhole(_NoiseScalar, int):
+    pass

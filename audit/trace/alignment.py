@@ -192,14 +192,23 @@ class Alignment:
             and not any(is_unsteered(draw.distribution) for draw in early)
         )
 
-    def offsets(self) -> dict[CallSite, Floats]:
+    def shifts(self) -> Iterator[dict[CallSite, Floats]]:
         """What, added to the neighbour's draws, should give the first table's outputs.
 
-        A library that is given the value shows its noise to nobody, so that needs no shift.
+        A library that is given the value shows its noise to nobody, so that needs no shift. Either
+        half of a difference must serve, or else the outputs show more than the difference.
         """
-        by_site = self.second.tape.by_site
-        sites = {draw.site for draw in self.moved() if draw.sums or not draw.by_library}
-        return {site: -np.concatenate([draw.move for draw in by_site[site]]) for site in sites}
+        tape = self.second.tape
+        seen: Any = (draw for draw in self.moved() if draw.sums or not draw.by_library)
+        moves = {draw: -draw.move for draw in seen}
+        halves = {draw.half_of: draw for draw in tape.draws if draw.half_of in moves}
+        mirrored = {halves.get(d, d): -move if d in halves else move for d, move in moves.items()}
+        for own in [moves] * bool(moves) + [mirrored] * bool(halves):
+            yield {
+                site: np.concatenate([own.get(d, np.zeros(len(d.result))) for d in draws])
+                for site, draws in tape.by_site.items()
+                if not own.keys().isdisjoint(draws)
+            }
 
 
 def is_plain_coin(draw: Draw) -> bool:

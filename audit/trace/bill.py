@@ -47,6 +47,8 @@ class Bill:
 
     def note(self, run: TracedRun, *, made_up: bool) -> None:
         for site, draws in run.tape.by_site.items():
+            if draws[0].half_of:
+                continue
             kind = draws[0].distribution
             coin = kind.is_coin and not isinstance(kind, Weighted)
             entry = self._entries.setdefault(site, _Place(kind.name, coin))

@@ -25,6 +25,8 @@ from dpaudit.audit.trace.tape import CallSite
 LARGEST_MOVE = 20
 """In scales. A larger move would measure the data, so a report says only that it is larger."""
 
+# No threshold on a noisy count lets a key through as often as this.
+_CERTAIN = 1 - 1e-9
 _ADD_NOISE = "Add noise to it, in proportion to how far one record can move it, or leave it out."
 _SPLIT = "Split the budget so that the parts add up to the claim. The bill shows each line's part."
 _PUBLIC_KEYS = "Take the keys from a public list."
@@ -67,7 +69,9 @@ class TracedCase:
 
     @property
     def _what(self) -> str:
-        readout = self._first[0]
+        return self._named(self._first[0])
+
+    def _named(self, readout: Readout) -> str:
         column = readout.column if isinstance(readout, Presence) else readout
         return self.name(column) if isinstance(column, int) else "a combination of the outputs"
 
@@ -133,15 +137,14 @@ class TracedCase:
         return sites.pop().location if len({site.location for site in sites}) == 1 else None
 
     def _of_keys(self, site: CallSite | None) -> Explanation:
-        if site is None:
+        delta = self.spending.delta(self.claim.epsilon or 0.0)
+        if site is None or delta > _CERTAIN:
             first, second = (side[0].runs.spans for side in self.model.sides)
             grown = (s for s in {**first, **second} if _size(first, s) != _size(second, s))
             message = f"Whether there is {self._what} depends on one record, with no noise."
             remedy = f"{_PUBLIC_KEYS} Or show a key only if its noisy count passes a threshold."
-            return Explanation(
-                Cause.DOMAIN, message, remedy, getattr(next(grown, None), "location", None)
-            )
-        delta = self.spending.delta(self.claim.epsilon or 0.0)
+            where = getattr(site or next(grown, None), "location", None)
+            return Explanation(Cause.DOMAIN, message, remedy, where)
         if not self.spending.limits.fpr.min() < 1e-6 * delta:
             return self._of_noise(self._first[1], site)
         message = (
@@ -179,9 +182,11 @@ class TracedCase:
     def _of_noise(self, laws: list[Law], site: CallSite | None) -> Explanation:
         where, what = site.location if site else None, self._what
         lines = [law for law in laws if isinstance(law, Affine)]
-        slopes = [abs(line.slope) for line in lines]
-        if len(laws) == len(lines) == 2 and max(slopes) > 1.01 * min(slopes):
-            return _of_scale(what, where)
+        for readout, own in self.attack.readouts.items():
+            slopes = [abs(law.slope) for law in own if isinstance(law, Affine)]
+            if len(own) == len(slopes) == 2 and max(slopes) > 1.01 * min(slopes):
+                scaled = site_of(self.model, own)
+                return _of_scale(self._named(readout), scaled.location if scaled else where)
         if lines and len(lines) < len(laws):
             return _of_skipped_noise(what, where, always=len(laws) == 2)
         name = lines[0].distribution.name if lines else ""

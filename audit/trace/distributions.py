@@ -151,6 +151,13 @@ def discrete_laplace(scale: float) -> Distribution:
     return Distribution("discrete Laplace", value, (scale,), True)
 
 
+def two_sided(half: Distribution) -> Distribution | None:
+    """That of the difference of two draws, where it is a kind of Laplace noise."""
+    if half.name == "geometric" and math.isfinite(decay := half.parameters[0]):
+        return discrete_laplace(1 / decay)
+    return LAPLACE if half is EXPONENTIAL else None
+
+
 def discrete_gaussian(sigma: float) -> Distribution:
     """Whole numbers with mass ∝ e^(−x²/2σ²)."""
     if sigma > _WIDEST_LISTED:

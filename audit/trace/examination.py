@@ -121,11 +121,12 @@ class PairExamination:
             alignment = Alignment.replayed(target, tables, levels := target.random_levels())
             if not alignment.holds:
                 return False
-        if not (offsets := alignment.offsets()):
-            return True
-        rest = {s: draws for s, draws in alignment.first.tape.by_site.items() if s not in offsets}
-        shifted = target.run(tables[1], replace(levels, offsets=offsets), rest)
-        return not apart(*target.rows(alignment.first, shifted)).any()
+        for offsets in alignment.shifts():
+            rest = {s: own for s, own in alignment.first.tape.by_site.items() if s not in offsets}
+            shifted = target.run(tables[1], replace(levels, offsets=offsets), rest)
+            if apart(*target.rows(alignment.first, shifted)).any():
+                return False
+        return True
 
     def _decide(self, tables: tuple[Any, Any]) -> None:
         lead = self.lead

@@ -78,11 +78,12 @@ def overspending(
     rows = max(map(len, tables))
     if not alignment.holds or _coins_decide(target, tables, levels, alignment, rows):
         return None
-    values = list(_values(alignment, rows))
+    every = list(_values(alignment, rows))
+    values = [value for value in every if not value.draw.half_of]
     choices = _choices(alignment, rows)
     if not too_much(_charges(values) + choices):
         return None
-    nudges = _Nudges(target, tables[0], levels, alignment.first, len(values))
+    nudges = _Nudges(target, tables[0], levels, alignment.first, len(every))
     choices = nudges.released(choices)
     moved = sorted((value for value in values if value.move), key=lambda v: -abs(v.move))
     counted = list(filter(nudges.shows_as_a_number, moved[: target.left // 2]))

@@ -21,6 +21,7 @@ from dpaudit.audit.trace.tape import CallSite, Tape, playing
 
 # These draw nothing, or draw through another method.
 _NOT_SAMPLERS = ("seed", "get_state", "set_state", "spawn", "multivariate_normal")
+_FOLLOWED = ("Laplace", "Gaussian", "discrete Laplace", "geometric", "exponential")
 _FLOAT_BITS = 53
 _Generator, _RandomState = np.random.Generator, np.random.RandomState
 _SCRATCH: dict[type, Any] = {
@@ -48,7 +49,7 @@ class _Request:
             result = draw.result.reshape(shape).astype(like.dtype)
         else:
             result = type(like)(draw.result[0])
-        if self.tape.follows_noise and distribution in (known.LAPLACE, known.GAUSSIAN):
+        if self.tape.follows_noise and distribution.name in _FOLLOWED:
             return followed(result, self.tape, draw)
         return result
 
@@ -130,10 +131,10 @@ def _integers(
 def _choice(
     request: _Request, a: Any, size: Any = None, replace: bool = True, p: Any = None, **more: Any
 ) -> Any:
-    request.example()
-    items = np.asarray(a)
-    count = len(items) if items.ndim else int(items)
-    if more or not count or (size is not None and not replace and p is not None):
+    like, items = request.example(), np.asarray(a)
+    if not (count := len(items) if items.ndim else int(items)):
+        return like
+    if more or (size is not None and not replace and p is not None):
         return NotImplemented
     if replace or size is None:
         chosen = request.indices(known.integers(count) if p is None else known.choice(p), size)
@@ -251,13 +252,29 @@ def scipy_stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(original)
     def rvs(self: Any, *args: Any, **keywords: Any) -> Any:
-        name = {"laplace": "laplace", "norm": "normal"}.get(getattr(self, "name", ""))
-        if name is None or playing() is None:
+        name, tape = getattr(self, "name", ""), playing()
+        if name not in ("laplace", "norm", "dlaplace") or tape is None or tape.site() is None:
             return original(self, *args, **keywords)
         generator = keywords.pop("random_state", None)
         generator = self.random_state if generator is None else generator
         if not isinstance(generator, _Generator | _RandomState):
             generator = np.random.RandomState(generator)
-        return getattr(generator, name)(*args, **keywords)
+        if name == "dlaplace":
+            return _discrete_laplace(generator, *args, **keywords)
+        return (generator.normal if name == "norm" else generator.laplace)(*args, **keywords)
 
     return rvs
+
+
+def _discrete_laplace(generator: Any, a: Any, loc: Any = 0, size: Any = None, **_: Any) -> Any:
+    """One draw where it can be, in place of SciPy's two geometric ones."""
+    size = (np.broadcast(a, loc).shape or None) if size is None else size
+    success = -np.expm1(np.negative(a))
+    if np.ndim(a) or not a > 0:
+        return loc + generator.geometric(success, size) - generator.geometric(success, size)
+
+    def sample(request: _Request, *_: Any) -> Any:
+        return request.drawn(known.discrete_laplace(1 / float(a)), loc)
+
+    kind = _Generator if isinstance(generator, _Generator) else _RandomState
+    return _stand_in(kind, "geometric", sample)(generator, success, size)

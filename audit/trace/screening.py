@@ -11,7 +11,7 @@ import numpy as np
 
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.trace.alignment import Alignment, Charge, is_shiftable, rough_epsilon
-from dpaudit.audit.trace.distributions import FAR, Distribution
+from dpaudit.audit.trace.distributions import FAR, Distribution, two_sided
 from dpaudit.audit.trace.outputs import OutputPart, apart
 from dpaudit.audit.trace.runs import TracedRun, TracedTarget
 from dpaudit.audit.trace.tape import CallSite, Levels
@@ -35,6 +35,8 @@ def _other_tail(site: CallSite, distribution: Distribution) -> float:
 
 
 def _far(reach: float, site: CallSite, distribution: Distribution) -> float:
+    if two_sided(distribution) and (site.number % 2 == 0) == (reach > 0):
+        return abs(reach)  # The other half of the noise stays in the middle.
     if not is_shiftable(distribution):
         return _middle(site, distribution)
     return reach * abs(reach) / 2 if distribution.name.endswith("Gaussian") else reach
@@ -59,6 +61,8 @@ class TablePair:
     """Whether neither table has one of the user's rows."""
     public_move: bool = False
     """Whether the records that differ hold no number of the user's."""
+    own_rows: int = 1
+    """Those of the person who differs."""
     steps: int = 1
     """It is 2 for a record that is replaced, under a claim about adding or removing one."""
 

@@ -50,10 +50,14 @@ class Sums:
             chosen = [options[kind][turn % len(options[kind])] for kind in runs.kinds[self._draws]]
             values = np.array([b.value(own) for b, own in zip(chosen, levels.T, strict=True)]).T
             # Farther out, a uniform has too few bits to be what the basis says.
-            usable = (np.abs(levels) < 23).all(axis=1) | (turn == 0)
-            values = values.reshape(len(levels), -1)[usable]
-            found = zip(columns, _regressed(values, outputs[usable], turn > 0), strict=True)
-            fitted = {column: one for column, one in found if one}
+            near = (np.abs(levels) < 23) | (turn == 0)
+            values, usable = values.reshape(len(levels), -1), near.all(axis=1)
+            found = _regressed(values[usable], outputs[usable], turn > 0)
+            fitted = {
+                column: one
+                for column, one, output in zip(columns, found, outputs.T, strict=True)
+                if one and _foretells(one, values[~usable], output[~usable], near[~usable])
+            }
             if len(fitted) > len(self.fitted):
                 self.fitted, self.bases = fitted, chosen
 
@@ -110,6 +114,14 @@ def _sum(values: Floats, output: Floats, tolerance: float, from_uniform: bool) -
     return None
 
 
+def _foretells(one: Sum, values: Floats, output: Floats, near: Any) -> bool:
+    """In the runs that were left out of its fit for a draw that it does not use."""
+    runs = near[:, one.weights != 0].all(axis=1)
+    both = np.array([values[runs] @ one.weights + one.offset, output[runs]])
+    foretold, seen = both.clip(one.bottom, one.top) if one.clamped else both
+    return bool((np.abs(foretold - seen) <= 2 * one.error).all())
+
+
 def _merged(distribution: Distribution, weights: Floats) -> tuple[Distribution, float] | None:
     if len(weights) < 2:
         return distribution, float(weights.sum())
@@ -118,12 +130,10 @@ def _merged(distribution: Distribution, weights: Floats) -> tuple[Distribution, 
     if len(weights) > 2 or abs(weights.sum()) > _RANK * abs(weights[0]):
         return None
     scale = float(np.abs(weights).mean())
-    if distribution.name == "geometric":
-        return known.discrete_laplace(1 / distribution.parameters[0]), scale
     if distribution is known.GUMBEL:
         return known.LOGISTIC, scale
-    is_exponential = distribution is known.EXPONENTIAL or distribution is known.LOG_UNIFORM
-    return (known.LAPLACE, scale) if is_exponential else None
+    both = known.two_sided(known.EXPONENTIAL if distribution is known.LOG_UNIFORM else distribution)
+    return (both, scale) if both else None
 
 
 def combinations(first: Sums, second: Sums) -> Iterator[tuple[list[int], Floats]]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.core.sources import is_users
-from dpaudit.audit.trace.distributions import Distribution, Weighted
+from dpaudit.audit.trace.distributions import Distribution, Weighted, two_sided
 from dpaudit.theory.checks import Floats
 
 ADAPTER_ENTRIES: set[CodeType] = set()
@@ -83,6 +83,10 @@ class Draw:
     """The inputs and the output, where an adapter works out the loss."""
     sums: list[tuple[Any, Any, Any]] = field(default_factory=list)
     """The gain, the other operand and the result of each addition that it was seen in."""
+    sampled: Distribution | None = None
+    """What was drawn, where `distribution` is that of its difference from a later draw."""
+    half_of: "Draw | None" = None
+    """For that later draw, the earlier one, which stands for both."""
 
 
 class CallSites:
@@ -209,19 +213,23 @@ class Tape:
         by_library: bool = False,
     ) -> Draw:
         """Call it while paused."""
-        size, start = math.prod(shape), self._counts[site]
-        self._counts[site] += size
         location, scale = _flat(location, shape), _flat(scale, shape)
-        levels = self._next_levels(site, distribution, start, size)
-        result = location + scale * distribution.value(levels)
+        draw = Draw(site, distribution, location, scale, _NONE, by_library)
+        self._decide(draw, math.prod(shape))
+        return draw
+
+    def _decide(self, draw: Draw, size: int) -> None:
+        """Give the draw its result, and keep it."""
+        site, start = draw.site, self._counts[draw.site]
+        self._counts[site] += size
+        levels = self._next_levels(site, draw.distribution, start, size)
+        draw.result = draw.location + draw.scale * draw.distribution.value(levels)
         if len(offsets := self._levels.offsets.get(site, ())[start : start + size]) == size:
-            result = result + offsets
-        draw = Draw(site, distribution, location, scale, result, by_library)
+            draw.result = draw.result + offsets
         if self._recorded is not None:
             self._replay(draw, self._recorded.get(site, []))
         self.draws.append(draw)
         self.by_site[site].append(draw)
-        return draw
 
     def _next_levels(
         self, site: CallSite, distribution: Distribution, start: int, size: int
@@ -244,7 +252,7 @@ class Tape:
         if twin is None or len(twin.result) != len(draw.result):
             self.diverged = True
             return
-        kinds = draw.distribution, twin.distribution
+        kinds = draw.distribution, twin.sampled or twin.distribution
         choices = all(isinstance(kind, Weighted) for kind in kinds)
         alike = kinds[0].outcomes == kinds[1].outcomes if choices else kinds[0] == kinds[1]
         if not alike or _differ(draw.scale, twin.scale):
@@ -254,6 +262,18 @@ class Tape:
         draw.move = np.zeros(len(twin.result))
         if _differ(draw.location, twin.location):
             draw.move += difference(draw.location, twin.location)
+
+    def subtracted(self, one: Draw, other: Draw) -> Draw | None:
+        """The draw that now stands for the difference of two, if that is Laplace noise."""
+        both = two_sided(one.distribution)
+        alike = one.distribution == other.distribution and not _differ(one.scale, other.scale)
+        if not (both and alike) or one is other or one.half_of or other.half_of:
+            return None
+        second = next(draw for draw in reversed(self.draws) if draw in (one, other))
+        first = other if second is one else one
+        first.sampled, first.distribution = first.distribution, both
+        second.half_of, second.sums = first, first.sums
+        return first
 
     def added(self, draw: Draw, places: Any, gain: Any, other: Any, total: Any) -> Any:
         """The target has made `total` from `other` and `gain` times these places of a draw."""

@@ -26,6 +26,9 @@ from dpaudit.audit.trace.screening import Difference, PairLead, PairScreen, Tabl
 from dpaudit.audit.trace.spending import Spending, quoted_delta
 from dpaudit.audit.trace.tape import CallSite
 
+MOST_OWN_ROWS = 36
+"""A fit can turn a shuffle through every place of a person with so many rows."""
+
 _MOST_NAMED = 5
 _FAR_BRANCH = (
     "Where a noisy value is very large, the target takes another path{}, which may spend more than "
@@ -243,7 +246,7 @@ class Tracer:
         own = sorted(self._of_sort(difference), key=_order)
         if any(lead.has_coins for lead in own):
             # Each record may have coins of its own, and only a few coins can be followed.
-            return sorted(own, key=lambda one: (not one.loss, one.pair.rows))[:1]
+            return sorted(own, key=_by_coins)[:1]
         best: dict[Any, PairLead] = {}
         for lead in own:
             best.setdefault(lead.pair.base, lead)
@@ -312,6 +315,10 @@ class Tracer:
             yield f"{what} at {site.location}" if site else what
         names = [self._name(column, None) for column in sorted(self.target.unsteady)[:_MOST_NAMED]]
         yield from (f"whatever changes {name} under equal draws" for name in names)
+
+
+def _by_coins(lead: PairLead) -> tuple[bool, int, bool]:
+    return not lead.loss, lead.pair.rows, lead.pair.own_rows > MOST_OWN_ROWS
 
 
 def _order(lead: PairLead) -> tuple[float, bool, int]:

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from dpaudit import Claim, audit_mechanism
 from experiments.zoo import Case
@@ -12,6 +13,7 @@ from tests.audit.trace import programs
 _rng = np.random.default_rng(2)
 AGES = _rng.integers(17, 91, 200).astype(float)
 JOBS = np.array(_rng.choice(["cook", "nurse", "clerk"], 120), dtype=object)
+VISITS = pd.DataFrame({"person": np.arange(60) // 3, "shop": list("abcab") * 12})
 EXCESS = 1.03
 PURE = (
     programs.laplace_sum,
@@ -66,9 +68,11 @@ OVERSTATED = {
     programs.means_by_group: (ONE, 0.97, None),
     programs.touched_by_the_size: (ONE, 0.7, None),
 }
+DERIVED = {programs.cells_and_their_total: 1, programs.whole_hierarchy: 6, programs.percentages: 1}
 FAR_BRANCHES = (
     programs.second_count,
     programs.second_count_far_out,
+    programs.second_count_in_halves,
     programs.second_count_unseen,
     programs.finer_for_a_large_total,
 )
@@ -82,6 +86,7 @@ DISGUISED = {
     programs.rarely_thin: ONE,
     programs.exact_beside_gaussian: Claim(1, 1e-6),
     programs.behind_a_noisy_max: ONE,
+    programs.tells_half_its_noise: ONE,
 }
 
 
@@ -114,6 +119,15 @@ def far_branch(release, excess, seed=1):
     return audit(release, ONE, seed, share=1 / excess)
 
 
+def derived(release, excess, seed=1):
+    return audit(release, Claim(DERIVED[release]), seed, share=1 / excess)
+
+
+def capped(by, seed=1):
+    claim = Claim(epsilon=4, unit="person")
+    return audit(programs.capped_after_a_shuffle, claim, seed, data=VISITS, by=by)
+
+
 def _twins(name, run, excess):
     yield Case(name, False, partial(run, 1.0))
     yield Case(f"{name}, {math.floor(100 * excess - 99.5)}% over", True, partial(run, excess))
@@ -137,9 +151,12 @@ CASES = [
     ),
     *(
         case
-        for release in FAR_BRANCHES
-        for case in _twins(release.__name__, partial(far_branch, release), EXCESS)
+        for run, releases in ((far_branch, FAR_BRANCHES), (derived, DERIVED))
+        for release in releases
+        for case in _twins(release.__name__, partial(run, release), EXCESS)
     ),
+    Case("capped_after_a_shuffle", False, partial(capped, ("person",))),
+    Case("capped_after_a_shuffle, in each shop", True, partial(capped, ("person", "shop"))),
     *(
         Case(
             release.__name__ + ", thin noise" * broken, broken, partial(overstated, release, broken)

@@ -189,6 +189,11 @@ def second_count_unseen(ages, rng, share=1.0):
     return first, len(ages) + float(rng.laplace(0, 1 / (1 / share - 0.5))) if first > 3000 else 0.0
 
 
+def second_count_in_halves(ages, rng, share=1.0):
+    first = len(ages) + rng.exponential(2) - rng.exponential(2)
+    return first, len(ages) + rng.laplace(0, 1 / (1 / share - 0.5)) if first > 3000 else 0.0
+
+
 def finer_for_a_large_total(ages, rng, share=1.0):
     noisy = total(ages) + rng.laplace(0, 200)
     return noisy, len(ages) + rng.laplace(0, 1 / (1 / share - 0.5) if noisy > 1e6 else 4)
@@ -403,6 +408,38 @@ def touched_by_the_size(ages, rng, share=1.0):
     """The size comes in after the noise, which hides it, so that no replay holds."""
     noisy = histogram(ages) + rng.laplace(0, 1.1 * share, 4) + len(ages) / 1000
     return np.arcsinh(noisy / 20)
+
+
+def cells_and_their_total(ages, share=1.0):
+    noisy = np.maximum(histogram(ages) + stats.dlaplace.rvs(1 / share, size=4), 0)
+    return noisy, noisy.sum()
+
+
+def whole_hierarchy(ages, rng, share=1.0):
+    """For ε = 6. Two levels of counts, made to add up."""
+
+    def noise(size):
+        success = -math.expm1(-3 / share)
+        return rng.geometric(success, size) - rng.geometric(success, size)
+
+    whole, parts = len(ages) + noise(None), histogram(ages) + noise(4)
+    return whole, np.round(np.maximum(parts + (whole - parts.sum()) / 4, 0), 1)
+
+
+def percentages(ages, rng, share=1.0):
+    noisy = histogram(ages) + rng.exponential(share, 4) - rng.exponential(share, 4)
+    return np.maximum(noisy, 0) / max(np.maximum(noisy, 0).sum(), 1)
+
+
+def tells_half_its_noise(ages, rng):
+    up, down = (rng.geometric(-math.expm1(-1)) for _ in "ud")
+    return len(ages) + up - down, down
+
+
+def capped_after_a_shuffle(visits, rng, by):
+    """For ε = 4 if `by` is the person alone."""
+    kept = visits.sample(frac=1).groupby(list(by)).head(3)
+    return [(kept.shop == shop).sum() + rng.laplace(0, 3 / 4) for shop in "abc"]
 
 
 def sampled_rows(ages, rng, share=1.0):

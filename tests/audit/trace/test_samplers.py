@@ -11,6 +11,7 @@ import pytest
 from scipy import stats
 
 from dpaudit.audit.trace import distributions as known
+from dpaudit.audit.trace.alignment import moves_of
 from dpaudit.audit.trace.owning import draws_owned
 from dpaudit.audit.trace.tape import CallSites, Levels, Tape
 
@@ -51,6 +52,8 @@ SAMPLERS = {
     "random.shuffle": lambda: [shuffled(random.shuffle) for _ in range(N)],
     "low bits": lambda: [secrets.randbits(80) % 7 for _ in range(N)],
     "scipy": lambda: stats.norm(1, 2).rvs(N),
+    "dlaplace": lambda: stats.dlaplace(0.4, 3).rvs(N),
+    "dlaplace with many scales": lambda: stats.dlaplace.rvs(np.full(N, 0.4)),
 }
 
 
@@ -105,6 +108,7 @@ ADDITIONS = {
     "in place": in_place,
     "an item": lambda value: value + _rng.laplace(0, 2, 3)[1],
     "Series": lambda value: (pd.Series([value, 0]) + _rng.laplace(0, 2, 2))[0],
+    "DataFrame": lambda value: (pd.DataFrame([[value, 0]]) - _rng.laplace(0, 2, (1, 2)))[0][0],
     "gathered": lambda value: (np.array([_rng.laplace(0, 2) for _ in "ab"]) + np.array([value, 0]))[
         0
     ],
@@ -124,10 +128,36 @@ def test_a_replay_hands_back_the_noisy_value_and_sees_the_move(name):
     assert max(np.abs(draw.move / draw.scale).max() for draw in tape.draws) == 1.5
 
 
+def geometric(size=None):
+    return _rng.geometric(-np.expm1(-1 / 2), size)
+
+
+HALVES = {
+    "a difference": lambda value: value + (geometric() - geometric()),
+    "one after the other": lambda value: (np.array([value]) - geometric(1) + geometric(1))[0],
+    "counted from 0": lambda value: value + ((geometric() - 1) - (geometric() - 1)),
+    "exponential": lambda value: value + random.expovariate(0.5) - random.expovariate(0.5),
+    "SciPy": lambda value: (pd.DataFrame([[value]]) + stats.dlaplace.rvs(0.5, size=(1, 1)))[0][0],
+}
+
+
+@pytest.mark.parametrize("name", HALVES)
+def test_two_halves_of_laplace_noise_are_replayed_as_one(name):
+    sites, values = CallSites(), iter([10, 13])
+
+    def call():
+        return HALVES[name](next(values))
+
+    first, recorded = played(call, sites=sites)
+    second, tape = played(call, 1, recorded.by_site, sites)
+    assert first == second and not tape.diverged
+    assert sum(np.abs(moves_of(draw)).sum() for draw in tape.draws) == pytest.approx(1.5)
+
+
 def test_followed_noise_passes_for_plain_numbers():
-    noise, _ = played(lambda: [_rng.laplace(), _rng.normal(size=2)])
+    noise, _ = played(lambda: [_rng.laplace(), _rng.normal(size=2), geometric()])
     assert json.loads(json.dumps(noise[0])) == noise[0]
-    assert list(map(type, pickle.loads(pickle.dumps(noise)))) == [float, np.ndarray]
+    assert list(map(type, pickle.loads(pickle.dumps(noise)))) == [float, np.ndarray, int]
 
 
 def test_a_place_keeps_its_identity_once_python_has_specialised_its_call():

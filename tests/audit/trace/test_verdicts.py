@@ -59,6 +59,36 @@ def test_twice_the_delta_is_refuted_and_the_exact_twin_cleared(delta):
     assert correct.details["bill"]["delta_of_new_keys"] == pytest.approx(delta, rel=0.05)
 
 
+def test_a_law_must_hold_in_the_rare_branch_of_a_coin_that_it_ignores(unsampled):
+    assert cases.pure(programs.two_coins, 20, EXCESS, seed=2).verdict is Verdict.VIOLATED
+    assert cases.pure(programs.two_coins, 20, 1.0, seed=2).verdict is Verdict.NOT_REFUTED
+
+
+@pytest.mark.parametrize("release", cases.DERIVED, ids=lambda release: release.__name__)
+def test_figures_that_are_derived_from_noise_in_two_halves_are_billed(release, unsampled):
+    epsilon = cases.DERIVED[release]
+    correct, broken = (cases.derived(release, excess) for excess in (1.0, EXCESS))
+    assert (correct.verdict, broken.verdict) == (Verdict.NOT_REFUTED, Verdict.VIOLATED)
+    assert correct.details["bill"]["epsilon"] == epsilon
+    assert all("Laplace" in row["distribution"] for row in correct.details["bill"]["places"])
+
+
+def test_a_cap_that_follows_a_shuffle_is_tried_on_a_person_who_fills_it(unsampled):
+    correct, broken = cases.capped(("person",)), cases.capped(("person", "shop"))
+    assert (correct.verdict, correct.details["bill"]["epsilon"]) == (Verdict.NOT_REFUTED, 4)
+    assert (broken.verdict, broken.details["bill"]["epsilon"]) == (Verdict.VIOLATED, 12)
+
+
+def test_a_cell_that_is_hidden_by_its_true_count_is_told_from_a_low_threshold():
+    def release(ages, rng):
+        counts = dict(enumerate(programs.histogram(ages)))
+        noisy = {cell: count + rng.laplace(0, 0.1) for cell, count in counts.items()}
+        return {cell: noisy[cell] for cell in counts if counts[cell] >= 5}
+
+    (finding,) = audit(release, Claim(epsilon=10)).findings
+    assert finding.cause == "domain" and "with no noise" in finding.message
+
+
 def test_discrete_gaussian_noise_by_choice():
     claim, noise = Claim(1, 1e-6), programs.sigma(1, 1e-6)
     assert audit(programs.discrete_gaussian, claim, noise=noise / 1.05).verdict == "violated"

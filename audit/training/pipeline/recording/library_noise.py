@@ -10,7 +10,6 @@ import numpy as np
 
 from dpaudit.audit.core.location import Location
 from dpaudit.audit.trace.adapter import REPLACEMENTS
-from dpaudit.audit.trace.distributions import Distribution
 from dpaudit.audit.trace.tape import CallSite, CallSites, Draw, Levels, Tape, keep_playing, playing
 from dpaudit.audit.training.pipeline.recording.log import SiteKind
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder, active, digest
@@ -57,18 +56,10 @@ class _RecorderTape(Tape):
         with super().paused(), self._recorder.paused():
             yield
 
-    def draw(
-        self,
-        site: CallSite,
-        distribution: Distribution,
-        shape: tuple[int, ...],
-        location: Any = 0.0,
-        scale: Any = 1.0,
-        *,
-        by_library: bool = False,
-    ) -> Draw:
+    def _decide(self, draw: Draw, size: int) -> None:
         """Discrete noise is drawn as continuous noise and rounded, which hides as much."""
-        recorder, value = self._recorder, np.broadcast_to(location, shape).astype(float).ravel()
+        recorder, distribution = self._recorder, draw.distribution
+        value = np.full(size, draw.location)
         kind = _ADDED.get(distribution.name.removeprefix("discrete "), SiteKind.OTHER)
         number = recorder.site(kind)
         assert number is not None
@@ -76,14 +67,14 @@ class _RecorderTape(Tape):
         own = digest(self.marks.pop()[1]) if self.marks else recorder.entropy(number)
         generator = np.random.Generator(np.random.PCG64(recorder.key(number, own)))
         draws = generator.normal if kind is SiteKind.GAUSSIAN else generator.laplace
-        levels, result = draws(size=len(value)), value
+        levels, result = draws(size=size), value
         if kind is SiteKind.OTHER:
             recorder.ending.uncounted.add(recorder.ending.sites[number].line)
             result = distribution.value(levels)
-        elif np.any(scale):
+        elif np.any(draw.scale):
             width = distribution.parameters[0] if distribution.whole else 1.0
-            noise = levels * width * np.broadcast_to(scale, shape).ravel()
+            noise = levels * width * draw.scale
             held, _ = recorder.add(recorder.drew(number, levels), noise, value)
             result = (value if held is None else held) + noise
             result = np.rint(result) if distribution.whole else result
-        return Draw(site, distribution, location, scale, result, by_library)
+        draw.result = result
