@@ -23,7 +23,7 @@ class Climb:
 
     def __init__(self, records: Records, start: Edit, measure: Measure) -> None:
         self._records, self._measure, self.best = records, measure, start
-        self._loss = -math.inf
+        self._start, self._loss = start, -math.inf
         self._effects: dict[str, dict[Any, Hashable]] = {}
 
     def corners(self) -> Iterator[None]:
@@ -37,6 +37,18 @@ class Climb:
                 values = [records.far(name, -1), middle[name], records.far(name, 1)]
             for value in values:
                 self._try(name, value)
+                yield
+
+    def rivals(self) -> Iterator[None]:
+        """The replaced record, in the columns that gained. It may have to leave a bin too."""
+        records, before = self._records, self._start.second[0].values
+        for name, own in self.best.second[0].values.items() if self.best.first else ():
+            values = records.categories.get(name, [])[:_MOST_CATEGORIES]
+            if name in records.numeric:
+                values = [record.values.get(name, own) for record in records.ladder()][2:-2:2]
+            for value in values if own != before.get(name) else ():
+                first = tuple(records.changed(record, {name: value}) for record in self.best.first)
+                self._measured(replace(self.best, first=first))
                 yield
 
     def edges(self, constants: Iterable[float]) -> Iterator[None]:
@@ -74,7 +86,10 @@ class Climb:
 
     def _tried(self, start: Edit, name: str, value: Any) -> Hashable:
         second = tuple(self._records.changed(record, {name: value}) for record in start.second)
-        loss, effect = self._measure(pair := replace(start, second=second))
+        return self._measured(replace(start, second=second))
+
+    def _measured(self, pair: Edit) -> Hashable:
+        loss, effect = self._measure(pair)
         if loss > self._loss * _GAIN:
             self.best, self._loss = pair, loss
         return effect

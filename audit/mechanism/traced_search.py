@@ -214,6 +214,7 @@ class TracedSearch:
             start = max(leads, key=lambda lead: (float(f"{lead.loss:.4g}"), -lead.pair.rows))
             climb = Climb(neighbours.records, start.pair.game, self.measured)
             yield from climb.corners()
+            yield from climb.rivals()
             yield from climb.edges([*self._holdings.held, *self._holdings.written])
 
     def _shortened(self) -> Iterator[Edit]:

@@ -62,7 +62,11 @@ def _marked(noise: Any, origin: _Origin | _Half) -> Any:
     return marked
 
 
-def _plain(value: Any) -> Any:
+def is_followed(value: Any) -> bool:
+    return isinstance(value, _Noise) and value.origin is not None
+
+
+def plain(value: Any) -> Any:
     if isinstance(value, _NoiseArray):
         return value.view(np.ndarray)
     if isinstance(value, _NoiseWhole):
@@ -72,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 def _operand(value: Any) -> Any:
     """None unless it holds numbers. It is a copy, as an operation in place would overwrite it."""
-    if type(value := _plain(value)) in (np.ndarray, list):
+    if type(value := plain(value)) in (np.ndarray, list):
         return np.array(value) if np.asarray(value).dtype.kind in "biuf" else None
     return value if isinstance(value, _NUMBERS) else None
 
@@ -146,26 +150,11 @@ def gathering(original: Callable[..., Any]) -> Callable[..., Any]:
             return result
         origins: Any = [getattr(item, "origin", None) for item in items]
         single = all(isinstance(origin, _Origin) for origin in origins)
-        if not single or result.shape != (len(items),) or result.dtype != type(_plain(items[0])):
+        if not single or result.shape != (len(items),) or result.dtype != type(plain(items[0])):
             return result
         return _marked(result, _Origin(origins[0].tape, origins, np.arange(len(items)), 1.0))
 
     return array
-
-
-def in_frames(original: Callable[..., Any]) -> Callable[..., Any]:
-    """For a DataFrame's arithmetic, which would make a plain table of the noise first."""
-
-    @wraps(original)
-    def arithmetic(frame: Any, other: Any, operation: Any) -> Any:
-        result = original(frame, _plain(other), operation)
-        adds = operation.__name__ in ("add", "radd", "sub", "rsub")
-        if not (adds and isinstance(other, _NoiseArray) and other.shape == frame.shape):
-            return result
-        total = _plain(operation(frame.to_numpy(), other))
-        return type(frame)(total, frame.index, frame.columns).astype(result.dtypes)
-
-    return arithmetic
 
 
 class _Noise:
@@ -175,11 +164,11 @@ class _Noise:
         if any(map(_handles_ufuncs, inputs)):
             return NotImplemented  # pandas then comes back with its arrays.
         if written := options.get("out", ()):
-            options["out"] = tuple(map(_plain, written))
+            options["out"] = tuple(map(plain, written))
         result = _combined(
             ufunc if method == "__call__" and "where" not in options else None,
             inputs,
-            lambda: getattr(ufunc, method)(*map(_plain, inputs), **options),
+            lambda: getattr(ufunc, method)(*map(plain, inputs), **options),
         )
         if len(written) == 1 and result is not options["out"][0]:
             options["out"][0][...] = result
@@ -190,11 +179,11 @@ class _Noise:
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        plain = _plain(self)
-        return (np.array if np.ndim(plain) else type(plain)), (plain,)
+        value = plain(self)
+        return (np.array if np.ndim(value) else type(value)), (value,)
 
     def __repr__(self) -> str:
-        return repr(_plain(self))
+        return repr(plain(self))
 
 
 def _handles_ufuncs(value: Any) -> bool:
@@ -203,7 +192,7 @@ def _handles_ufuncs(value: Any) -> bool:
 
 class _NoiseArray(_Noise, np.ndarray):
     def __getitem__(self, key: Any) -> Any:
-        part, origin = _plain(self)[key], self.origin
+        part, origin = plain(self)[key], self.origin
         if not isinstance(origin, _Origin):
             return part
         gain = origin.gain
@@ -211,14 +200,14 @@ class _NoiseArray(_Noise, np.ndarray):
         return _marked(part, origin._replace(places=origin.places[key], gain=gain))
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        shaped, origin = _plain(self).reshape(*shape, **options), self.origin
+        shaped, origin = plain(self).reshape(*shape, **options), self.origin
         if not isinstance(origin, _Origin) or np.ndim(origin.gain):
             return shaped
         return _marked(shaped, origin._replace(places=origin.places.reshape(*shape, **options)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.origin = None
-        _plain(self)[key] = value
+        plain(self)[key] = value
 
 
 def _arithmetic(operation: Any, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -226,7 +215,7 @@ def _arithmetic(operation: Any, *, reflected: bool = False) -> Callable[[Any, An
         if not isinstance(other, _NUMBERS):
             return NotImplemented
         inputs = (other, self) if reflected else (self, other)
-        return _combined(operation, inputs, lambda: _OPERATORS[operation](*map(_plain, inputs)))
+        return _combined(operation, inputs, lambda: _OPERATORS[operation](*map(plain, inputs)))
 
     return method
 

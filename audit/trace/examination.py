@@ -197,7 +197,8 @@ class PairExamination:
         if ruling.refuted:
             self.fault = TracedFault(ruling, why := case.explanation(), lead)
             if why.location is None and (values := case.exact_values) and self.target.left >= 2:
-                line = line_that_computes(self.target, lead.pair.tables(), values)
+                column: Any = next(iter(attack.readouts))
+                line = line_that_computes(self.target, lead.pair.tables(), column, values)
                 self.fault = TracedFault(ruling, replace(why, location=line), lead)
         return True
 

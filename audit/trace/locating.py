@@ -7,18 +7,22 @@ from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dpaudit.audit.core.location import Location
+from dpaudit.audit.trace.outputs import Columns, OutputPart
 from dpaudit.audit.trace.runs import TracedTarget
 from dpaudit.audit.trace.tape import is_own
+from dpaudit.theory.checks import Floats
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
+_ARRAYS, _LONGEST = (np.ndarray, pd.Series), 10_000
 # A file, a line, a variable or a call on it, and how often that came before.
 _Step = tuple[str, int, str, int]
 
 
 def line_that_computes(
-    target: TracedTarget, tables: Sequence[Any], values: Sequence[float]
+    target: TracedTarget, tables: Sequence[Any], column: int, values: Sequence[float]
 ) -> Location | None:
     """The last that gives each table's value, or else the one that returns. It takes two runs."""
     levels, watches = target.random_levels(), [_Watch(value) for value in values]
@@ -26,22 +30,30 @@ def line_that_computes(
         earlier = sys.gettrace()
         sys.settrace(watch.entered)
         try:
-            target.run(table, levels)
+            row = target.run(table, levels).row
         finally:
             sys.settrace(earlier)
+        watch.keep_arrays_of(_beside(target.columns, column, row))
     first, second = watches
     found = [step[:2] for step in second.steps if step in first.steps] or second.returned
     return Location.of(*found[-1]) if found else None
 
 
+def _beside(columns: Columns, column: int, row: Floats) -> Floats:
+    """The numbers in the list or the column that holds this output."""
+    own = [name[:-1] == columns.names[column][:-1] for name in columns.names]
+    values = row[(columns.parts == OutputPart.NUMBER) & own]
+    return np.asarray(values[~np.isnan(values)])
+
+
 class _Watch:
-    """Notes where the user's code assigns one value, or gets it from a call."""
+    """Notes where the user's code assigns one value, or gets it from a call, or an array of it."""
 
     def __init__(self, value: float) -> None:
         # The output may have been rounded to its last digit.
         decimals = len(np.format_float_positional(value, trim="-").partition(".")[2])
         self._value, self._slack = value, 0.5 * 10.0**-decimals
-        self.steps: dict[_Step, None] = {}
+        self.steps: dict[_Step, Floats | None] = {}
         self.returned: list[tuple[str, int]] = []
         self._times: Counter[tuple[str, int, str]] = Counter()
         self._own: dict[CodeType, bool] = {}
@@ -53,6 +65,15 @@ class _Watch:
             return self._in_own
         frame.f_trace_lines = False
         return self._in_library if frame.f_back and self._is_own(frame.f_back) else None
+
+    def keep_arrays_of(self, outputs: Floats) -> None:
+        """Many an array holds a small count, so one must hold the whole column of the output."""
+        for step, values in list(self.steps.items()):
+            if values is not None and not (
+                len(values) == len(outputs)
+                and np.allclose(np.sort(values), np.sort(outputs), atol=self._slack)
+            ):
+                del self.steps[step]
 
     def _is_own(self, frame: FrameType) -> bool:
         if frame.f_code not in self._own:
@@ -82,10 +103,15 @@ class _Watch:
             and -self._slack <= _float(value) - self._value <= self._slack
         ):
             self.steps[*place, self._times[place]] = None
+        elif isinstance(value, _ARRAYS) and value.ndim == 1 and len(value) <= _LONGEST:
+            values = np.asarray(value)
+            if values.dtype.kind in "iuf" and (abs(values - self._value) <= self._slack).any():
+                self.steps[*place, self._times[place]] = values.astype(np.float64)
 
 
 def _numbers(frame: FrameType) -> dict[str, Any]:
-    return {name: value for name, value in frame.f_locals.items() if isinstance(value, _NUMBERS)}
+    kinds = _NUMBERS + _ARRAYS
+    return {name: value for name, value in frame.f_locals.items() if isinstance(value, kinds)}
 
 
 def _float(value: Any) -> float:

@@ -20,9 +20,9 @@ from dpaudit.audit.runtime.patching import (
     replaced,
     replaced_methods,
 )
-from dpaudit.audit.trace import adapters, samplers
+from dpaudit.audit.trace import adapters, columns, samplers
 from dpaudit.audit.trace.adapter import REPLACEMENTS
-from dpaudit.audit.trace.additions import gathering, in_frames
+from dpaudit.audit.trace.additions import gathering
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def _places(modules: int, replacements: tuple[Any, ...]) -> tuple[list[Method], 
         return _last[modules, replacements]
     wanted = dict(REPLACEMENTS)
     wanted["scipy.stats._distn_infrastructure", "rv_generic.rvs"] = samplers.scipy_stand_in
-    wanted["pandas", "DataFrame._arith_method"] = in_frames
+    wanted.update(columns.stand_ins())
     if "torch" in sys.modules:
         from dpaudit.audit.trace.torch_samplers import laplace_stand_in
 

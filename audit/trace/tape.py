@@ -83,6 +83,8 @@ class Draw:
     """The inputs and the output, where an adapter works out the loss."""
     sums: list[tuple[Any, Any, Any]] = field(default_factory=list)
     """The gain, the other operand and the result of each addition that it was seen in."""
+    is_in_a_column: bool = False
+    """Whether a column of a table has been found to hold it."""
     sampled: Distribution | None = None
     """What was drawn, where `distribution` is that of its difference from a later draw."""
     half_of: "Draw | None" = None

@@ -109,6 +109,10 @@ ADDITIONS = {
     "an item": lambda value: value + _rng.laplace(0, 2, 3)[1],
     "Series": lambda value: (pd.Series([value, 0]) + _rng.laplace(0, 2, 2))[0],
     "DataFrame": lambda value: (pd.DataFrame([[value, 0]]) - _rng.laplace(0, 2, (1, 2)))[0][0],
+    "a column": lambda value: (pd.Series(_rng.laplace(0, 2, 2)) + pd.Series([value, 0]))[0],
+    "a table": lambda value: (
+        pd.DataFrame([[value, 0]]) + pd.DataFrame(_rng.normal(0, 2, (1, 2)))
+    ).iloc[0, 0],
     "gathered": lambda value: (np.array([_rng.laplace(0, 2) for _ in "ab"]) + np.array([value, 0]))[
         0
     ],

@@ -73,6 +73,48 @@ def test_figures_that_are_derived_from_noise_in_two_halves_are_billed(release, u
     assert all("Laplace" in row["distribution"] for row in correct.details["bill"]["places"])
 
 
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_ratio_is_billed_where_the_noise_passes_through_a_column(library, unsampled):
+    tables = pytest.importorskip(library)
+
+    def release(ages, rng, share):
+        first, second = (tables.Series(rng.laplace(0, 2 * share, 1)) for _ in "ab")
+        table = tables.DataFrame({"n": [len(ages)], "old": [(ages > 60).sum()]})
+        if library == "pandas":
+            count, old = table.n + first, table.old + second
+        else:
+            count, old = table.select(tables.col("n") + first)["n"], table["old"] + second
+        return count[0], old[0] / count[0]
+
+    correct, broken = (audit(release, cases.ONE, share=share) for share in (1.0, 1 / EXCESS))
+    assert (correct.verdict, correct.details["bill"]["epsilon"]) == (Verdict.NOT_REFUTED, 1)
+    assert (broken.verdict, broken.details["bill"]["epsilon"]) == (Verdict.VIOLATED, EXCESS)
+
+
+def test_an_exact_column_is_traced_to_the_line_that_computes_it():
+    def release(ages, rng):
+        noisy = programs.histogram(ages) + rng.laplace(size=4)
+        table = pd.DataFrame({"old": (ages > 60).astype(int), "any": 1})
+        totals = table.sum()
+        decoy = np.array([len(ages), 0, 7])
+        return {"noisy": noisy, "totals": totals.to_dict(), "parts": len(decoy)}
+
+    assert audit(release, cases.ONE).findings[0].location.code == "totals = table.sum()"
+
+
+def test_a_replaced_record_is_moved_from_one_bin_of_a_closed_range_to_another(unsampled):
+    def release(table, rng, share):
+        sums = table[["a", "b", "c"]].clip(0, 100).sum() + rng.laplace(0, 100, 3)
+        return sums, np.histogram(table.d, 8, (20, 90))[0] + rng.laplace(0, 2 * share, 8)
+
+    table = pd.DataFrame(AGES.reshape(-1, 4), columns=list("abcd"))
+    claim = Claim(4, neighbours="replace")
+    correct, broken = (audit(release, claim, data=table, share=share) for share in (1.0, 0.8))
+    assert (correct.verdict, correct.details["bill"]["epsilon"]) == (Verdict.NOT_REFUTED, 4)
+    assert broken.verdict is Verdict.VIOLATED
+    assert broken.details["bill"]["epsilon"] == pytest.approx(4.25, rel=0.005)
+
+
 def test_a_cap_that_follows_a_shuffle_is_tried_on_a_person_who_fills_it(unsampled):
     correct, broken = cases.capped(("person",)), cases.capped(("person", "shop"))
     assert (correct.verdict, correct.details["bill"]["epsilon"]) == (Verdict.NOT_REFUTED, 4)
