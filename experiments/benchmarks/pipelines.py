@@ -9,7 +9,7 @@ from contextlib import chdir
 import numpy as np
 import pandas as pd
 
-from experiments.benchmarks.training import EXAMPLES, ROOT, cost_of
+from experiments.benchmarks.training import EXAMPLES, ROOT, Cost, cost_of
 
 SCRIPTS, PATIENTS = ROOT / "tests" / "audit" / "pipeline" / "scripts", "patients.csv"
 TABLE = [EXAMPLES / "from_a_table.py", PATIENTS, "--out", "model.pt"]
@@ -36,13 +36,18 @@ def write_files() -> None:
     pd.DataFrame({"text": texts, "label": labels}).to_csv("reviews.csv", index=False)
 
 
+def cost_afresh(command: list[object]) -> Cost:
+    """In a folder of its own, since a script may start from what an earlier run has left."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        write_files()
+        return cost_of(command, weigh_memory=True)
+
+
 def measure(name: str) -> None:
     (script, *arguments), data, flags = ROWS[name]
-    alone = cost_of([script, *arguments], weigh_memory=True)
+    alone = cost_afresh([script, *arguments])
     options = ["--data", data, "--delta=1e-5", "--json", "--seed=1", *flags]
-    audit = cost_of(
-        ["-m", "dpaudit", "training", script, *options, "--", *arguments], weigh_memory=True
-    )
+    audit = cost_afresh(["-m", "dpaudit", "training", script, *options, "--", *arguments])
     report = json.loads(audit.output) if audit.output else {"verdict": "failed", "runs": 0}
     print(
         f"{name}: {report['verdict']} in {report['runs']} replays. "
@@ -59,11 +64,9 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="only rows whose names hold one of these")
     parser.add_argument("--quick", action="store_true", help="only the first two rows")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        write_files()
-        for name in list(ROWS)[: 2 if options.quick else None]:
-            if any(word in name for word in options.words or [""]):
-                measure(name)
+    for name in list(ROWS)[: 2 if options.quick else None]:
+        if any(word in name for word in options.words or [""]):
+            measure(name)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from math import ceil
 import numpy as np
 
 from dpaudit.audit.training.pipeline.changes import Boldness, Changes
-from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, drawn_for
+from dpaudit.audit.training.pipeline.noise import WINDOW, NoisyRun, Revised, drawn_for
 from dpaudit.audit.training.pipeline.participation import Participation
 from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
@@ -118,7 +118,7 @@ def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contribution
     if unit_count and not steps.coin_sites:  # A row less is not a person less.
         sites = [s for s in sites if steps.recording.tosses_at(s)[0].size == unit_count]
     if sites:
-        _by_batches(run, sites, found)
+        _by_batches(run, sites, found, run.window)
     unmeasured = not (found.for_each_step(steps).all() and (steps.coin_sites or found.levelled))
     unmeasured &= len(steps) > 0
     if run.changes and unmeasured and not unit_count:
@@ -130,10 +130,11 @@ def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contribution
     return found
 
 
-def _by_batches(run: NoisyRun, sites: list[int], found: Contributions) -> None:
+def _by_batches(run: NoisyRun, sites: list[int], found: Contributions, window: int) -> None:
     steps = run.steps
-    alike = len(set(zip(steps.firsts["site"], steps.step_scales.round(6), strict=True))) == 1
-    length = run.window if alike and not run.is_short else len(steps)
+    alike = len(set(steps.firsts["site"].tolist())) == 1
+    alike &= np.allclose(steps.step_scales, steps.step_scales[0], atol=0)
+    length = window if alike and not run.is_short else len(steps)
     tosses = max(len(steps.recording.tosses_at(site)) for site in sites)
     spacing = 2 * ceil(tosses / len(steps) - 0.25) or 2
     for base in _canary_bases(run, run.max_steps(length)):
@@ -142,6 +143,10 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions) -> None:
             replay = base.replay(flipped=dict.fromkeys(sites, range(start, _EVERY, spacing)))
             mus = _flipped_mus(base, own, replay, found)
             if ((moved := mus > 0)[1:] & moved[:-1]).any():
+                # In a narrow window, a batch that enters a few steps would seem to last for good.
+                if steps.coin_sites and length < min(WINDOW, len(steps)):
+                    _by_batches(run, sites, found, WINDOW)
+                    return
                 mus = _without_later_steps(base, own, mus, spacing, found)
             found.note(mus)
             # Where the noise changes, a step's neighbours may tell little about it.

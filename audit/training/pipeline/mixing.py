@@ -66,7 +66,7 @@ class _Mix:
     """That of a series: `gain` times `weights`, which has a column for each of `pieces`."""
 
     sums: Rows
-    pieces: list[Piece]
+    pieces: list[Piece] | Rows
     weights: Any
     gain: float = 1.0
 
@@ -81,26 +81,28 @@ def noise_mixes(steps: NoisySteps, redraw: Callable[[], Recording]) -> NoiseMixe
     mixes = _Samples(steps.recording, redraw).mixes(steps) if len(plain) < len(wanted) else []
     plain = np.setdiff1d(plain, [one for mix in mixes for one in mix.sums]).astype(int)
     if len(plain):
-        pieces = [(number, 0) for number in sums["first"][plain].tolist()]
-        mixes.append(_Mix(plain, pieces, sparse.diags_array(_signed_gains(sums[plain])).tocsr()))
+        pieces = np.column_stack([sums["first"][plain], np.zeros(len(plain), int)])
+        mixes.append(_Mix(plain, pieces, sparse.diags_array(_signed_gains(sums)[plain]).tocsr()))
     if len(totals):
         mixes.append(_of_shares(totals, [shares[one] for one in totals.tolist()]))
+    # In arrays, since a long run has millions of pieces.
+    used = [np.unique(mix.weights.indices) for mix in mixes]
+    parts = (np.asarray(mix.pieces)[places] for mix, places in zip(mixes, used, strict=True))
+    numbers, starts = np.concatenate([np.zeros((0, 2), int), *parts]).T
     # Draws with one key are one draw.
-    names = [[(int(keys[number]), start) for number, start in mix.pieces] for mix in mixes]
-    used = [np.unique(mix.weights.indices).tolist() for mix in mixes]
-    uses = Counter(own[at] for own, places in zip(names, used, strict=True) for at in places)
-    columns = {name: column for column, name in enumerate(uses)}
+    names = np.unique(keys[numbers], return_inverse=True)[1] * (starts.max(initial=0) + 1) + starts
+    _, columns, uses = np.unique(names, return_inverse=True, return_counts=True)
     patterns, gains, firsts = np.arange(len(sums)), np.ones(len(sums)), dict[int, _Mix]()
-    weights = sparse.csr_array((len(sums), max(len(columns), 1)))
-    for mix, own, places in zip(mixes, names, used, strict=True):
+    weights = sparse.csr_array((len(sums), max(len(uses), 1)))
+    for mix, places in zip(mixes, used, strict=True):
+        own, columns = np.split(columns, [len(places)])
         first = firsts.setdefault(id(mix.weights), mix)
-        if first is not mix and all(uses[own[at]] == 1 for at in places):
+        if first is not mix and (uses[own] == 1).all():
             patterns[mix.sums], gains[mix.sums] = first.sums, abs(mix.gain / first.gain)
             continue
-        entries, placed = mix.weights.tocoo(), np.array([columns.get(name, 0) for name in own])
-        where = mix.sums[entries.row], placed[entries.col]
+        entries = mix.weights.tocoo()
+        where = mix.sums[entries.row], own[places.searchsorted(entries.col)]
         weights += sparse.csr_array((mix.gain * entries.data, where), weights.shape)
-    numbers = [mix.pieces[at][0] for mix, places in zip(mixes, used, strict=True) for at in places]
     return NoiseMixes(weights, np.flatnonzero(np.isin(keys, keys[numbers])), patterns, gains)
 
 

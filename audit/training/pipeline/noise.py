@@ -31,7 +31,9 @@ from dpaudit.audit.training.pipeline.steps import NoisySteps
 # Runs with more work than this, in weights times records, or in sums, are measured in part.
 _MOST_WORK, _MOST_SUMS = 3e8, 3000
 _MOST_VALUES, _MOST_COLUMNS_TRIED = 3e6, 16
-_WINDOW, _LARGE_WINDOW, _LARGE_STEP = 24, 4, 1e9
+WINDOW, _LARGE_WINDOW, _LARGE_STEP = 24, 4, 1e9
+# Up to four replays are as long as the window, so a run of few steps gets a narrower one.
+_PARTS, _LEAST_WINDOW = 4, 6
 
 
 class Revised(Exception):
@@ -119,7 +121,8 @@ class NoisyRun:
     @property
     def window(self) -> int:
         """The steps of a measurement that need not see the whole run."""
-        return min(_LARGE_WINDOW if self._step_work > _LARGE_STEP else _WINDOW, len(self.steps))
+        share = min(max(len(self.steps) // _PARTS, _LEAST_WINDOW), WINDOW)
+        return min(_LARGE_WINDOW if self._step_work > _LARGE_STEP else share, len(self.steps))
 
     def max_steps(self, steps: int) -> int | None:
         return self.steps.counted(steps) or self.base.plan.max_steps

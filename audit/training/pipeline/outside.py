@@ -11,7 +11,7 @@ from dpaudit.audit.training.pipeline import locating
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.diagnosis import PUBLIC_OR_NOISY, explained, where
 from dpaudit.audit.training.pipeline.naming import saved_names
-from dpaudit.audit.training.pipeline.noise import NoisyRun
+from dpaudit.audit.training.pipeline.noise import WINDOW, NoisyRun
 from dpaudit.audit.training.pipeline.recording.saved import ARRAY, Keys
 from dpaudit.audit.training.pipeline.replays import Changed, Replay, Symptom
 from dpaudit.audit.training.process import ScriptRun
@@ -175,7 +175,7 @@ def _accuse_of_saving(
 def weigh_preprocessing(run: NoisyRun, changes: Changes, findings: Findings) -> bool:
     """A step without any changed record must not move. Returns whether rows keep their places."""
     steps, units = run.steps, len(changes.records.units)
-    window = min(max(run.window, 8), len(steps))
+    window = min(WINDOW, len(steps))  # In a narrower one, a single step that stays would clear it.
     # So few units are changed that all steps would hardly hold one.
     share = min(_SMALL_BATCH_SHARE, (findings.level(0.01) / 4) ** (1 / window) / 2) / _SMALL_BATCH
     chosen = np.random.default_rng([run.base.plan.entropy, 3]).permutation(units)[

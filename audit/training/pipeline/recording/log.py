@@ -1,5 +1,6 @@
 """The recording of one run. What grows with the steps is in files of fixed-size rows."""
 
+import os
 import pickle
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -200,10 +201,13 @@ class Recording:
         offset, width, size = (int(self.sums[name][index]) for name in ("offset", "width", "size"))
         if offset < 0:
             return np.zeros(size, f"f{width}")
-        with unredirected(), (self.folder / "values").open("rb") as stream:
-            stream.seek(offset)
-            stream.readinto(value := np.empty(size, f"f{width}"))
+        os.preadv(self._values.fileno(), [(value := np.empty(size, f"f{width}")).data], offset)
         return value
+
+    @cached_property
+    def _values(self) -> BinaryIO:
+        with unredirected():
+            return (self.folder / "values").open("rb", 0)
 
     def samples(self) -> Iterator[tuple[str, int, int, Rows]]:
         """Of noise that is no plain multiple: "draw" or "sum", its number, its size, its start."""

@@ -59,7 +59,7 @@ class _TorchCall:
         return own
 
     def followed(self, values: Tensor, scale: Any = 1.0, bounds: Any = (0.0, 1.0)) -> Any:
-        if not is_concrete(values) or not torch.as_tensor(scale).all():
+        if not is_concrete(values) or not (scale.all() if torch.is_tensor(scale) else scale):
             return values
         if self.site in self.recorder.plan.constant:
             uniform = self.recorder.ending.sites[self.site].kind is SiteKind.UNIFORM

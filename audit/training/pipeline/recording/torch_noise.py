@@ -47,8 +47,8 @@ def is_concrete(tensor: Tensor) -> bool:
 
 def as_array(tensor: Tensor) -> Any:
     """Flat, in the form that the recorder takes."""
-    wide = tensor.dtype if tensor.dtype == torch.float64 else torch.float32
-    return tensor.detach().to("cpu", wide).reshape(-1).numpy()
+    wide = tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+    return wide.numpy(force=True).reshape(-1)
 
 
 class FollowedTensor(Tensor):
@@ -119,8 +119,11 @@ def _fit(noise: Tensor, other: Any) -> bool:
     """Whether each value of the result would get a draw of its own."""
     if not isinstance(other, Tensor):
         return isinstance(other, int | float)
-    shape = np.broadcast_shapes(noise.shape, other.shape)
-    return is_concrete(other) and math.prod(shape) == noise.numel()
+    return is_concrete(other) and math.prod(_shape_of_sum(noise, other)) == noise.numel()
+
+
+def _shape_of_sum(one: Tensor, other: Tensor) -> tuple[int, ...]:
+    return one.shape if one.shape == other.shape else np.broadcast_shapes(one.shape, other.shape)
 
 
 def _added(
@@ -128,7 +131,7 @@ def _added(
 ) -> Any:
     noise, other, lineage = args[at], args[1 - at], args[at].lineage
     value = other if isinstance(other, Tensor) else noise.new_tensor(other)
-    value = value.expand(np.broadcast_shapes(noise.shape, value.shape))
+    value = value if value.shape == noise.shape else value.expand(_shape_of_sum(noise, value))
     values = as_array(noise)
     if (alpha := call.keywords.get("alpha", 1)) not in (0, 1):
         values = values * float(alpha if at else 1 / alpha)
