@@ -14,5 +14,5 @@ class Case:
     broken: bool
     audit: Callable[[int], Report]
     """Audits the program with that seed, at 99.9% and with one worker."""
-    waits_for_tracing: bool = False
-    """Sampling outputs cannot give this program its true verdict."""
+    may_stay_open: bool = False
+    """The audit cannot see what would decide it, as in a pipeline without `--data`."""

@@ -8,6 +8,7 @@ import os
 import resource
 import tempfile
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import astuple, replace
@@ -23,7 +24,11 @@ _ROOT = Path(__file__).parents[2]
 
 @cache
 def _cases(module: str) -> list[Case]:
-    return list(importlib.import_module(module).CASES)
+    cases: list[Case] = list(importlib.import_module(module).CASES)
+    # Results are kept by name, so one would stand for the other.
+    if twice := [name for name, count in Counter(one.name for one in cases).items() if count > 1]:
+        raise ValueError(f"{module} has several programs named {twice[0]}.")
+    return cases
 
 
 def _modules() -> Iterator[str]:
@@ -36,7 +41,7 @@ def _rows(module: str, words: list[str]) -> dict[int, Row]:
     """Those that hold one of the words, by their place."""
     audit = module.split(".")[2]
     return {
-        place: Row(audit, one.name, one.broken, one.waits_for_tracing, ())
+        place: Row(audit, one.name, one.broken, one.may_stay_open, ())
         for place, one in enumerate(_cases(module))
         if any(word in f"{audit} {one.name}" for word in words or [""])
     }

@@ -39,7 +39,7 @@ class Row:
     audit: str
     name: str
     broken: bool
-    waits_for_tracing: bool
+    may_stay_open: bool
     outcomes: Sequence[Outcome]
 
     @property
@@ -51,10 +51,10 @@ class Row:
         caught = self.verdicts["violated"] / len(self.outcomes)
         if self.verdicts["failed"]:
             return False
-        return (self.waits_for_tracing or caught >= _LEAST_CAUGHT) if self.broken else caught == 0
+        return (self.may_stay_open or caught >= _LEAST_CAUGHT) if self.broken else caught == 0
 
     def __str__(self) -> str:
-        truth = ("broken" if self.broken else "correct") + "†" * self.waits_for_tracing
+        truth = ("broken" if self.broken else "correct") + "†" * self.may_stay_open
         runs = median(outcome.runs for outcome in self.outcomes)
         seconds = median(outcome.seconds for outcome in self.outcomes)
         name = f"`{self.name}`" + " **misses the target**" * (not self.meets_target)
@@ -64,14 +64,14 @@ class Row:
 
 def summary(rows: Sequence[Row]) -> str:
     """One line for each kind of audit."""
-    titles = "Audit", "Correct programs", "Accused", "Broken programs", "Caught", "Wait for tracing"
+    titles = "Audit", "Correct programs", "Accused", "Broken programs", "Caught", "Left open"
     lines = [_header(*titles)]
     for audit, group in groupby(rows, lambda row: row.audit):
         own = list(group)
         correct = [row for row in own if not row.broken]
-        broken = [row for row in own if row.broken and not row.waits_for_tracing]
-        waiting = len(own) - len(correct) - len(broken)
-        cells = len(correct), _violated(correct), len(broken), _violated(broken), waiting
+        broken = [row for row in own if row.broken and not row.may_stay_open]
+        left_open = len(own) - len(correct) - len(broken)
+        cells = len(correct), _violated(correct), len(broken), _violated(broken), left_open
         lines.append(_line([audit, *cells]))
     return "\n".join(lines)
 

@@ -195,7 +195,7 @@ def above_threshold(answers, rng):
 
 
 @correct(claim={"gdp": 1})
-def gaussian_sum(values, rng):
+def clipped_gaussian_sum(values, rng):
     return total(values) + rng.normal(scale=100)
 
 

@@ -30,12 +30,12 @@ def budget_enforced(values):
     return ask
 
 
-def averaging(name, broken, service, column="ill", claim=ONE, waits=False, **options):
+def averaging(name, broken, service, column="ill", claim=ONE, is_open=False, **options):
     def audit(seed):
         settings = {"confidence": 0.999, "seed": seed, "workers": 1, "runs": 20_000, **options}
         return audit_averaging(service, TABLE[column], claim, **settings)
 
-    return Case(f"averaging: {name}", broken, audit, waits)
+    return Case(f"averaging: {name}", broken, audit, is_open)
 
 
 def reconstruct(name, broken, service):
@@ -63,7 +63,7 @@ CASES = [
     averaging("drops_odd_ages", False, zoo.drops_odd_ages, "age"),
     averaging("unclipped_ages", True, zoo.unclipped_ages, "age"),
     averaging("adults_only", True, zoo.adults_only, "age"),
-    averaging("forty_small_answers", True, zoo.forty_small_answers, waits=True),
+    averaging("forty_small_answers", True, zoo.forty_small_answers, is_open=True),
     *(
         audit(name, broken, service)
         for audit in (averaging, reconstruct)

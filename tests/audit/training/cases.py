@@ -34,7 +34,7 @@ UNSEEDED = [
     ("everyday.py epsilon_of_a_shorter_run", None, True),
     ("from_a_file.py people.csv correct", 1.5, False),
 ]
-WAITING_FOR_TRACING = [
+LEFT_OPEN = [
     ("dp_fedavg.py people.csv client", 1.5, False),
     ("dp_fedavg.py people.csv client --broken", 1.5, True),
     ("from_a_file.py people.csv centred_on_the_data", 1.5, True),
@@ -88,8 +88,8 @@ def audit_command(folder, command, epsilon, seed):
         )
 
 
-def command_case(command, epsilon, broken, folder=AS_WRITTEN, waits=False):
-    return Case(command, broken, partial(audit_command, folder, command, epsilon), waits)
+def command_case(command, epsilon, broken, folder=AS_WRITTEN, is_open=False):
+    return Case(command, broken, partial(audit_command, folder, command, epsilon), is_open)
 
 
 CASES = [
@@ -102,12 +102,12 @@ CASES = [
             f"{script}.py {variant}",
             verdict != "not_refuted" and variant not in CORRECT_BUT_UNKNOWN.split(),
             partial(audit_variant, script, variant),
-            waits_for_tracing=verdict == "inconclusive",
+            may_stay_open=verdict == "inconclusive",
         )
         for script, variant, verdict in variants.AROUND
     ),
     *(command_case(*one) for one in UNSEEDED),
-    *(command_case(*one, waits=True) for one in WAITING_FOR_TRACING),
+    *(command_case(*one, is_open=True) for one in LEFT_OPEN),
     command_case("opacus_digits.py", None, False, EXAMPLES),
     command_case("opacus_digits.py --shuffle", None, True, EXAMPLES),
 ]
