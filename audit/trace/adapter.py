@@ -96,6 +96,7 @@ def add_laplace_within(value: float, scale: float, low: float, high: float) -> f
     """Laplace noise that is drawn again until the result lies in a range that holds `value`."""
     tape = _caller()[0]
     if not tape.redraws:
+        tape.within_bounds = True
         return float(min(low + abs(add_noise(value, "laplace", scale) - low), high))
     draws = tape.draws
     while not low <= (noisy := add_noise(value, "laplace", scale)) <= high:

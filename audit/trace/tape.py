@@ -157,6 +157,8 @@ class Tape:
 
     redraws = True
     """Whether it can tell a draw that is thrown away from one that is kept."""
+    within_bounds = False
+    """If it cannot: whether the next draw stands for noise that is drawn until it is in a range."""
 
     def __init__(
         self,

@@ -132,8 +132,9 @@ def _replay_first(request: ScriptRun, progress: Progress) -> Report:
     """The script runs alone last, so that no replay finds the files that it leaves."""
     report = _report_of(request, "replay", progress)
     with suppress(Stopped):
-        unseen = report.verdict is Verdict.INCONCLUSIVE and not report.details["steps"]
-        if unseen and request.module != TORCHRUN:
+        # The probes see steps whose noise was not followed, and weights that are never saved.
+        unseen = not (report.details.get("steps") and report.details.get("outputs"))
+        if report.verdict is Verdict.INCONCLUSIVE and unseen and request.module != TORCHRUN:
             probed = _report_of(replace(request, data=None), "watch", progress)
             return probed if probed.verdict is Verdict.VIOLATED and not request.unit else report
         if request.max_steps is None:

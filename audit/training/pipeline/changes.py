@@ -6,7 +6,7 @@ comes in degrees, and the boldest that the script accepts is used.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, IntEnum, auto
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ _MOST_CLASSES = 20
 _MANY_CLASS_COLUMNS = 12
 # Far past any clip norm, and far from overflow.
 _OUTLIER = 100
+_SPLITS_EVENLY = 20
 _GAPS = ("?", "-", "", "na", "n/a", "null", "none", "missing", "unknown")
 _NEW_WORD = "zqxjv"
 _WORD = re.compile(r"[^\W\d_]+")
@@ -110,6 +111,33 @@ class Changes:
         """The same records, each in its neighbour's place."""
         rolled = self.frame.iloc[np.roll(np.arange(len(self.frame)), 1)].reset_index(drop=True)
         return rolled.assign(**{name: self.frame[name] for name in self.records.fixed})
+
+    def shuffled_in_halves(self, columns: Collection[str]) -> pd.DataFrame:
+        """In each half, records that agree in all other classes change places in these columns."""
+        frame, rng = self.frame, np.random.default_rng([self._seed, 3])
+        keys = [self.records.first_half, *(frame[n] for n in self.classes if n not in columns)]
+        order = np.arange(len(frame))
+        for rows in frame.groupby(keys, sort=False).indices.values():
+            order[rows] = rng.permutation(rows)
+        moved = frame.iloc[order].reset_index(drop=True)
+        return frame.assign(**{name: moved[name] for name in columns})
+
+    def of_two_kinds(self, first: Any) -> pd.DataFrame:
+        """Copies of a usual record where that mask is true, and elsewhere of one unlike it."""
+
+        def values(name: str) -> Any:
+            column = _known(self.frame[name]).dropna()
+            if name in self.classes:
+                return np.where(first, *column.value_counts().index[:2])
+            return np.where(first, *np.sort(column.to_numpy())[len(column) * np.array([1, 3]) // 4])
+
+        return self._with(self.frame, self.roles, slice(None), values, fills_gaps=True)
+
+    def in_two_shares(self) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Two such tables. In each half they differ by a number that splits evenly."""
+        places, half = np.arange(len(self.frame)), len(self.frame) // 2
+        more = places % half < 2 * _SPLITS_EVENLY * max(1, half // 10 // _SPLITS_EVENLY)
+        return self.of_two_kinds((places % 2 == 0) | more), self.of_two_kinds(places % 2 == 0)
 
     def canaries(self, boldness: Boldness, share: float) -> pd.DataFrame:
         """With that share of the units made outlying, and their classes drawn afresh."""

@@ -27,7 +27,7 @@ _LEVEL = 0.995
 _IMPLAUSIBLE = 10
 # Not every canary reaches the clip norm, so a step takes the largest of so many around it.
 _POOLED = 6
-_LASTING = 3
+_LASTING, _FEW = 3, 4
 # A batch whose sum is this share of one record's contribution counts as empty.
 _SILENT = 0.005
 
@@ -49,6 +49,8 @@ class Contributions:
     spread: bool = False
     """Whether a batch enters a few steps, whose moves `measured` adds up."""
     amplified_statistics: bool = False
+    layer_share: float = 1.0
+    """Of a step's largest move, that of one layer, where each is clipped on its own."""
     tried: list[tuple[int, float]] = field(default_factory=list)
     """Each record's own move, with its step."""
 
@@ -153,7 +155,11 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions, window: i
             if (found.levelled and alike) or found.lasting is not None or found.spread:
                 return
         if (found.measured > 0).any():
-            return
+            break
+    if steps.coin_sites and not found.levelled and not (few := base.varied(batch_size=_FEW)).failed:
+        # Where groups of records are clipped together, one shows in full only among few others.
+        replay = few.replay(flipped=dict.fromkeys(sites, range(0, _EVERY, spacing)))
+        found.note(_flipped_mus(few, steps.in_run(few.recording), replay, found))
 
 
 def _canary_bases(run: NoisyRun, max_steps: int | None) -> Iterator[BaseRun]:
@@ -174,6 +180,7 @@ def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contri
     moves = replay.moves("move" if steps.coin_sites else "move_across")
     found.amplified_statistics |= bool((moves[steps.statistics] > 0).any())
     mus = steps.mus(moves)
+    found.layer_share = min(found.layer_share, _layer_share(steps, moves))
     if steps.coin_sites and any(kind is Changed.SCALE for kind, _ in replay.symptoms):
         found.lasting = 0
     if replay.in_step < len(replay.base.sums):  # The step in which the runs part is void.
@@ -183,6 +190,17 @@ def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contri
         end = tosses.searchsorted(tosses[replay.in_step - 1]) + 1 if fewer else replay.in_step
         mus[max(steps.sums[steps.starts].searchsorted(end) - 1, 0) :] = np.nan
     return mus
+
+
+def _layer_share(steps: NoisySteps, moves: Rows) -> float:
+    """1 unless a tensor reaches one norm time after time, whatever the others add to it."""
+    if steps.stride < 2 or len(steps.sums) % steps.stride:
+        return 1.0
+    tensors = np.nan_to_num(moves[steps.sums]).reshape(-1, steps.stride)
+    level = tensors > _LEVEL * tensors.max()
+    wholes = np.linalg.norm(tensors[level.any(axis=1)], axis=1)
+    shows = len(wholes) > 2 and (level.any(axis=0).sum() > 1 or wholes.min() < 0.95 * wholes.max())
+    return float(tensors.max() / wholes.max()) if shows else 1.0
 
 
 def _without_later_steps(
@@ -278,6 +296,12 @@ def _by_files(run: NoisyRun, changes: Changes, found: Contributions, for_steps: 
             exact |= _note_steps(steps.in_run(own.recording), swaps, removals, found)
         if not end and (not (for_steps and exact) or found.levelled):
             break
+    if degrees and any(least < most for least, most in found.statistics.values()):
+        # A variance moves furthest where all other records are alike.
+        alike = changes.at_an_end(table, slice(None), others, degrees[0], 0)
+        if not (own := base.varied(alike)).failed:
+            swap = own.replay(changes.at_an_end(alike, first, others, degrees[0], 1))
+            _note_statistics(steps.in_run(own.recording), [swap], [], found)
     found.exact = exact or not for_steps
 
 
@@ -286,17 +310,18 @@ def _note_statistics(
 ) -> None:
     for index in steps.statistics.tolist():
         kind = "move_l1" if kind_of(steps.recording, index) is SiteKind.LAPLACE else "move"
-        one, both, *swapped = (
+        moves = [
             float(np.nan_to_num(replay.own.sums[kind][index] / steps.scales[index]))
             if index < replay.in_step
             else 0.0
             for replay in (*removals, *(swap for swap in swaps if not swap.reordered))
-        )
+        ]
+        (one, both), swapped = moves[: len(removals)] or (0, 0), moves[len(removals) :]
         least, most = found.statistics.get(index, (0.0, 0.0))
         widest = max(swapped, default=0.0)
         if one > 0 and _is_a_sum(one, both, removals[0]):
             found.statistics[index] = max(least, one, widest / 2), max(least, one, widest / 2)
-        elif widest > 0 or index not in found.statistics:
+        elif (widest > 0 and (removals or least < most)) or index not in found.statistics:
             found.statistics[index] = max(least, widest / 2), max(most, widest)
 
 

@@ -143,8 +143,17 @@ class RunPair:
         # A filter on the records puts other records at each later turn of a loop.
         if len(values) < 4 or (key.number > 1 and len({one.count for one in runs}) > 1):
             return False
+        if any(_is_overwritten(*one, dependence.writer) for one in zip(flows, values, strict=True)):
+            return False
         parts = [_hashes(one, dependence.writer) for one in values]
         return _disagree(parts, kind) and _disagree(list(map(_total, values)), kind)
+
+
+def _is_overwritten(flow: Dataflow, parts: dict[CallPath, ValuePart], writer: CallPath) -> bool:
+    """A later statement, such as a cap, may change an array in only some of the runs."""
+    if writer in parts or writer not in flow:
+        return False
+    return any(part.origin.moment > flow[writer].last for part in parts.values())
 
 
 def _hashes(parts: dict[CallPath, ValuePart], writer: CallPath) -> Hashes:

@@ -32,6 +32,10 @@ _WORDS = {
         "combines private records into values that get no noise",
         "Clip each record's share of them, add noise, and count that noise in the claim.",
     ),
+    LeakKind.SPREAD: (
+        "adds one draw of noise to several values, so that their differences have none",
+        "Draw the noise with the shape of the value that it is added to.",
+    ),
     LeakKind.DIVISOR: (
         "changes the noisy sum by an exact value of its batch, such as its size",
         "Divide by a fixed number, such as the expected batch size, and use nothing else of the "

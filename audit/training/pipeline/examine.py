@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from dpaudit.audit.core.errors import InputError
-from dpaudit.audit.core.evidence import PValue
 from dpaudit.audit.core.judge import Judge
 from dpaudit.audit.core.location import located_from
 from dpaudit.audit.core.report import Cause
@@ -23,10 +22,13 @@ from dpaudit.audit.training.checks.resuming import checkpoints_read, earlier_pha
 from dpaudit.audit.training.pipeline import outside, ranks, seeds, shares
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.contributions import measure_contributions
+from dpaudit.audit.training.pipeline.diagnosis import where
 from dpaudit.audit.training.pipeline.formats.reading import read_records
 from dpaudit.audit.training.pipeline.launching import Launcher
+from dpaudit.audit.training.pipeline.locating import source_of_preprocessing
 from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, find_noise
 from dpaudit.audit.training.pipeline.participation import ParticipationSearch
+from dpaudit.audit.training.pipeline.preprocessing import accuse_preprocessing, weigh_preprocessing
 from dpaudit.audit.training.pipeline.recording.log import Ending
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.recorder import digest
@@ -160,7 +162,9 @@ class _PipelineAudit:
             outside.weigh_size(run, self.changes, findings)
         if not (len(run.steps) or len(run.steps.statistics)):
             ranks.weigh_missing_noise(run, findings)
-            findings.doubts += [_NOT_FOLLOWED] * (not findings.doubts)
+            spread = [_SPREAD.format(where(line)) for line in run.spread_lines]
+            if not (findings.doubts or (spread and findings.causes)):
+                findings.doubts.append(" ".join([_NOT_FOLLOWED, *spread[:1]]))
             return
         # Noise that follows each update leaves the first without any before it.
         findings.doubts += [_BARE] * (not self.records and base.recording.ending.bare_updates > 1)
@@ -193,17 +197,19 @@ class _PipelineAudit:
             seen.steps_fail = True
             return
         in_place = True
-        if changes and run.steps.coin_sites and not (contributions.spread or findings.causes):
-            in_place = outside.weigh_preprocessing(run, changes, findings)
+        if changes and len(run.steps) and not (contributions.spread or findings.causes):
+            in_place = weigh_preprocessing(run, changes, findings)
         search = ParticipationSearch(
             run, spread=contributions.spread or bool(findings.causes) or not in_place
         )
         units = search.found()
         if people and {toss.size for toss in run.steps.batches if toss} <= {people}:
             contributions.note_persons(run.steps, units)
+        if search.has_spare_coins and all(unit.copies == 1 for unit in units):
+            findings.untested.append(_SPARE_COINS)
         if changes and search.outlier_moves_all:
-            table = changes.turned(changes.features)
-            outside.accuse_preprocessing(findings, run, table, PValue(0.0), 0)
+            source = source_of_preprocessing(run, changes.turned(changes.features))
+            accuse_preprocessing(findings, source)
         assert seen.epsilon is not None and seen.delta is not None
         seen.spent = spent = Spent(
             run, contributions, covariance, units, seen.delta, self._earlier(run), spare
@@ -289,6 +295,11 @@ _NOT_FOLLOWED = (
     "No Gaussian or Laplace noise was seen to be added to anything that depends on the records. "
     "Draw it from NumPy, torch or JAX, and add it with +."
 )
+_SPARE_COINS = (
+    "Whether a few records are sampled as several rows. The script samples from more rows than the "
+    "file has, and each record that was tried is one of them."
+)
+_SPREAD = "At {}, one draw is added to several values, so that their differences have none."
 _TANGLED = (
     "The noise is correlated between the tensors of a step, or in another way for each tensor. "
     "Give every weight the same mix of its own draws."

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from dpaudit.audit.runtime.clock import Stopped
@@ -21,7 +20,9 @@ from dpaudit.audit.training.pipeline.dependence import (
 )
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.recording.dataflow import Assignment, CallPath, Dataflow
-from dpaudit.audit.training.pipeline.replays import Changed
+from dpaudit.audit.training.pipeline.recording.saved import Keys
+from dpaudit.audit.training.pipeline.records import PrivateRecords
+from dpaudit.audit.training.pipeline.replays import Changed, Symptom
 from dpaudit.audit.training.watch.hooks import Line
 from dpaudit.audit.training.watch.statements import clipping_line, repeating_line
 
@@ -44,6 +45,8 @@ class LeakKind(Enum):
     """One number, taken in or after training."""
     SUM = auto()
     """Several."""
+    SPREAD = auto()
+    """A sum whose values get one draw between them."""
     DIVISOR = auto()
     STATE = auto()
     """Kept from one step to the next."""
@@ -58,27 +61,37 @@ class LeakSource:
     chosen_at: Line | None = None
 
 
-def source_of_saved(run: NoisyRun, names: Iterable[str]) -> LeakSource:
-    """Of what differs in the outputs with these names."""
-    written, ends = run.base.recording.ending.written, tuple(f"/{name}" for name in names)
+def source_of_saved(run: NoisyRun, saved: set[Keys]) -> LeakSource:
+    """Of these values, which differ in the replay on other records."""
+    written, ends = run.base.recording.ending.written, tuple({f"/{keys[0]}" for keys in saved})
     files = tuple([path for path in written if path.endswith(ends)] or written)[:_MOST_WATCHED]
-    pair = _on_four_files(run, _other_table(run, Changed.SAVED), followed=files)
+    pair = _on_four_files(run, *_other_tables(run, lambda one: one[1] in saved), followed=files)
     writers = paths_that_write(pair.base)
     fallback = next((one[-1] for one in reversed(writers) if pair.has_input(one)), None)
-    return _first_to_mix(run, pair, writers, fallback or (writers[0][-1] if writers else None))
+    source = _first_to_mix(run, pair, writers, fallback or (writers[0][-1] if writers else None))
+    # Where no step has noise, all that the script does counts as before training.
+    is_a_sum = source.kind in (LeakKind.SUM, None) or not len(run.steps)
+    for line in run.spread_lines if is_a_sum else ():
+        paths = paths_at(pair.base, line)
+        leads_there = source.line in (line, _first_to_mix(run, pair, paths, None).line)
+        if leads_there or (source.kind is None and any(map(pair.has_input, paths))):
+            return LeakSource(line, LeakKind.SPREAD)
+    return source
 
 
 def source_of_symptom(run: NoisyRun, kind: Changed, line: Line | None) -> LeakSource:
     """Of what showed at `line` in the replay on other records."""
     early = kind is Changed.SHAPE and run.unlike and run.unlike.in_step <= _first_sum(run)
     plan = {"max_steps": run.max_steps(_FEW_STEPS)} if early else {}
-    pair = _on_four_files(run, _other_table(run, kind), **plan)
+    pair = _on_four_files(run, *_other_tables(run, lambda one: one[0] is kind), **plan)
     return _first_to_mix(run, pair, paths_at(pair.base | pair.other, line), line, kind)
 
 
-def source_of_preprocessing(run: NoisyRun, table: pd.DataFrame) -> LeakSource:
-    """Of a statistic that enters every step, and that is another on `table`."""
-    pair = _on_four_files(run, table, max_steps=run.max_steps(_FEW_STEPS))
+def source_of_preprocessing(
+    run: NoisyRun, table: pd.DataFrame, own: pd.DataFrame | None = None
+) -> LeakSource:
+    """Of a statistic that enters the steps, and is another on `table` than on `own` or the file."""
+    pair = _on_four_files(run, table, own, max_steps=run.max_steps(_FEW_STEPS))
     line = _noise_line(run)
     return _first_to_mix(
         run,
@@ -215,24 +228,48 @@ def _noise_line(run: NoisyRun) -> Line | None:
     return run.base.recording.line(run.steps.firsts["site"][0]) if len(run.steps) else None
 
 
-def _other_table(run: NoisyRun, kind: Changed) -> pd.DataFrame:
-    """If possible one on which a stratified split stays as it is, since that mixes records too."""
-    assert run.unlike is not None and run.unlike.table is not None and run.changes is not None
-    if run.resizing or run.unlike.reordered:
+def _other_tables(
+    run: NoisyRun, shows: Callable[[Symptom], bool]
+) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    """Two on which a symptom shows, where None is the user's own.
+
+    If possible, a stratified split takes as many of each class from both, or it would mix records.
+    """
+    changes, draws = run.changes, run.base.recording.draws
+    assert run.unlike is not None and run.unlike.table is not None and changes is not None
+    groups = set(draws["population"][draws["sums"] <= max(_first_sum(run), 0)].tolist()) - {0}
+    if run.resizing or run.unlike.reordered or len(groups) > 2:
+        more, fewer = changes.in_two_shares()
         with suppress(Stopped):
-            replay = run.base.replay(table := run.changes.turned(run.changes.features))
-            if not replay.failed and any(own is kind for own, _ in replay.symptoms):
-                return table
-    return run.unlike.table
+            for table in (
+                changes.turned(changes.features),
+                changes.shuffled_in_halves(changes.roles),
+            ):
+                replay = run.base.replay(table)
+                if not replay.failed and any(map(shows, replay.symptoms)):
+                    return table, None
+            own, other = run.base.replay(fewer), run.base.replay(more)
+            differ = own.own.ending.outputs.items() ^ other.own.ending.outputs.items()
+            if not (own.failed or other.failed) and any(
+                shows((Changed.SAVED, k)) for k, _ in differ
+            ):
+                return more, fewer
+    return run.unlike.table, None
 
 
-def _on_four_files(run: NoisyRun, table: pd.DataFrame, **plan: Any) -> RunPair:
-    assert run.base.records is not None
+def halves(records: PrivateRecords, own: pd.DataFrame, other: pd.DataFrame) -> list[pd.DataFrame]:
+    """Two tables that take half of their units from each."""
+    first = records.first_half
+    return [pd.concat([other[one], own[~one]]).sort_index() for one in (first, ~first)]
+
+
+def _on_four_files(
+    run: NoisyRun, table: pd.DataFrame, own: pd.DataFrame | None = None, **plan: Any
+) -> RunPair:
     records = run.base.records
-    frame, half = records.frame, records.rows_of(range(len(records.units) // 2))
-    first = np.isin(np.arange(len(frame)), half)
-    halves = [pd.concat([table[one], frame[~one]]).sort_index() for one in (first, ~first)]
-    base, other, *rest = (_followed(run, one, **plan) for one in (None, table, *halves))
+    assert records is not None
+    mixed = halves(records, records.frame if own is None else own, table)
+    base, other, *rest = (_followed(run, one, **plan) for one in (own, table, *mixed))
     return RunPair(base, other, tuple(rest))
 
 

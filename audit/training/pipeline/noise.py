@@ -27,6 +27,7 @@ from dpaudit.audit.training.pipeline.recording.saved import ARRAY
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.running_totals import of_differences, plan_if_running
 from dpaudit.audit.training.pipeline.steps import NoisySteps
+from dpaudit.audit.training.watch.hooks import Line
 
 # Runs with more work than this, in weights times records, or in sums, are measured in part.
 _MOST_WORK, _MOST_SUMS = 3e8, 3000
@@ -76,6 +77,13 @@ class NoisyRun:
         sites = recording.sites(*kinds) - self.noise_sites - self.varying
         sites -= set(recording.draws["site"][sorted(tossed)].tolist())
         return frozenset(site for site in sites if not recording.ending.sites[site].initial)
+
+    @cached_property
+    def spread_lines(self) -> list[Line]:
+        """Those that add one fresh draw to several values, time after time."""
+        recording = self.base.recording
+        sites = (site for site, rows in by_site(recording.draws).items() if len(rows) > 2)
+        return sorted(set(filter(None, (recording.ending.sites[site].spread_at for site in sites))))
 
     @property
     def adds_noise_again(self) -> bool:

@@ -1,9 +1,5 @@
 """Finds what depends on the records without going through a noisy sum."""
 
-import numpy as np
-import pandas as pd
-from scipy import special
-
 from dpaudit.audit.core.evidence import PValue
 from dpaudit.audit.core.report import Cause
 from dpaudit.audit.training.checks.findings import Findings, listing
@@ -11,16 +7,13 @@ from dpaudit.audit.training.pipeline import locating
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.diagnosis import PUBLIC_OR_NOISY, explained, where
 from dpaudit.audit.training.pipeline.naming import saved_names
-from dpaudit.audit.training.pipeline.noise import WINDOW, NoisyRun
+from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.recording.saved import ARRAY, Keys
 from dpaudit.audit.training.pipeline.replays import Changed, Replay, Symptom
 from dpaudit.audit.training.process import ScriptRun
 from dpaudit.audit.training.watch.hooks import Line
 
-_HELD = "The script ran on two files of one size, with the same coins and the same noisy sums."
-_SMALL_BATCH, _SMALL_BATCH_SHARE = 4, 0.1
-# A statistic of the file shifts each gradient a little, and another record in its place by far.
-_SLIGHT = 0.2
+HELD = "The script ran on two files of one size, with the same coins and the same noisy sums."
 _BY_SITE = {
     Changed.SHAPE: (
         Cause.DOMAIN,
@@ -58,7 +51,7 @@ def accuse(
 ) -> None:
     """For what was seen for certain."""
     ruling = findings.weigh(PValue(0.0), 0, "a replay")
-    findings.accuse(ruling, cause, message, remedy, {"summary": _HELD, **witness}, line)
+    findings.accuse(ruling, cause, message, remedy, {"summary": HELD, **witness}, line)
 
 
 def weigh_differences(request: ScriptRun, run: NoisyRun, findings: Findings) -> None:
@@ -94,6 +87,8 @@ def weigh_differences(request: ScriptRun, run: NoisyRun, findings: Findings) -> 
                 _accuse_at_site(run, kind, line, findings)
             return
     _weigh_outputs(request, run, replay, certain, findings)
+    if not (request.outputs or findings.causes):
+        _weigh_unsaved(replay, findings)
 
 
 def _accuse_at_site(run: NoisyRun, kind: Changed, line: Line | None, findings: Findings) -> None:
@@ -155,83 +150,43 @@ def _weigh_outputs(
         )
 
 
+def _weigh_unsaved(replay: Replay, findings: Findings) -> None:
+    """Which variable is the model is a guess, so this accuses no one."""
+    base, own = replay.base.ending, replay.own.ending
+    if base.stopped or any(digest.startswith(ARRAY) for digest in base.outputs.values()):
+        return
+    names = {
+        key[1]
+        for key, (early, last) in base.variables.items()
+        if key in own.variables and own.variables[key][0] == early and own.variables[key][1] != last
+    }
+    if names:
+        findings.doubts.append(
+            f"The values in {listing(sorted(names))} follow from the noisy sums in training, and "
+            "depend on the records when the script ends, as after steps without noise. The script "
+            "saves no weights. Save those that you release, so that the audit can test them."
+        )
+
+
 def _accuse_of_saving(
     request: ScriptRun, run: NoisyRun, differing: set[Keys], findings: Findings
 ) -> None:
     saved, noisy = saved_names(request, run, differing), len(run.steps) + len(run.steps.statistics)
-    how = "though every noisy sum is the same" if noisy else "and no noise is added to them"
-    message = f"The script saves {listing(saved)}, which depends on the records, {how}."
+    source = locating.source_of_saved(run, differing)
+    is_spread, verb = source.kind is locating.LeakKind.SPREAD, "depend" + "s" * (len(saved) == 1)
+    how = ", though every noisy sum is the same" if noisy else ", and no noise is added"
+    message = (
+        f"The script saves {listing(saved)}, which {verb} on the records{how * (not is_spread)}."
+    )
     remedy = (
         "Save only what follows from public data and noisy values. If the file is not released, "
         "name those that are with --output."
     )
-    source = locating.source_of_saved(run, {keys[0] for keys in differing})
-    if noisy:
-        accuse(findings, Cause.UNPROTECTED_STATE, *explained(source, message, remedy), saved=saved)
+    if noisy or is_spread:
+        cause = Cause.NOISE if is_spread else Cause.UNPROTECTED_STATE
+        accuse(findings, cause, *explained(source, message, remedy), saved=saved)
     else:
         accuse(findings, Cause.NOISE, message, remedy, source.line, saved=saved)
-
-
-def weigh_preprocessing(run: NoisyRun, changes: Changes, findings: Findings) -> bool:
-    """A step without any changed record must not move. Returns whether rows keep their places."""
-    steps, units = run.steps, len(changes.records.units)
-    window = min(WINDOW, len(steps))  # In a narrower one, a single step that stays would clear it.
-    # So few units are changed that all steps would hardly hold one.
-    share = min(_SMALL_BATCH_SHARE, (findings.level(0.01) / 4) ** (1 / window) / 2) / _SMALL_BATCH
-    chosen = np.random.default_rng([run.base.plan.entropy, 3]).permutation(units)[
-        : max(1, int(share * units))
-    ]
-    rows = changes.records.rows_of(chosen)
-    plan = {
-        "batch_size": _SMALL_BATCH,
-        "max_steps": run.max_steps(window),
-        "constant": run.side_sites,
-    }
-    base = run.base.varied(**plan)
-    kept = True
-    for columns in (changes.features, sorted(set(changes.roles) - set(changes.features))):
-        replay = base.replay(changes.turned(columns, rows)) if columns and not base.failed else None
-        if replay is None or replay.failed or replay.reordered:
-            findings.untested += [_UNSAVED] * bool(columns)
-            continue
-        mus = steps.in_run(base.recording).mus(replay.moves())[:window]
-        sizes = [toss.size for toss in steps.batches if toss]
-        # A script may hold a record several times.
-        chance = min(1.0, 2 * _SMALL_BATCH * len(rows) / min(max(sizes), len(changes.frame)))
-        p_value = float(special.bdtrc((mus > 0).sum() - 1, (mus >= 0).sum(), chance))
-        if p_value > findings.level(0.01):
-            continue
-        others = steps.in_run(base.recording).mus(base.replay(changes.rolled()).moves())
-        if (others > 0).any() and np.median(mus[mus > 0]) < _SLIGHT * np.median(others[others > 0]):
-            accuse_preprocessing(findings, run, changes.turned(columns), PValue(p_value), 0.01)
-            return True
-        kept &= columns is not changes.features
-        if (others > 0).mean() > 0.5 and not kept:  # A script that sorts its rows ignores that.
-            findings.doubts.append(
-                "Changing a few records moves steps that they are not in, as a vocabulary or "
-                "codes that are read from the records would. Fix those from public knowledge."
-            )
-        findings.untested.append(_UNSAVED)
-    return kept
-
-
-_UNSAVED = (
-    "Statistics of some columns that shape the steps but are not saved, such as class weights."
-)
-
-
-def accuse_preprocessing(
-    findings: Findings, run: NoisyRun, table: pd.DataFrame, evidence: PValue, share: float
-) -> None:
-    """On `table`, the statistic is another."""
-    message = (
-        "A record moves steps whose batch it is not in, since a statistic of the whole file enters "
-        "every gradient without noise."
-    )
-    ruling = findings.weigh(evidence, share, "steps without the record")
-    source = locating.source_of_preprocessing(run, table)
-    message, remedy, line = explained(source, message, PUBLIC_OR_NOISY)
-    findings.accuse(ruling, Cause.UNPROTECTED_STATE, message, remedy, {"summary": _HELD}, line)
 
 
 def accuse_lasting(run: NoisyRun, findings: Findings) -> None:

@@ -13,7 +13,7 @@ from dpaudit.audit.training.pipeline.recording.coins import cycle_of
 from dpaudit.audit.training.pipeline.recording.log import Rows, Toss
 from dpaudit.audit.training.pipeline.replays import BaseRun, Replay
 
-_MOST_PROBES = 4
+_MOST_PROBES, _MOST_FOR_COPIES = 4, 12
 _ROUNDS_WATCHED = 2
 
 
@@ -79,7 +79,12 @@ class ParticipationSearch:
         )
         if changes.records.unit:
             others = np.append(np.argmax(list(map(len, changes.records.units))), others)
-        for number, unit in enumerate([*chosen, *others[:_MOST_PROBES]]):
+        if self.has_spare_coins:
+            # Rows are copied from an end of the file, and shards overlap where they meet.
+            border = len(others) // max(2, self._run.base.recording.ending.ranks.count)
+            others = np.append([border, 0, len(others) - 1], others)
+        most = _MOST_FOR_COPIES if self.has_spare_coins else _MOST_PROBES
+        for number, unit in enumerate([*chosen, *others[:most]]):
             if (mus := self._swapped(changes, int(unit))) is None or not (mus > 0).any():
                 if not self._can_be_seen:
                     break
@@ -91,10 +96,24 @@ class ParticipationSearch:
             is_partial = any(self._share(coins) <= 0.5 for coins in self._coin_runs)
             everywhere += is_partial and bool(own.least.all())
             is_settled = not is_partial or (own.least[self._quietest].any() and not own.least.all())
+            is_settled &= not self.has_spare_coins or any(one.copies > 1 for one in found)
             if number + 1 >= len(chosen) and not unseen and is_settled:
                 break
         self.coins_pick_groups = everywhere >= _MOST_PROBES and not changes.records.unit
         return found + [self._assumed(unseen)] * (bool(unseen) or not found)
+
+    @property
+    def has_spare_coins(self) -> bool:
+        """More than the file has records, so some are in it twice, or rows come from elsewhere."""
+        if self._changes is None or self._changes.records.unit:
+            return False
+        base, rows = self._run.base, len(self._changes.frame)
+        apart, ranks = base.plan.ranks.apart if base.plan.ranks else (), base.recording.ending.ranks
+        # Shards of equal size may be filled up, by less than one row each.
+        return any(
+            (toss.size - 1) * ranks.count >= rows if toss.site in apart else toss.size > rows
+            for toss in (coins.toss for coins in self._coin_runs)
+        )
 
     @property
     def _quietest(self) -> Rows:

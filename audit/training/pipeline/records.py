@@ -42,6 +42,11 @@ class PrivateRecords:
             return np.arange(len(self.frame))[:, None]
         return list(self.frame.groupby(self.unit, sort=False).indices.values())
 
+    @cached_property
+    def first_half(self) -> Any:
+        """A mask of the rows of the first half of the units."""
+        return np.isin(np.arange(len(self.frame)), self.rows_of(range(len(self.units) // 2)))
+
     def rows_of(self, units: Any) -> Any:
         return np.concatenate([self.units[unit] for unit in units])
 

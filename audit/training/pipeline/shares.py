@@ -41,6 +41,8 @@ def find_shares(run: NoisyRun) -> SharePlan | None:
     within_a_step = length <= np.append(steps.starts, len(steps.sums))[min(1, len(steps))]
     if not tensors or (within_a_step and not _record_moves_a_part(run)):
         return None
+    if not within_a_step and _each_samples_the_file(run, length):
+        return None
     clients, rounds = length // tensors, len(steps.sums) // length
     scales = tuple((steps.scales[steps.sums[:tensors]] * clients**0.5).tolist())
     plan = SharePlan(frozenset(site for site, _ in first), scales, clients)
@@ -80,6 +82,15 @@ def _independent_sums(run: NoisyRun) -> int:
         if (mus[1:] > 0).any():
             return int(bounds[np.argmax(mus[1:] > 0) + 1])
     return int(bounds[most])
+
+
+def _each_samples_the_file(run: NoisyRun, length: int) -> bool:
+    """Clients hold parts of it. Steps owe nothing to the weights if every gradient is clipped."""
+    steps, records = run.steps, run.base.records
+    if records is None or not steps.coin_sites:
+        return False
+    tosses = steps.batches[: steps.starts.searchsorted(length)]
+    return all(toss and 2 * toss.size > len(records.frame) for toss in tosses)
 
 
 def _record_moves_a_part(run: NoisyRun) -> bool:

@@ -1,8 +1,9 @@
 """Holds what the run spends against the claim, and says why it spends too much."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -73,7 +74,11 @@ class Spent:
         recording, moves = self.run.base.recording, {SiteKind.GAUSSIAN: [], SiteKind.LAPLACE: []}  # type: ignore[var-annotated]
         for index, ends in self.contributions.statistics.items():
             if sites is None or int(recording.sums["site"][index]) in sites:
-                moves[kind_of(recording, index)].append(ends[end])
+                move, drawn = ends[end], recording.draws["site"][recording.sums["last"][index]]
+                if end and recording.ending.sites[int(drawn)].within_bounds:
+                    # The chance to be kept differs too, and most at an end of the range.
+                    move += math.log(2 - math.exp(-move))
+                moves[kind_of(recording, index)].append(move)
         return cost.plus(moves[SiteKind.GAUSSIAN], moves[SiteKind.LAPLACE])
 
     @cached_property
@@ -173,7 +178,9 @@ def _weigh_declared(spent: Spent, findings: Findings) -> bool:
     step = int(np.argmax(measured / declared))
     ruling = findings.weigh(Bound(measured[step], TOLERANCE * declared[step]), 0, "one step")
     if ruling.refuted:
-        cause, why, remedy, line = _of_a_step(spent)
+        cause, why, remedy, line = _of_a_step(
+            spent, lambda mus: mus[step] <= TOLERANCE * declared[step]
+        )
         message = f"{why} The accountant has a noise multiplier of {1 / declared[step]:.3g}."
         witness = {
             "summary": "A replay in which one record is left out of a step.",
@@ -205,15 +212,16 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
             line,
         )
 
-    def holds(rates: Rows) -> bool:
-        return spent.steps_cost(rates).epsilon(spent.delta) <= TOLERANCE * epsilon
+    def holds(rates: Rows, mus: Rows | None = None) -> bool:
+        return spent.steps_cost(rates, mus).epsilon(spent.delta) <= TOLERANCE * epsilon
 
+    allowed = partial(holds, unit.least)
     sampler = next(map(recording.line, steps.batch_sites + steps.sample_sites), None)
     fault = shared_fault(run, unit.copies, levelled=spent.contributions.levelled)
     if fault and (fault[0] is Cause.SAMPLING or _is_clipped(spent)):
         return *fault, sampler
     if unit.copies > 1:
-        who = "person" if run.changes and run.changes.records.unit else "record"
+        who = _who(run)
         why = f"Some {who} is sampled as {unit.copies} or more separate rows."
         remedy = f"Give each {who} one coin and one clipped gradient, or account for all its rows."
         rows = max(toss.size for toss in steps.batches if toss)
@@ -222,7 +230,7 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
     if not _is_clipped(spent) or (
         declared is not None and (spent.mus > TOLERANCE * declared).any()
     ):
-        return _of_a_step(spent)
+        return _of_a_step(spent, allowed)
     line = recording.line(steps.firsts["site"][-1])
     if spent.covariance.precision is not None:
         why = "The steps' noise is correlated, and too little is left once that is undone."
@@ -250,7 +258,7 @@ def _diagnosis(spent: Spent, epsilon: float, steps_hold: bool) -> Explanation:
         why = f"Its {count:,} steps have their noise, and the accountant holds {recorded:,} steps."
         remedy = "Record every step at its true rate, and read ε after the last one."
         return Cause.ACCOUNTING, why, remedy, accounts[-1].line or line
-    return _of_a_step(spent)
+    return _of_a_step(spent, allowed)
 
 
 def _restarts(run: NoisyRun) -> bool:
@@ -272,29 +280,46 @@ def _is_clipped(spent: Spent) -> bool:
     )
 
 
-def _of_a_step(spent: Spent) -> Explanation:
+def _of_a_step(spent: Spent, allowed: Callable[[Rows], bool]) -> Explanation:
+    """`allowed` says whether the claim would hold with other moves."""
     steps, step = spent.run.steps, int(np.argmax(spent.mus))
     line = steps.recording.line(steps.firsts["site"][step])
     sigma = 1 / spent.shown(spent.mus[step])
     if column := steps.recording.ending.column_loss:
         return Cause.CLIPPING, COLUMN_LOSS, COLUMN_LOSS_REMEDY, column
+    who, share = _who(spent.run), spent.contributions.layer_share
+    if share < 1 / TOLERANCE and allowed(share * spent.mus):
+        why = (
+            f"Each tensor or layer is clipped on its own, so one {who} moves a whole step further "
+            "than the norm that the noise is scaled to."
+        )
+        remedy = (
+            "Clip the whole gradient to one norm, or scale the noise to the root of the sum of the "
+            "layers' squared norms."
+        )
+        return Cause.CLIPPING, why, remedy, locating.line_of_clipping(spent.run) or line
     if not _is_clipped(spent):
         why = (
-            "No one clip norm bounds what a record does to a step. Its move grows with the record, "
+            f"No one clip norm bounds what a {who} does to a step. The move grows with the values, "
             "or depends on the rest of its batch."
         )
         remedy = (
-            "Clip each record's whole gradient to one norm before the sum, and let nothing in a "
-            "batch, such as its mean or its size, enter another record's gradient."
+            f"Clip each {who}'s whole gradient to one norm before the sum, and let nothing in a "
+            f"batch, such as its mean or its size, enter another {who}'s gradient."
         )
         return Cause.CLIPPING, why, remedy, locating.line_of_clipping(spent.run) or line
     rate = float(spent.worst.least.max())
     why = (
-        f"The noise is {sigma:.3g} times the furthest that one record moves a step, in "
+        f"The noise is {sigma:.3g} times the furthest that one {who} moves a step, in "
         f"{np.count_nonzero(spent.worst.least):,} steps at a rate of {rate:.3g}."
     )
+    whole = "all of a person's rows together" if who == "person" else "a record's whole gradient"
     remedy = (
-        "Scale the noise to the clip norm of a record's whole gradient, and add it to the sum and "
-        "not the mean. `dpaudit calibrate` says how much the claim needs."
+        f"Scale the noise to the clip norm of {whole}, and add it to the sum and not the mean. "
+        "`dpaudit calibrate` says how much the claim needs."
     )
     return Cause.NOISE, why, remedy, line
+
+
+def _who(run: NoisyRun) -> str:
+    return "person" if run.changes and run.changes.records.unit else "record"

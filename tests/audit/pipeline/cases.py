@@ -43,10 +43,13 @@ class Pipeline:
     folder: Path = SCRIPTS
     write: Callable | None = None
     """Makes the private file from its name and a seed, if that is not the table of people."""
+    note: str = ""
+    """Tells apart two claims for one command."""
 
     @property
     def name(self):
-        return " ".join([self.command, *(f"{key}={value}" for key, value in self.options.items())])
+        options = (f"{key}={value}" for key, value in self.options.items())
+        return " ".join([self.command, *options]) + self.note
 
     def audit(self, seed=1):
         script, *arguments = self.command.split()
@@ -74,13 +77,14 @@ def cases_of(pipelines):
 
 _NUMPY = {
     None: "correct only_adults sorted_by_age split stratified drawn_ahead count_then_choice "
-    "single_coins skips_the_rest noise_drawn_ahead two_draws in_two_parts augmented",
+    "single_coins skips_the_rest noise_drawn_ahead two_draws in_two_parts augmented capped "
+    "public_rows",
     "noise": "a_little_low no_noise noise_only_where_there_is_a_gradient",
     "clipping": "unclipped",
     "domain": "categories_from_the_data",
     "unprotected-state": "centred_unsaved centred_saved scaled_by_the_range class_weights "
     "actual_batch_size stops_early best_checkpoint logs_the_loss",
-    "sampling": "oversampled oversampled_by_age shuffled fixed_size start_of_a_shuffle",
+    "sampling": "oversampled oversampled_by_age shuffled fixed_size start_of_a_shuffle filled_up",
     "composition": "noisy_centre two_fits",
     "randomness": "same_noise_each_step fixed_seed",
 }
@@ -101,6 +105,10 @@ PIPELINES = [
     Pipeline("with_numpy.py two_fits accounted", theory.dpsgd(2, 0.1, 80)),
     Pipeline("with_numpy.py better_of_two", theory.dpsgd(2, 0.1, 80), "unprotected-state"),
     Pipeline("with_numpy.py fixed_size accounted", theory.dpsgd(1, 0.1, 40)),
+    Pipeline("two_layers.py", theory.dpsgd(2, 0.1, 20)),
+    Pipeline("two_layers.py per_layer accounted", theory.dpsgd(2, 0.1, 20)),
+    Pipeline("two_layers.py in_groups", theory.dpsgd(2, 0.1, 20), "clipping"),
+    Pipeline("with_numpy.py stratified class_weights", USUAL, "unprotected-state"),
     Pipeline("two_additions.py 8", theory.gdp(2 / 8)),
     Pipeline("two_additions.py 7.76", theory.gdp(2 / 8), "noise"),
     Pipeline("with_numpy.py start_of_a_shuffle accounted", theory.dpsgd(1, 0.1, 40)),

@@ -6,13 +6,14 @@ from functools import partial
 
 from dpaudit import Claim, audit_training, theory
 from experiments.zoo import Case
-from tests.audit.pipeline.cases import DELTA, SCRIPTS, USUAL, Pipeline, cases_of, people
+from tests.audit.pipeline.cases import DELTA, PIPELINES, SCRIPTS, USUAL, Pipeline, cases_of, people
 from tests.audit.training.cases import AS_WRITTEN, CONFIDENCE, quick_start
 
 SHORT = theory.dpsgd(2, 0.1, 20)
 WITH_A_MEAN = theory.compose([SHORT, theory.laplace(2)])
 _STATE = "unprotected-state"
 _CLAIMS = {"with_numpy.py": USUAL, "with_sklearn.py": USUAL, "with_torch.py": SHORT}
+_CLAIMS["two_layers.py"] = SHORT
 
 
 def _located(command, cause, code, words, **options):
@@ -35,6 +36,9 @@ LOCATED = dict(
         _located("with_numpy.py categories_from_the_data", "domain", "jobs = ", "vocabulary"),
         _located("with_numpy.py oversampled", "sampling", "rows += ", "separate rows"),
         _located("with_numpy.py two_fits", "composition", 'saved["second"]', "more than once"),
+        _located("with_numpy.py capped_at_a_quantile", _STATE, "cap = ", "exact statistic"),
+        _located("with_numpy.py one_draw_for_all", "noise", "total = total + noise(", "one draw"),
+        _located("two_layers.py per_layer", "clipping", "gradients = ", "on its own"),
         _located("with_sklearn.py scaler", _STATE, "scaler.fit(", "exact statistic"),
         _located("with_sklearn.py vocabulary", "domain", "vocabulary.setdefault(", "vocabulary"),
         _located("with_sklearn.py keeps_the_best", _STATE, "loss = ", "a choice"),
@@ -55,11 +59,23 @@ UNRELEASED = Pipeline("with_sklearn.py two_fits", USUAL, None, {"outputs": ["sec
 PICKED = Pipeline(
     "with_sklearn.py two_fits picks_a_fit", USUAL, "composition", {"outputs": ["picked.npy"]}
 )
+
+
+def _with_a_statistic(arguments, curve):
+    """With a claim that counts it, and with one that does not."""
+    command = f"with_libraries.py {arguments}"
+    return [
+        Pipeline(command, theory.compose([SHORT, curve])),
+        Pipeline(command, SHORT, "composition", note=", steps alone claimed"),
+    ]
+
+
 LIBRARIES = {
-    (library, cause): Pipeline(f"with_libraries.py {library}", claim, cause)
+    (library, one.cause): one
     for library in ("diffprivlib", "opendp", "pydp")
-    for claim, cause in ((WITH_A_MEAN, None), (SHORT, "composition"))
+    for one in _with_a_statistic(library, theory.laplace(2))
 }
+SPREADS = _with_a_statistic("diffprivlib spread", theory.approximate_dp(2, 0))
 
 
 def check_location(command):
@@ -82,11 +98,9 @@ def resumed(variant, curve, seed=1, **options):
 
 
 CASES = [
-    *cases_of(
-        one for one, _, _ in LOCATED.values() if "sklearn" in one.name or "torch" in one.name
-    ),
+    *cases_of(one for one, _, _ in LOCATED.values() if one not in PIPELINES),
     *cases_of([Pipeline("with_sklearn.py", USUAL), Pipeline("with_torch.py", SHORT)]),
-    *cases_of([UNRELEASED, PICKED, *LIBRARIES.values()]),
+    *cases_of([UNRELEASED, PICKED, *LIBRARIES.values(), *SPREADS]),
     *cases_of([Pipeline("with_libraries.py diffprivlib seeded", WITH_A_MEAN, "randomness")]),
     Case("resuming.py restores, both runs claimed", False, partial(resumed, "restores", USUAL)),
     Case("resuming.py restores, one run claimed", True, partial(resumed, "restores", SHORT)),

@@ -90,8 +90,32 @@ def test_hashes_add_up_unless_a_cell_follows_from_several_records(compute, mixes
     assert bool((sums[0] + sums[1] - sums[2] - sums[3]) % MODULUS) == mixes
 
 
-def test_a_finding_names_the_line_that_first_mixes_records():
-    cases.check_location("with_sklearn.py keeps_the_best")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "with_sklearn.py keeps_the_best",
+        "with_numpy.py capped_at_a_quantile",
+        "with_numpy.py one_draw_for_all",
+        "two_layers.py per_layer",
+    ],
+)
+def test_a_finding_names_the_line_and_the_kind_of_fault(command):
+    cases.check_location(command)
+
+
+def test_plain_steps_after_the_noisy_ones_are_not_passed_where_nothing_is_saved():
+    correct, tuned = (
+        Pipeline(f"two_layers.py unsaved{variant}", cases.SHORT).audit()
+        for variant in ("", " then_plain_steps")
+    )
+    assert (correct.verdict, tuned.verdict) == ("not_refuted", "inconclusive")
+    assert "layers" in str(tuned)
+
+
+@pytest.mark.parametrize("pipeline", cases.SPREADS)
+def test_noise_that_is_drawn_within_bounds_counts(pipeline):
+    pytest.importorskip("diffprivlib")
+    pipeline.check()
 
 
 def test_no_name_that_is_made_from_a_record_is_published():

@@ -35,6 +35,10 @@ def test_faults_of_ranks(variant, cause, words):
     assert words in report.findings[0].message
 
 
+def test_shards_that_overlap_in_a_few_rows():
+    Pipeline("ranks.py shards_overlap", USUAL, "sampling", TWO | REPLAYS_ONLY).check()
+
+
 def test_shares_that_are_joined_out_of_sight_are_not_accused():
     arguments = f"--nproc-per-node 2 {SCRIPTS / 'ranks.py'} gathered shares"
     report = Pipeline(f"torchrun {arguments}", USUAL, None, REPLAYS_ONLY, Path()).audit()

@@ -63,6 +63,7 @@ class _RecorderTape(Tape):
         kind = _ADDED.get(distribution.name.removeprefix("discrete "), SiteKind.OTHER)
         number = recorder.site(kind)
         assert number is not None
+        within_bounds, self.within_bounds = self.within_bounds, False
         # A mark comes from a generator that the script gave the library.
         own = digest(self.marks.pop()[1]) if self.marks else recorder.entropy(number)
         generator = np.random.Generator(np.random.PCG64(recorder.key(number, own)))
@@ -74,6 +75,7 @@ class _RecorderTape(Tape):
         elif np.any(draw.scale):
             width = distribution.parameters[0] if distribution.whole else 1.0
             noise = levels * width * draw.scale
+            recorder.ending.sites[number].within_bounds |= within_bounds
             held, _ = recorder.add(recorder.drew(number, levels), noise, value)
             result = (value if held is None else held) + noise
             result = np.rint(result) if distribution.whole else result

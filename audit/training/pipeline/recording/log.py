@@ -33,6 +33,7 @@ SUM = np.dtype(
         ("gain", "f8"),  # The noise's scale, if it is a multiple of one whole draw. Else NaN.
         ("negated", "?"),  # Whether that multiple is below 0.
         ("loudness", "f8"),
+        ("sketch", "f8"),  # A fixed linear function of the value under the noise.
         ("passes", "?"),  # Nothing was under the noise, which is followed further.
         ("offset", "i8"),  # Where the value under the noise is stored.
         ("width", "i1"),
@@ -75,6 +76,10 @@ class ScriptSite:
     seeded_at: Line | None = None
     callers: tuple[Line, ...] = ()
     """All the user's lines that led there, the outermost first."""
+    spread_at: Line | None = None
+    """Where one of its draws was added to several values."""
+    within_bounds: bool = False
+    """Whether its noise is drawn again until the result lies in a range."""
     keyed: bool = False
     """Whether the script hands it a key, so that equal keys give the same bits."""
     samples: list[float] = field(default_factory=list)
@@ -168,6 +173,8 @@ class Ending:
     """For a sum whose noise is a total of shares: the draw and the gain of each."""
     carried: set[int] = field(default_factory=set)
     """Sites that add noise to the weights, so that each value holds the last step's noisy one."""
+    variables: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)
+    """Of those that change in training: a digest from then, and one from the end."""
     bare_updates: int = 0
     """Steps of an optimizer with no noisy sum since its last."""
     stopped: bool = False

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -45,7 +46,8 @@ from dpaudit.audit.training.pipeline.recording.noise_shares import (
 )
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.sums import HeldSums, new_row
-from dpaudit.audit.training.watch.hooks import Line, is_users_file
+from dpaudit.audit.training.pipeline.recording.weights import Variables
+from dpaudit.audit.training.watch.hooks import Line, is_users_file, users_line
 from dpaudit.audit.training.watch.loops import LoopLengths
 
 # Of noise that is no plain multiple of a draw, the first values are kept to solve for its mix of
@@ -88,7 +90,7 @@ class Recorder:
         self._numbers: dict[tuple[Any, ...], int | None] = {}
         self._draws, self._samples = ((folder / n).open("wb", 0) for n in ("draws", "samples"))
         self._lock = threading.RLock()
-        self._open = OpenSums()
+        self._open, self._variables = OpenSums(), Variables()
         self._tosses = self._marks = self._key = self._sampled = self._kept_whole = 0
         self._written: set[tuple[int, int]] = set()
         self._marked_by_torch = False
@@ -115,6 +117,7 @@ class Recorder:
             if not self.ending.stopped:
                 self._end_round()
         self.ending.carried = self.sums.carried
+        self.ending.variables = {} if self.ending.stopped else self._variables.histories()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -145,6 +148,9 @@ class Recorder:
             return None
         library = _module(caller).partition(".")[0] in sys.stdlib_module_names
         if library and not is_users_file(caller.f_code.co_filename):
+            return None
+        # Nor does what a library draws as it loads count, since only the first run may load it.
+        if any(file.startswith("<frozen importlib") for file, _ in takewhile(_is_foreign, lines)):
             return None
         # Not the instruction's offset, which shifts once Python has specialised a call.
         spans = [list(frame.f_code.co_positions())[frame.f_lasti // 2] for frame in frames]
@@ -215,6 +221,11 @@ class Recorder:
         self, operation: Operation, lineages: Sequence[Lineage], others: Sequence[int], size: int
     ) -> Lineage | None:
         """The lineage of a result. See `lineage_after`."""
+        if operation is Operation.ADD and lineages[0].is_noise and size > lineages[0].first.size:
+            own = self.ending.sites[lineages[0].first.site]
+            traced = ((frame.f_code.co_filename, frame.f_lineno) for frame in self.traced)
+            line = next((one for one in traced if is_users_file(one[0])), None)
+            own.spread_at = own.spread_at or line or users_line()
         result = lineage_after(operation, lineages, others, size)
         for source in (end for one in lineages for end in (one.first, one.last)):
             if source.spent:
@@ -371,6 +382,7 @@ class Recorder:
             self.steps, self._step = self.steps + 1, (self._marks, set())
             self._sums_before = self.sums.count
             self.on_step()
+            self._variables.look(self.steps)
         self._step[1].add(tensor)
 
     def _write_down(self, source: Source) -> None:
@@ -393,6 +405,10 @@ class Recorder:
 def digest(*parts: object) -> int:
     """63 bits, since torch takes no larger seed."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def _is_foreign(line: Line) -> bool:
+    return not is_users_file(line[0])
 
 
 def _module(frame: FrameType) -> str:

@@ -58,6 +58,7 @@ class HeldSums:
         row["loudness"], row["width"] = math.sqrt(points @ points), value.itemsize
         row["twin"], row["move"], row["offset"] = -1, np.nan, ZEROS
         site, step, own = int(row["site"]), int(row["step"]), points_of(value)
+        row["sketch"] = own @ np.cos(np.arange(len(own)))
         waiting = self._earlier[site, len(value)]
         earlier = waiting.popleft() if waiting and waiting[0].step < step else None
         if earlier is not None:

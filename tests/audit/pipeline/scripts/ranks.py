@@ -24,7 +24,7 @@ class Records(Dataset):
         if on("no_shards") or on("one_batch"):
             own = slice(None)
         elif on("shards_overlap"):
-            own = slice(50 * rank, 50 * rank + 550)
+            own = slice(290 * rank, 290 * rank + 310)
         self.x = torch.tensor(x[own]).float()
         self.y = torch.tensor(table["income"][own] == ">50K").long()
 

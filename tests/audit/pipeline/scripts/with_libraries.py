@@ -11,7 +11,8 @@ ages = people.age.to_numpy(float).clip(0, 100)
 if "diffprivlib" in VARIANTS:
     from diffprivlib import tools
 
-    centre = tools.mean(ages, 2, (0, 100), random_state=0 if "seeded" in VARIANTS else None)
+    tool = tools.std if "spread" in VARIANTS else tools.mean
+    centre = tool(ages, 2, (0, 100), random_state=0 if "seeded" in VARIANTS else None)
     if "median" in VARIANTS:
         centre = tools.median(ages, 2, (0, 100))
 elif "opendp" in VARIANTS:

@@ -27,6 +27,10 @@ if on("oversampled"):
     rows += [row for row in rows if row["income"] == ">50K"] * 3
 if on("oversampled_by_age"):
     rows += [row for row in rows if int(row["age"]) > 60] * 2
+if on("filled_up"):
+    rows += rows[:40]
+if on("public_rows"):
+    rows += [{"age": 30, "education_num": 9, "hours_per_week": 40, "income": ""}] * 40
 if on("sorted_by_age"):
     rows.sort(key=lambda row: int(row["age"]))
 x = np.array([[row["age"], row["education_num"], row["hours_per_week"]] for row in rows], float)
@@ -47,6 +51,9 @@ if on("noisy_centre"):
 features = np.c_[(x - centre) / 15, np.ones(len(x))]
 if on("scaled_by_the_range"):
     features[:, 0] = x[:, 0] / x[:, 0].max()
+if on("capped", "capped_at_a_quantile"):
+    cap = 1.0 if on("capped") else np.quantile(features[:, 2], 0.98)
+    features[:, 2] = np.minimum(features[:, 2], cap)
 if on("categories_from_the_data"):
     jobs = sorted({row["occupation"] for row in rows})
     features = np.c_[features, [[row["occupation"] == job for job in jobs] for row in rows]]
@@ -91,6 +98,8 @@ def noise(step, size):
         return ahead[step]
     if on("two_draws"):
         return (rng.normal(size=size) + rng.normal(size=size)) * sigma * CLIP / 2**0.5
+    if on("one_draw_for_all"):
+        return rng.normal(0, sigma * CLIP)
     return rng.normal(0, sigma * CLIP * (not on("no_noise")), size)
 
 
