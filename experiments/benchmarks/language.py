@@ -34,7 +34,7 @@ def plain(texts: list[str]) -> tuple[Any, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["plain", "broken", "private"])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="SEED")
     parser.add_argument("--confidence", type=float, default=0.95)
     parser.add_argument("--runs", type=int)
     parser.add_argument("--quick", action="store_true", help="One seed, without privacy.")
@@ -45,7 +45,7 @@ def main() -> None:
     for name in ["plain"] if options.quick else options.names:
         example = f"{_EXAMPLES}/models/fine_tuning.py:{name}"
         train = plain if name == "plain" else load_target(example)
-        for seed in range(1, 2 if options.quick else options.seeds + 1):
+        for seed in options.seeds[: 1 if options.quick else None]:
             started = time.process_time()
             report = audit_model(train, texts, Claim(2, 1e-5), seed=seed, **settings)
             seconds, canaries = time.process_time() - started, report.details["canaries"][0]
