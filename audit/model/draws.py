@@ -123,7 +123,7 @@ def _watched(sampler: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(sampler)
     def sample(*args: Any, **keywords: Any) -> Any:
         values = sampler(*args, **keywords)
-        if _watchers and getattr(values, "ndim", 0):
+        if _watchers and getattr(values, "ndim", 0) > 0:
             is_relayed = sys._getframe(1).f_globals.get("__name__") == looked_up_afresh.__module__
             _watchers[-1](values, sampler.__name__, sys._getframe(1 + is_relayed))
         return values

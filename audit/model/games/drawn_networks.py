@@ -165,7 +165,8 @@ class _Trial:
         parts = [
             one.reordered(a - b).ravel() for one, a, b in zip(found.layers, *ends, strict=True)
         ]
-        return np.concatenate(parts) * (1 if self._fit(found, model) >= _ALIKE else np.nan)
+        effect: Floats = np.concatenate(parts)
+        return effect if self._fit(found, model) >= _ALIKE else effect * np.nan
 
     def _fit(self, found: DrawnNetwork, model: Any) -> float:
         """How well that network foretells the model's answers."""

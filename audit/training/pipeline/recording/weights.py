@@ -46,7 +46,7 @@ class Variables:
 
 
 def _digest(value: Any) -> str:
-    points = []
+    points: list[bytes] = []
     with suppress(Exception):  # Some arrays have no values, or have given them up.
         points += _points(value, _DEEPEST)
     return fingerprint(points)
