@@ -73,7 +73,9 @@ def saturating():
     return nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
 
 
-PRETRAINED = nn.Sequential(nn.Linear(64, 48), nn.ReLU()).requires_grad_(False)
+with torch.random.fork_rng():
+    torch.manual_seed(0)
+    PRETRAINED = nn.Sequential(nn.Linear(64, 48), nn.ReLU()).requires_grad_(False)
 
 
 def new_head():
