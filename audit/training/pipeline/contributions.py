@@ -273,8 +273,7 @@ def _by_files(run: NoisyRun, changes: Changes, found: Contributions, for_steps: 
     # Rows of the last two persons may have stood between the first one's.
     first = first - np.sort(changes.records.rows_of([-2, -1])).searchsorted(first)
     rows = np.concatenate([first, *twins])
-    labels = {*changes.classes, *list(changes.roles)[-1:]}
-    others = set(changes.roles) - set(changes.classes)
+    labels, others = changes.labels, set(changes.roles) - set(changes.classes)
     degrees = list(Boldness)
     # A canary that the model gets right has no gradient, so its label is tried at both ends.
     for end, label_end in ((1, 1), (0, 0), (1, 0), (0, 1)):

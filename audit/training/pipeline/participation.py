@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 
 import numpy as np
@@ -102,7 +103,7 @@ class ParticipationSearch:
         self.coins_pick_groups = everywhere >= _MOST_PROBES and not changes.records.unit
         return found + [self._assumed(unseen)] * (bool(unseen) or not found)
 
-    @property
+    @cached_property
     def has_spare_coins(self) -> bool:
         """More than the file has records, so some are in it twice, or rows come from elsewhere."""
         if self._changes is None or self._changes.records.unit:

@@ -119,15 +119,21 @@ ADDITIONS = {
 }
 
 
-@pytest.mark.parametrize("name", ADDITIONS)
-def test_a_replay_hands_back_the_noisy_value_and_sees_the_move(name):
+def replayed(add_noise):
+    """Both outputs, and the tape of the replay on 13 of a run on 10."""
     sites, values = CallSites(), iter([10, 13])
 
     def call():
-        return ADDITIONS[name](next(values))
+        return add_noise(next(values))
 
     first, recorded = played(call, sites=sites)
     second, tape = played(call, 1, recorded.by_site, sites)
+    return first, second, tape
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_a_replay_hands_back_the_noisy_value_and_sees_the_move(name):
+    first, second, tape = replayed(ADDITIONS[name])
     assert first == second and not tape.diverged
     assert max(np.abs(draw.move / draw.scale).max() for draw in tape.draws) == 1.5
 
@@ -147,13 +153,7 @@ HALVES = {
 
 @pytest.mark.parametrize("name", HALVES)
 def test_two_halves_of_laplace_noise_are_replayed_as_one(name):
-    sites, values = CallSites(), iter([10, 13])
-
-    def call():
-        return HALVES[name](next(values))
-
-    first, recorded = played(call, sites=sites)
-    second, tape = played(call, 1, recorded.by_site, sites)
+    first, second, tape = replayed(HALVES[name])
     assert first == second and not tape.diverged
     assert sum(np.abs(moves_of(draw)).sum() for draw in tape.draws) == pytest.approx(1.5)
 
