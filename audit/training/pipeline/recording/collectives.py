@@ -25,7 +25,7 @@ from dpaudit.audit.training.pipeline.recording.noise_shares import NoiseShare
 from dpaudit.audit.training.pipeline.recording.numpy_draws import wrap
 from dpaudit.audit.training.pipeline.recording.numpy_noise import lineage_of
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder, active, digest
-from dpaudit.audit.training.pipeline.recording.torch_noise import as_array, carry
+from dpaudit.audit.training.pipeline.recording.torch_noise import carry, flat_array
 
 # Rounding in single precision is far less, and any other change to a tensor far more.
 _MISFIT = 1e-5
@@ -99,7 +99,7 @@ class Collectives:
             recorder.stop()
         if not sites or not sites <= self._joined:
             all_reduce(tensor)
-            ranks.exchanged = digest(ranks.exchanged, points_of(as_array(tensor)).tobytes())
+            ranks.exchanged = digest(ranks.exchanged, points_of(flat_array(tensor)).tobytes())
             return
         all_reduce(both := torch.from_numpy(parts).to(tensor.device))
         value, noise = both.cpu().numpy()
@@ -132,7 +132,7 @@ class Collectives:
     def _taken_apart(self, tensor: Tensor) -> tuple[Any, list[_Stretch], dict[int, Lineage]]:
         """Its values above its noise. It may be several noisy tensors, laid end to end."""
         self._drop_earlier_steps()
-        values, sites = as_array(tensor), self._recorder.ending.sites
+        values, sites = flat_array(tensor), self._recorder.ending.sites
         if (lineage := lineage_of(tensor)) and lineage.is_noise:
             site = self._recorder.site(SiteKind.SUM) or 0
             self._additions.append(_Addition(site, lineage, values.copy(), 0 * values))

@@ -19,9 +19,9 @@ from dpaudit.audit.training.pipeline.recording.numpy_draws import note_sample, n
 from dpaudit.audit.training.pipeline.recording.recorder import Recorder, active, digest
 from dpaudit.audit.training.pipeline.recording.torch_noise import (
     FollowedTensor,
-    as_array,
     carry,
     converting,
+    flat_array,
     is_concrete,
 )
 from dpaudit.audit.training.probe.torch_patches import no_dropout
@@ -69,7 +69,7 @@ class _TorchCall:
             self.recorder.ending.sites[self.site].initial = True
             return values
         standard = values if isinstance(scale, float) and scale == 1 else values / scale
-        return carry(values, self.recorder.drew(self.site, as_array(standard), bounds))
+        return carry(values, self.recorder.drew(self.site, flat_array(standard), bounds))
 
     def batch(self, chosen: Tensor, population: int) -> Tensor:
         if not is_concrete(chosen) or chosen.numel() < 2:
@@ -115,8 +115,8 @@ def _bernoulli(call: _TorchCall, input: Tensor, p: Any = None, **keywords: Any) 
     values = call.draw(input, *(() if p is None else (p,)), **keywords)
     if not is_concrete(values):
         return values
-    chances = as_array(torch.as_tensor(input if p is None else p, dtype=torch.float64))
-    fallen = as_array(values).reshape(values.shape) > 0
+    chances = flat_array(torch.as_tensor(input if p is None else p, dtype=torch.float64))
+    fallen = flat_array(values).reshape(values.shape) > 0
     mask = call.recorder.toss(fallen, chances, call.recorder.draws - 1, call.key)
     return values.copy_(torch.as_tensor(np.array(mask)))
 

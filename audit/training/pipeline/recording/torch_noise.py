@@ -45,7 +45,7 @@ def is_concrete(tensor: Tensor) -> bool:
     return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def as_array(tensor: Tensor) -> Any:
+def flat_array(tensor: Tensor) -> Any:
     """Flat, in the form that the recorder takes."""
     wide = tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
     return wide.numpy(force=True).reshape(-1)
@@ -132,10 +132,10 @@ def _added(
     noise, other, lineage = args[at], args[1 - at], args[at].lineage
     value = other if isinstance(other, Tensor) else noise.new_tensor(other)
     value = value if value.shape == noise.shape else value.expand(_shape_of_sum(noise, value))
-    values = as_array(noise)
+    values = flat_array(noise)
     if (alpha := call.keywords.get("alpha", 1)) not in (0, 1):
         values = values * float(alpha if at else 1 / alpha)
-    held, after = recorder.add(lineage, -values if subtracts else values, as_array(value))
+    held, after = recorder.add(lineage, -values if subtracts else values, flat_array(value))
     if recorder.muted:
         args[at] = noise.zero_() if in_place and not at else torch.zeros_like(noise)
     if held is not None:
@@ -151,8 +151,8 @@ def _added(
 
 def _tossed(recorder: Recorder, fallen: Tensor, args: Any, at: int, *, low: bool) -> Tensor:
     values, other = args[at], args[1 - at]
-    limit = as_array(other) if isinstance(other, Tensor) else other
-    levels = as_array(values).reshape(values.shape)
+    limit = flat_array(other) if isinstance(other, Tensor) else other
+    levels = flat_array(values).reshape(values.shape)
     mask = recorder.toss_below(values.lineage, levels, limit, fallen.cpu().numpy(), low)
     return torch.as_tensor(mask).to(fallen.device)
 
