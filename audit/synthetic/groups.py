@@ -143,7 +143,9 @@ class GroupCandidate:
         least = _FAINT - scoring.error if size <= _first_size(self.claim) else _SEPARATION - 1
         if least <= scoring.separation <= _PLAIN + scoring.error:
             return size
-        factor = _SEPARATION / max(scoring.separation, _SEPARATION / _MOST_RESIZING)
+        # Few fits overstate a wide gap, and a group that is too small loses more than a large one.
+        aim = _SEPARATION if scoring.separation < least else (_SEPARATION + _PLAIN) / 2
+        factor = aim / max(scoring.separation, aim / _MOST_RESIZING)
         return int(np.clip(round(size * factor), 1, _LARGEST_GROUP))
 
     def attacks(self) -> list[FrozenAttack]:
@@ -259,6 +261,9 @@ class GroupSearch:
     def _sized(self, game: GroupGame, crowd: OtherRecords, size: int) -> GroupGame:
         """The game for a generator whose noise puts a group of this size at the best distance."""
         assert isinstance(game.reader, Marginals)
+        if size < game.size:
+            # The counts stay where they showed so plainly, since lower ones may meet a threshold.
+            return replace(game, size=size, company=game.company + (game.size - size) // 2)
         layout = game.reader.layout
         noise = size * math.sqrt(len(layout.cells) * (1 + game.replaces)) / _SEPARATION
         company = min(int(_COMPANY[crowd] * noise), _MOST_ROWS)

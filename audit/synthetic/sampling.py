@@ -214,7 +214,9 @@ class SamplingAudit:
 
         part = self._for_groups().left / max(self._budget.left, 1)
         if group.beats_claim():
-            found = confirmed(max(part, _LIKELY_PART), 1 - group.errors, group.errors)
+            # If the search misled, what is left must still be able to clear the claim.
+            spare = min(_LIKELY_PART, self._for_leads().left / max(self._budget.left, 1))
+            found = confirmed(max(part, spare), 1 - group.errors, group.errors)
         else:
             found = confirmed(part)
         if found and not found.ruling.refuted and group.goal.excess(found.counts, HOPEFUL) > 0:

@@ -17,8 +17,8 @@ BITS = pd.DataFrame(np.random.default_rng(0).integers(2, size=(16, 3)), columns=
 AGE = zoo.people("age", rows=16)
 
 
-def audit(generate, table, claim, runs):
-    return audit_synthetic(generate, table, claim, runs=runs, seed=1, workers=1, black_box=True)
+def audit(generate, table, claim, runs, seed=1):
+    return audit_synthetic(generate, table, claim, runs=runs, seed=seed, workers=1, black_box=True)
 
 
 def test_the_bound_on_mu_comes_near_the_truth_and_stays_below_it():
@@ -35,6 +35,12 @@ def test_mst_with_half_its_noise_is_refuted_by_its_pairs_too():
     larger, smaller = finding.witness["table_sizes"]
     assert larger - smaller == finding.witness["pair"]["copies"] > 1
     assert f"a group of {larger - smaller} records" in finding.measurement.allowed_by
+
+
+@pytest.mark.parametrize("seed", [3, 5])
+def test_a_group_that_shrinks_stays_astride_a_threshold(seed):
+    generate, table = partial(zoo.drops_rare_values, share=0.5), zoo.people("colour", "kind")
+    assert audit(generate, table.head(16), HALF, 1200, seed).verdict == "violated"
 
 
 def test_a_mean_is_loaded_from_one_end_of_its_range_to_the_other():
