@@ -23,6 +23,8 @@ _CANARY_SHARE = 0.75
 _EVERY = 2**62
 # Moves this near to the largest show a clip norm.
 _LEVEL = 0.995
+# Two clipped moves differ by rounding alone. Unclipped ones seldom come so near by chance.
+_ROUNDING = 5e-4
 # Hardly any clip norm is this many deviations of the noise.
 _IMPLAUSIBLE = 10
 # Not every canary reaches the clip norm, so a step takes the largest of so many around it.
@@ -66,6 +68,13 @@ class Contributions:
             (mus * unit[steps] >= _LEVEL * np.nanmax(self.measured * unit)).sum() >= enough
             for unit in (np.ones(len(self.scales)), self.scales)
         )
+
+    def is_one_norm(self, steps: NoisySteps) -> bool:
+        """Whether a clip norm is sure for all steps, so that more records would add nothing."""
+        largest = np.sort([mu for _, mu in self.tried])[-2:]
+        if not self.levelled or largest[0] < (1 - _ROUNDING) * largest[1]:
+            return False
+        return bool(self.for_each_step(steps).min() >= _LEVEL * largest[1])
 
     def note(self, mus: Rows, *, halves: bool = False) -> None:
         mus = np.where(mus > 0, mus, np.nan)[: len(self.measured)]
@@ -152,7 +161,7 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions, window: i
                 mus = _without_later_steps(base, own, mus, spacing, found)
             found.note(mus)
             # Where the noise changes, a step's neighbours may tell little about it.
-            if (found.levelled and alike) or found.lasting is not None or found.spread:
+            if (alike and found.is_one_norm(steps)) or found.lasting is not None or found.spread:
                 return
         if (found.measured > 0).any():
             break

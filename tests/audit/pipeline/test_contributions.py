@@ -1,0 +1,26 @@
+"""When the records that were left out of some steps have shown the clip norm of all."""
+
+import numpy as np
+import pytest
+
+from dpaudit.audit.training.pipeline.contributions import Contributions
+
+
+class Steps(list):
+    firsts = np.zeros(20, [("site", np.uint64)])
+
+
+@pytest.mark.parametrize(
+    ("moves", "is_sure"),
+    [
+        ([0.515, 0.3, 0.51501, 0.49], True),
+        ([0.515], False),
+        ([0.491, 0.3, 0.49], False),  # Records under the norm, alike by chance.
+        ([0.515, 0.515, 0.49, 0.3, 0.5, 0.48, 0.2, 0.505], False),  # None reached it late.
+    ],
+)
+def test_one_clip_norm_is_taken_for_granted_only_where_the_moves_show_it(moves, is_sure):
+    found, mus = Contributions(np.full(20, np.nan), np.ones(20)), np.zeros(20)
+    mus[: 2 * len(moves) : 2] = moves
+    found.note(mus)
+    assert found.is_one_norm(Steps(range(20))) == is_sure
