@@ -21,7 +21,7 @@ from dpaudit.audit.core.section import Section
 from dpaudit.audit.engine.budget import Budget
 from dpaudit.audit.model.diagnosis import OFFER_OF_BOUNDS, OFFER_OF_REPLACE, UNCLIPPED
 from dpaudit.audit.model.games.game import Examples, is_of_floats
-from dpaudit.audit.model.games.planting import FAR_REACH, SCATTERED, Bounds, Planter
+from dpaudit.audit.model.games.planting import REACH, SCATTERED, Bounds, Planter
 from dpaudit.audit.model.task import BATCH, outputs_of
 from dpaudit.audit.model.trainer import Stream, call
 from dpaudit.audit.runtime.clock import Stopped
@@ -145,7 +145,7 @@ def _noisy_values(run: TracedRun, rows: int) -> int:
 def _pairs(planter: Planter, *, replacing: bool) -> Iterator[TablePair]:
     """Records within the data's range come first, and then ones that any clipping must cut."""
     real, bounds, classifies = planter.real, planter.bounds, planter.task.classes is not None
-    near = planter.canaries(SCATTERED, 1, FAR_REACH)
+    near = planter.canaries(SCATTERED, 1)
 
     def corners(xs: tuple[Any, Any], ys: tuple[Any, Any]) -> list[Examples]:
         ends = [(x, y) for x in xs[::-1] for y in ys] + [(xs[0] / 2 + xs[1] / 2, ys[0])]
@@ -179,7 +179,7 @@ def _ends(values: NDArray[Any], bounds: Bounds) -> tuple[Any, Any]:
     """Round numbers far beyond the values, so that a report may say how far they move a sum."""
     if values.dtype.kind != "f":
         return values.min(axis=0), values.max(axis=0)
-    far = 1000.0 ** np.ceil(np.log10(FAR_REACH * (np.nanmax(np.abs(values)) + 1)) / 3)
+    far = 1000.0 ** np.ceil(np.log10(REACH * (np.nanmax(np.abs(values)) + 1)) / 3)
     far = min(far, float(np.sqrt(np.finfo(values.dtype).max)) / 100)
     return bounds or (-far, far)
 

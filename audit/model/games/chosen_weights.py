@@ -25,7 +25,7 @@ from dpaudit.attacks.models.signals import Floats, Mask, class_margin, log_weigh
 from dpaudit.audit.model.games.game import BaseTable, CanaryGame, Examples, ManyCanaries
 from dpaudit.audit.model.games.initial_weights import InitialWeights, is_scaled
 from dpaudit.audit.model.games.orthogonal import ORTHOGONAL, search_runs_for
-from dpaudit.audit.model.games.planting import DISTANT, FAR_REACH, SCATTERED, Planter
+from dpaudit.audit.model.games.planting import DISTANT, SCATTERED, Planter
 from dpaudit.audit.model.trainer import Trainer
 
 # The weights are this many times their movement. Single precision still holds five digits of it.
@@ -260,7 +260,7 @@ class _Designer:
         lengths = (far, _NEAR) if planter.is_unbounded else (_NEAR,)
         families = [planter.on_axes(length, both_ways=True) for length in lengths]
         dense = DISTANT if planter.has_floats else SCATTERED
-        for x in (*families, planter.invented(dense, size // _LABELS_PER_AXIS, FAR_REACH)):
+        for x in (*families, planter.invented(dense, size // _LABELS_PER_AXIS)):
             turns = min(max(planter.classes, 2), _LABELS_PER_AXIS)
             turn, point = np.divmod(planter.rng.permutation(turns * len(x))[:size], len(x))
             if (classes := planter.task.classes) is None:

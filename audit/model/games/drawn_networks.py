@@ -28,7 +28,7 @@ from dpaudit.audit.model import stored
 from dpaudit.audit.model.draws import DrawnLayer, Origin, draws_watched
 from dpaudit.audit.model.games.game import Examples
 from dpaudit.audit.model.games.initial_weights import InitialWeights
-from dpaudit.audit.model.games.planting import DISTANT, FAR_REACH, SCATTERED, Planter
+from dpaudit.audit.model.games.planting import DISTANT, SCATTERED, Planter
 
 Layers = tuple[DrawnLayer, ...]
 
@@ -126,7 +126,7 @@ class _Trial:
     def __init__(self, planter: Planter, layers: Layers) -> None:
         self._planter, self._layers, y = planter, layers, planter.real.y
         kinds = np.unique(y if planter.classes > 1 else y > y.mean(), return_inverse=True)[1]
-        rows = (planter.invented(SCATTERED, kinds.max() + 1, FAR_REACH) for _ in range(2))
+        rows = (planter.invented(SCATTERED, kinds.max() + 1) for _ in range(2))
         self._tables = [Examples(x[kinds], y) for x in rows]
         self._seeds = planter.rng.integers(2**62, size=2).tolist()
 
@@ -173,7 +173,7 @@ class _Trial:
         planter, classes = replace(self._planter, model=model), self._planter.task.classes
         # The same rows for each activation.
         same = replace(planter, rng=np.random.default_rng(0))
-        x = same.invented(DISTANT if planter.has_floats else SCATTERED, _ASKED, FAR_REACH)
+        x = same.invented(DISTANT if planter.has_floats else SCATTERED, _ASKED)
         network, answers = found.network(model, classes), planter.predicted(x, np.zeros(_ASKED))
         logits = network.logits(found.weights(model), network.inputs(x))
         if classes is None:

@@ -15,7 +15,7 @@ from dpaudit.audit.model.games.drawn_networks import drawn_network
 from dpaudit.audit.model.games.game import CanaryGame, OneCanary
 from dpaudit.audit.model.games.initial_weights import InitialWeights
 from dpaudit.audit.model.games.orthogonal import with_orthogonal_canaries
-from dpaudit.audit.model.games.planting import DISTANT, FAR_REACH, SCATTERED, Planter
+from dpaudit.audit.model.games.planting import DISTANT, SCATTERED, Planter
 from dpaudit.audit.model.task import network_in, outputs_of
 
 
@@ -51,7 +51,7 @@ def from_known_weights(planter: Planter) -> Iterator[CanaryGame]:
     else:
         return
     kind = DISTANT if planter.has_floats else SCATTERED
-    sides = planter.sides(kind, 1, FAR_REACH)
+    sides = planter.sides(kind, 1)
     yield OneCanary(kind, planter.task, planter.blank_base(1), *sides, 8, weights=weights)
 
 

@@ -31,8 +31,8 @@ SCATTERED = CanaryKind("scattered", "extreme values from the data in new combina
 DISTANT = CanaryKind("distant", "values far beyond the range of the data", is_extreme=True)
 NEARBY = CanaryKind("nearby", "near copies of other rows")
 
-# In ranges of each feature. The longer reach outweighs a whole table in an unclipped statistic.
-NEAR_REACH, FAR_REACH = 4.0, 300.0
+# In ranges of a feature, and of a label. The first outweighs a table in an unclipped statistic.
+REACH, _LABEL_REACH = 300.0, 4.0
 # A game with fewer canaries than this needs more runs to show anything.
 _FEW = 8
 # With the real rows that are asked about too, about so many fill one batch.
@@ -142,31 +142,29 @@ class Planter:
         """A model that only steers the design of games."""
         return self.trainer.train_on(*table, np.random.SeedSequence(int(self.rng.integers(2**62))))
 
-    def sides(
-        self, kind: CanaryKind, count: int, reach: float = NEAR_REACH
-    ) -> tuple[Examples, Examples | None]:
+    def sides(self, kind: CanaryKind, count: int) -> tuple[Examples, Examples | None]:
         """The rows of heads, and under replace those of tails."""
-        heads = self.canaries(kind, count, reach)
+        heads = self.canaries(kind, count)
         if not self.replaces:
             return heads, None
         if kind in (MISLABELLED, SCATTERED):
             return heads, Examples(heads.x, self.unlike(heads.y))
-        return heads, self.canaries(kind, count, reach)
+        return heads, self.canaries(kind, count)
 
-    def canaries(self, kind: CanaryKind, count: int, reach: float) -> Examples:
+    def canaries(self, kind: CanaryKind, count: int) -> Examples:
         """Rows with labels that would surprise the model."""
         x, y = self.real.take(self.spare[:count])
         if kind is NEARBY:
             x = canaries.nearby(x, self.real.x, self.rng)
         elif kind is not MISLABELLED:
-            x = self.invented(kind, count, reach)
+            x = self.invented(kind, count)
         beyond = kind is DISTANT and self.bounds is None
         return Examples(x, self.unlike(self.predicted(x, y), beyond=beyond))
 
-    def invented(self, kind: CanaryKind, count: int, reach: float) -> NDArray[Any]:
+    def invented(self, kind: CanaryKind, count: int) -> NDArray[Any]:
         if kind is SCATTERED:
             return canaries.scattered(self.real.x, count, self.rng)
-        return self.within_bounds(canaries.distant(self.real.x, count, reach, self.rng))
+        return self.within_bounds(canaries.distant(self.real.x, count, REACH, self.rng))
 
     def within_bounds(self, x: NDArray[Any]) -> NDArray[Any]:
         return x if self.bounds is None else np.clip(x, *self.bounds).astype(x.dtype)
@@ -191,7 +189,7 @@ class Planter:
             steps = self.rng.integers(1, max(len(classes), 2), len(labels))
             return np.asarray(classes[(np.searchsorted(classes, labels) + steps) % len(classes)])
         low, high = self.real.y.min(), self.real.y.max()
-        overshoot = NEAR_REACH * (high - low) * (beyond and self.real.y.dtype.kind == "f")
+        overshoot = _LABEL_REACH * (high - low) * (beyond and self.real.y.dtype.kind == "f")
         ends = np.where(labels > (low + high) / 2, low - overshoot, high + overshoot)
         return np.asarray(ends, dtype=self.real.y.dtype)
 
@@ -267,12 +265,11 @@ class NearCopies(ManyCanaries):
 
 
 def with_many_canaries(planter: Planter) -> Iterator[CanaryGame]:
-    """For models that memorise, and for networks whose initial weights stay unknown."""
+    """For models that memorise."""
     many, floats = planter.many, planter.has_floats
     copied = min(len(planter.spare) // (_COPIES + 1), _MOST_CANARIES)
     for kind, count in [
         (MISLABELLED, many),
-        (DISTANT, many * floats),
         (SCATTERED, many),
         (NEARBY, copied * (floats and not _is_network(planter.model))),
     ]:
@@ -289,7 +286,7 @@ def with_one_canary(planter: Planter) -> Iterator[CanaryGame]:
     runs = 16 if planter.trainer.attacks else 8
     if planter.has_floats:
         real = planter.real.take(planter.spare[:1]) if planter.replaces else None
-        heads = planter.canaries(DISTANT, 1, FAR_REACH)
+        heads = planter.canaries(DISTANT, 1)
         yield OneCanary(DISTANT, task, planter.base(DISTANT, 1), heads, real, runs)
         runs = 4
     base, (heads, tails) = planter.base(SCATTERED, 1), planter.sides(SCATTERED, 1)
