@@ -87,6 +87,20 @@ def scores_in_turn(values: Floats, coins: Mask, reference: Floats) -> Floats:
     return scores
 
 
+def scores_of_few(values: Floats) -> Floats:
+    """By run and canary: each value beside those of the earlier runs. A run of NaN scores 0.
+
+    Among a few canaries, a fit within the run would explain their coins away too.
+    """
+    scores = np.zeros(values.shape)
+    known = np.flatnonzero(np.isfinite(values).all(axis=1))
+    counts = values.shape[1] * np.arange(1, len(known) + 1)
+    means, squares = (np.cumsum((values[known] ** power).sum(axis=1)) / counts for power in (1, 2))
+    spreads = np.sqrt(np.maximum(squares - means**2, _ROUNDING))
+    scores[known[1:]] = (values[known[1:]] - means[:-1, None]) / spreads[:-1, None]
+    return scores
+
+
 def _residual(values: Floats, *predictors: Floats) -> Floats:
     columns = np.array([_scaled(one - one.mean()) for one in predictors]).T
     return np.asarray(values - columns @ np.linalg.lstsq(columns, values)[0])

@@ -22,6 +22,8 @@ from dpaudit.attacks.synthetic.columns import ColumnReader, Floats
 _MOST_COLUMNS, _MOST_PAIRED = 200, 16
 # The correlation of two columns in a probe is near 1 if the generator keeps it, and else near 0.
 _KEPT = 0.25
+# One of two marginals with equal noise shows 0.71 of what both do.
+_NEARLY_ALL = 0.9
 # Keeps a share that never varies from making the covariance singular.
 _RIDGE = 1e-9
 
@@ -167,6 +169,23 @@ class Marginals:
     @cached_property
     def _members(self) -> Floats:
         return np.array([[at in one for at in self.layout.cells] for one in self.kept], np.float64)
+
+    def share_without_target(self, sample: Sample) -> float:
+        """How often the target's cell is empty in these outputs, in the widest marginals."""
+        widths = np.array(list(map(len, self.kept)))
+        shares = _numbers(sample, 1 + len(widths))[1:][widths == widths.max()]
+        return float(np.mean(shares == 0)) if shares.size else 0.0
+
+    def main_one(self, score: "LogRatio", sides: Sides) -> tuple[int, ...]:
+        """The columns of the widest marginal, if it shows nearly all that the score does."""
+        widest = 1 + max(range(len(self.kept)), key=lambda at: len(self.kept[at]))
+        member, other = (
+            np.array([score(side), side.column(score.features[widest])]) for side in sides
+        )
+        with np.errstate(all="ignore"):
+            gaps = np.abs(np.nanmean(member, axis=1) - np.nanmean(other, axis=1))
+            whole, own = gaps / np.hypot(np.nanstd(member, axis=1), np.nanstd(other, axis=1))
+        return self.places[widest] if own >= _NEARLY_ALL * whole else ()
 
     def __call__(self, table: pd.DataFrame) -> Floats:
         columns = [self.columns[at] for at in self.layout.cells]

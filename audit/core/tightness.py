@@ -77,8 +77,13 @@ class Tightness:
         if self.traced_share is not None:
             if self.traced_share < _TIGHT:
                 yield "So the rest is out of any attack's reach there, and no weakness of this one."
+        elif low > 1:
+            yield "That is past the limit, though these trials do not prove it."
         elif low >= _TIGHT:
-            yield "So the attack is strong, and the mechanism has little to spare."
+            yield (
+                "So the mechanism has little or nothing to spare: what this attack does not read "
+                "could take it past the limit."
+            )
         elif high - low > _VAGUE:
             yield "The trials are too few to say more."
         elif self.gdp_to_test is None:

@@ -28,6 +28,8 @@ QUICK_RUNS = 16
 """These refute a gross leak with many coins a run."""
 # So many coins of a tight game seldom miss its merit by more than this part of the claim.
 _TELLING_COINS, _FAR_WITHIN = 500, 0.2
+# Noise that is 25% low shows plainly in so many. In fewer, any lean past the claim is a sign.
+_SURE_COINS = 4000
 # Thresholds, in standard deviations of the scores.
 _CUTS = np.arange(-3, 3.1, 0.5)
 
@@ -92,7 +94,8 @@ class CanaryCandidate:
         known = self.game.is_tight and self._coins.size >= _TELLING_COINS
         if known and not for_bound and self.merit(0) < -_FAR_WITHIN * self._goal.bar:
             return 0
-        unsettled = self.playable and any(attack.unsettled for attack in self._attacks)
+        unsettled = any(attack.unsettled for attack in self._attacks)
+        unsettled = self.playable and (unsettled or (self.game.is_tight and not known))
         return min(max(offered, 0), len(self._outputs)) // 2 * 2 * unsettled
 
     def learn(self, runs: int, budget: Budget) -> None:
@@ -110,18 +113,19 @@ class CanaryCandidate:
         elif all(output.error for output in self._outputs):
             self.error = self._outputs[0].error
 
-    def confirm(self, budget: Budget, *, on_trial: bool = False) -> "Played | None":
+    def confirm(self, budget: Budget, *, on_trial: int | None = None) -> "Played | None":
         """Have its best attack judged on fresh runs, with all of the budget's runs and share.
 
         Args:
-            on_trial: Give up after any look whose runs hold no sign of a violation.
+            on_trial: From so many runs on, give up after any look with no sign of a violation.
         """
         game, attack, cost = self.game, self.attack, 1 + self.is_single
         outputs, coins, scores = list[RunOutput](), np.empty((0, len(game)), bool), np.empty(0)
 
         def draw(trials: int) -> Evidence | None:
             nonlocal coins, scores
-            if self.error or (on_trial and len(coins) and not self._is_hopeful(scores, coins)):
+            may_end = on_trial is not None and len(coins) >= on_trial
+            if self.error or (may_end and not self._is_hopeful(scores, coins)):
                 return None
             tossed = game.coins(self._rng, trials * cost)
             outputs.extend(self.play(tossed, budget, "Training with canaries"))
@@ -137,7 +141,8 @@ class CanaryCandidate:
             start = "chosen" if game.weights.factors else "known"
             premise = Premise(claim.curve, f"the claim, for {start} initial weights,")
         # Each look costs a part of the share, so many coins get few.
-        pooled = max(QUICK_RUNS, 0 if budget.capped else budget.left // (8 if on_trial else 4))
+        first = min(on_trial or budget.left, budget.left // 4)
+        pooled = max(QUICK_RUNS, 0 if budget.capped else first)
         fewest = pooled if game.design is Design.ONE_RUN else None
         ruling = confirm(draw, budget, attack=words, premise=premise, cost=cost, fewest=fewest)
         if ruling is None:
@@ -166,8 +171,12 @@ class CanaryCandidate:
     def _is_hopeful(self, scores: Floats, coins: Mask) -> bool:
         if coins.all() or not coins.any():
             return False
-        guesses = (Counts.of_guesses(scores > cut, coins) for cut in _CUTS)
-        return any(self._goal.excess(counts, HOPEFUL) > 0 for counts in guesses)
+        # The best of many thresholds leans past the claim by chance, so only one is doubted less.
+        tried = [(0.0, min(1.0, coins.size / _SURE_COINS)), *((cut, 1.0) for cut in _CUTS)]
+        return any(
+            self._goal.excess(Counts.of_guesses(scores > cut, coins), part * HOPEFUL) > 0
+            for cut, part in tried
+        )
 
     def _excess(self, attack: CoinAttack, caution: float) -> float:
         """How far beyond the claim the bounds on its rates would lie, after `reach` runs."""

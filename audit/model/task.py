@@ -130,7 +130,8 @@ def no_better_than_guessing(
     if task.classes is None:
         useless = utility.mean() >= y.var()
     else:
-        useless = utility.mean() <= np.unique(y, return_counts=True)[1].max() / len(y)
+        commonest = np.unique(y, return_counts=True)[1].max() / len(y)
+        useless = utility.mean() <= commonest < 1
     if useless:
         yield (
             "On its own training rows, the model does no better than a constant answer. If it "

@@ -1,5 +1,6 @@
 """Tests a claim with canaries: the engine searches the games, and confirms the best afresh."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +23,11 @@ USUAL_RUNS, _MOST_RUNS = 100, 384
 _SEARCH_RUNS, _JUDGED_RUNS = 64, 64
 # For a tight game, or one with one coin, that is set to win. A quarter refute ε = 1 at 99.9%.
 _LONGEST = 288
+# A tight game with few canaries gets up to four times that, for the coins that refute noise which
+# is 25% low. One that shows nothing may end after the first runs.
+_COINS_TO_REFUTE, _MOST_DOUBLINGS, _FIRST_RUNS = 12_000, 2, 36
+# Of its share, the least that a look before the last gets.
+_EARLY_LOOK = 0.06
 # Of a cap on runs: 50 of 120 try nearly every game once.
 _SEARCH_PART = 0.42
 # Of the runs and the share that are left: what a game takes where another waits, and what one
@@ -50,7 +56,7 @@ class CanaryTest:
 
     def __post_init__(self) -> None:
         assert self.budget.judge.claim is not None
-        self.claim = self.budget.judge.claim
+        self.claim, self._most_runs = self.budget.judge.claim, _MOST_RUNS
 
     @property
     def refuted(self) -> bool:
@@ -148,12 +154,14 @@ class CanaryTest:
         return min(needed, key=needed.__getitem__, default=None)
 
     def _waiting(self) -> list[CanaryCandidate]:
+        """Best first. Where the search saw nothing of a game, only a tight one has a chance."""
         searched = (one for one in self.candidates if one.playable and one.game.search_runs)
-        return ranked([one for one in searched if not one.judged], CAREFUL)
+        waiting = ranked([one for one in searched if not one.judged], CAREFUL)
+        return sorted(waiting, key=lambda one: not (one.game.is_tight or one.advantage > _FAINT))
 
     @property
     def _room(self) -> int:
-        return _MOST_RUNS - CONTROL_RUNS - self.budget.spent
+        return self._most_runs - CONTROL_RUNS - self.budget.spent
 
     def _judge(self, candidate: CanaryCandidate, judged: Budget, *, is_last: bool) -> None:
         """Confirm it on its part of the `judged` runs, and on more where it takes that."""
@@ -171,20 +179,36 @@ class CanaryTest:
                 candidate.learn(spare, part)
             return self._confirm(candidate, part.part(most=1))
         room = self._room - (0 if is_last else _JUDGED_RUNS // 4)
-        promising = _is_promising(candidate)
-        # The search sees too little of a canary that is seldom sampled.
-        on_trial = game.is_tight and game.fixes_weights and not (promising or part.capped)
-        if (promising or on_trial) and candidate.reach > _JUDGED_RUNS:
+        on_trial = None if part.capped else self._trial_runs(candidate, part.share)
+        if on_trial:
+            part.extend(candidate.reach - part.left)
+        elif _is_promising(candidate) and candidate.reach > _JUDGED_RUNS:
             part.extend(min(candidate.reach, room) - part.left)
         if not (game.fixes_weights or part.capped or self.can_clear):
             needed = self.runs_to_clear(candidate, last_share(part))
             part.extend(int(needed) - part.left if needed <= room else 0)
         controls = part.capped and may_show_size(game) and part.left > 4 * CONTROL_RUNS
         part = part.part(most=part.left - controls * CONTROL_RUNS)
-        return self._confirm(candidate, part, on_trial=on_trial)
+        self._confirm(candidate, part, on_trial=on_trial)
+        self._most_runs += max(0, part.spent - _LONGEST) if on_trial else 0
+        return None
+
+    def _trial_runs(self, candidate: CanaryCandidate, share: float) -> int | None:
+        """The runs after which a tight game may end, since the search sees too little of one."""
+        game = candidate.game
+        if not game.is_tight:
+            return None
+        if _is_promising(candidate):
+            return _LONGEST
+        if game.fixes_weights:
+            return _FIRST_RUNS
+        if any(one.game.is_tight for one in self.played):
+            return None
+        needed = 0 if self.can_clear else self.runs_to_clear(candidate, share * _EARLY_LOOK)
+        return 2 * _FIRST_RUNS if needed <= 2 * _FIRST_RUNS else None
 
     def _confirm(
-        self, candidate: CanaryCandidate, budget: Budget, *, on_trial: bool = False
+        self, candidate: CanaryCandidate, budget: Budget, *, on_trial: int | None = None
     ) -> None:
         current_clock().check()
         if played := candidate.confirm(budget, on_trial=on_trial):
@@ -194,7 +218,7 @@ class CanaryTest:
         """So many runs, or under a cap this part of what is left."""
         if self.budget.capped:
             return self.budget.part(of_cap)
-        runs = max(0, min(runs, _MOST_RUNS - self.budget.spent))
+        runs = max(0, min(runs, self._most_runs - self.budget.spent))
         self.budget.extend(runs - self.budget.left)
         return self.budget.part(most=runs)
 
@@ -203,7 +227,10 @@ class CanaryTest:
             return 1
         if self.budget.capped:
             return int(self.budget.left * (1 - _SEARCH_PART))
-        return _LONGEST if game.is_tight or isinstance(game, OneCanary) else _JUDGED_RUNS
+        if game.is_tight:
+            lacking = math.ceil(math.log2(_COINS_TO_REFUTE / _LONGEST / len(game)))
+            return _LONGEST << max(0, min(lacking, _MOST_DOUBLINGS))
+        return _LONGEST if isinstance(game, OneCanary) else _JUDGED_RUNS
 
 
 def _family(candidate: CanaryCandidate) -> tuple[bool, bool]:

@@ -66,13 +66,20 @@ class OtherRecords(Enum):
     EVEN = auto()
     """As many of each, for a generator that takes votes or returns few rows."""
     COMMON = auto()
-    """Enough targets to pass a threshold, for a generator that drops or merges rare values."""
+    """So many targets that the group lifts them over a threshold on rare values."""
 
 
-# Copies of the target, in standard deviations of the noise. Thresholds are about three.
-_COMPANY = {OtherRecords.SPARSE: 0.9, OtherRecords.EVEN: 0.9, OtherRecords.COMMON: 5.0}
+# Copies of the target, in standard deviations of the noise. Thresholds are two or three.
+_COMPANY = {OtherRecords.SPARSE: 0.9, OtherRecords.EVEN: 0.9, OtherRecords.COMMON: 1.8}
+# Astride a threshold, the target comes out in half of the fits.
+_MOSTLY_HIDDEN = 0.65
+# Copies of each crossed record, and of all together, for each usual one. More would thin out the
+# target's rows in a sample.
+_CROSSED, _ALL_CROSSED = 0.5, 2.0
+# They count from at least so many usual records, so that their own noise matters little.
+_USUAL_PER_NOISE = 8
 # The search measures a separation to about a tenth, so another crowd must lead by more.
-_HANDICAP = 0.8
+_HANDICAP = 0.9
 
 
 @dataclass(frozen=True)
@@ -89,25 +96,32 @@ class GroupGame:
     replaces: bool
     """Whether as many more usual records take the group's place."""
     reader: MarginalProbe | Marginals
+    crossed: tuple[tuple[Record, int], ...] = ()
+    """Records on both with just one of the target's values, and how many copies of each.
+
+    A generator may keep a pair of columns as the odds of one given the other. The target's count
+    then shows only beside such records.
+    """
 
     def tables(self, values: Values, /) -> tuple[GameTable[Any], GameTable[Any]]:
         """With the group, then without."""
-        records = np.array([self.usual, self.target, self.usual])
+        records, copies = zip(*self._crowd, strict=True)
+        both = np.array([*records, self.target, self.usual])
         first, second = (
-            GameTable(values.table(np.repeat(records, copies, axis=0)), self.reader)
-            for copies in (
-                (self.others, self.company + self.size, 0),
-                (self.others, self.company, self.size * self.replaces),
-            )
+            GameTable(values.table(np.repeat(both, (*copies, *own), axis=0)), self.reader)
+            for own in ((self.size, 0), (0, self.size * self.replaces))
         )
         return first, second
 
+    @property
+    def _crowd(self) -> tuple[tuple[Record, int], ...]:
+        return (self.usual, self.others), *self.crossed, (self.target, self.company)
+
     def witness(self, values: Values) -> dict[str, Any]:
         """That of one target, but for their number."""
-        crowd = (self.usual, self.others), (self.target, self.company)
         rival = self.usual if self.replaces else None
         idea = "a record that loads every marginal"
-        return TargetGame(idea, self.target, rival, crowd, copies=self.size).witness(values)
+        return TargetGame(idea, self.target, rival, self._crowd, copies=self.size).witness(values)
 
 
 @dataclass(eq=False)
@@ -133,6 +147,12 @@ class GroupCandidate:
         separation = self.scoring.separation - caution * self.scoring.error
         separation *= 1.0 if self.crowd is OtherRecords.SPARSE else _HANDICAP
         return separation / self.game.size - _separation(self.claim.curve)
+
+    @property
+    def is_under_a_threshold(self) -> bool:
+        """Whether it is meant to stand astride one, and the target mostly fails to come out."""
+        hidden = np.mean([self.marginals.share_without_target(side) for side in self.sides])
+        return self.crowd is OtherRecords.COMMON and bool(hidden > _MOSTLY_HIDDEN)
 
     def best_size(self) -> int:
         """Its own, unless the sides are too close together or too far apart."""
@@ -167,11 +187,11 @@ class GroupCandidate:
         assert self.scoring is not None
         return float(ndtr(-self.scoring.separation / 2))
 
-    def beats_claim(self) -> bool:
+    def beats_claim(self, caution: float = _DOUBT) -> bool:
         """Whether the sides seem further apart than the claim allows of this group."""
         assert self.scoring is not None
         allowed = _separation(self.claim.curve.group(self.game.size))
-        return self.scoring.separation - _DOUBT * self.scoring.error > allowed
+        return self.scoring.separation - caution * self.scoring.error > allowed
 
     def _describe(self, event: Event) -> str:
         """An attack in words, by the marginals that it reads."""
@@ -186,7 +206,7 @@ class GroupCandidate:
         return event.condition_on(name, lambda _: None) + f", for {size:,} targets" * (size > 1)
 
     def diagnose(self, event: Event, fresh: Sides) -> LeakDiagnosis:
-        """Blames the smallest marginals that beat the claim alone, or else all together."""
+        """Blames the columns that beat the claim alone, or one joint table, or all together."""
         if not isinstance(view := event.binning.view, LogRatio):
             return LeakDiagnosis(Leak.UNEXPLAINED)
         goal = self.goal
@@ -197,12 +217,12 @@ class GroupCandidate:
         ]
         if singles := [columns[0] for columns in alone if len(columns) == 1]:
             return LeakDiagnosis.among(Leak.TOO_LITTLE_NOISE, singles)
+        if columns := self.marginals.main_one(view, fresh):
+            return LeakDiagnosis.among(Leak.TOO_LITTLE_NOISE, columns)
         if alone == [()]:
             return LeakDiagnosis(Leak.FILTERED_SIZE if self.game.replaces else Leak.SIZE)
-        columns = self.marginals.layout.cells
-        return LeakDiagnosis.among(
-            Leak.BUDGET if len(columns) > 1 else Leak.TOO_LITTLE_NOISE, columns
-        )
+        cells = self.marginals.layout.cells
+        return LeakDiagnosis.among(Leak.BUDGET if len(cells) > 1 else Leak.TOO_LITTLE_NOISE, cells)
 
 
 class GroupSearch:
@@ -274,7 +294,20 @@ class GroupSearch:
             # The noise on their own count matters less as they grow, and the sampling of rows more.
             others = min((2 * middle * layout.rows * noise**2) ** (1 / 3), _MOST_ROWS)
         others = max(round(others), self._games.fewest - company, 1)
-        return replace(game, size=size, company=company, others=others)
+        paired = sorted({at for pair in layout.pairs for at in pair})
+        share = min(_CROSSED, _ALL_CROSSED / max(len(paired), 1))
+        copies = math.ceil(share * min(max(others, noise * _USUAL_PER_NOISE), _MOST_ROWS / 4))
+        crossed = tuple((_mixed(game.usual, game.target, [at]), copies) for at in paired)
+        return replace(game, size=size, company=company, others=others, crossed=crossed)
+
+    def _adjusted(self, one: GroupCandidate) -> GroupGame | None:
+        """A better game, if its fits so far show one."""
+        game = one.game
+        if one.is_under_a_threshold and game.company < _LARGEST_GROUP:
+            return replace(game, company=game.company + max(game.size, game.company, 2) // 2)
+        return (
+            None if (size := one.best_size()) == game.size else self._sized(game, one.crowd, size)
+        )
 
     def _advance(self, candidates: Sequence[GroupCandidate], runs: int) -> None:
         """In steps that double, so that a group of the wrong size wastes few fits."""
@@ -282,10 +315,8 @@ class GroupSearch:
             left = runs // 2
             while left:
                 seen = one.sides[0].runs
-                size = one.best_size() if min(seen, left) >= _SIZING_FITS else one.game.size
-                if size != one.game.size:
-                    one.game = self._sized(one.game, one.crowd, size)
-                    one.sides, one.scoring, seen = _NO_FITS, None, 0
+                if min(seen, left) >= _SIZING_FITS and (game := self._adjusted(one)):
+                    one.game, one.sides, one.scoring, seen = game, _NO_FITS, None, 0
                 fits = min(left, max(seen, _SIZING_FITS))
                 fresh = self._sampler.outputs(one.game, fits, self._budget, "searching")
                 one.sides = joined_sides([one.sides, fresh])

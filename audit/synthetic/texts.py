@@ -25,6 +25,7 @@ from dpaudit.attacks.texts import (
     new_words,
     repeated,
     scores_in_turn,
+    scores_of_few,
 )
 from dpaudit.audit.core.evidence import PooledScores
 from dpaudit.audit.core.judge import Ruling
@@ -41,8 +42,13 @@ from dpaudit.audit.synthetic.leaks import Leak, LeakDiagnosis
 from dpaudit.audit.synthetic.synthesizer import Synthesizer
 from dpaudit.theory.thresholds import roc_bounds
 
-_CANARIES, _FEWEST_CANARIES = 256, 16
-_SEARCH_FITS, _MOST_FITS = 4, 64
+_CANARIES, _FEW_CANARIES = 256, 8
+# Where a small vocabulary allows few canaries, more fits make up the search's coins.
+_SEARCH_FITS, _FIRST_COINS, _SEARCH_COINS = 4, 64, 512
+# The most fits that are judged, for each that searched.
+_JUDGED_FITS = 16
+# In words. The claim covers any text, and this outweighs the noise on a count down to ε = 0.1.
+_KNOWN_WORDS_LENGTH = 240
 # Of the runs and of the share. The other games keep the rest, in case these canaries prove nothing.
 _PART = 0.5
 # How often chance may lift the search's ROC above the claim's curve.
@@ -79,7 +85,8 @@ class WordGame:
         chosen = np.flatnonzero(included(coins, self.replaces))
         rows = np.concatenate([chosen, len(self.own_words) + np.arange(self.base)]) % values.rows
         table = values.table(np.repeat(rows[:, None], len(values.names), axis=1))
-        texts = [repeated(self.own_words[at], NEW_WORD_LENGTH) for at in chosen]
+        length = NEW_WORD_LENGTH if self.are_new else _KNOWN_WORDS_LENGTH
+        texts = [repeated(self.own_words[at], length) for at in chosen]
         for at in self.columns:
             table.iloc[: len(chosen), at] = texts
         # Shuffled, so that no position gives a coin away.
@@ -118,7 +125,7 @@ def attack_texts(
     written = _word_counts(synthetic.filter([values.names[at] for at in columns]))
     known = sorted(written, key=lambda word: (real[word], word))
     hands = [new_words(_CANARIES, rng)]
-    if (count := min(len(known) // FEWEST_WORDS // 2 * 2, _CANARIES)) >= _FEWEST_CANARIES:
+    if count := min(len(known) // FEWEST_WORDS // 2 * 2, _CANARIES):
         # Fewer, so that the report does not tell how many words came out.
         count = 1 << count.bit_length() - 1
         hands.append(dealt(known[: count * FEWEST_WORDS], count, rng))
@@ -148,18 +155,15 @@ class _WordFits:
     def refute(self, budget: Budget) -> bool:
         judge = budget.judge
         assert judge.claim is not None
-        if budget.left < 2 * _SEARCH_FITS:
+        if not self._stands_out(budget):
             return False
-        searched = self._draw(_SEARCH_FITS, budget, first=0)
-        bounds = roc_bounds(searched.members, searched.non_members, _PROMISING)
-        if not (bounds.tpr_lower > judge.claim.curve.tpr(bounds.fpr_upper)).any():
-            return False
-        part = budget.part(most=budget.left if budget.capped else _MOST_FITS)
+        search_fits = len(self._fits)
+        part = budget.part(most=budget.left if budget.capped else _JUDGED_FITS * search_fits)
         ruling = confirm(
-            lambda fits: self._draw(fits, part, first=_SEARCH_FITS),
+            lambda fits: self._draw(fits, part, first=search_fits),
             part,
             attack=f"{self._game} a fit, by how often their words come out",
-            fewest=_SEARCH_FITS,
+            fewest=search_fits,
         )
         if ruling is None or not ruling.refuted:
             judge.cannot_clear(
@@ -169,6 +173,21 @@ class _WordFits:
             return False
         self._accuse(ruling, budget)
         return True
+
+    def _stands_out(self, budget: Budget) -> bool:
+        """The fits double while the canaries show, on too few coins to pass the claim."""
+        assert budget.judge.claim is not None
+        curve, fits = budget.judge.claim.curve, max(_SEARCH_FITS, _FIRST_COINS // self._game.coins)
+        while budget.left >= 2 * fits:
+            scores = self._draw(fits, budget, first=0)
+            bounds = roc_bounds(scores.members, scores.non_members, _PROMISING)
+            if (bounds.tpr_lower > curve.tpr(bounds.fpr_upper)).any():
+                return True
+            advantage = np.mean(scores.members > 0) - np.mean(scores.non_members > 0)
+            if self._coins.size >= _SEARCH_COINS or advantage < curve.advantage() / 2:
+                break
+            fits = len(self._fits)
+        return False
 
     def _draw(self, fits: int, budget: Budget, first: int) -> PooledScores:
         """Make so many more fits, and score all from the `first` on."""
@@ -180,7 +199,10 @@ class _WordFits:
             budget.spend(1, "fitting with canaries of text")
         self._coins = np.concatenate([self._coins, coins])
         values = np.array([fit.values for fit in self._fits])
-        scores = scores_in_turn(values, self._coins, self._reference)
+        if self._game.coins < _FEW_CANARIES:
+            scores = scores_of_few(values[:, 0])
+        else:
+            scores = scores_in_turn(values, self._coins, self._reference)
         return PooledScores(scores[first:], self._coins[first:])
 
     def _accuse(self, ruling: Ruling, budget: Budget) -> None:

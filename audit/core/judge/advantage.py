@@ -77,8 +77,14 @@ def tightness_of(weighed: Sequence[Weighed], claim: Claim | None, level: float) 
     usual = {"Laplace": laplace(claim.epsilon).advantage() / found.allowed_advantage}
     if claim.delta and (mu := _allowed_mu(claim.epsilon, claim.delta)):
         usual["Gaussian"] = gdp(mu).advantage() / found.allowed_advantage
-        exceeds = found.share_interval and found.share_interval[0] > usual["Gaussian"]
-        if exceeds and not refuted and not traced and _looks_gaussian(best):
+        # The strongest attack may clip its score, and so hide the shape of the noise.
+        exceeding = (
+            one
+            for own, one in reached
+            if one.standard.curve is claim.curve
+            and (own.share_interval or (0,))[0] > usual["Gaussian"]
+        )
+        if not refuted and not traced and any(map(_looks_gaussian, exceeding)):
             found = replace(found, gdp_to_test=mu)
     return replace(found, usual_shares=usual)
 

@@ -18,6 +18,8 @@ from dpaudit.theory.checks import Floats
 _MOST_RUNS = 1e12
 # So many coins show a rate of errors well enough, and are repeated to stand for more.
 _MOST_SIMULATED = 200_000
+# Fewer guesses describe no attack.
+_FEWEST_SHOWN = 20
 
 
 def rule_on_pooled(scores: PooledScores, standard: Standard, level: float, attack: str) -> Ruling:
@@ -26,6 +28,8 @@ def rule_on_pooled(scores: PooledScores, standard: Standard, level: float, attac
     bets, perfect, wealth_of = Bets(scores.by_run, coins), _perfect(canaries, runs), _bet(standard)
     wealth = wealth_of(bets)
     bet = richest(wealth)
+    if (np.abs(scores.by_run) > bet.cut).sum() < _FEWEST_SHOWN and not wins(wealth, level):
+        bet = bet._replace(cut=0.0, heads=True, tails=True)  # It lost least by hardly playing.
     heads, tails = scores.by_run > bet.cut, scores.by_run < -bet.cut
     faces = {'"member"': heads & bet.heads, '"not"': tails & bet.tails}
     guesses = " and ".join(f"{face} for {at.sum():,}" for face, at in faces.items() if at.any())

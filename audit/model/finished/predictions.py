@@ -85,6 +85,9 @@ def _observe(
     labels, groups = (None if known is None else known[kept] for known in (labels, groups))
 
     seen = Observation(member[kept], rows[kept], {}, warnings=warnings)
+    if labels is not None and outputs != "values" and _marks_unlabelled(labels, predictions):
+        labels = labels.where(labels != -1)
+        warnings.append("The label -1 has no prediction, so it was read as no label.")
     _score(seen, predictions[kept], labels, outputs)
     if groups is not None:
         seen.partitions = [*seen.partitions, dataset.partition(groups)]
@@ -95,6 +98,13 @@ def _observe(
             codes[whole], seen.member[whole], np.random.default_rng(seed)
         )
     return seen
+
+
+def _marks_unlabelled(labels: pd.Series, predictions: pd.DataFrame) -> bool:
+    """Whether -1 stands beside a full set of classes, as scikit-learn writes "no label"."""
+    width = predictions.shape[1]
+    is_classifier = width > 1 or signals.are_probabilities(predictions.to_numpy())
+    return is_classifier and set(labels.dropna().unique()) == set(range(-1, max(width, 2)))
 
 
 def _joined(
@@ -191,7 +201,13 @@ def _score(
         task = LearningTask(None, scale=float(np.std(y[known])) or 1.0)
     else:
         task = LearningTask(np.unique(y), names)
-        values = task.by_class(weights, _places(predictions, weights, task))
+        if (places := _places(predictions, weights, task)) is None:
+            seen.warnings.append(
+                "All labels are of one class, and no heading says which column is its own, so "
+                "the loss was not attacked. Head that column with the class, as in p_cat."
+            )
+            return
+        values = task.by_class(weights, places)
     fit, ours = task.fit(values, y), seen.member & known
     _refuse_gaps(np.isnan(fit.margin) & known, "loss", seen.member, seen.positions)
     seen.scores = {"loss": np.where(known, fit.margin, np.nan), **seen.scores}
@@ -237,8 +253,13 @@ def _checked_kind(
     return kind
 
 
-def _places(predictions: pd.DataFrame, weights: Floats, task: LearningTask) -> NDArray[np.intp]:
-    """Each column's class: by a heading such as `p_cat`, by sorted order, or by its number."""
+def _places(
+    predictions: pd.DataFrame, weights: Floats, task: LearningTask
+) -> NDArray[np.intp] | None:
+    """Each column's class: by a heading such as `p_cat`, by sorted order, or by its number.
+
+    None for a lone class that none of these places.
+    """
     assert task.classes is not None
     width, count = weights.shape[1], len(task.classes)
     spelt = [task.names[label] if task.names else str(label) for label in task.classes.tolist()]
@@ -259,6 +280,8 @@ def _places(predictions: pd.DataFrame, weights: Floats, task: LearningTask) -> N
         and 0 <= task.classes[0] <= task.classes[-1] < width
     ):
         return np.array([spelt.index(str(n)) if str(n) in spelt else count for n in range(width)])
+    if count == 1:
+        return None
     raise InputError(
         f"There are {predictions.shape[1]} columns of predictions for {count:,} classes: "
         f"{dataset.listed([repr(name) for name in spelt])}. Check their spelling, or choose one "

@@ -261,7 +261,8 @@ class TextTest:
         if any(self._beats_claim(played, level) for played in self._played):
             self._doubts.append(
                 "The canaries stand out more than the claim allows, but these runs cannot prove "
-                "it. Give more --runs, or more time."
+                "it, since those of one run are not independent trials. Give more --runs, or more "
+                "time."
             )
         if not self._refuted and (self._claim or not shown):
             # A tokenizer that hides its canaries says nothing of the model.

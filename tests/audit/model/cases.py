@@ -14,7 +14,8 @@ from experiments.zoo import Case
 from tests.audit.model import array_networks, zoo
 
 DATA, WIDE = zoo.blobs(), zoo.blobs(rows=200, features=80)
-USUAL = Claim(1, 1e-5)
+NARROW = zoo.blobs(features=12, classes=2)
+USUAL, SAMPLED = Claim(1, 1e-5), Claim(dpsgd=(2, 0.25, 20), delta=1e-5)
 
 
 def case(name, broken, train, claim=USUAL, data=DATA, **settings):
@@ -76,6 +77,10 @@ CASES = [
         partial(array_networks.fine_tuned, steps=1),
         Claim(gdp=1.0),
         WIDE,
+    ),
+    *(
+        case(name, noise < 2, partial(zoo.logistic_sgd, noise_multiplier=noise), SAMPLED, NARROW)
+        for name, noise in (("12 features", 2), ("12 features, 25% too little noise", 1.5))
     ),
     case("tree", True, zoo.tree),
     case("logistic regression", True, fitting(LogisticRegression)),

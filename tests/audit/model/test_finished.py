@@ -286,6 +286,26 @@ def test_rows_without_a_label_are_attacked_by_what_needs_none(tmp_path):
     assert [one["attack"] for one in one_sided.details["attacks"]] == ["confidence", "entropy"]
 
 
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None)])
+def test_the_label_minus_one_is_no_label_where_it_has_no_prediction(columns):
+    known, y = np.arange(400) % 4 == 0, Y % 2
+    table = pd.DataFrame(special.softmax(LOGITS[:, :2], axis=1)[:, columns])
+    marked, blank = (
+        audit_predictions(one[:200], one[200:], label="y")
+        for one in (table.assign(y=np.where(known, y, other)) for other in (-1, np.nan))
+    )
+    assert marked.details["attacks"] == blank.details["attacks"] and warned(marked, "label -1")
+
+
+def test_labels_of_one_class_alone_leave_the_attacks_that_need_none():
+    score = special.expit(LOGITS[:, 0])
+    table = pd.DataFrame({"score": score, "y": pd.Series("ill", range(400)).where(Y == 0)})
+    report = audit_predictions(table[:200], table[200:], label="y")
+    assert auc(report, "confidence") == pytest.approx(roc_auc_score(MEMBER, abs(score - 0.5)))
+    named = table.rename(columns={"score": "p_ill"})
+    assert not warned(audit_predictions(named[:200], named[200:], label="y"), "constant answer")
+
+
 def test_a_regression_with_few_labels_is_attacked_on_those():
     known, values = np.arange(400) % 3 == 0, X[:, 0] + X[:, 4] * np.where(MEMBER, 0.5, 1)
     y = np.where(known, X[:, 0], np.nan)

@@ -46,6 +46,16 @@ def test_the_gaussian_mechanism_passes_its_own_curve_and_fails_a_stricter_one(ne
     assert audit(train, Claim(gdp=mu / 5, neighbours=neighbours), WIDE).verdict == "violated"
 
 
+def test_a_model_with_room_for_few_canaries_gets_the_runs_that_a_small_fault_needs():
+    claim, data = Claim(dpsgd=(2, 0.25, 20), delta=1e-5), zoo.blobs(features=12, classes=2)
+    low, correct = (
+        audit(partial(zoo.logistic_sgd, noise_multiplier=noise), claim, data, confidence=0.999)
+        for noise in (1.5, 2)
+    )
+    assert (low.verdict, correct.verdict) == ("violated", "not_refuted")
+    assert correct.runs < 384 < low.runs
+
+
 def test_opacus_passes_with_noise_and_fails_without():
     claim = Claim(dpsgd=(3.0, 0.5, 4), delta=1e-5)
     correct = audit(zoo.opacus, claim, WIDE, arguments={"noise_multiplier": 3.0}, runs=32)

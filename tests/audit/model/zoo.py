@@ -124,6 +124,17 @@ def light_sgd(x, y, noise_multiplier=0.0, outputs=3, steps=6, sample_rate=0.5):
     return layer
 
 
+def logistic_sgd(x, y, noise_multiplier):
+    """20 steps at a rate of 0.25, on two classes. It has room for one canary a feature."""
+    weights = np.zeros((x.shape[1], 1))
+    for _ in range(20):
+        batch = np.random.random(len(y)) < 0.25
+        gradients = x[batch] * (special.expit(x[batch] @ weights) - y[batch, None])
+        total = (gradients.T / np.maximum(np.linalg.norm(gradients, axis=1), 1)).sum(axis=1)
+        weights[:, 0] -= 0.005 * (total + np.random.normal(0, noise_multiplier, len(total)))
+    return Linear(np.hstack([-weights, weights]) / 2)
+
+
 def tree(x, y, depth=None):
     from sklearn.tree import ExtraTreeClassifier
 

@@ -149,6 +149,7 @@ CASES = [
     ),
     *in_a_black_box("mst", mst, BITS),
     *in_a_black_box("gaussian_joint", zoo.gaussian_joint, people("colour", "age")),
+    *in_a_black_box("conditionals", zoo.conditionals, THREE),
     *in_a_black_box("drops_rare_values", zoo.drops_rare_values, TWO),
     *in_a_black_box(
         "gaussian_mean", zoo.gaussian_mean, people("age"), Claim(gdp=0.5, neighbours="replace")

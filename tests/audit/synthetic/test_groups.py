@@ -43,6 +43,34 @@ def test_a_group_that_shrinks_stays_astride_a_threshold(seed):
     assert audit(generate, table.head(16), HALF, 1200, seed).verdict == "violated"
 
 
+def test_a_threshold_far_above_the_noise_is_found():
+    def suppresses_small_cells(table, rng):
+        counts = table["a"].value_counts().reindex([0, 1], fill_value=0) + rng.normal(0, 1, 2)
+        return pd.DataFrame(
+            {"a": np.repeat([0, 1], counts.round().where(counts >= 15, 0).astype(int))}
+        )
+
+    assert audit(suppresses_small_cells, BITS[["a"]], HALF, 5000).verdict == "violated"
+
+
+def test_counts_that_are_kept_as_conditionals_are_all_read():
+    """The first of its two tables alone holds 0.71 of the claimed μ."""
+    report = audit(zoo.conditionals, zoo.people("colour", "kind", "side", rows=16), HALF, 1500)
+    assert report.verdict == "not_refuted" and report.tightness.share > 0.75
+
+
+def test_one_joint_table_is_not_told_to_split_its_budget():
+    table = zoo.people("colour", "age", rows=16)
+    (finding,) = audit(partial(zoo.gaussian_joint, share=0.6), table, HALF, 2000).findings
+    assert finding.witness["leak"] == "too-little-noise"
+
+
+def test_gaussian_counts_with_half_their_noise_get_a_claim_to_test():
+    generate, table = partial(zoo.gaussian_marginals, share=0.5), zoo.people("kind", rows=16)
+    report = audit(generate, table, Claim(1, 1e-5), 2500)
+    assert report.tightness.gdp_to_test == pytest.approx(0.268, abs=0.002)
+
+
 def test_a_mean_is_loaded_from_one_end_of_its_range_to_the_other():
     """The real ages span too little of that range to show this excess."""
     narrow = AGE // 10 + 10

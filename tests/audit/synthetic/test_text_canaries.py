@@ -44,6 +44,18 @@ def test_a_vocabulary_from_the_data_is_refuted_in_fewer_fits_than_one_target_nee
     assert not [word for word in notes.VOCABULARY[:20] if word in report.to_json()]
 
 
+@pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
+def test_a_long_record_is_caught_in_a_small_vocabulary(neighbours):
+    def generate(table, rng, most=None):
+        counts = Counter(word for note in table["note"] for word in note.lower().split()[:most])
+        noisy = np.array([counts[word] for word in PUBLIC[:14]]) + rng.laplace(0, 4, 14)
+        return written(PUBLIC[:14], np.maximum(noisy, 0.1), rng)
+
+    (finding,) = audit(generate, 600, neighbours).findings
+    assert "rare words" in finding.measurement.attack
+    assert not audit(lambda table, rng: generate(table, rng, most=4), 200, neighbours).findings
+
+
 def test_whole_rows_are_named_as_such():
     report = audit(lambda table, rng: table.sample(frac=0.8, random_state=rng), 30)
     assert [finding.witness["leak"] for finding in report.findings] == ["copied-rows"]

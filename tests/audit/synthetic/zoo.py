@@ -1,7 +1,7 @@
 """Small generators that claim ε = 1, some rightly. Each works on the columns that it is given."""
 
 from functools import partial
-from itertools import combinations
+from itertools import combinations, pairwise
 
 import numpy as np
 import pandas as pd
@@ -176,6 +176,18 @@ def drops_rare_values(table, rng, share=1.0):
         counts = _counts(column) + rng.normal(0, sigma, _size(name))
         columns[name] = _values(name, _draw(counts * (counts > 3 * sigma), rng), rng)
     return pd.DataFrame(columns)
+
+
+def conditionals(table, rng, share=1.0):
+    """0.5-GDP with all of its noise. It samples each column given the one before."""
+    names, sigma = list(table), 2 * share * np.sqrt(table.shape[1] - 1)
+    pairs = (_joint(table[list(pair)]) for pair in pairwise(names))
+    noisy = [np.maximum(one + rng.normal(0, sigma, one.shape), 1e-9) for one in pairs]
+    cells = [_draw(noisy[0].sum(axis=1), rng)]
+    for counts in noisy:
+        bounds = (counts.cumsum(axis=1) / counts.sum(axis=1, keepdims=True))[cells[-1], :-1]
+        cells.append((rng.random((ROWS, 1)) > bounds).sum(axis=1))
+    return pd.DataFrame({n: _values(n, own, rng) for n, own in zip(names, cells, strict=True)})
 
 
 def private_structure(table, rng, selection="exponential", epsilon=0.5):

@@ -32,7 +32,7 @@ def judged(counts, claim, premise=None):
 @pytest.mark.parametrize(
     ("counts", "share", "reading"),
     [
-        (Counts(7300, 10_000, 2700, 10_000), 0.46, "the attack is strong"),
+        (Counts(7300, 10_000, 2700, 10_000), 0.46, "little or nothing to spare"),
         (Counts(5500, 10_000, 4500, 10_000), 0.1, "cautious or the attack is weak"),
         (Counts(55, 100, 45, 100), 0.1, "too few to say more"),
     ],
