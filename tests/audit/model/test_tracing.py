@@ -36,7 +36,7 @@ def test_too_little_noise_is_refuted_with_its_line_and_the_twin_gets_a_bill(name
 
 def test_under_black_box_nothing_is_traced():
     train, claim, _ = cases.TRACED["output perturbation"]
-    report = audit(partial(train, share=0.8), claim, black_box=True)
+    report = audit(train, claim, black_box=True)
     assert report.verdict == "not_refuted" and "bill" not in report.details
 
 

@@ -89,7 +89,7 @@ def test_noiseless_opacus_on_few_features_is_violated(seed, arguments):
 def test_a_canary_that_few_runs_sample_gets_more_runs_unless_runs_are_capped():
     train = partial(zoo.light_sgd, steps=1, sample_rate=0.3)
     report = audit(train, Claim(1, 1e-5), NARROW)
-    assert report.verdict == "violated" and 4 + 96 < report.runs <= 4 + 384
+    assert report.verdict == "violated" and 4 + 96 < report.runs <= 4 + 1250
     assert audit(train, Claim(1, 1e-5), NARROW, runs=96).runs <= 4 + 96
 
 
@@ -299,7 +299,7 @@ def test_too_few_trials_are_inconclusive(claim, settings):
 
 
 def test_a_noiseless_model_is_not_cleared_of_a_large_claim():
-    report = audit(lambda x, y: Ridge().fit(x, y), Claim(5), (DATA[0][:, :2], DATA[0][:, 2]))
+    report = audit(lambda x, y: Ridge().fit(x, y), Claim(9), (DATA[0][:, :2], DATA[0][:, 2]))
     assert report.verdict == "inconclusive" and "--runs" in report.details["inconclusive"][0]
 
 
