@@ -77,7 +77,9 @@ _MOSTLY_HIDDEN = 0.65
 # target's rows in a sample.
 _CROSSED, _ALL_CROSSED = 0.5, 2.0
 # They count from at least so many usual records, so that their own noise matters little.
-_USUAL_PER_NOISE = 8
+_USUAL_PER_NOISE = 6
+# The part of the usual records that stays, so that the table grows little.
+_BESIDE_CROSSED = 0.6
 # The search measures a separation to about a tenth, so another crowd must lead by more.
 _HANDICAP = 0.9
 
@@ -187,11 +189,11 @@ class GroupCandidate:
         assert self.scoring is not None
         return float(ndtr(-self.scoring.separation / 2))
 
-    def beats_claim(self, caution: float = _DOUBT) -> bool:
+    def beats_claim(self) -> bool:
         """Whether the sides seem further apart than the claim allows of this group."""
         assert self.scoring is not None
         allowed = _separation(self.claim.curve.group(self.game.size))
-        return self.scoring.separation - caution * self.scoring.error > allowed
+        return self.scoring.separation - _DOUBT * self.scoring.error > allowed
 
     def _describe(self, event: Event) -> str:
         """An attack in words, by the marginals that it reads."""
@@ -293,8 +295,10 @@ class GroupSearch:
         elif crowd is not OtherRecords.EVEN:
             # The noise on their own count matters less as they grow, and the sampling of rows more.
             others = min((2 * middle * layout.rows * noise**2) ** (1 / 3), _MOST_ROWS)
-        others = max(round(others), self._games.fewest - company, 1)
         paired = sorted({at for pair in layout.pairs for at in pair})
+        paired = paired if len(paired) > 2 else []  # Two columns have one table, and no odds.
+        others *= _BESIDE_CROSSED if paired and not game.replaces else 1
+        others = max(round(others), self._games.fewest - company, 1)
         share = min(_CROSSED, _ALL_CROSSED / max(len(paired), 1))
         copies = math.ceil(share * min(max(others, noise * _USUAL_PER_NOISE), _MOST_ROWS / 4))
         crossed = tuple((_mixed(game.usual, game.target, [at]), copies) for at in paired)

@@ -25,7 +25,7 @@ from dpaudit.audit.engine.game import Games
 from dpaudit.audit.engine.goal import goal_for, trials_to_clear, trials_to_refute
 from dpaudit.audit.engine.sampler import Sampler, runs_to_clear
 from dpaudit.audit.engine.sampling import attack_games
-from dpaudit.audit.engine.search import CAREFUL, HOPEFUL
+from dpaudit.audit.engine.search import HOPEFUL
 from dpaudit.audit.runtime.clock import Stopped, current_clock
 from dpaudit.audit.synthetic.diagnosis import diagnose
 from dpaudit.audit.synthetic.games import GameMaker, TargetGame
@@ -214,10 +214,7 @@ class SamplingAudit:
 
         part = self._for_groups().left / max(self._budget.left, 1)
         if group.beats_claim():
-            # Where the search may have misled, what is left must still be able to clear the claim.
-            spare = self._for_leads().left / max(self._budget.left, 1)
-            spare = _LIKELY_PART if group.beats_claim(CAREFUL) else min(spare, _LIKELY_PART)
-            found = confirmed(max(part, spare), 1 - group.errors, group.errors)
+            found = confirmed(max(part, _LIKELY_PART), 1 - group.errors, group.errors)
         else:
             found = confirmed(part)
         if found and not found.ruling.refuted and group.goal.excess(found.counts, HOPEFUL) > 0:
