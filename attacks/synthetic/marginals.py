@@ -178,6 +178,7 @@ class Marginals:
 
     def main_one(self, score: "LogRatio", sides: Sides) -> tuple[int, ...]:
         """The columns of the widest marginal, if it shows nearly all that the score does."""
+        score = LogRatio(score.weights)  # Clipping would shrink its spread, and flatter it.
         widest = 1 + max(range(len(self.kept)), key=lambda at: len(self.kept[at]))
         member, other = (
             np.array([score(side), side.column(score.features[widest])]) for side in sides
