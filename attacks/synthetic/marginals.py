@@ -170,16 +170,21 @@ class Marginals:
     def _members(self) -> Floats:
         return np.array([[at in one for at in self.layout.cells] for one in self.kept], np.float64)
 
+    @cached_property
+    def _widest(self) -> list[int]:
+        """Which numbers are the shares in the marginals with the most columns."""
+        most = max(map(len, self.kept))
+        return [at for at, one in enumerate(self.kept, 1) if len(one) == most]
+
     def share_without_target(self, sample: Sample) -> float:
         """How often the target's cell is empty in these outputs, in the widest marginals."""
-        widths = np.array(list(map(len, self.kept)))
-        shares = _numbers(sample, 1 + len(widths))[1:][widths == widths.max()]
+        shares = _numbers(sample, 1 + len(self.kept))[self._widest]
         return float(np.mean(shares == 0)) if shares.size else 0.0
 
     def main_one(self, score: "LogRatio", sides: Sides) -> tuple[int, ...]:
         """The columns of the widest marginal, if it shows nearly all that the score does."""
         score = LogRatio(score.weights)  # Clipping would shrink its spread, and flatter it.
-        widest = 1 + max(range(len(self.kept)), key=lambda at: len(self.kept[at]))
+        widest = self._widest[0]
         member, other = (
             np.array([score(side), side.column(score.features[widest])]) for side in sides
         )

@@ -153,8 +153,10 @@ class GroupCandidate:
     @property
     def is_under_a_threshold(self) -> bool:
         """Whether it is meant to stand astride one, and the target mostly fails to come out."""
+        if self.crowd is not OtherRecords.COMMON:
+            return False
         hidden = np.mean([self.marginals.share_without_target(side) for side in self.sides])
-        return self.crowd is OtherRecords.COMMON and bool(hidden > _MOSTLY_HIDDEN)
+        return bool(hidden > _MOSTLY_HIDDEN)
 
     def best_size(self) -> int:
         """Its own, unless the sides are too close together or too far apart."""

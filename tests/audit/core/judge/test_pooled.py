@@ -1,6 +1,7 @@
 """Many runs of many canaries, from mechanisms whose guarantee is known exactly."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -84,6 +85,13 @@ def test_the_bound_on_mu_comes_near_the_truth_where_that_of_one_run_does_not():
 
 def test_a_little_too_little_noise_is_refuted_in_few_runs():
     assert all(weigh(gaussian, Claim(gdp=1), 80, 100, seed, mu=1.25).refuted for seed in range(3))
+
+
+def test_an_attack_that_wins_nothing_is_described_by_more_than_a_few_guesses():
+    for seed in range(5):
+        ruling = weigh(gaussian, Claim(gdp=1), 10, 30, seed, mu=0.2)
+        guesses = re.findall(r'" for (\d+)', ruling.measurement.attack)
+        assert not ruling.refuted and sum(map(int, guesses)) >= 20
 
 
 def test_a_delta_does_not_add_up_over_the_runs():

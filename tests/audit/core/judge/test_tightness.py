@@ -45,6 +45,12 @@ def test_the_share_is_of_the_advantage_that_the_claim_allows(counts, share, read
     assert Report.from_dict(report.to_dict()).tightness == report.tightness
 
 
+def test_a_share_past_the_limit_that_is_not_proved_is_said_to_be_so():
+    report = scored("normal", 1.3, 2000, Claim(gdp=1), design="one-run")
+    assert report.verdict != "violated" and report.tightness.share_interval[0] > 1
+    assert "past the limit, though these trials do not prove it" in words(report)
+
+
 def test_the_best_threshold_counts_and_not_the_one_that_bounds_epsilon():
     tightness = scored("normal", 1, 20_000, Claim(gdp=2)).tightness
     low, high = tightness.share_interval
