@@ -12,9 +12,15 @@ from math import ceil
 import numpy as np
 
 from dpaudit.audit.training.pipeline.changes import Boldness, Changes
+from dpaudit.audit.training.pipeline.lasting import (
+    burst_length,
+    changes_saved_weights,
+    lasts_to_the_end,
+    moves_later_steps,
+)
 from dpaudit.audit.training.pipeline.noise import WINDOW, NoisyRun, Revised, drawn_for
 from dpaudit.audit.training.pipeline.participation import Participation
-from dpaudit.audit.training.pipeline.recording.log import Rows, SiteKind
+from dpaudit.audit.training.pipeline.recording.log import ZEROS, Rows, SiteKind
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.running_totals import earlier_sums
 from dpaudit.audit.training.pipeline.steps import NoisySteps, kind_of
@@ -29,7 +35,7 @@ _ROUNDING = 5e-4
 _IMPLAUSIBLE = 10
 # Not every canary reaches the clip norm, so a step takes the largest of so many around it.
 _POOLED = 6
-_LASTING, _FEW = 3, 4
+_FEW = 4
 # A batch whose sum is this share of one record's contribution counts as empty.
 _SILENT = 0.005
 
@@ -55,6 +61,8 @@ class Contributions:
     """Of a step's largest move, that of one layer, where each is clipped on its own."""
     tried: list[tuple[int, float]] = field(default_factory=list)
     """Each record's own move, with its step."""
+    unmoved: set[int] = field(default_factory=set)
+    """The tensors of a step, by their place, that no record has moved yet."""
 
     @property
     def levelled(self) -> bool:
@@ -148,37 +156,51 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions, window: i
     length = window if alike and not run.is_short else len(steps)
     tosses = max(len(steps.recording.tosses_at(site)) for site in sites)
     spacing = 2 * ceil(tosses / len(steps) - 0.25) or 2
-    for base in _canary_bases(run, run.max_steps(length)):
+    usual = run.base.varied(max_steps=run.max_steps(length), constant=run.side_sites)
+    usual = run.base if usual.plan == run.base.plan else usual
+    found.unmoved = steps.tensors(steps.recording.sums["offset"] != ZEROS)
+    for base in _bases(run, usual, found):
         own = steps.in_run(base.recording)
         for start in (0, spacing // 2):
             replay = base.replay(flipped=dict.fromkeys(sites, range(start, _EVERY, spacing)))
             mus = _flipped_mus(base, own, replay, found)
-            if ((moved := mus > 0)[1:] & moved[:-1]).any():
+            if steps.coin_sites and changes_saved_weights(run, base, replay):
+                found.lasting = 0
+            elif ((moved := mus > 0)[1:] & moved[:-1]).any():
                 # In a narrow window, a batch that enters a few steps would seem to last for good.
                 if steps.coin_sites and length < min(WINDOW, len(steps)):
                     _by_batches(run, sites, found, WINDOW)
                     return
-                mus = _without_later_steps(base, own, mus, spacing, found)
+                mus = _without_later_steps(base, usual, own, mus, spacing, found)
             found.note(mus)
-            # Where the noise changes, a step's neighbours may tell little about it.
-            if (alike and found.is_one_norm(steps)) or found.lasting is not None or found.spread:
+            if found.lasting is not None or found.spread:
                 return
-        if (found.measured > 0).any():
-            break
-    if steps.coin_sites and not found.levelled and not (few := base.varied(batch_size=_FEW)).failed:
+            # Where the noise changes, a step's neighbours may tell little about it.
+            if alike and found.is_one_norm(steps):
+                break
+    if not steps.coin_sites:
+        return
+    if length < len(steps) and lasts_to_the_end(run):
+        found.lasting = 0
+    elif not found.levelled and not (few := base.varied(batch_size=_FEW)).failed:
         # Where groups of records are clipped together, one shows in full only among few others.
         replay = few.replay(flipped=dict.fromkeys(sites, range(0, _EVERY, spacing)))
         found.note(_flipped_mus(few, steps.in_run(few.recording), replay, found))
 
 
-def _canary_bases(run: NoisyRun, max_steps: int | None) -> Iterator[BaseRun]:
-    """The boldest first, and at last the user's own records."""
-    base = run.base.varied(max_steps=max_steps, constant=run.side_sites)
+def _bases(run: NoisyRun, usual: BaseRun, found: Contributions) -> Iterator[BaseRun]:
+    """The boldest canaries that move a step, and then the user's own records if needed.
+
+    Outliers saturate a layer and leave it no gradient, which would hide that it has its own norm.
+    """
     for boldness in Boldness if run.changes else ():
         assert run.changes is not None
-        if not (own := base.varied(run.changes.canaries(boldness, _CANARY_SHARE))).failed:
+        if not (own := usual.varied(run.changes.canaries(boldness, _CANARY_SHARE))).failed:
             yield own
-    yield run.base if base.plan == run.base.plan else base
+        if (found.measured > 0).any():
+            break
+    if found.unmoved or not (found.measured > 0).any():
+        yield usual
 
 
 def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contributions) -> Rows:
@@ -189,6 +211,7 @@ def _flipped_mus(base: BaseRun, steps: NoisySteps, replay: Replay, found: Contri
     moves = replay.moves("move" if steps.coin_sites else "move_across")
     found.amplified_statistics |= bool((moves[steps.statistics] > 0).any())
     mus = steps.mus(moves)
+    found.unmoved -= steps.tensors(moves > 0)
     found.layer_share = min(found.layer_share, _layer_share(steps, moves))
     if steps.coin_sites and any(kind is Changed.SCALE for kind, _ in replay.symptoms):
         found.lasting = 0
@@ -213,7 +236,7 @@ def _layer_share(steps: NoisySteps, moves: Rows) -> float:
 
 
 def _without_later_steps(
-    base: BaseRun, steps: NoisySteps, mus: Rows, spacing: int, found: Contributions
+    base: BaseRun, usual: BaseRun, steps: NoisySteps, mus: Rows, spacing: int, found: Contributions
 ) -> Rows:
     """Two steps in a row have moved, so see what becomes of a single record."""
     first, alone = int(np.argmax(mus > 0)), np.full(len(mus), np.nan)
@@ -223,17 +246,16 @@ def _without_later_steps(
         alone[first] = mus[first]
         return alone
     number = next(at for at, one in enumerate(steps.recording.tosses_at(toss.site)) if one is toss)
-    replay = base.replay(flipped={toss.site: range(number, number + 1)})
-    single = _flipped_mus(base, steps, replay, found)
+    flipped = {toss.site: range(number, number + 1)}
+    # A saturated canary's gradient is the same under other weights, and a usual record's is not.
+    for own in dict.fromkeys([usual, base]):
+        single = _flipped_mus(own, steps.in_run(own.recording), own.replay(flipped=flipped), found)
+        if moves_later_steps(single):
+            found.lasting = int(np.argmax(single > 0))
+            return alone
     if len(moved := np.flatnonzero(single > 0)) <= 1:
         return mus
-    later, found.spread = single[moved[0] :], True
-    span = int((moved - moved[0] == np.arange(len(moved))).sum())
-    # Other weights do not show in a batch whose records are all clipped along their inputs.
-    lasts = len(moved) > 0.75 * len(later) or len(moved) - span > len(later) / 3
-    if len(later) > _LASTING and lasts:
-        found.lasting = int(moved[0])
-        return alone
+    span, found.spread = burst_length(moved), True
     # Each batch enters a few steps, so leave as many between two records, and add up each burst.
     apart = dict.fromkeys(steps.coin_sites, range(0, _EVERY, spacing // 2 * (span + 1)))
     mus = _flipped_mus(base, steps, base.replay(flipped=apart), found)
@@ -351,12 +373,13 @@ def _note_steps(
     ):
         found.note(half, halves=True)
     one, both = (steps.mus(removal.moves()) for removal in removals)
-    if not (one > 0).any():
+    ending = steps.recording.ending  # A run that is stopped hides whether a round lost a client.
+    if not (one > 0).any() or (ending.counted_shares and ending.stopped):
         return False
     # After the first step that moves, a public divisor may have parted the weights.
     first, alone = int(np.argmax(one > 0)), np.full(len(one), np.nan)
     # A mean of weights has only a bound in the first step. It stays held unless its noise changes.
-    is_bound = not first and bool(steps.training_sites & steps.recording.ending.carried)
+    is_bound = not first and bool(steps.training_sites & ending.carried)
     if is_bound and (one[1:2] > 0).any() and not removals[0].own.sums["rescaled"].any():
         first, is_bound = 1, False
     across = [steps.mus(removal.moves("move_across"))[first] for removal in removals]

@@ -153,7 +153,11 @@ def _weigh_outputs(
 def _weigh_unsaved(replay: Replay, findings: Findings) -> None:
     """Which variable is the model is a guess, so this accuses no one."""
     base, own = replay.base.ending, replay.own.ending
-    if base.stopped or any(digest.startswith(ARRAY) for digest in base.outputs.values()):
+    if (
+        base.stopped
+        or own.stopped
+        or any(digest.startswith(ARRAY) for digest in base.outputs.values())
+    ):
         return
     names = {
         key[1]
@@ -190,7 +194,10 @@ def _accuse_of_saving(
 
 
 def accuse_lasting(run: NoisyRun, findings: Findings) -> None:
-    message = "One record in one batch moves all later steps, though every noisy sum is the same."
+    message = (
+        "One record in one batch moves later steps or the saved weights, though every noisy sum is "
+        "the same."
+    )
     remedy = (
         "Let only the noisy sum change the weights. Divide it by a fixed number, give every tensor "
         "noise, and keep momentum and statistics only of noisy values."

@@ -94,7 +94,9 @@ class Replay:
     def moves(self, kind: str = "move") -> Rows:
         """For each of the base's sums. NaN where it is unknown."""
         moves = np.full(len(self.base.sums), np.nan)
-        moves[: self.in_step] = self.own.sums[kind][: self.in_step]
+        # With a client more or fewer, each total would take shares from the next round.
+        if not self.whole or self.own.ending.counted_shares == self.base.ending.counted_shares:
+            moves[: self.in_step] = self.own.sums[kind][: self.in_step]
         moves[self.base.sums["offset"] == BLANKED] = np.nan
         return moves
 

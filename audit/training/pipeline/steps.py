@@ -111,6 +111,11 @@ class NoisySteps:
             squares = (moves[self.sums] / self.scales[self.sums]) ** 2
         return np.asarray(np.sqrt(np.add.reduceat(squares, self.starts)) * self._precision)
 
+    def tensors(self, chosen: Rows) -> set[int]:
+        """The places within their steps of the sums that this mask picks."""
+        firsts = np.repeat(self.starts, np.diff(self.starts, append=len(self.sums)))
+        return set((np.arange(len(self.sums)) - firsts)[chosen[self.sums]].tolist())
+
     @cached_property
     def step_scales(self) -> Rows:
         return np.asarray(np.maximum.reduceat(self.scales[self.sums], self.starts))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dpaudit.audit.training.pipeline.contributions import Contributions
+from tests.audit.pipeline.located_cases import LOCATED
 
 
 class Steps(list):
@@ -24,3 +25,9 @@ def test_one_clip_norm_is_taken_for_granted_only_where_the_moves_show_it(moves, 
     mus[: 2 * len(moves) : 2] = moves
     found.note(mus)
     assert found.is_one_norm(Steps(range(20))) == is_sure
+
+
+def test_a_layer_that_canaries_saturate_is_measured_on_usual_records():
+    """On this seed, every record that is first left out is a canary."""
+    report = LOCATED["two_layers.py per_layer"][0].audit(8)
+    assert [finding.cause for finding in report.findings] == ["clipping"]

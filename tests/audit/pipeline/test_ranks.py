@@ -54,6 +54,13 @@ def test_clients_shares_count_as_their_total_unless_one_is_saved():
     )
 
 
+def test_a_round_that_loses_a_client_is_not_filled_up_from_the_next():
+    """On this seed, totals that mix two rounds would look like a move past the clip norm."""
+    assert Pipeline("clients.py shares everyone", EVERYONE, None, CLIENT).audit(4).verdict == (
+        "not_refuted"
+    )
+
+
 def test_a_mean_of_the_clients_weights_is_cleared():
     Pipeline("clients.py everyone mean_of_weights", EVERYONE, None, CLIENT).check()
 

@@ -171,6 +171,8 @@ class Ending:
     ranks: Ranks = field(default_factory=Ranks)
     shares: dict[int, list[tuple[int, float]]] = field(default_factory=dict)
     """For a sum whose noise is a total of shares: the draw and the gain of each."""
+    counted_shares: int = 0
+    """How many were added, where nothing but their number tells when a round ends."""
     carried: set[int] = field(default_factory=set)
     """Sites that add noise to the weights, so that each value holds the last step's noisy one."""
     variables: dict[tuple[str, str], tuple[str, str]] = field(default_factory=dict)

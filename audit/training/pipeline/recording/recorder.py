@@ -117,7 +117,7 @@ class Recorder:
             if not self.ending.stopped:
                 self._end_round()
         self.ending.carried = self.sums.carried
-        self.ending.variables = {} if self.ending.stopped else self._variables.histories()
+        self.ending.variables = self._variables.histories(to_the_end=not self.ending.stopped)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -273,7 +273,8 @@ class Recorder:
         self._write_sample("sum", whole.index, len(noise), whole.start)
 
     def _add_share(self, site: int, share: NoiseShare, value: Any) -> Any:
-        assert self._totals is not None
+        assert self._totals is not None and self.plan.shares is not None
+        self.ending.counted_shares += bool(self.plan.shares.clients)
         self.muted = (held := self._totals.add(site, share, value)) is not None
         self.ending.ranks.strays |= set() if self.muted else {site}
         if self._totals.is_complete:

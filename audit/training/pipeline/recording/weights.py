@@ -16,7 +16,7 @@ from dpaudit.audit.training.watch.hooks import is_users_file, script_frames
 
 # Enough for the weights of most models, and little work for a list of records.
 _DEEPEST, _MOST_MEMBERS, _POINTS = 3, 32, 64
-_STEPS = (2, 3)
+WATCHED_STEPS = (2, 3)
 
 
 class Variables:
@@ -28,7 +28,7 @@ class Variables:
 
     def look(self, step: int) -> None:
         """As that step begins."""
-        if step not in _STEPS:
+        if step not in WATCHED_STEPS:
             return
         readers = {}
         for frame in script_frames():
@@ -40,9 +40,12 @@ class Variables:
         changed = [key for key, one in self._digests.items() if digests.get(key, one) != one]
         self._readers, self._digests = {key: readers[key] for key in changed}, digests
 
-    def histories(self) -> dict[tuple[str, str], tuple[str, str]]:
-        """For each function and name: a digest from training, and one from now."""
-        return {key: (self._digests[key], _digest(read())) for key, read in self._readers.items()}
+    def histories(self, *, to_the_end: bool) -> dict[tuple[str, str], tuple[str, str]]:
+        """For each function and name: a digest from training, and one from the end if reached."""
+        return {
+            key: (self._digests[key], _digest(read()) if to_the_end else "")
+            for key, read in self._readers.items()
+        }
 
 
 def _digest(value: Any) -> str:
