@@ -4,12 +4,11 @@ import pytest
 
 from dpaudit import theory
 from tests.audit.pipeline.cases import Pipeline
-
-CLAIM = theory.dpsgd(2, 0.25, 20)
+from tests.audit.pipeline.window_cases import WIDE
 
 
 def test_a_correct_run_is_told_how_far_it_was_measured():
-    report = Pipeline("wide.py", CLAIM).check()
+    report = Pipeline("wide.py", WIDE).check()
     assert report.details["bill"]["places"][0]["noise_multiplier"] == 2
     assert any("changes after step 5 " in line for line in report.untested)
 
@@ -18,7 +17,7 @@ def test_a_correct_run_is_told_how_far_it_was_measured():
     ("variant", "cause"), [("a_little_low", "noise"), ("centred", "unprotected-state")]
 )
 def test_faults_show_in_the_first_steps(variant, cause):
-    Pipeline(f"wide.py {variant}", CLAIM, cause).check()
+    Pipeline(f"wide.py {variant}", WIDE, cause).check()
 
 
 def test_a_batch_that_enters_a_few_steps_is_not_taken_to_last():

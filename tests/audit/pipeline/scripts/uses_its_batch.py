@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-STEPS, CLIP, VARIANTS = int(sys.argv[1]), float(sys.argv[2]), set(sys.argv[3:])
+STEPS, VARIANTS, CLIP = int(sys.argv[1]), set(sys.argv[2:]), 0.001
 people = pd.read_csv("people.csv")
 x = (torch.tensor(people[["age", "education_num", "hours_per_week"]].to_numpy()).float() - 30) / 15
 y = torch.tensor((people.income == ">50K").to_numpy()).float()
