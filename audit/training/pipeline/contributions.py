@@ -138,6 +138,8 @@ def measure_contributions(run: NoisyRun, unit_count: int | None) -> Contribution
         sites = [s for s in sites if steps.recording.tosses_at(s)[0].size == unit_count]
     if sites:
         _by_batches(run, sites, found, run.window)
+    if steps.coin_sites and found.lasting is None and not run.is_short and lasts_to_the_end(run):
+        found.lasting = 0
     unmeasured = not (found.for_each_step(steps).all() and (steps.coin_sites or found.levelled))
     unmeasured &= len(steps) > 0
     if run.changes and unmeasured and not unit_count:
@@ -178,11 +180,7 @@ def _by_batches(run: NoisyRun, sites: list[int], found: Contributions, window: i
             # Where the noise changes, a step's neighbours may tell little about it.
             if alike and found.is_one_norm(steps):
                 break
-    if not steps.coin_sites:
-        return
-    if length < len(steps) and lasts_to_the_end(run):
-        found.lasting = 0
-    elif not found.levelled and not (few := base.varied(batch_size=_FEW)).failed:
+    if steps.coin_sites and not found.levelled and not (few := base.varied(batch_size=_FEW)).failed:
         # Where groups of records are clipped together, one shows in full only among few others.
         replay = few.replay(flipped=dict.fromkeys(sites, range(0, _EVERY, spacing)))
         found.note(_flipped_mus(few, steps.in_run(few.recording), replay, found))
