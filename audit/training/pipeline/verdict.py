@@ -309,8 +309,9 @@ def _of_a_step(spent: Spent, allowed: Callable[[Rows], bool]) -> Explanation:
         )
         return Cause.CLIPPING, why, remedy, locating.line_of_clipping(spent.run) or line
     rate = float(spent.worst.least.max())
+    rounded = "" if spent.contributions.levelled else "at most "
     why = (
-        f"The noise is {sigma:.3g} times the furthest that one {who} moves a step, in "
+        f"The noise is {rounded}{sigma:.3g} times the furthest that one {who} moves a step, in "
         f"{np.count_nonzero(spent.worst.least):,} steps at a rate of {rate:.3g}."
     )
     whole = "all of a person's rows together" if who == "person" else "a record's whole gradient"
