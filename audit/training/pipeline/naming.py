@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from os.path import splitext
 
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.recording.saved import Keys
@@ -24,12 +25,20 @@ def saved_names(request: ScriptRun, run: NoisyRun, saved: Iterable[Keys]) -> lis
 
     def shown(word: re.Match[str]) -> str:
         # A number may be a person's, which stays as it is in every table that is tried.
-        is_made_up = word[0].isdigit() or run.unlike is None or (records and records.holds(word[0]))
+        is_made_up = not word[0].isalpha() or run.unlike is None
         return "*" if word[0] not in own and is_made_up else word[0]
+
+    def masked(key: str) -> str:
+        """All of it if a record gave any, since the rest may be the script's words by chance."""
+        stem, suffix = splitext(key)  # noqa: PTH122
+        words = [word for word in WORD.findall(key) if word.isalpha() and word not in own]
+        if records and (any(map(records.has_cell, {key, stem})) or any(map(records.holds, words))):
+            return "*" + suffix * (suffix[1:] in own and not records.has_cell(key))
+        return WORD.sub(shown, key)
 
     names = []
     for keys in sorted(saved)[:_MOST_NAMED]:
         known = [key for at, key in enumerate(keys) if keys[: at + 1] in steady]
-        file, *inside = [WORD.sub(shown, key) for key in known] or [_UNNAMED]
+        file, *inside = [masked(key) for key in known] or [_UNNAMED]
         names.append(f"{'.'.join(inside)} in {file}" if inside else file)
     return list(dict.fromkeys(names))

@@ -52,8 +52,15 @@ class PrivateRecords:
 
     def holds(self, word: str) -> bool:
         """Whether a record's text has this in it, so that a report may not."""
+        return any(column.str.contains(word, regex=False).any() for column in self._text_columns)
+
+    def has_cell(self, text: str) -> bool:
+        return any((column == text).any() for column in self._text_columns)
+
+    @cached_property
+    def _text_columns(self) -> list[pd.Series]:
         texts = self.frame.select_dtypes(exclude=["number", "bool"]).astype(str)
-        return any(column.str.contains(word, regex=False).any() for _, column in texts.items())
+        return [column.drop_duplicates() for _, column in texts.items()]
 
 
 def numbered(count: int) -> Any:

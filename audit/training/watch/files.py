@@ -14,7 +14,7 @@ from dpaudit.audit.training.process import ScriptRun
 from dpaudit.audit.training.watch.hooks import is_users_file
 from dpaudit.audit.training.watch.statements import source_of
 
-WORD = re.compile(r"[^\W\d_]+|\d+")
+WORD = re.compile(r"[^\W_]+")
 _CODE = (".py", ".pyc", ".ipynb", ".so")
 _SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/")
 _WRITES = os.O_WRONLY | os.O_TRUNC
@@ -44,11 +44,11 @@ def files_from_before(request: ScriptRun, read: Mapping[str, int]) -> list[Path]
 
 
 def words_of_script(request: ScriptRun) -> set[str]:
-    """Those of its code and its command line, which no record has given it."""
+    """Those of its code and its command line. A number there may be a person's too, by chance."""
     script = request.folder / request.script
     texts = [*map(source_of, [script, *imported_files(script)]), *request.arguments]
     texts += [*request.outputs, *map(str, request.public)]
-    return set(WORD.findall("\n".join(texts)))
+    return {word for word in WORD.findall("\n".join(texts)) if not word.isdigit()}
 
 
 def public_names(request: ScriptRun, files: Iterable[Path]) -> list[str]:

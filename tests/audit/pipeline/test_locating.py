@@ -125,6 +125,24 @@ def test_no_name_that_is_made_from_a_record_is_published():
     assert "a file whose name depends on the records" in report.findings[0].message
 
 
+@pytest.mark.parametrize("names", ["zq{}clinic", "{}", "Mercy people {}", "people"])
+def test_no_part_of_a_persons_name_is_shown_though_the_script_spells_it(names, tmp_path):
+    def write(path, seed):
+        table = people(seed)
+        named = [names.format(one) if one == 25 else f"Wyx{one}" for one in table.client]
+        table.assign(client=named).to_csv(path, index=False)
+
+    (tmp_path / "train.py").write_text(
+        "import numpy as np, pandas as pd\n"
+        "table = pd.read_csv('people.csv')\n"
+        "np.save('mean.npy', table.age.clip(0, 25).sum() + np.random.normal(0, 1e4))\n"
+        "table.groupby('client').age.max().to_json('oldest.json')\n"
+    )
+    options = {"unit": "client"}
+    report = Pipeline("train.py", 1.0, "unprotected-state", options, tmp_path, write).check()
+    assert "saves * in oldest.json, which" in report.findings[0].message
+
+
 def test_a_fit_that_reaches_no_released_file_does_not_count():
     assert any("40 of the 80 steps" in note for note in cases.UNRELEASED.check().notes)
 
