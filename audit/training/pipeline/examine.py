@@ -32,7 +32,6 @@ from dpaudit.audit.training.pipeline.preprocessing import accuse_preprocessing, 
 from dpaudit.audit.training.pipeline.recording.log import Ending
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
 from dpaudit.audit.training.pipeline.recording.recorder import digest
-from dpaudit.audit.training.pipeline.recording.saved import ARRAY
 from dpaudit.audit.training.pipeline.replays import BaseRun
 from dpaudit.audit.training.pipeline.reporting import Examination, write_report
 from dpaudit.audit.training.pipeline.spending import Covariance, Phases
@@ -262,7 +261,7 @@ class _PipelineAudit:
     def _earlier(self, run: NoisyRun) -> Phases:
         """Steps of an earlier run, which a restored accountant holds ahead of this run's."""
         request, ending = self.request, run.base.recording.ending
-        arrays = {keys[0] for keys, digest in ending.outputs.items() if digest.startswith(ARRAY)}
+        arrays = {keys[0] for keys in ending.saved_arrays}
         # Without --data, a file of another name may hold the records.
         suffixes = {Path(name).suffix for name in arrays if request.data} - {".csv"}
         files = checkpoints_read(

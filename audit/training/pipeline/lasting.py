@@ -4,7 +4,6 @@ import numpy as np
 
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.recording.log import Rows
-from dpaudit.audit.training.pipeline.recording.saved import ARRAY
 from dpaudit.audit.training.pipeline.recording.weights import WATCHED_STEPS
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay, Symptom
 
@@ -41,8 +40,7 @@ def lasts_to_the_end(run: NoisyRun) -> bool:
 def _saved_arrays(base: BaseRun) -> set[Symptom]:
     """None of a run that was stopped, which may have saved the middle of a step."""
     ending = base.recording.ending
-    outputs = {} if ending.stopped else ending.outputs
-    return {(Changed.SAVED, keys) for keys, digest in outputs.items() if digest.startswith(ARRAY)}
+    return set() if ending.stopped else {(Changed.SAVED, keys) for keys in ending.saved_arrays}
 
 
 def _changed_variables(replay: Replay) -> set[tuple[str, str]]:

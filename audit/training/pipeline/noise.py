@@ -23,7 +23,6 @@ from dpaudit.audit.training.pipeline.recording.log import (
     by_site,
 )
 from dpaudit.audit.training.pipeline.recording.plan import RunPlan
-from dpaudit.audit.training.pipeline.recording.saved import ARRAY
 from dpaudit.audit.training.pipeline.replays import BaseRun, Changed, Replay
 from dpaudit.audit.training.pipeline.running_totals import of_differences, plan_if_running
 from dpaudit.audit.training.pipeline.steps import NoisySteps
@@ -206,14 +205,14 @@ def _keeping_the_size(base: BaseRun, changes: Changes) -> Iterator[pd.DataFrame]
 
 def _most_telling(base: BaseRun, changes: Changes, first: Replay) -> Replay:
     """A choice between a few models often falls alike on two files, so a small run gets more."""
-    sums, outputs = base.recording.sums, base.recording.ending.outputs
+    sums, ending = base.recording.sums, base.recording.ending
 
     def arrays(replay: Replay) -> bool:
         saved = (keys for kind, keys in replay.symptoms if kind is Changed.SAVED)
-        return any(outputs.get(keys, "").startswith(ARRAY) for keys in saved)
+        return not ending.saved_arrays.isdisjoint(saved)
 
     is_small = len(sums) <= _MOST_SUMS and sums["size"].sum() <= _MOST_VALUES
-    if not is_small or not outputs or arrays(first):
+    if not is_small or not ending.outputs or arrays(first):
         return first
     further = (base.replay(table) for table in changes.one_sided())
     return next((one for one in further if _is_comparable(one) and arrays(one)), first)

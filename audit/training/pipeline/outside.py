@@ -8,7 +8,7 @@ from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.diagnosis import PUBLIC_OR_NOISY, explained, where
 from dpaudit.audit.training.pipeline.naming import saved_names
 from dpaudit.audit.training.pipeline.noise import NoisyRun
-from dpaudit.audit.training.pipeline.recording.saved import ARRAY, Keys
+from dpaudit.audit.training.pipeline.recording.saved import Keys
 from dpaudit.audit.training.pipeline.replays import Changed, Replay, Symptom
 from dpaudit.audit.training.process import ScriptRun
 from dpaudit.audit.training.watch.hooks import Line
@@ -109,12 +109,11 @@ def _certain(request: ScriptRun, run: NoisyRun, replay: Replay, findings: Findin
     if not unsure:
         return symptoms
     same = run.base.replay() if run.unexplained_sites else control
-    outputs = run.base.recording.ending.outputs
+    arrays = run.base.recording.ending.saved_arrays
     timed = {
         (kind, what)
         for kind, what in unsure & same.symptoms
-        if kind is Changed.PRINTED
-        or (kind is Changed.SAVED and not outputs.get(what, "").startswith(ARRAY))
+        if kind is Changed.PRINTED or (kind is Changed.SAVED and what not in arrays)
     }
     if names := saved_names(request, run, (keys for kind, keys in timed if kind is Changed.SAVED)):
         findings.untested.append(f"Saved values that differ in any two runs: {listing(names)}.")
@@ -153,11 +152,7 @@ def _weigh_outputs(
 def _weigh_unsaved(replay: Replay, findings: Findings) -> None:
     """Which variable is the model is a guess, so this accuses no one."""
     base, own = replay.base.ending, replay.own.ending
-    if (
-        base.stopped
-        or own.stopped
-        or any(digest.startswith(ARRAY) for digest in base.outputs.values())
-    ):
+    if base.stopped or own.stopped or base.saved_arrays:
         return
     names = {
         key[1]

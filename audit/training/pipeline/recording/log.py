@@ -14,6 +14,7 @@ import numpy as np
 
 from dpaudit.audit.runtime.script.redirection import unredirected
 from dpaudit.audit.training.pipeline.recording.dataflow import Dataflow
+from dpaudit.audit.training.pipeline.recording.saved import ARRAY, Keys
 from dpaudit.audit.training.watch.hooks import Line
 
 Rows = np.ndarray[Any, Any]
@@ -182,6 +183,10 @@ class Ending:
     stopped: bool = False
     failure: str | None = None
     """The traceback, which may quote private values."""
+
+    @property
+    def saved_arrays(self) -> set[Keys]:
+        return {keys for keys, digest in self.outputs.items() if digest.startswith(ARRAY)}
 
 
 class Recording:
