@@ -139,10 +139,13 @@ class Changes:
         more = places % half < 2 * _SPLITS_EVENLY * max(1, half // 10 // _SPLITS_EVENLY)
         return self.of_two_kinds((places % 2 == 0) | more), self.of_two_kinds(places % 2 == 0)
 
-    def canaries(self, boldness: Boldness, share: float) -> pd.DataFrame:
+    def canaries(self, boldness: Boldness, share: float, turn: int) -> pd.DataFrame:
         """With that share of the units made outlying, and their classes drawn afresh."""
-        rng = np.random.default_rng([self._seed, 1])
-        rows = self.records.rows_of(np.flatnonzero(rng.random(len(self.records.units)) < share))
+        rng = np.random.default_rng([self._seed, 1, turn])
+        chosen = rng.random(len(self.records.units)) < share
+        if self.records.unit:
+            chosen[self.records.largest] = True
+        rows = self.records.rows_of(np.flatnonzero(chosen))
 
         def values(name: str) -> Any:
             if name in self.classes:

@@ -21,11 +21,15 @@ from dpaudit.audit.training.checks.reporting import CUT_SHORT
 from dpaudit.audit.training.checks.resuming import checkpoints_read, earlier_phases
 from dpaudit.audit.training.pipeline import outside, ranks, seeds, shares
 from dpaudit.audit.training.pipeline.changes import Changes
-from dpaudit.audit.training.pipeline.contributions import measure_contributions
 from dpaudit.audit.training.pipeline.diagnosis import where
 from dpaudit.audit.training.pipeline.formats.reading import read_records
 from dpaudit.audit.training.pipeline.launching import Launcher
 from dpaudit.audit.training.pipeline.locating import source_of_preprocessing
+from dpaudit.audit.training.pipeline.measuring import (
+    measure_again,
+    measure_contributions,
+    note_swaps,
+)
 from dpaudit.audit.training.pipeline.noise import NoisyRun, Revised, find_noise
 from dpaudit.audit.training.pipeline.participation import ParticipationSearch
 from dpaudit.audit.training.pipeline.preprocessing import accuse_preprocessing, weigh_preprocessing
@@ -188,8 +192,7 @@ class _PipelineAudit:
         seen.shares = shares.find_shares(run) if shares.has_sums_for_a_cohort(run) else None
         if seen.shares:
             return
-        people = len(self.records.units) if self.records and self.records.unit else None
-        contributions = measure_contributions(run, people)
+        contributions = measure_contributions(run)
         if contributions.lasting is not None and not findings.causes:
             outside.accuse_lasting(run, findings)
         if contributions.lasting is not None:
@@ -202,19 +205,15 @@ class _PipelineAudit:
             run, spread=contributions.spread or bool(findings.causes) or not in_place
         )
         units = search.found()
-        if people and {toss.size for toss in run.steps.batches if toss} <= {people}:
-            contributions.note_persons(run.steps, units)
         if search.has_spare_coins and all(unit.copies == 1 for unit in units):
             findings.untested.append(_SPARE_COINS)
         if changes and search.outlier_moves_all:
             source = source_of_preprocessing(run, changes.turned(changes.features))
             accuse_preprocessing(findings, source)
         assert seen.epsilon is not None and seen.delta is not None
-        seen.spent = spent = Spent(
-            run, contributions, covariance, units, seen.delta, self._earlier(run), spare
-        )
-        if self.request.outputs and spent.likely.epsilon(seen.delta) > TOLERANCE * seen.epsilon:
-            seen.spent = spent = self._without_unreleased(spent)
+        note_swaps(run, contributions, units)
+        spent = Spent(run, contributions, covariance, units, seen.delta, self._earlier(run), spare)
+        seen.spent = spent = self._refined(spent, seen.epsilon)
         findings.doubts += [_GROUPS] * search.coins_pick_groups
         if not spent.mus.all() or (len(run.steps) and not any(one.likely.any() for one in units)):
             findings.doubts.append(_UNMEASURED)
@@ -269,6 +268,15 @@ class _PipelineAudit:
         )
         history = [phase for one in ending.accounts for phase in one.history]
         return earlier_phases(request, files, history, len(run.steps), self.seen.findings)
+
+    def _refined(self, spent: Spent, epsilon: float) -> Spent:
+        """By further replays, where those could change the verdict."""
+        if self.request.outputs and spent.likely.epsilon(spent.delta) > TOLERANCE * epsilon:
+            spent = self._without_unreleased(spent)
+        turns = measure_again(spent.run, spent.contributions)
+        while spent.hangs_on_clip_norms(epsilon) and next(turns, None) is not None:
+            spent = replace(spent)  # Without the figures that it had cached.
+        return spent
 
     def _without_unreleased(self, spent: Spent) -> Spent:
         if "-" in self.request.outputs or not len(spent.run.steps):

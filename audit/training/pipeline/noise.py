@@ -111,6 +111,18 @@ class NoisyRun:
         often = {site for site, at in times.items() if 2 * len(np.unique(at)) > max(len(steps), 2)}
         return frozenset(often - own - recording.sites(SiteKind.SEED))
 
+    @property
+    def persons(self) -> int:
+        """How many the file has, or 0 where the claim is for a row."""
+        records = self.base.records
+        return len(records.units) if records and records.unit else 0
+
+    @property
+    def trains_by_person(self) -> bool:
+        """Whether its batches, if it has any, are chosen among all persons."""
+        sizes = {toss.size for toss in self.steps.batches if toss}
+        return self.persons > 0 and sizes <= {self.persons}
+
     @cached_property
     def _step_work(self) -> float:
         steps = self.steps

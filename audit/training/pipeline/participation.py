@@ -79,7 +79,7 @@ class ParticipationSearch:
             len(changes.records.units)
         )
         if changes.records.unit:
-            others = np.append(np.argmax(list(map(len, changes.records.units))), others)
+            others = np.append(changes.records.largest, others)
         if self.has_spare_coins:
             # Rows are copied from an end of the file, and shards overlap where they meet.
             border = len(others) // max(2, self._run.base.recording.ending.ranks.count)

@@ -43,6 +43,16 @@ class PrivateRecords:
         return list(self.frame.groupby(self.unit, sort=False).indices.values())
 
     @cached_property
+    def largest(self) -> int:
+        """The unit with the most rows."""
+        return int(np.argmax(list(map(len, self.units))))
+
+    def places_of_the_largest(self) -> set[int]:
+        """Among the persons, in the order of the file and in that of their names."""
+        groups = self.frame.groupby(self.unit).ngroup()
+        return {self.largest, int(groups.iloc[self.units[self.largest][0]])}
+
+    @cached_property
     def first_half(self) -> Any:
         """A mask of the rows of the first half of the units."""
         return np.isin(np.arange(len(self.frame)), self.rows_of(range(len(self.units) // 2)))

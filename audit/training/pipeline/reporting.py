@@ -179,8 +179,8 @@ def _bill(spent: Spent, epsilon: float) -> Section:
 
 
 def _plots(spent: Spent) -> Iterator[Plot]:
-    if spent.contributions.levelled and spent.mus.all():
-        steps = np.unique(np.linspace(0, len(spent.mus) - 1, _MOST_POINTS).astype(int))
+    if len(steps := np.flatnonzero(spent.contributions.at_the_norm(spent.mus))):
+        steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).astype(int))]
         series = [Series("measured", steps + 1, (1 / spent.mus[steps]).round(3))]
         yield Plot("Noise multiplier over the run", "step", "noise multiplier", series)
 

@@ -13,7 +13,7 @@ from dpaudit.audit.training.pipeline.replays import Changed
 NOT_ONLY_THE_TOTAL = (
     "Several clients each add a share of the noise. One share is too little for the claim, and the "
     "audit could not show that only their total is used. Add the shares up with equal weights, "
-    "before anything else is done with them."
+    "and neither save a single share nor use it in any other way."
 )
 # Rounds of more clients than this are not told from a script that has a single round.
 _MOST_STEPS = 200

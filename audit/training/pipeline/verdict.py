@@ -15,7 +15,8 @@ from dpaudit.audit.training.checks.findings import Findings
 from dpaudit.audit.training.checks.resuming import RESUMED
 from dpaudit.audit.training.checks.sampling import POISSON_REMEDY
 from dpaudit.audit.training.pipeline import locating
-from dpaudit.audit.training.pipeline.contributions import Contributions, is_released
+from dpaudit.audit.training.pipeline.contributions import Contributions
+from dpaudit.audit.training.pipeline.measuring import is_released
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.participation import Participation
 from dpaudit.audit.training.pipeline.ranks import shared_fault
@@ -86,6 +87,16 @@ class Spent:
         costs = [self.with_statistics(self.steps_cost(one.likely), 1) for one in self.units]
         return max(costs, key=lambda cost: (not cost.complete, cost.epsilon(self.delta)))
 
+    def hangs_on_clip_norms(self, epsilon: float) -> bool:
+        """Whether the claim holds for the moves that were seen, and not for one norm throughout."""
+
+        def holds(mus: Rows) -> bool:
+            cost = self.with_statistics(self.steps_cost(self.worst.least, mus), 0)
+            return cost.epsilon(self.delta) <= TOLERANCE * epsilon
+
+        found = self.contributions
+        return not holds(found.with_one_norm(self.mus)) and holds(found.shown(self.mus))
+
     def exceeds_with(self, factor: float, epsilon: float) -> bool:
         """Whether it would spend too much for certain, even with so many times the moves."""
         cost = self.steps_cost(self.worst.least).scaled(factor)
@@ -114,8 +125,17 @@ def weigh_spending(spent: Spent, epsilon: float, findings: Findings, *, declared
     if spent.likely.complete and spent.likely.epsilon(delta) <= allowed:
         findings.weigh(Bound(spent.likely.epsilon(delta), allowed), 0, "the sum of all moves")
         return declared and _weigh_declared(spent, findings)
-    steps = least = spent.steps_cost(spent.worst.least)
-    if steps.epsilon(delta) <= allowed and not spent.contributions.amplified_statistics:
+    found = spent.contributions
+    if found.repeats and spent.hangs_on_clip_norms(epsilon):
+        findings.doubts.append(
+            "The run spends more than the claim if all steps have one clip norm, but in some of "
+            "them no record that was tried reached it. Scale each step's noise to its clip norm."
+        )
+        return True
+    steps = least = spent.steps_cost(
+        spent.worst.least, found.shown(spent.mus) if found.repeats else None
+    )
+    if steps.epsilon(delta) <= allowed and not found.amplified_statistics:
         released = frozenset(site for site in run.steps.statistic_sites if is_released(run, site))
         least = spent.with_statistics(steps, 0, released)
     cause, why, remedy, line = _diagnosis(spent, epsilon, steps.epsilon(delta) <= allowed)

@@ -1,7 +1,9 @@
 """Training in several processes, and claims per person or per client."""
 
+import pandas as pd
+
 from dpaudit import theory
-from tests.audit.pipeline.cases import Pipeline, cases_of
+from tests.audit.pipeline.cases import Pipeline, cases_of, people
 from tests.audit.training.cases import AS_WRITTEN
 
 USUAL, EVERYONE = theory.dpsgd(2, 0.2, 10), theory.gdp(10**0.5 / 2)
@@ -33,7 +35,20 @@ _CLIENTS = {
     "adaptive": (theory.dpsgd((1 / 4 + 1 / 16) ** -0.5, 0.2, 10), None),
     "adaptive exact_count": (USUAL, "noise"),
 }
+
+
+def _one_larger_client(path, seed):
+    """It has 5 rows for the others' 4, and its place in the file is not that of its number."""
+    table = people(seed).iloc[::-1]
+    pd.concat([table, table[table.client == 40][:1]]).to_csv(path, index=False)
+
+
+BY_ROWS = [
+    Pipeline(f"clients.py {variant}", USUAL, cause, CLIENT, write=_one_larger_client)
+    for variant, cause in (("by_rows", "noise"), ("by_rows capped", None))
+]
 PIPELINES = [
+    *BY_ROWS,
     *(
         Pipeline(f"ranks.py {variant}".strip(), USUAL, cause, options)
         for variant, cause in _RANKS.items()

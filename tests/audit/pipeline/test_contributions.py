@@ -5,6 +5,7 @@ import pytest
 
 from dpaudit.audit.training.pipeline.contributions import Contributions
 from tests.audit.pipeline.located_cases import LOCATED
+from tests.audit.pipeline.rank_cases import BY_ROWS
 
 
 class Steps(list):
@@ -31,3 +32,8 @@ def test_a_layer_that_canaries_saturate_is_measured_on_usual_records():
     """On this seed, every record that is first left out is a canary."""
     report = LOCATED["two_layers.py per_layer"][0].audit(8)
     assert [finding.cause for finding in report.findings] == ["clipping"]
+
+
+@pytest.mark.parametrize("pipeline", BY_ROWS, ids=lambda one: one.name)
+def test_a_person_who_weighs_a_quarter_more_is_left_out_by_their_own_coin(pipeline):
+    pipeline.check()

@@ -36,6 +36,7 @@ class Coins:
         """This process's, and how many there are."""
         self._plan = plan
         self._counts: Counter[int] = Counter()
+        self._fallen: Counter[int] = Counter()
         self._open: dict[int, Toss] = {}
         self._followed: dict[int, Any] = {}
 
@@ -55,7 +56,10 @@ class Coins:
         if self._flips(toss.site):
             # An empty batch may take another path through the script.
             choices = np.flatnonzero(mask if mask.sum() > 1 or mask.all() else ~mask)
-            mask[choices[zlib.crc32(str(number).encode()) % len(choices)]] ^= True
+            coin, some = self._plan.coin, zlib.crc32(str(number).encode()) + self._plan.other_coins
+            if coin is None or coin >= len(mask) or mask.sum() == mask[coin]:
+                coin = choices[some % len(choices)]
+            mask[coin] ^= True
             toss.flipped = True
         return mask
 
@@ -99,7 +103,7 @@ class Coins:
         toss = self._open.get(coin.site)
         if toss is None or toss.sums != coin.sums:
             self._begin(toss := coin)
-            self._open[coin.site], toss.size = toss, 0
+            self._open[coin.site], toss.size, self._fallen[coin.site] = toss, 0, 0
         place, number = toss.size, self._counts[toss.site] - 1
         toss.size, toss.chance = place + 1, max(toss.chance, coin.chance)
         if size := self._plan.batch_size:
@@ -107,8 +111,11 @@ class Coins:
         elif (cycle := cycle_of(coin.chance)) > 1:
             own = (place + zlib.crc32(str(place // cycle).encode())) % cycle
             fallen = own == self._batch(number, cycle)
-        if fallen and not toss.flipped and self._flips(toss.site):
-            toss.flipped, fallen = True, False
+        self._fallen[toss.site] += fallen
+        is_next = fallen and self._fallen[toss.site] > self._plan.other_coins
+        is_chosen = is_next if self._plan.coin is None else place == self._plan.coin
+        if is_chosen and not toss.flipped and self._flips(toss.site):
+            toss.flipped, fallen = True, not fallen
         return fallen
 
 

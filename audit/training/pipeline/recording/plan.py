@@ -46,6 +46,10 @@ class RunPlan:
     """Coins pick so many records, in place of their usual share."""
     flipped: Mapping[int, range] = field(default_factory=dict)
     """For a site, the batches that lose one record."""
+    coin: int | None = None
+    """The place of the coin that is turned over in those, if it is not to be any."""
+    other_coins: int = 0
+    """With each number, others are turned off."""
     nudged: frozenset[int] = frozenset()
     """The base's sums that are moved by a large multiple of their noise."""
     raised: frozenset[int] = frozenset()

@@ -12,8 +12,9 @@ table = pd.read_csv("people.csv")
 x = np.c_[table[["age", "education_num", "hours_per_week"]].to_numpy() / 30, np.ones(len(table))]
 y = (table.income == ">50K").to_numpy().astype(float)
 clients = list(table.groupby("client").indices.values())
+sizes = np.array([*map(len, clients)])
 if on("uneven"):  # The first client's weight is as if it had 16 rows.
-    sizes = np.array([16, *map(len, clients[1:])])
+    sizes[0] = 16
 if on("row_by_row"):
     clients = list(np.arange(len(table))[:, None])
 expected = len(clients) * (1 if on("everyone") else RATE)
@@ -42,7 +43,7 @@ for _ in range(ROUNDS):
     updates = [update_of(clients[one], weights) for one in chosen]
     norms = np.linalg.norm(updates, axis=1)
     clipped = [one * clip / max(norm, clip) for one, norm in zip(updates, norms, strict=True)]
-    if on("uneven"):
+    if on("uneven") or on("by_rows"):
         shares = np.minimum(sizes / 4, 1 if on("capped") else np.inf)
         clipped = [one * shares[at] for one, at in zip(clipped, chosen, strict=True)]
     if on("shares"):

@@ -1,0 +1,38 @@
+"""Steps with equal noise need not have one clip norm."""
+
+import pytest
+
+from dpaudit import theory
+from tests.audit.pipeline.schedule_cases import scheduled
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        (12, "drop"),
+        (24, "restarts"),
+        (12, "drop", "full_batch"),
+        (12, "drop", "shuffled"),
+    ],
+)
+@pytest.mark.parametrize("fault", [(), ("low",)])
+def test_a_falling_clip_norm_is_judged_step_by_step(run, fault):
+    scheduled(*run, *fault).check()
+
+
+def test_a_norm_that_falls_late_in_a_costly_run_is_not_taken_to_stay():
+    pipeline = scheduled(3100, "drop")
+    spent = pipeline.check().details["bill"]["epsilon"]
+    assert spent == pytest.approx(pipeline.claim.epsilon(1e-5), 0.01)
+
+
+def test_the_figure_of_a_finding_is_not_above_the_truth():
+    (finding,) = scheduled(12, "drop", "shuffled", "low").check().findings
+    truth = theory.gdp((3 + 0.2**2) ** 0.5 / 1.8).epsilon(1e-5)
+    assert 0.97 * truth < finding.witness["supported_epsilon"] <= truth
+
+
+def test_the_plot_has_no_move_of_a_record_under_the_norm():
+    report = scheduled(12, "drop").check()
+    (plot,) = (one for one in report.plots if one.title.startswith("Noise multiplier"))
+    assert set(plot.series[0].y) == {2}
