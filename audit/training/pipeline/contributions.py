@@ -37,6 +37,8 @@ class Contributions:
     """False where the steps have only half of a move between two records."""
     lasting: int | None = None
     """A step whose batch still shows several steps on."""
+    rescaled: bool = False
+    """Whether it shows in the size of the noise."""
     spread: bool = False
     """Whether a batch enters a few steps, whose moves `measured` adds up."""
     amplified_statistics: bool = False

@@ -194,7 +194,7 @@ class _PipelineAudit:
             return
         contributions = measure_contributions(run)
         if contributions.lasting is not None and not findings.causes:
-            outside.accuse_lasting(run, findings)
+            outside.accuse_lasting(run, findings, rescaled=contributions.rescaled)
         if contributions.lasting is not None:
             seen.steps_fail = True
             return
@@ -276,6 +276,8 @@ class _PipelineAudit:
         turns = measure_again(spent.run, spent.contributions)
         while spent.hangs_on_clip_norms(epsilon) and next(turns, None) is not None:
             spent = replace(spent)  # Without the figures that it had cached.
+        if spent.contributions.rescaled:
+            outside.accuse_lasting(spent.run, self.seen.findings, rescaled=True)
         return spent
 
     def _without_unreleased(self, spent: Spent) -> Spent:

@@ -10,7 +10,7 @@ from dpaudit.audit.training.process import ScriptRun
 from dpaudit.audit.training.watch.files import WORD, words_of_script
 
 _MOST_NAMED = 200
-_UNNAMED = "a file whose name depends on the records"
+_UNNAMED = "a file's name"
 
 
 def saved_names(request: ScriptRun, run: NoisyRun, saved: Iterable[Keys]) -> list[str]:

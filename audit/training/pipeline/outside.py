@@ -188,7 +188,7 @@ def _accuse_of_saving(
         accuse(findings, Cause.NOISE, message, remedy, source.line, saved=saved)
 
 
-def accuse_lasting(run: NoisyRun, findings: Findings) -> None:
+def accuse_lasting(run: NoisyRun, findings: Findings, *, rescaled: bool) -> None:
     message = (
         "One record in one batch moves later steps or the saved weights, though every noisy sum is "
         "the same."
@@ -198,7 +198,12 @@ def accuse_lasting(run: NoisyRun, findings: Findings) -> None:
         "noise, and keep momentum and statistics only of noisy values."
     )
     summary = "A replay with the same noisy sums, in which one batch lacks one record."
-    words = explained(locating.source_of_lasting(run), message, remedy)
+    source = locating.source_of_lasting(run)
+    if rescaled:
+        message = "The size of the noise changes when a batch lacks one record, and so tells of it."
+        remedy = "Scale the noise by fixed numbers, and not by the size of the batch or its values."
+        source = locating.LeakSource(source.line)
+    words = explained(source, message, remedy)
     accuse(findings, Cause.UNPROTECTED_STATE, *words, summary=summary)
 
 

@@ -26,6 +26,7 @@ _CLIENTS = {
     "shares": (USUAL, None),
     "shares too_little": (USUAL, "noise"),
     "shares everyone": (EVERYONE, None),
+    "noise_by_cohort": (USUAL, "unprotected-state"),
     "uneven capped": (USUAL, None),
     "uneven": (USUAL, "noise"),
     "everyone mean_of_weights": (EVERYONE, None),

@@ -5,7 +5,7 @@ import pytest
 
 from dpaudit.audit.training.pipeline.contributions import Contributions
 from tests.audit.pipeline.located_cases import LOCATED
-from tests.audit.pipeline.rank_cases import BY_ROWS
+from tests.audit.pipeline.rank_cases import BY_ROWS, PIPELINES
 
 
 class Steps(list):
@@ -37,3 +37,8 @@ def test_a_layer_that_canaries_saturate_is_measured_on_usual_records():
 @pytest.mark.parametrize("pipeline", BY_ROWS, ids=lambda one: one.name)
 def test_a_person_who_weighs_a_quarter_more_is_left_out_by_their_own_coin(pipeline):
     pipeline.check()
+
+
+def test_noise_that_follows_the_cohort_is_not_put_down_to_the_divisor():
+    (finding,) = next(one for one in PIPELINES if "noise_by_cohort" in one.name).check().findings
+    assert "size of the noise" in finding.message and "len(chosen)" in finding.location.code

@@ -122,7 +122,7 @@ def test_no_name_that_is_made_from_a_record_is_published():
     report = Pipeline("with_sklearn.py named_by_a_record", USUAL, "unprotected-state").check()
     text = json.dumps(report.to_dict())
     assert people(1).occupation[1] not in text and "first.npy" in text
-    assert "a file whose name depends on the records" in report.findings[0].message
+    assert "a file's name" in report.findings[0].message
 
 
 @pytest.mark.parametrize("names", ["zq{}clinic", "{}", "Mercy people {}", "people"])

@@ -53,6 +53,8 @@ for _ in range(ROUNDS):
     elif on("mean_of_weights"):
         mean = np.mean([weights + one for one in clipped], axis=0)
         weights = mean + rng.normal(0, sigma * clip / expected, 4)
+    elif on("noise_by_cohort"):
+        weights = weights + (sum(clipped) + rng.normal(0, clip * len(chosen) / 15, 4)) / expected
     else:
         weights = weights + (sum(clipped) + rng.normal(0, sigma * clip, 4)) / expected
     if on("adaptive"):
