@@ -97,13 +97,14 @@ class Contributions:
         """These moves, if all steps with equal noise could be moved as far as any of them."""
         return np.asarray(pd.Series(mus).groupby(np.log(self.scales).round(3)).transform("max"))
 
-    def shown(self, mus: Rows) -> Rows:
+    def reached(self, mus: Rows, *, correlated: bool) -> Rows:
         """As much of these moves as records have made, with little carried to other steps."""
-        own = self._largest()
+        unit = self.scales if correlated else 1
+        own = self._largest() * unit
         bridged = grey_closing(own, max(1, int(_BRIDGED * len(own))), mode="constant")
         if self.all_clipped:
             bridged = _lesser_neighbours(own, np.flatnonzero(own))
-        own = np.maximum(own, bridged)
+        own = np.maximum(own, bridged) / unit
         with np.errstate(divide="ignore"):  # Each distinct figure is costly to compose.
             return np.where(own >= LEVEL * mus, mus, 2 ** np.floor(np.log2(own)))
 

@@ -51,11 +51,18 @@ class Spent:
     spare: float = math.inf
     """The move in units of other noise that lies in a row with this."""
 
+    @property
+    def _is_correlated(self) -> bool:
+        return self.covariance.precision is not None
+
     @cached_property
     def mus(self) -> Rows:
-        correlated = self.covariance.precision is not None
-        mus = self.contributions.for_each_step(self.run.steps, correlated=correlated)
+        mus = self.contributions.for_each_step(self.run.steps, correlated=self._is_correlated)
         return np.asarray(mus / np.hypot(1, mus / self.spare))
+
+    @property
+    def reached(self) -> Rows:
+        return self.contributions.reached(self.mus, correlated=self._is_correlated)
 
     @cached_property
     def worst(self) -> Participation:
@@ -94,8 +101,7 @@ class Spent:
             cost = self.with_statistics(self.steps_cost(self.worst.least, mus), 0)
             return cost.epsilon(self.delta) <= TOLERANCE * epsilon
 
-        found = self.contributions
-        return not holds(found.with_one_norm(self.mus)) and holds(found.shown(self.mus))
+        return not holds(self.contributions.with_one_norm(self.mus)) and holds(self.reached)
 
     def exceeds_with(self, factor: float, epsilon: float) -> bool:
         """Whether it would spend too much for certain, even with so many times the moves."""
@@ -132,9 +138,7 @@ def weigh_spending(spent: Spent, epsilon: float, findings: Findings, *, declared
             "them no record that was tried reached it. Scale each step's noise to its clip norm."
         )
         return True
-    steps = least = spent.steps_cost(
-        spent.worst.least, found.shown(spent.mus) if found.repeats else None
-    )
+    steps = least = spent.steps_cost(spent.worst.least, spent.reached if found.repeats else None)
     if steps.epsilon(delta) <= allowed and not found.amplified_statistics:
         released = frozenset(site for site in run.steps.statistic_sites if is_released(run, site))
         least = spent.with_statistics(steps, 0, released)

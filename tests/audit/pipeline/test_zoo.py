@@ -13,7 +13,7 @@ CHOSEN = (
     "with_numpy.py fixed_size accounted, with_numpy.py full_batch a_little_low, "
     "with_numpy.py stratified class_weights, with_numpy.py capped, two_layers.py in_groups, "
     "two_layers.py per_layer accounted, with_numpy.py filled_up, with_numpy.py public_rows, "
-    "two_additions.py 8, with_numpy.py start_of_a_shuffle accounted, "
+    "two_additions.py 8, two_additions.py 7.76, with_numpy.py start_of_a_shuffle accounted, "
     "with_numpy.py same_noise_each_step, with_numpy.py fixed_seed, correlated.py tree 8 1, "
     "correlated.py banded 3.88 2, from_a_file.py people.csv correct, "
     "from_a_file.py people.csv four_fits, dp_fedavg.py people.csv client unit=client"
