@@ -17,7 +17,7 @@ _SILENT = 0.005
 
 
 def among_silent_records(
-    run: NoisyRun, changes: Changes, places: Iterable[float]
+    run: NoisyRun, changes: Changes, found: Contributions, places: Iterable[float]
 ) -> Iterator[Rows]:
     """A model soon fits a file of equal outliers, whose sums are then 0.
 
@@ -41,7 +41,9 @@ def among_silent_records(
                 before = base.recording.value(earlier[one]) if one in earlier else 0
                 rests[one] = np.linalg.norm(base.recording.value(one) - before)
         rest = own.mus(rests)
-        yield np.where(rest <= _SILENT * mus, mus - rest, np.nan)
+        silent = rest <= _SILENT * mus
+        found.before_the_fit.append(np.where(silent, 0, np.nan_to_num(mus) / 2))
+        yield np.where(silent, mus - rest, np.nan)
 
 
 def measure_by_files(

@@ -19,9 +19,7 @@ from dpaudit.audit.training.pipeline.by_batches import (
 from dpaudit.audit.training.pipeline.by_files import among_silent_records, measure_by_files
 from dpaudit.audit.training.pipeline.changes import Changes
 from dpaudit.audit.training.pipeline.contributions import Contributions
-from dpaudit.audit.training.pipeline.lasting import (
-    lasts_to_the_end,
-)
+from dpaudit.audit.training.pipeline.lasting import lasts_to_the_end
 from dpaudit.audit.training.pipeline.noise import NoisyRun
 from dpaudit.audit.training.pipeline.participation import Participation
 from dpaudit.audit.training.pipeline.recording.log import BLANKED, Rows
@@ -62,7 +60,7 @@ def measure_again(run: NoisyRun, found: Contributions) -> Iterator[Rows]:
     if sites:
         turns = (with_other_coins if steps.coin_sites else with_other_canaries)(run, sites, found)
     elif found.all_clipped and run.changes:
-        turns = among_silent_records(run, run.changes, np.linspace(0.1, 0.9, MOST_TURNS))
+        turns = among_silent_records(run, run.changes, found, np.linspace(0.1, 0.9, MOST_TURNS))
     for mus in turns:
         if len(mus) != len(steps):
             return
@@ -73,7 +71,7 @@ def measure_again(run: NoisyRun, found: Contributions) -> Iterator[Rows]:
 def _by_silent_records(run: NoisyRun, changes: Changes, found: Contributions) -> bool:
     """Returns whether that measured all steps."""
     moves = []
-    for mus in among_silent_records(run, changes, [2 / 3, 1 / 3]):
+    for mus in among_silent_records(run, changes, found, [2 / 3, 1 / 3]):
         moves.append(mus)
         found.note(mus)
         if found.levelled and found.at_the_norm(found.measured)[found.measured > 0].all():

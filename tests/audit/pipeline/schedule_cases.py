@@ -1,4 +1,4 @@
-"""Runs in which a record's largest move falls while the noise stays, under claims that say so."""
+"""Runs in which a record's largest move varies while the noise stays, under claims that say so."""
 
 from collections import Counter
 
@@ -30,6 +30,8 @@ RUNS = [
     (12, "drop", "full_batch"),
     (12, "drop", "shuffled"),
     (3100, "drop"),
+    (12, "warm_up"),
+    (12, "warm_up", "full_batch"),
 ]
 CASES = cases_of(
     [

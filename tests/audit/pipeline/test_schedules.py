@@ -20,6 +20,11 @@ def test_a_falling_clip_norm_is_judged_step_by_step(run, fault):
     scheduled(*run, *fault).check()
 
 
+def test_steps_before_the_first_exact_move_are_not_given_its_norm():
+    assert scheduled(12, "warm_up", "full_batch").audit().verdict != "violated"
+    scheduled(12, "warm_up", "full_batch", "low").check()
+
+
 def test_a_norm_that_falls_late_in_a_costly_run_is_not_taken_to_stay():
     pipeline = scheduled(3100, "drop")
     spent = pipeline.check().details["bill"]["epsilon"]

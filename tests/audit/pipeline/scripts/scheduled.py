@@ -9,6 +9,7 @@ SCHEDULES = {
     "smooth": lambda done: 0.3**done,
     "drop": lambda done: 1.0 if done < 0.75 else 0.2,
     "restarts": lambda done: 0.3 ** (4 * done % 1),
+    "warm_up": lambda done: min(0.1 + 3.6 * done, 1.3 - 1.2 * done),
 }
 
 if __name__ == "__main__":
