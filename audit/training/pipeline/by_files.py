@@ -42,7 +42,9 @@ def among_silent_records(
                 rests[one] = np.linalg.norm(base.recording.value(one) - before)
         rest = own.mus(rests)
         silent = rest <= _SILENT * mus
-        found.before_the_fit.append(np.where(silent, 0, np.nan_to_num(mus) / 2))
+        # One of the two gradients is at least half the move, and the batch at most the whole file.
+        least = np.nan_to_num(np.clip(rest / len(units), mus / 2, mus))
+        found.before_the_fit.append(np.where(silent, 0, least))
         yield np.where(silent, mus - rest, np.nan)
 
 

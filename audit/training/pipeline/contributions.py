@@ -53,7 +53,7 @@ class Contributions:
     all_clipped: bool = False
     """Whether those are outliers that the model gets wrong, which reach any clip norm."""
     before_the_fit: list[Rows] = field(default_factory=list)
-    """Half of their moves where the other records still have gradients, or else 0."""
+    """Lower bounds on their moves where the other records still have gradients, or else 0."""
     persons: list[Rows] = field(default_factory=list)
     """Lower bounds for single persons, who may weigh more than those that were tried."""
 
@@ -106,9 +106,9 @@ class Contributions:
         bridged = grey_closing(own, max(1, int(_BRIDGED * len(own))), mode="constant")
         if self.all_clipped:
             bridged, first = _lesser_neighbours(own, np.flatnonzero(own)), np.argmax(own > 0)
-            halves = (np.max(self.before_the_fit, axis=0) * unit)[:first]
-            if halves.any():  # The norm may rise at first, as in a warm-up.
-                so_far = np.maximum(np.maximum.accumulate(halves), halves[np.argmax(halves > 0)])
+            early = (np.max(self.before_the_fit, axis=0) * unit)[:first]
+            if early.any():  # The norm may rise at first, as in a warm-up.
+                so_far = np.maximum(np.maximum.accumulate(early), early[np.argmax(early > 0)])
                 bridged[:first] = np.minimum(bridged[:first], so_far)
         own = np.maximum(own, bridged) / unit
         with np.errstate(divide="ignore"):  # Each distinct figure is costly to compose.
