@@ -17,22 +17,24 @@ _SILENT = 0.005
 
 
 def among_silent_records(
-    run: NoisyRun, changes: Changes, found: Contributions, places: Iterable[float]
+    run: NoisyRun, changes: Changes, found: Contributions, places: Iterable[float], label: int = 1
 ) -> Iterator[Rows]:
     """A model soon fits a file of equal outliers, whose sums are then 0.
 
     One of them that gets another label then moves a step by its whole contribution, and no batch
-    has to change its shape. `places` say which ones, as shares of the file.
+    has to change its shape. `places` say which ones, as shares of the file, and `label` is the end
+    of the range at which all others have their labels.
     """
     steps, units, boldness = run.steps, changes.records.units, Boldness.OUTLYING
     table = changes.at_an_end(changes.frame, slice(None), changes.roles, boldness, 1)
+    table = changes.at_an_end(table, slice(None), changes.labels, boldness, label)
     base = run.base.varied(table, constant=run.side_sites)
     own = steps.in_run(base.recording)
     if base.failed or len(own.sums) != len(steps.sums) or len(own) != len(steps):
         return
     earlier, sums = earlier_sums(base.plan, base.recording.sums), np.split(own.sums, own.starts[1:])
     for unit in (units[int(len(units) * place)] for place in places):
-        replay = base.replay(changes.at_an_end(table, unit, changes.labels, boldness, 0))
+        replay = base.replay(changes.at_an_end(table, unit, changes.labels, boldness, 1 - label))
         if replay.failed or replay.reordered:
             return
         mus, rests = own.mus(replay.moves()), np.zeros(len(base.recording.sums))

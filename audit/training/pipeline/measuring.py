@@ -6,6 +6,8 @@ move between two records is a lower bound in any case.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -60,7 +62,9 @@ def measure_again(run: NoisyRun, found: Contributions) -> Iterator[Rows]:
     if sites:
         turns = (with_other_coins if steps.coin_sites else with_other_canaries)(run, sites, found)
     elif found.all_clipped and run.changes:
-        turns = among_silent_records(run, run.changes, found, np.linspace(0.1, 0.9, MOST_TURNS))
+        among = partial(among_silent_records, run, run.changes, found)
+        # The initial weights get the outliers wrong under one label at least.
+        turns = chain(among([0.0], label=0), among(np.linspace(0.1, 0.9, MOST_TURNS - 1)))
     for mus in turns:
         if len(mus) != len(steps):
             return

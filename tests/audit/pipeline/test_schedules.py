@@ -3,6 +3,7 @@
 import pytest
 
 from dpaudit import theory
+from tests.audit.pipeline.cases import Pipeline
 from tests.audit.pipeline.schedule_cases import scheduled
 
 
@@ -23,6 +24,12 @@ def test_a_falling_clip_norm_is_judged_step_by_step(run, fault):
 def test_steps_before_the_first_exact_move_are_not_given_its_norm():
     assert scheduled(12, "warm_up", "full_batch").audit().verdict != "violated"
     scheduled(12, "warm_up", "full_batch", "low").check()
+
+
+def test_a_first_step_whose_gradients_are_small_is_measured_under_the_other_label():
+    """On this seed, the initial weights nearly fit the outliers."""
+    report = Pipeline("with_numpy.py full_batch a_little_low", theory.gdp(1)).audit(5)
+    assert [finding.cause for finding in report.findings] == ["noise"]
 
 
 def test_a_norm_that_falls_late_in_a_costly_run_is_not_taken_to_stay():
