@@ -39,7 +39,7 @@ def measure_by_batches(run: NoisyRun, sites: list[int], found: Contributions, wi
         bases.append(base)
         own = steps.in_run(base.recording)
         for start in (0, spacing // 2):
-            replay = base.replay(flipped=dict.fromkeys(sites, range(start, _EVERY, spacing)))
+            replay = base.replay(flipped=_every(spacing, sites, start))
             mus = _flipped_mus(base, own, replay, found)
             if steps.coin_sites and changes_saved_weights(run, base, replay):
                 found.lasting = 0
@@ -57,15 +57,14 @@ def measure_by_batches(run: NoisyRun, sites: list[int], found: Contributions, wi
                 break
     if steps.coin_sites and not found.levelled and not (few := base.varied(batch_size=_FEW)).failed:
         # Where groups of records are clipped together, one shows in full only among few others.
-        replay = few.replay(flipped=dict.fromkeys(sites, range(0, _EVERY, spacing)))
-        found.note(_flipped_mus(few, steps.in_run(few.recording), replay, found))
+        found.note(_mus_with(run, few, found, flipped=_every(spacing, sites)))
     _by_the_largest_person(run, bases[0], found)
 
 
 def with_other_coins(run: NoisyRun, sites: list[int], found: Contributions) -> Iterator[Rows]:
     """Among the user's records, then canaries, and then the user's if they reach as far."""
     usual = _without_side_draws(run, run.base.plan.max_steps)
-    flipped = dict.fromkeys(sites, range(0, _EVERY, _spacing(run.steps, sites) // 2))
+    flipped = _every(_spacing(run.steps, sites) // 2, sites)
 
     def moves(base: BaseRun, turn: int) -> Rows:
         return _mus_with(run, base, found, flipped=flipped, other_coins=turn)
@@ -82,14 +81,15 @@ def with_other_coins(run: NoisyRun, sites: list[int], found: Contributions) -> I
 
 def with_other_canaries(run: NoisyRun, sites: list[int], found: Contributions) -> Iterator[Rows]:
     """A batch without coins always loses its last record, so the file has to change."""
+    if not run.changes:
+        return
     usual, spacing = _without_side_draws(run, run.base.plan.max_steps), _spacing(run.steps, sites)
-    for turn in range(1, MOST_TURNS + 1) if run.changes else ():
-        assert run.changes is not None
+    for turn in range(1, MOST_TURNS + 1):
         base = next(_with_canaries(usual, run.changes, 1, turn), None)
         if base is None:
             return
         halves = [
-            _mus_with(run, base, found, flipped=dict.fromkeys(sites, range(at, _EVERY, spacing)))
+            _mus_with(run, base, found, flipped=_every(spacing, sites, at))
             for at in (0, spacing // 2)
         ]
         if any(map(_move_in_a_row, halves)):  # The script uses the batch's size, which is public.
@@ -108,7 +108,7 @@ def batch_sites_of(run: NoisyRun) -> list[int]:
 def _by_the_largest_person(run: NoisyRun, base: BaseRun, found: Contributions) -> None:
     """Whichever coin is turned over, the move is some person's, so a wrong place does no harm."""
     if (sites := run.steps.coin_sites) and run.changes and run.trains_by_person:
-        flipped = dict.fromkeys(sites, range(0, _EVERY, _spacing(run.steps, sites) // 2))
+        flipped = _every(_spacing(run.steps, sites) // 2, sites)
         for place in run.changes.records.places_of_the_largest():
             found.note_person(_mus_with(run, base, found, flipped=flipped, coin=place))
 
@@ -127,6 +127,11 @@ def _spacing(steps: NoisySteps, sites: list[int]) -> int:
     """The tosses of two steps."""
     tosses = max(len(steps.recording.tosses_at(site)) for site in sites)
     return 2 * ceil(tosses / len(steps) - 0.25) or 2
+
+
+def _every(spacing: int, sites: list[int], start: int = 0) -> dict[int, range]:
+    """The batches that lose a record, to the end of the run."""
+    return dict.fromkeys(sites, range(start, _EVERY, spacing))
 
 
 def _move_in_a_row(mus: Rows) -> bool:
@@ -206,7 +211,7 @@ def _without_later_steps(
         return mus
     span, found.spread = burst_length(moved), True
     # Each batch enters a few steps, so leave as many between two records, and add up each burst.
-    apart = dict.fromkeys(steps.coin_sites, range(0, _EVERY, spacing // 2 * (span + 1)))
+    apart = _every(spacing // 2 * (span + 1), steps.coin_sites)
     mus = _flipped_mus(base, steps, base.replay(flipped=apart), found)
     for start in np.flatnonzero(np.diff(mus > 0, prepend=False) & (mus > 0)):
         alone[start] = np.linalg.norm(np.nan_to_num(mus[start : start + span]))

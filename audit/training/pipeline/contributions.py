@@ -103,13 +103,14 @@ class Contributions:
         """As much of these moves as records have made, with little carried to other steps."""
         unit = self.scales if correlated else 1
         own = self._largest() * unit
-        bridged = grey_closing(own, max(1, int(_BRIDGED * len(own))), mode="constant")
         if self.all_clipped:
             bridged, first = _lesser_neighbours(own, np.flatnonzero(own)), np.argmax(own > 0)
             early = (np.max(self.before_the_fit, axis=0) * unit)[:first]
             if early.any():  # The norm may rise at first, as in a warm-up.
                 so_far = np.maximum(np.maximum.accumulate(early), early[np.argmax(early > 0)])
                 bridged[:first] = np.minimum(bridged[:first], so_far)
+        else:
+            bridged = grey_closing(own, max(1, int(_BRIDGED * len(own))), mode="constant")
         own = np.maximum(own, bridged) / unit
         with np.errstate(divide="ignore"):  # Each distinct figure is costly to compose.
             return np.where(own >= LEVEL * mus, mus, 2 ** np.floor(np.log2(own)))

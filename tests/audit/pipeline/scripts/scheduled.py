@@ -1,4 +1,4 @@
-"""Noisy descent whose learning rate falls while its noise stays: STEPS SCHEDULE [VARIANTS]."""
+"""Noisy descent whose learning rate varies while its noise stays: STEPS SCHEDULE [VARIANTS]."""
 
 import sys
 
